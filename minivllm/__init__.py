@@ -1,0 +1,30 @@
+"""minivllm: a small, fast LLM inference server, and the same engine as a library."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from minivllm.errors import MinivllmError, ModelError, RequestError, SettingsError
+
+if TYPE_CHECKING:
+    from minivllm.llm import LLM, Completion
+    from minivllm.params import SamplingParams
+
+__version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "Completion",
+    "MinivllmError",
+    "ModelError",
+    "RequestError",
+    "SamplingParams",
+    "SettingsError",
+]
+
+_HOMES = {"LLM": "llm", "Completion": "llm", "SamplingParams": "params"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use: every stage imports this package, and most must not load torch."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'minivllm' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"minivllm.{_HOMES[name]}"), name)

@@ -1,0 +1,25 @@
+"""The `minivllm` command. Each subcommand's module is imported only when it runs."""
+
+import importlib
+import os
+import sys
+
+from minivllm.cli.parser import build_parser
+from minivllm.errors import MinivllmError
+from minivllm.logs import printable
+
+
+def main(arguments: list[str] | None = None) -> int:
+    options = vars(build_parser().parse_args(arguments))
+    command = options.pop("command")
+    try:
+        code: int = importlib.import_module(f"minivllm.cli.{command}").run(options)
+    except MinivllmError as error:
+        print(f"minivllm: {printable(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as in `minivllm tap | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return code

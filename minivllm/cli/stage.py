@@ -1,0 +1,76 @@
+"""`minivllm stage NAME`: one entry of the Procfile."""
+
+import contextlib
+import os
+from typing import Any
+
+import structlog
+
+from minivllm.cli.startup import start_up
+from minivllm.errors import MinivllmError
+from minivllm.settings import Settings, as_environment
+from minivllm.wire import messages as m
+from minivllm.wire.folder import RunFolder
+from minivllm.wire.launcher import Launcher
+from minivllm.wire.loop import Stage, StopSignal, defer_to_threads, run_stage
+from minivllm.wire.post import Post
+
+TOKENIZER_THREADS = 2
+MAX_CHILDREN = 256  # the executor waits for each on a thread
+
+log = structlog.get_logger()
+
+
+def run(options: dict[str, Any]) -> int:
+    stop, launcher, name = StopSignal(), Launcher(), options.pop("name")
+    settings = start_up(Settings, options, warn=name == m.FRONTEND)
+    folder = RunFolder(settings.port)
+    with folder.claim(name), contextlib.ExitStack() as cleanup:
+        post = Post(folder, name)
+        cleanup.callback(post.close)
+        try:
+            if name == m.FRONTEND:
+                code = _run_frontend(settings, post, stop, launcher)
+            else:
+                code = run_stage(_build(name, settings, post, cleanup), post, stop, launcher)
+        except MinivllmError:
+            raise
+        except Exception:
+            log.exception("unexpected error", stage=name)
+            code = 1
+    os._exit(code)  # without waiting for a background job
+
+
+def _run_frontend(settings: Settings, post: Post, stop: StopSignal, launcher: Launcher) -> int:
+    import uvloop
+
+    from minivllm.frontend.listener import listen
+    from minivllm.frontend.server import Frontend
+
+    listener = listen(settings.host, settings.port)
+    return uvloop.run(Frontend(settings, post, launcher).run(listener, stop))
+
+
+def _build(name: str, settings: Settings, post: Post, cleanup: contextlib.ExitStack) -> Stage:
+    """Each process imports only its own stage."""
+    if name == m.TOKENIZER:
+        from minivllm.tokenizer.tokenizer import TokenizerStage
+
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the worker's
+        return TokenizerStage(settings.max_output_tokens, defer_to_threads(post, TOKENIZER_THREADS))
+    if name == m.SCHEDULER:
+        from minivllm.scheduler.stage import SchedulerStage
+
+        return SchedulerStage(settings, settings.batch_window_ms / 1000, log_batches=True)
+    if name == m.DETOKENIZER:
+        from minivllm.tokenizer.detokenizer import DetokenizerStage
+
+        return DetokenizerStage()
+    from minivllm.executor.stage import ExecutorStage
+
+    environment = os.environ | as_environment(settings)
+    executor = ExecutorStage(
+        environment, RunFolder(settings.port), defer_to_threads(post, MAX_CHILDREN)
+    )
+    cleanup.callback(executor.kill_children)
+    return executor

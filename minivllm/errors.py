@@ -1,0 +1,27 @@
+"""Errors whose message is written for the user, and shown without a traceback."""
+
+
+class MinivllmError(Exception):
+    """The base of every error that minivllm raises on purpose."""
+
+
+class SettingsError(MinivllmError):
+    """A setting is invalid, or cannot be met on this machine."""
+
+
+class ModelError(MinivllmError):
+    """The model cannot be found, downloaded or run."""
+
+
+class RequestError(MinivllmError):
+    """A request was refused or could not be finished. `param` names the field at fault."""
+
+    def __init__(
+        self,
+        message: str,
+        code: str = "invalid_request",
+        param: str | None = None,
+        status: int = 400,
+    ) -> None:
+        super().__init__(message)
+        self.code, self.param, self.status = code, param, status

@@ -1,0 +1,87 @@
+"""The program that the executor's children run: prepare a model, or be a worker."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+import structlog
+
+from minivllm.errors import MinivllmError
+from minivllm.logs import configure_logs, route_library_logs
+from minivllm.settings import Settings, load_settings
+from minivllm.wire import codec
+from minivllm.wire import messages as m
+from minivllm.wire.folder import RunFolder
+from minivllm.wire.post import Post
+
+HEARTBEAT_INTERVAL = 0.5  # seconds
+
+log = structlog.get_logger()
+
+
+def main() -> int:
+    for number in (signal.SIGTERM, signal.SIGINT):  # systemd signals every process of a service
+        signal.signal(number, signal.SIG_IGN)
+    reasons = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever a library prints belongs in the log
+    order = codec.decode(bytes.fromhex(sys.stdin.readline()))
+    assert isinstance(order, m.Prepare | m.Spawn)
+    settings = load_settings(Settings, {})
+    configure_logs(settings.log_level, settings.log_format)
+    route_library_logs()
+    folder = RunFolder(settings.port)
+    post = Post(folder, order.child)
+    threading.Thread(target=_die_with_executor, args=(folder, order.child), daemon=True).start()
+    try:
+        if isinstance(order, m.Prepare):
+            _prepare(order, settings, post)
+        else:
+            _work(order, settings, post)
+    except Exception as error:
+        if not isinstance(error, MinivllmError):
+            log.exception("unexpected error", child=order.child)
+            error = MinivllmError(f"{order.child} failed: {type(error).__name__}: {error}")
+        print(error, end="", file=reasons, flush=True)
+        return 1
+    finally:
+        post.close(linger=10)
+        folder.remove(order.child)
+    return 0
+
+
+def _prepare(order: m.Prepare, settings: Settings, post: Post) -> None:
+    from minivllm.model.prepare import prepare
+
+    manifest = prepare(order.instance, order.model, order.revision, settings.state_dir)
+    post.send(m.SCHEDULER, m.Prepared(manifest))
+
+
+def _work(order: m.Spawn, settings: Settings, post: Post) -> None:
+    from minivllm.executor.worker import Worker
+
+    worker = Worker(order.child, order.manifest, settings)
+    post.send(m.SCHEDULER, worker.ready)
+    threading.Thread(target=_beat, args=(post, worker.runner.progress), daemon=True).start()
+    while True:
+        step = codec.decode(post.inbox.recv())
+        assert isinstance(step, m.Step)
+        post.send(m.SCHEDULER, worker.run_step(step))
+
+
+def _beat(post: Post, progress: Callable[[], int]) -> None:
+    while True:
+        post.send(m.SCHEDULER, m.Heartbeat(post.name, progress()))
+        time.sleep(HEARTBEAT_INTERVAL)
+
+
+def _die_with_executor(folder: RunFolder, name: str) -> None:
+    os.read(0, 1)  # the pipe closes when the executor ends, however it ends
+    folder.remove(name)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    os._exit(main())  # without waiting for the libraries' threads

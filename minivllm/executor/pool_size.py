@@ -1,0 +1,61 @@
+"""How large the KV pool is, and so how long a sequence may be."""
+
+from dataclasses import dataclass
+
+import structlog
+
+from minivllm.errors import SettingsError
+from minivllm.kernels.batch import BLOCK_SIZE
+from minivllm.settings import EngineSettings
+
+CPU_PREFIX_CACHE_MB = 2048  # the memory of a CPU machine is not ours alone
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class PoolSize:
+    blocks: int
+    prefix_blocks: int
+    max_model_len: int
+
+
+def requested_length(settings: EngineSettings, context_length: int) -> int:
+    length = settings.max_model_len or context_length
+    if length > context_length:
+        raise SettingsError(
+            f"max_model_len is {length}, but the model's context is {context_length}"
+        )
+    return length
+
+
+def size_pool(
+    settings: EngineSettings, length: int, block_bytes: int, free_bytes: int, on_cpu: bool
+) -> PoolSize:
+    blocks = _blocks(settings, length, block_bytes, free_bytes)
+    tokens = blocks * BLOCK_SIZE
+    if tokens < length:
+        if settings.max_model_len or not blocks:
+            raise SettingsError(
+                f"the KV pool holds {tokens} tokens, fewer than max_model_len ({length}); "
+                "lower that, or raise kv_cache_tokens or kv_cache_fraction"
+            )
+        log.warning("max_model_len lowered to fit the KV pool", was=length, now=tokens)
+    megabytes = settings.prefix_cache_mb
+    if megabytes is None and on_cpu:
+        megabytes = CPU_PREFIX_CACHE_MB
+    prefix_blocks = blocks if megabytes is None else min(blocks, (megabytes << 20) // block_bytes)
+    return PoolSize(blocks, prefix_blocks, min(length, tokens))
+
+
+def _blocks(settings: EngineSettings, length: int, block_bytes: int, free_bytes: int) -> int:
+    if settings.kv_cache_tokens is None:
+        full_batch = settings.max_batch_size * -(-length // BLOCK_SIZE)
+        return min(full_batch, int(settings.kv_cache_fraction * free_bytes) // block_bytes)
+    blocks = -(-settings.kv_cache_tokens // BLOCK_SIZE)
+    if blocks * block_bytes > free_bytes:
+        raise SettingsError(
+            f"kv_cache_tokens = {settings.kv_cache_tokens} needs {blocks * block_bytes >> 20} MB, "
+            f"but {free_bytes >> 20} MB are available"
+        )
+    return blocks

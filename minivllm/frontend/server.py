@@ -1,0 +1,148 @@
+"""The frontend's process: uvicorn and the ring on one event loop, and the server's start and end."""
+
+import asyncio
+import contextlib
+import signal
+import socket
+import time
+from collections.abc import Callable, Iterator
+
+import structlog
+import uvicorn
+import zmq
+
+from minivllm.errors import RequestError
+from minivllm.frontend.app import create_app
+from minivllm.frontend.gateway import Gateway
+from minivllm.frontend.listener import BACKLOG, url
+from minivllm.settings import Settings
+from minivllm.wire import messages as m
+from minivllm.wire.launcher import Launcher
+from minivllm.wire.loop import CHECK_INTERVAL, StopSignal
+from minivllm.wire.post import Post
+
+FAREWELL = 1  # seconds for last events to reach their clients, and again for the stages to exit
+
+log = structlog.get_logger()
+
+
+class _Http(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # uvicorn's own handling would cut streams off without a last event
+
+
+class Frontend:
+    def __init__(self, settings: Settings, post: Post, launcher: Launcher) -> None:
+        self._settings, self._post, self._launcher = settings, post, launcher
+        self._lifelines = {name: post.watch(name) for name in m.STAGES if name != m.FRONTEND}
+        self._gateway = Gateway(post.send)
+        self._failure: str | None = None
+        self._stop_at = float("inf")  # the end of the drain
+        self._changed = asyncio.Event()
+
+    async def run(self, listener: socket.socket, early: StopSignal) -> int:
+        """Serve until told to stop, or until a stage is lost. Returns the exit code."""
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, self._on_signal)
+        if early.received:
+            self._on_signal()
+        _on_readable(self._post.inbox, self._receive)
+        for lifeline in self._lifelines.values():
+            _on_readable(lifeline.monitor, self._check_stages)
+
+        http = self._http()
+        serving = asyncio.create_task(http.serve([listener]))
+        announcing = asyncio.create_task(self._announce())
+        await self._until_stopped()
+        announcing.cancel()
+        exit_code = 1 if self._failure else 0
+        self._end_replies()
+        http.should_exit = True
+        await serving
+        await self._stop_stages(exit_code)
+        return exit_code
+
+    def _http(self) -> _Http:
+        config = uvicorn.Config(
+            create_app(self._gateway, self._settings),
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=BACKLOG,
+            timeout_graceful_shutdown=FAREWELL,
+        )
+        return _Http(config)
+
+    async def _announce(self) -> None:
+        await self._gateway.ready.wait()
+        settings = self._settings
+        log.info(f"minivllm is ready at {url(settings.host, settings.port)}", model=settings.model)
+
+    async def _until_stopped(self) -> None:
+        gateway = self._gateway
+        while not self._failure and time.monotonic() < self._stop_at:
+            if gateway.stopping and not gateway.replies:
+                return
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(
+                    self._changed.wait(), 0.05 if gateway.stopping else CHECK_INTERVAL
+                )
+            self._changed.clear()
+            if self._launcher.gone():
+                self._fail("the launcher is gone")
+
+    def _receive(self) -> None:
+        for message in self._post.receive_waiting():
+            if isinstance(message, m.Fatal):
+                self._fail(message.reason)
+            else:
+                self._gateway.handle(message)
+
+    def _check_stages(self) -> None:
+        for name, lifeline in self._lifelines.items():
+            lifeline.update()
+            if lifeline.lost:
+                self._receive()  # it may have said why
+                self._fail(f"the {name} has died")
+
+    def _fail(self, reason: str) -> None:
+        self._failure = self._failure or reason
+        self._changed.set()
+
+    def _on_signal(self) -> None:
+        """The first signal starts the drain, and a second ends it."""
+        wait = 0 if self._gateway.stopping else self._settings.drain_timeout_s
+        self._gateway.stopping, self._stop_at = True, time.monotonic() + wait
+        if wait and self._gateway.replies:
+            log.info("finishing open requests", count=len(self._gateway.replies), at_most_s=wait)
+        self._changed.set()
+
+    def _end_replies(self) -> None:
+        self._gateway.stopping = True
+        error = RequestError("the server is shutting down", "shutting_down", status=503)
+        if self._failure:
+            log.error(self._failure)
+            error = RequestError(f"the server failed: {self._failure}", "engine_failed", status=500)
+        for reply in self._gateway.replies.values():
+            self._gateway.fail(reply, error)
+
+    async def _stop_stages(self, exit_code: int) -> None:
+        self._post.send_all((name, m.Shutdown(exit_code)) for name in self._lifelines)
+        give_up = time.monotonic() + FAREWELL
+        while time.monotonic() < give_up:
+            if all(line.lost or not line.seen for line in self._lifelines.values()):
+                break
+            await asyncio.sleep(0.01)
+
+
+def _on_readable(source: "zmq.Socket[bytes]", drain: Callable[[], None]) -> None:
+    """A ZeroMQ descriptor signals only changes, so `drain` must leave the socket empty."""
+    loop = asyncio.get_running_loop()
+    loop.add_reader(source.fileno(), drain)
+    loop.call_soon(drain)

@@ -1,0 +1,1 @@
+"""The operations that the decoder is written in, and a backend for each kind of device."""

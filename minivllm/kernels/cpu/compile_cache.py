@@ -1,0 +1,30 @@
+"""Keep the compiled kernels on disk."""
+
+import hashlib
+import os
+from pathlib import Path
+
+import numba
+import structlog
+
+from minivllm.kernels.cpu.program import work
+from minivllm.kernels.cpu.vector import LANES
+
+log = structlog.get_logger()
+
+
+def enable_compile_cache(state_dir: Path) -> None:
+    """Numba keys its cache by CPU and by one source file; the folder's name covers the others."""
+    if work.signatures:
+        return
+    digest = hashlib.sha256(f"{numba.__version__} {LANES}".encode())
+    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(source.read_bytes())
+    folder = state_dir / "kernels" / digest.hexdigest()[:16]
+    if not any(folder.rglob("*.nbc")):
+        log.info("compiling the CPU kernels; later starts reuse them")
+    before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, os.fspath(folder)
+    try:
+        work.enable_caching()
+    finally:
+        numba.config.CACHE_DIR = before  # the program that imports us may use Numba too

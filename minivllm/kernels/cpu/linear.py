@@ -1,0 +1,123 @@
+"""Products with packed weights, fused with the bias, activation, gate and residual."""
+
+import numpy as np
+
+from minivllm.kernels.cpu import ops
+from minivllm.kernels.cpu.fixed_point import GROUP, GROUP_WORDS
+from minivllm.kernels.cpu.machine import (
+    Pointer,
+    advance,
+    bfloat16s,
+    float16s,
+    floats,
+    int32s,
+    kernel,
+    prefetch,
+)
+from minivllm.kernels.cpu.ops import Op
+from minivllm.kernels.cpu.tile import CACHE_LINE, PANEL, TILE_ROWS, multiply
+from minivllm.kernels.cpu.vector import LANES, Vector, exp, fma, load, maximum, splat, store
+
+READ_AHEAD = 4096  # bytes
+BAND_BYTES = 384 * 1024  # rows of input that stay in a core's L2 cache while the panels pass
+ITEM_BYTES = 256 * 1024  # weights per work item: long runs for the memory system
+ITEMS_PER_THREAD = 4  # at least, so that the threads finish together
+_GELU_SCALE = 2 * np.sqrt(2 / np.pi)
+
+
+@kernel
+def _panel_bytes(op: Op) -> int:
+    return op.depth * PANEL * (2 if op.format in (ops.BF16, ops.F16) else 4)
+
+
+@kernel
+def _divide(op: Op, rows: int, threads: int) -> tuple[int, int]:
+    """A work item is a band of rows times a group of panels: how many bands and groups?"""
+    band_tiles = max(4, BAND_BYTES // (4 * op.x_width * TILE_ROWS))
+    bands = -(-rows // (band_tiles * TILE_ROWS))
+    if rows > 2 * TILE_ROWS:
+        return bands, op.panels
+    rounds = max(ITEMS_PER_THREAD, op.panels * _panel_bytes(op) // (ITEM_BYTES * threads))
+    return bands, min(op.panels, rounds * threads)
+
+
+@kernel
+def linear_items(op: Op, rows: int, threads: int) -> int:
+    bands, groups = _divide(op, rows, threads)
+    return bands * groups
+
+
+@kernel
+def warm_linear(op: Op, rows: int, threads: int, item: int) -> None:
+    """Fetch the start of an item's weights, which no earlier item has read ahead into."""
+    groups = _divide(op, rows, threads)[1]
+    start = item % groups * op.panels // groups * _panel_bytes(op)
+    for offset in range(0, READ_AHEAD, CACHE_LINE):
+        prefetch(floats(op.weight), start + offset)
+
+
+@kernel
+def linear(op: Op, rows: int, threads: int, item: int, scratch: Pointer) -> None:
+    bands, groups = _divide(op, rows, threads)
+    band, group = item // groups, item % groups
+    tiles = -(-rows // TILE_ROWS)
+    for panel in range(group * op.panels // groups, (group + 1) * op.panels // groups):
+        for tile in range(band * tiles // bands, (band + 1) * tiles // bands):
+            # Equal heights: 13 rows run faster as 6 and 7 than as 12 and 1.
+            row = tile * rows // tiles
+            height = (tile + 1) * rows // tiles - row
+            _product(op, row, height, panel, scratch)
+            _finish(op, row, height, panel, scratch)
+
+
+@kernel
+def _product(op: Op, row: int, height: int, panel: int, sums: Pointer) -> None:
+    x, at = advance(floats(op.x), row * op.x_stride), op.weight + panel * _panel_bytes(op)
+    stride, depth = op.x_stride, op.depth
+    if op.format == ops.INT16:
+        for start in range(0, depth, GROUP // 2):
+            pairs, count = advance(int32s(at), start * PANEL), min(GROUP // 2, depth - start)
+            group = advance(x, start // (GROUP // 2) * GROUP_WORDS + 1)
+            multiply(height, group, stride, pairs, PANEL, count, sums, PANEL, start > 0, READ_AHEAD)
+    elif op.format == ops.BF16:
+        multiply(height, x, stride, bfloat16s(at), PANEL, depth, sums, PANEL, False, READ_AHEAD)
+    elif op.format == ops.F16:
+        multiply(height, x, stride, float16s(at), PANEL, depth, sums, PANEL, False, READ_AHEAD)
+    else:
+        multiply(height, x, stride, floats(at), PANEL, depth, sums, PANEL, False, READ_AHEAD)
+
+
+@kernel
+def _finish(op: Op, row: int, height: int, panel: int, sums: Pointer) -> None:
+    for index in range(height):
+        low, high = load(sums, index * PANEL), load(sums, index * PANEL + LANES)
+        if op.scales:
+            low = low * load(floats(op.scales), panel * PANEL)
+            high = high * load(floats(op.scales), panel * PANEL + LANES)
+        if op.bias:
+            low = low + load(floats(op.bias), panel * PANEL)
+            high = high + load(floats(op.bias), panel * PANEL + LANES)
+        out = advance(floats(op.out), (row + index) * op.out_stride)
+        if op.activation != ops.IDENTITY:
+            low = _activate(op, low)
+        if op.gated:  # a panel holds LANES gates, then their values
+            _put(op, out, panel * LANES, low * high)
+            continue
+        if op.activation != ops.IDENTITY:
+            high = _activate(op, high)
+        _put(op, out, panel * PANEL, low)
+        _put(op, out, panel * PANEL + LANES, high)
+
+
+@kernel
+def _put(op: Op, out: Pointer, column: int, value: Vector) -> None:
+    store(out, column, load(out, column) + value if op.accumulate else value)
+
+
+@kernel
+def _activate(op: Op, x: Vector) -> Vector:
+    """Both activations are x times a sigmoid."""
+    z = x
+    if op.activation == ops.GELU_TANH:
+        z = splat(_GELU_SCALE) * fma(splat(0.044715) * x * x, x, x)
+    return x / (splat(1) + exp(splat(0) - maximum(z, splat(-60))))

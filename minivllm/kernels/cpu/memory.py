@@ -1,0 +1,42 @@
+"""Aligned, zeroed memory that costs nothing until it is touched."""
+
+import contextlib
+import math
+import mmap
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+HUGE_PAGE = 2 << 20
+CHUNK = 64 << 20
+ALIGNMENT = 128
+
+
+def reserve(size: int) -> NDArray[np.uint8]:
+    """`size` bytes on huge pages where the system has them: streaming then misses no TLB."""
+    region = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(AttributeError, OSError):
+        region.madvise(mmap.MADV_HUGEPAGE)
+    whole = np.frombuffer(region, np.uint8)
+    return whole[-whole.ctypes.data % HUGE_PAGE :][:size]
+
+
+def address(array: NDArray[Any] | None) -> int:
+    return 0 if array is None else array.ctypes.data
+
+
+class Arena:
+    """Hands out arrays end to end, so that small ones share huge pages too."""
+
+    def __init__(self) -> None:
+        self._rest = np.zeros(0, np.uint8)
+        self._chunks: list[NDArray[np.uint8]] = []  # compiled code holds only addresses
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size > len(self._rest):
+            self._rest = reserve(max(size, CHUNK))
+            self._chunks.append(self._rest)
+        taken, self._rest = self._rest[:size], self._rest[size + -size % ALIGNMENT :]
+        return taken.view(dtype).reshape(shape)

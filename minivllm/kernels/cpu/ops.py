@@ -1,0 +1,35 @@
+"""The records through which Python describes a forward pass to the compiled code."""
+
+from typing import Any
+
+import numpy as np
+
+Op = Any  # one record of OP
+Step = Any  # one record of STEP
+
+EMBED, NORMALIZE, ROUND, LINEAR, STORE_KV, ATTEND, GATHER, SAMPLE = range(8)  # Op.kind
+F32, BF16, F16, INT16 = range(4)  # Op.format
+IDENTITY, GELU_TANH, SILU = range(3)  # Op.activation
+
+
+def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
+    fields = [(name, "i8") for name in integers.split()] + [(name, "f8") for name in floats.split()]
+    return np.dtype(fields)
+
+
+# Each kind of operation reads the fields it needs. Addresses are integers, with 0 for none;
+# strides count floats.
+OP = _record(
+    "kind on_draws"  # `on_draws`: it has a row per draw, not per token
+    " x x_stride x_width out out_stride out_width accumulate"
+    " weight format depth panels scales bias gated activation centred by_position"
+    " kv block_stride rope heads kv_heads head_size",
+    floats="epsilon",
+)
+
+# The counts of the present step, and the addresses of the `Batch` and of working memory.
+STEP = _record(
+    "rows spans draws threads"
+    " tokens positions owners tables table_stride"
+    " query_tiles query_tile_count sampled"
+)

@@ -1,0 +1,137 @@
+"""Run a table of operations on several threads, in one compiled call per step.
+
+Every operation is cut into items, and the items of all steps are numbered in one series. A thread
+claims the next number, waits until the earlier operations are done, and does that item. Nothing
+waits for a thread as such, so one that is late or has lost its core only does fewer items.
+"""
+
+from typing import Any
+
+from numba import njit
+
+from minivllm.kernels.cpu import ops
+from minivllm.kernels.cpu.attention import attend, list_query_tiles, store_kv
+from minivllm.kernels.cpu.fixed_point import round_row
+from minivllm.kernels.cpu.linear import linear, linear_items, warm_linear
+from minivllm.kernels.cpu.machine import (
+    advance,
+    atomic_add,
+    atomic_read,
+    compare_and_swap,
+    floats,
+    int32s,
+    int64s,
+    kernel,
+    pause,
+    yield_core,
+)
+from minivllm.kernels.cpu.ops import Op, Step
+from minivllm.kernels.cpu.rowwise import copy_row, embed, normalize
+from minivllm.kernels.cpu.sampling import sample
+
+# Counters of items, each on cache lines of its own.
+OFFERED, CLAIMED, DONE, COUNTERS = 0, 16, 32, 48
+ROWS_PER_ITEM = 16
+SPINS_BEFORE_YIELD = 200
+IDLE_YIELDS = 2000  # about a millisecond: a helper stays awake from one step to the next
+
+
+@kernel
+def _items(op: Op, step: Step) -> int:
+    rows = step.draws if op.on_draws else step.rows
+    if op.kind == ops.LINEAR:
+        return linear_items(op, rows, step.threads)
+    if op.kind == ops.ATTEND:
+        return op.kv_heads * step.query_tile_count
+    if op.kind == ops.SAMPLE:
+        return rows
+    return -(-rows // ROWS_PER_ITEM) * (op.kv_heads if op.kind == ops.STORE_KV else 1)
+
+
+@kernel
+def _do(op: Op, step: Step, draws: Any, item: int, scratch: int) -> None:
+    rows = step.draws if op.on_draws else step.rows
+    if op.kind == ops.LINEAR:
+        linear(op, rows, step.threads, item, floats(scratch))
+    elif op.kind == ops.ATTEND:
+        attend(op, step, item, floats(scratch))
+    elif op.kind == ops.SAMPLE:
+        int32s(step.sampled)[item] = sample(op, item, draws[item], scratch)
+    else:
+        bands = -(-rows // ROWS_PER_ITEM)
+        first = item % bands * ROWS_PER_ITEM
+        for row in range(first, min(first + ROWS_PER_ITEM, rows)):
+            if op.kind == ops.NORMALIZE:
+                normalize(op, row)
+            elif op.kind == ops.ROUND:
+                round_row(op, row)
+            elif op.kind == ops.STORE_KV:
+                store_kv(op, step, row, item // bands, floats(scratch))
+            elif op.kind == ops.EMBED:
+                embed(op, step, row)
+            else:
+                copy_row(op, draws[row].row, row)
+
+
+@kernel
+def _wait_until_done(counters: int, count: int) -> None:
+    spins = 0
+    while atomic_read(advance(int64s(counters), DONE)) < count:
+        spins += 1
+        if spins < SPINS_BEFORE_YIELD:
+            pause()
+        else:
+            yield_core()  # the thread that we wait for may need this core
+
+
+@kernel
+def _offer(table: Any, starts: Any, step: Step, spans: Any, counters: int) -> None:
+    """Number this step's items, and let the helpers see them."""
+    for index in range(len(table)):
+        if table[index].kind == ops.ATTEND:
+            list_query_tiles(table[index], step, spans)
+            break
+    offered = advance(int64s(counters), OFFERED)
+    starts[0] = atomic_read(offered)
+    for index in range(len(table)):
+        starts[index + 1] = starts[index] + _items(table[index], step)
+    atomic_add(offered, starts[len(table)] - starts[0])
+
+
+@njit(nogil=True, error_model="numpy", _nrt=False)
+def work(
+    table: Any,
+    starts: Any,
+    steps: Any,
+    spans: Any,
+    draws: Any,
+    counters: int,
+    scratch: int,
+    lead: bool,
+) -> None:
+    """The leader starts a step and returns when it is done. A helper returns when it has idled."""
+    step = steps[0]
+    if lead:
+        _offer(table, starts, step, spans, counters)
+    index, idle = 0, 0
+    while idle < (1 if lead else IDLE_YIELDS):
+        item = atomic_read(advance(int64s(counters), CLAIMED))
+        if item >= atomic_read(advance(int64s(counters), OFFERED)):
+            idle += 1
+            if not lead:
+                yield_core()
+        elif compare_and_swap(advance(int64s(counters), CLAIMED), item, item + 1):
+            # The step cannot end while we hold an item of it, so `starts` and `step` hold still.
+            if item < starts[index]:
+                index = 0
+            while item >= starts[index + 1]:
+                index += 1
+            op, idle = table[index], 0
+            if op.kind == ops.LINEAR:
+                rows = step.draws if op.on_draws else step.rows
+                warm_linear(op, rows, step.threads, item - starts[index])
+            _wait_until_done(counters, starts[index])
+            _do(op, step, draws, item - starts[index], scratch)
+            atomic_add(advance(int64s(counters), DONE), 1)
+    if lead:
+        _wait_until_done(counters, starts[len(table)])

@@ -1,0 +1,72 @@
+"""A forward pass as recorded calls, and their translation into a table with real buffers."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minivllm.kernels.batch import Batch
+from minivllm.kernels.cpu import ops
+from minivllm.kernels.cpu.memory import Arena
+from minivllm.kernels.cpu.tile import PANEL
+
+Buffer = NDArray[np.float32]
+
+
+@dataclass(eq=False)
+class Rows:
+    """Stands for activations while a pass is recorded. All rows of one pass share `calls`."""
+
+    width: int
+    calls: list["Call"]
+    on_draws: bool = False
+
+    def record(self, kind: int, out: "Rows | None" = None, **fields: float) -> "Rows":
+        """Note an operation that reads these rows, and return the rows that it writes."""
+        out = out or self
+        self.calls.append(Call(self, out, {"kind": kind, **fields}))
+        return out
+
+    def like(self, width: int) -> "Rows":
+        return Rows(width, self.calls, self.on_draws)
+
+
+@dataclass(frozen=True)
+class Call:
+    x: Rows
+    out: Rows
+    fields: dict[str, float] = field(default_factory=dict)
+
+
+def assign_buffers(calls: list[Call], batch: Batch, arena: Arena) -> dict[Rows, Buffer]:
+    """Rows take over the buffer of rows that are no longer read, so the layers share a few."""
+    last_use = {rows: index for index, call in enumerate(calls) for rows in (call.x, call.out)}
+    spare: dict[tuple[int, bool], list[Buffer]] = defaultdict(list)
+    buffers: dict[Rows, Buffer] = {}
+    for index, call in enumerate(calls):
+        if call.out not in buffers:
+            fitting = spare[call.out.width, call.out.on_draws]
+            buffers[call.out] = fitting.pop() if fitting else _new_buffer(call.out, batch, arena)
+        for rows in {call.x, call.out}:
+            if last_use[rows] == index:
+                spare[rows.width, rows.on_draws].append(buffers[rows])
+    return buffers
+
+
+def _new_buffer(rows: Rows, batch: Batch, arena: Arena) -> Buffer:
+    # An odd number of cache lines a row, so that a tile's rows fall into different cache sets.
+    stride = -(-rows.width // max(PANEL, 32)) * max(PANEL, 32) + 16
+    return arena.zeros((len(batch.draws if rows.on_draws else batch.tokens), stride))
+
+
+def build_table(calls: list[Call], buffers: dict[Rows, Buffer]) -> NDArray[np.void]:
+    table = np.zeros(len(calls), ops.OP)
+    for op, call in zip(table, calls, strict=True):
+        op["on_draws"] = call.out.on_draws
+        for name, rows in (("x", call.x), ("out", call.out)):
+            op[name] = buffers[rows].ctypes.data
+            op[f"{name}_stride"], op[f"{name}_width"] = buffers[rows].shape[1], rows.width
+        for name, value in call.fields.items():
+            op[name] = value
+    return table

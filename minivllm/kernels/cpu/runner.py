@@ -1,0 +1,77 @@
+"""The threads and the working memory that run a recorded pass."""
+
+import queue
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from minivllm.kernels.batch import Batch
+from minivllm.kernels.cpu import attention, ops, program, sampling
+from minivllm.kernels.cpu.memory import Arena
+from minivllm.kernels.cpu.recording import Rows, assign_buffers, build_table
+
+
+class CpuRunner:
+    def __init__(self, logits: Rows, batch: Batch, arena: Arena, threads: int) -> None:
+        buffers = assign_buffers(logits.calls, batch, arena)
+        table = build_table(logits.calls, buffers)
+        self._batch, self._arena = batch, arena
+        self._logits = buffers[logits][:, : logits.width]
+        self._sampled = arena.zeros((len(batch.draws),), np.int32)
+        self._counters = arena.zeros((program.COUNTERS,), np.int64)
+        self._step = self._describe(batch, threads, int(table["heads"].max()))
+
+        floats = max(
+            attention.scratch_floats(int(table["head_size"].max()), batch.max_length),
+            sampling.scratch_floats(logits.width),
+        )
+        starts = np.zeros(len(table) + 1, np.int64)
+        shared = (table, starts, self._step, batch.spans, batch.draws, self._counters.ctypes.data)
+        self._lead, *helping = [
+            (*shared, arena.zeros((floats,)).ctypes.data, thread == 0) for thread in range(threads)
+        ]
+        self._alarms = [self._start_helper(arguments) for arguments in helping]
+
+    def run(self) -> list[int]:
+        batch, step = self._batch, self._step[0]
+        step["rows"], step["spans"] = batch.row_count, batch.span_count
+        step["draws"] = batch.draw_count
+        for alarm in self._alarms:
+            if alarm.empty():
+                alarm.put(True)
+        program.work(*self._lead)
+        tokens: list[int] = self._sampled[: batch.draw_count].tolist()
+        return tokens
+
+    def logits(self) -> Tensor:
+        return torch.tensor(self._logits[: self._batch.draw_count])
+
+    def progress(self) -> int:
+        return int(self._counters[program.DONE])
+
+    def _describe(self, batch: Batch, threads: int, heads: int) -> Any:
+        step = np.zeros(1, ops.STEP)
+        step["threads"], step["table_stride"] = threads, batch.tables.shape[1]
+        for name in ("tokens", "positions", "owners", "tables"):
+            step[name] = getattr(batch, name).ctypes.data
+        step["sampled"] = self._sampled.ctypes.data
+        step["query_tiles"] = self._arena.zeros(
+            (len(batch.tokens) * heads, 3), np.int64
+        ).ctypes.data
+        return step
+
+    def _start_helper(self, arguments: tuple[Any, ...]) -> "queue.SimpleQueue[bool]":
+        alarm: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        threading.Thread(target=_help, args=(alarm, arguments, self._arena), daemon=True).start()
+        weakref.finalize(self, alarm.put, False)
+        return alarm
+
+
+def _help(alarm: "queue.SimpleQueue[bool]", arguments: tuple[Any, ...], _: Arena) -> None:
+    """Holds the arena, since an idling helper still reads the counters in it."""
+    while alarm.get():
+        program.work(*arguments)

@@ -1,0 +1,36 @@
+"""The randomness of sampling, as a function of (seed, choice, position, token).
+
+Sampling is a race: every candidate gets an exponential waiting time, divided by its probability,
+and the first to arrive is drawn. No generator has a state, so a draw does not depend on which
+other draws were made, where, or in what order. Every backend follows this rule.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+# SplitMix64's constants.
+GOLDEN, MIX_1, MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_MASK = 2**64 - 1
+
+
+def _mix(key: int, counter: int) -> int:
+    z = (key + (counter + 1) * GOLDEN) & _MASK
+    z = ((z ^ z >> 30) * MIX_1) & _MASK
+    z = ((z ^ z >> 27) * MIX_2) & _MASK
+    return z ^ z >> 31
+
+
+def stream_key(seed: int, choice: int) -> int:
+    return _mix(_mix(seed, 0), choice)
+
+
+def position_key(stream: int, position: int) -> int:
+    return _mix(stream, position)
+
+
+def uniforms(key: int, count: int) -> NDArray[np.float64]:
+    """For each token id below `count`, a number in (0, 1); it waits for -log(1 - number)."""
+    z = np.uint64(key) + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(GOLDEN)
+    z = (z ^ z >> np.uint64(30)) * np.uint64(MIX_1)
+    z = (z ^ z >> np.uint64(27)) * np.uint64(MIX_2)
+    return ((z >> np.uint64(12)).astype(np.float64) + 0.5) * 2.0**-52

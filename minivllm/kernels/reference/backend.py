@@ -1,0 +1,160 @@
+"""The kernel interface in plain torch, with float32 arithmetic. It is not batch-invariant."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from minivllm import host
+from minivllm.kernels.batch import BLOCK_SIZE, Batch
+from minivllm.kernels.interface import Activation, AttentionShape, Forward
+from minivllm.kernels.reference.sampling import sample
+
+
+@dataclass(frozen=True)
+class Matrix:
+    weight: Tensor
+    bias: Tensor | None
+    gated: bool
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor
+    bias: Tensor | None
+    epsilon: float
+    centred: bool
+
+
+@dataclass(frozen=True)
+class Pool:
+    shape: AttentionShape
+    slots: Tensor  # [layer, key or value, block and slot, KV head, head_size]
+    rope: Tensor | None
+
+
+class ReferenceKernels:
+    max_batch_tokens = 512
+    steps_in_flight = 2
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._products = 0
+
+    def describe(self) -> str:
+        return f"{self._device}, reference backend"
+
+    def matrix(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        return Matrix(weight.to(self._device), self._floats(bias), gated)
+
+    def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, *, centred: bool) -> Norm:
+        return Norm(weight.to(self._device, torch.float32), self._floats(bias), epsilon, centred)
+
+    def free_memory(self) -> int:
+        if self._device.type == "cuda":
+            return torch.cuda.mem_get_info(self._device)[0]
+        return host.available_memory()
+
+    def block_bytes(self, shape: AttentionShape) -> int:
+        return 4 * shape.layers * 2 * BLOCK_SIZE * shape.kv_heads * shape.head_size
+
+    def kv_pool(self, shape: AttentionShape, blocks: int, rope: Tensor | None) -> Pool:
+        size = (shape.layers, 2, blocks * BLOCK_SIZE, shape.kv_heads, shape.head_size)
+        return Pool(shape, torch.empty(size, device=self._device), self._floats(rope))
+
+    def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None) -> Tensor:
+        x = tokens.weight[self._indices(batch.tokens[: batch.row_count])].float()
+        if positions:
+            x += positions.weight[self._indices(batch.positions[: batch.row_count])]
+        return x
+
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        if norm.centred:
+            return functional.layer_norm(x, x.shape[1:], norm.weight, norm.bias, norm.epsilon)
+        x = functional.rms_norm(x, list(x.shape[1:]), norm.weight, norm.epsilon)
+        return x if norm.bias is None else x + norm.bias
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        activation: Activation | None = None,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        self._products += 1
+        y = functional.linear(x, matrix.weight.float(), matrix.bias)
+        y, values = y.chunk(2, dim=1) if matrix.gated else (y, 1)
+        if activation:
+            y = (
+                functional.silu(y)
+                if activation == "silu"
+                else functional.gelu(y, approximate="tanh")
+            )
+        return y * values if add_to is None else add_to + y * values
+
+    def attend(self, batch: Batch, qkv: Tensor, pool: Pool, layer: int) -> Tensor:
+        shape, (keys, values) = pool.shape, pool.slots[layer]
+        heads = qkv.view(len(qkv), -1, shape.head_size)
+        q, k, v = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
+        if pool.rope is not None:
+            angles = pool.rope[self._indices(batch.positions[: batch.row_count]), None]
+            q, k = _rotate(q, angles), _rotate(k, angles)
+        mixed = []
+        for table, span in zip(
+            batch.tables, batch.spans[: batch.span_count].tolist(), strict=False
+        ):
+            row, length, start = span
+            rows, seen = slice(row, row + length), np.arange(start + length)
+            slots = self._indices(table[seen // BLOCK_SIZE] * BLOCK_SIZE + seen % BLOCK_SIZE)
+            keys[slots[start:]], values[slots[start:]] = k[rows], v[rows]
+            visible = torch.ones(length, len(seen), dtype=torch.bool, device=self._device).tril(
+                start
+            )
+            by_head = (part.transpose(0, 1) for part in (q[rows], keys[slots], values[slots]))
+            mixed.append(_attention(*by_head, visible=visible))
+        return torch.cat(mixed)
+
+    def keep_drawn(self, batch: Batch, x: Tensor) -> Tensor:
+        return x[self._indices(batch.draws["row"][: batch.draw_count])]
+
+    def bind(self, forward: Forward, batch: Batch, allowed: Tensor) -> "ReferenceRunner":
+        return ReferenceRunner(self, forward, batch, allowed.to(self._device))
+
+    def _floats(self, tensor: Tensor | None) -> Tensor | None:
+        return None if tensor is None else tensor.to(self._device, torch.float32)
+
+    def _indices(self, array: np.ndarray) -> Tensor:
+        return torch.tensor(array.tolist(), dtype=torch.long, device=self._device)
+
+
+def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
+    (a, b), (cos, sin) = heads.chunk(2, dim=-1), angles.chunk(2, dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+
+
+def _attention(*qkv: Tensor, visible: Tensor) -> Tensor:
+    q, k, v = qkv
+    mixed = functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+    return mixed.transpose(0, 1).flatten(1)
+
+
+class ReferenceRunner:
+    def __init__(
+        self, kernels: ReferenceKernels, forward: Forward, batch: Batch, allowed: Tensor
+    ) -> None:
+        self._kernels, self._forward, self._batch, self._allowed = kernels, forward, batch, allowed
+        self._logits = torch.empty(0)
+
+    @torch.no_grad()
+    def run(self) -> list[int]:
+        self._logits = self._forward(self._batch)
+        masked = self._logits.masked_fill(~self._allowed, -torch.inf)
+        return [sample(row, draw) for row, draw in zip(masked, self._batch.draws, strict=False)]
+
+    def logits(self) -> Tensor:
+        return self._logits.cpu()
+
+    def progress(self) -> int:
+        return self._kernels._products

@@ -1,0 +1,57 @@
+"""Tensors from safetensors files, read one at a time and checked against the config's sizes."""
+
+from collections.abc import Sequence
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from minivllm.errors import ModelError
+
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Checkpoint:
+    def __init__(self, files: Sequence[str], prefix: str, precision: str) -> None:
+        self._dtype = PRECISIONS.get(precision)
+        self._places: dict[str, tuple[str, str]] = {}  # our name: (file, its name there)
+        for path in files:
+            try:
+                with safe_open(path, "pt") as file:
+                    self._places |= {key.removeprefix(prefix): (path, key) for key in file.keys()}  # noqa: SIM118
+            except (SafetensorError, OSError) as error:
+                raise ModelError(f"{path} is not a readable safetensors file: {error}") from None
+
+    def matrix(
+        self, names: Sequence[str], outputs: int, inputs: int, transposed: bool = False
+    ) -> Tensor:
+        """The named weights, stacked as [outputs, inputs], at the chosen precision."""
+        parts = [self._read(f"{name}.weight") for name in names]
+        stacked = _stack(names, [p.t() if transposed else p for p in parts], (outputs, inputs))
+        if self._dtype is None or self._dtype == stacked.dtype:
+            return stacked
+        converted = stacked.to(self._dtype)
+        if converted.isinf().any():
+            raise ModelError(f"{names[0]} has values too large for {self._dtype}; use bf16 or fp32")
+        return converted
+
+    def vector(self, names: Sequence[str], kind: str, size: int) -> Tensor:
+        return _stack(names, [self._read(f"{name}.{kind}") for name in names], (size,))
+
+    def _read(self, name: str) -> Tensor:
+        if name not in self._places:
+            raise ModelError(f"the checkpoint has no tensor {name}")
+        path, key = self._places[name]
+        with safe_open(path, "pt") as file:  # opened each time, so that its pages do not pile up
+            tensor: Tensor = file.get_tensor(key)
+        if tensor.dtype not in PRECISIONS.values():
+            raise ModelError(f"{key} is {tensor.dtype}; only fp32, bf16 and fp16 are supported")
+        return tensor
+
+
+def _stack(names: Sequence[str], parts: list[Tensor], shape: tuple[int, ...]) -> Tensor:
+    alike = all(part.ndim == len(shape) and part.shape[1:] == shape[1:] for part in parts)
+    if not alike or sum(len(part) for part in parts) != shape[0]:
+        found = " + ".join(str(list(part.shape)) for part in parts)
+        raise ModelError(f"{' + '.join(names)} is {found}, but config.json implies {list(shape)}")
+    return torch.cat(parts) if len(parts) > 1 else parts[0]

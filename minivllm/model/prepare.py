@@ -1,0 +1,138 @@
+"""Fetch a model's files and describe them in a manifest, so that no stage needs transformers."""
+
+import hashlib
+import json
+import shutil
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import structlog
+
+from minivllm.errors import ModelError
+from minivllm.model.architectures import ARCHITECTURES
+from minivllm.model.sources import Source, open_source
+from minivllm.wire.messages import Manifest
+
+EXTRAS = (
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
+VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",))
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+Files = dict[str, Path]
+log = structlog.get_logger()
+
+
+def prepare(instance: int, model: str, revision: str | None, state_dir: Path) -> Manifest:
+    try:
+        source = open_source(model, revision, state_dir)
+        # The small files go first, so a model that we cannot run is refused before its weights come.
+        files = _config(source, model) | _vocabulary(source, model) | _present(source, EXTRAS)
+        folder = _described(files, state_dir / "prepared")
+        weights = _weights(source, model)
+    except OSError as error:
+        raise ModelError(f"cannot prepare {model}: {error}") from None
+    return Manifest(
+        instance=instance,
+        name=model,
+        weight_files=[str(path) for path in weights],
+        tokenizer_file=str(folder / "tokenizer.json"),
+        **_read_json(folder / "description.json"),
+    )
+
+
+def _config(source: Source, model: str) -> Files:
+    path = source.fetch("config.json")
+    if path is None:
+        raise ModelError(f"{model} has no config.json, so it is not a model folder")
+    config = _read_json(path)
+    if not isinstance(kind := config.get("model_type"), str) or kind not in ARCHITECTURES:
+        known = ", ".join(ARCHITECTURES)
+        raise ModelError(f"{model} has the model_type {kind!r}; minivllm runs {known}")
+    if config.get("quantization_config"):
+        raise ModelError(f"{model} is quantized; use its fp32, bf16 or fp16 original")
+    return {"config.json": path}
+
+
+def _vocabulary(source: Source, model: str) -> Files:
+    for names in VOCABULARIES:
+        if len(files := _present(source, names)) == len(names):
+            return files
+    raise ModelError(
+        f"{model} has no tokenizer.json, vocab.json with merges.txt, or tokenizer.model"
+    )
+
+
+def _weights(source: Source, model: str) -> list[Path]:
+    if whole := source.fetch(WEIGHTS):
+        return [whole]
+    if (index := source.fetch(INDEX)) is None:
+        raise ModelError(
+            f"{model} has no {WEIGHTS} or {INDEX}. Pickled weights (.bin) are never loaded, "
+            "since they can run code; convert them to safetensors"
+        )
+    places = _read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not places:
+        raise ModelError(f"{index} has no weight_map")
+    names = sorted({str(name) for name in places.values()})
+    for name in names:
+        if Path(name).name != name or not name.endswith(".safetensors"):
+            raise ModelError(f"{index} names {name!r}, which is not a safetensors file beside it")
+    shards = _present(source, names)
+    if missing := [name for name in names if name not in shards]:
+        raise ModelError(f"{model} lacks {missing[0]}, which its index names")
+    return list(shards.values())
+
+
+def _present(source: Source, names: tuple[str, ...] | list[str]) -> Files:
+    return {name: path for name in names if (path := source.fetch(name))}
+
+
+def _described(files: Files, cache: Path) -> Path:
+    """Importing transformers takes seconds, so its reading of the files is kept, by their hash."""
+    digest = hashlib.sha256(version("transformers").encode())
+    for path in (*files.values(), *sorted(Path(__file__).parent.glob("*.py"))):
+        digest.update(hashlib.sha256(path.name.encode() + path.read_bytes()).digest())
+    folder = cache / digest.hexdigest()[:16]
+    if not folder.exists():
+        log.info("reading the model's config and tokenizer; later starts reuse the result")
+        from minivllm.model.describe import describe
+
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as work:
+            inputs, outputs = _tidy_copies(files, Path(work) / "in"), Path(work) / "out"
+            outputs.mkdir()
+            description = describe(inputs, outputs / "tokenizer.json")
+            (outputs / "description.json").write_text(json.dumps(description))
+            try:
+                outputs.rename(folder)
+            except OSError:
+                if not folder.exists():  # else another process got there first
+                    raise
+    return folder
+
+
+def _tidy_copies(files: Files, folder: Path) -> Path:
+    """Only the files that were hashed, without the byte order marks that transformers rejects."""
+    folder.mkdir()
+    for name, path in files.items():
+        if name.endswith(".json"):
+            (folder / name).write_text(json.dumps(_read_json(path)))
+        else:
+            shutil.copyfile(path, folder / name)
+    return folder
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} must hold a JSON object")
+    return content

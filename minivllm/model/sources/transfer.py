@@ -1,0 +1,50 @@
+"""What all downloads share: retries, and progress that shows in a log as well as a terminal."""
+
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import structlog
+from tqdm import tqdm
+
+from minivllm.errors import ModelError
+
+PAUSES = (0.5, 2.0, 5.0)  # seconds before each retry
+Result = TypeVar("Result")
+
+log = structlog.get_logger()
+
+
+class TransientError(Exception):
+    """A failure that another attempt may not have."""
+
+
+def with_retries(what: str, attempt: Callable[[], Result]) -> Result:
+    for pause in PAUSES:
+        try:
+            return attempt()
+        except TransientError as error:
+            log.warning("download failed; retrying", file=what, cause=str(error))
+            time.sleep(pause)
+    try:
+        return attempt()
+    except TransientError as error:
+        raise ModelError(f"cannot download {what}: {error}") from None
+
+
+class Progress(tqdm):  # type: ignore[misc]
+    """Logs a line every two seconds, because a redrawn bar does not pass through honcho."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options.pop("name", None)
+        super().__init__(*args, **options | {"mininterval": 2, "miniters": 1, "disable": False})
+
+    def display(self, *_: Any, **__: Any) -> bool:
+        total = f" of {self.total / 1e6:.1f}" if self.total else ""
+        log.info("downloading", file=self.desc, progress=f"{self.n / 1e6:.1f}{total} MB")
+        return False
+
+    def close(self) -> None:
+        if not self.disable and (self.total or 0) > 1e7:
+            self.display()
+        self.disable = True

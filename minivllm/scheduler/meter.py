@@ -1,0 +1,68 @@
+"""Count and log the work that is done."""
+
+import logging
+from collections import deque
+
+import structlog
+
+from minivllm.scheduler.scheduler import Plan
+from minivllm.wire.messages import Started, StepResult
+
+RATE_WINDOW = 5.0  # seconds that throughput is averaged over
+LOG_INTERVAL = 1.0  # seconds between batches logged at level info
+
+log = structlog.get_logger()
+
+
+class Meter:
+    def __init__(self, log_batches: bool) -> None:
+        self.steps = self.prefill_tokens = self.generated_tokens = 0
+        self._prompt_tokens = self._cached_tokens = 0
+        self._recent: deque[tuple[float, int, int]] = deque()  # (time, prefilled, generated)
+        self._log_at = 0.0 if log_batches else float("inf")
+        self._debug = log.is_enabled_for(logging.DEBUG)
+
+    @property
+    def hit_rate(self) -> float:
+        return self._cached_tokens / max(1, self._prompt_tokens)
+
+    def count_start(self, started: Started) -> None:
+        self._prompt_tokens += len(started.job.prompt)
+        self._cached_tokens += started.cached_tokens
+
+    def count_step(self, plan: Plan, result: StepResult, now: float) -> None:
+        prefilled = plan.tokens - len(plan.step.decodes)
+        generated = sum(map(len, result.tokens.values()))
+        self.steps += 1
+        self.prefill_tokens += prefilled
+        self.generated_tokens += generated
+        self._recent.append((now, prefilled, generated))
+        self._expire(now)
+        if now >= self._log_at:
+            self._log_at = now + LOG_INTERVAL
+            log.info("batch", **_describe(plan, result))
+        elif self._debug:
+            log.debug("batch", **_describe(plan, result), requests=[s.id for s, _ in plan.parts])
+
+    def throughput(self, now: float) -> dict[str, float]:
+        self._expire(now)
+        return {
+            "prompt_tokens_per_s": sum(entry[1] for entry in self._recent) / RATE_WINDOW,
+            "generation_tokens_per_s": sum(entry[2] for entry in self._recent) / RATE_WINDOW,
+        }
+
+    def _expire(self, now: float) -> None:
+        while self._recent and self._recent[0][0] < now - RATE_WINDOW:
+            self._recent.popleft()
+
+
+def _describe(plan: Plan, result: StepResult) -> dict[str, float]:
+    return {
+        "step": plan.step.number,
+        "size": len(plan.parts),
+        "mean_length": round(plan.context / len(plan.parts), 1),
+        "prefill_tokens": plan.tokens - len(plan.step.decodes),
+        "decode_tokens": len(plan.step.decodes),
+        "padding": round(1 - plan.tokens / result.rows, 3),
+        "ms": round(1000 * result.seconds, 1),
+    }

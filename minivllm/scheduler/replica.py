@@ -1,0 +1,51 @@
+"""One incarnation of a worker, as the scheduler sees it."""
+
+from typing import Any
+
+from minivllm.scheduler.kv_cache import KVCacheManager
+from minivllm.scheduler.scheduler import Limits, Scheduler
+from minivllm.settings import EngineSettings
+from minivllm.wire.messages import Manifest, WorkerReady
+
+FROZEN_AFTER = 4.0  # seconds with no heartbeat, or with work in hand and no progress
+
+
+class Replica:
+    def __init__(
+        self,
+        ready: WorkerReady,
+        manifest: Manifest,
+        settings: EngineSettings,
+        window: float,
+        now: float,
+    ) -> None:
+        self.ready, self.manifest = ready, manifest
+        self.scheduler = Scheduler(
+            KVCacheManager(ready.blocks, ready.block_size, ready.prefix_blocks),
+            Limits(settings.max_batch_size, ready.max_batch_tokens, ready.steps_in_flight, window),
+        )
+        self._progress, self._alive_at = -1, now
+
+    def heartbeat(self, progress: int, now: float) -> None:
+        """A long step is not a freeze, as long as the kernels' count keeps rising."""
+        if progress != self._progress or not self.scheduler.in_flight:
+            self._progress, self._alive_at = progress, now
+
+    def frozen(self, now: float) -> bool:
+        return now - self._alive_at > FROZEN_AFTER
+
+    def figures(self) -> dict[str, Any]:
+        scheduler, cache = self.scheduler, self.scheduler.cache
+        return {
+            "queue_depth": len(scheduler.waiting),
+            "active_requests": len(scheduler.running),
+            "active_batches": len(scheduler.in_flight),
+            "preemptions": scheduler.preemptions,
+            "cache": {
+                "used_bytes": (cache.used + cache.idle) * self.ready.block_bytes,
+                "total_bytes": cache.blocks * self.ready.block_bytes,
+                "evictions": cache.evictions,
+                "active_tokens": sum(sequence.computed for sequence in scheduler.running.values()),
+                "active_blocks": cache.used,
+            },
+        }

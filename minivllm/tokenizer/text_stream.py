@@ -1,0 +1,61 @@
+"""One reply's tokens as text, released as soon as it is certain."""
+
+import codecs
+
+from minivllm.tokenizer.spelling import Spelling
+from minivllm.wire.messages import Ending, FinishReason, Started
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class TextStream:
+    def __init__(self, started: Started, spelling: Spelling) -> None:
+        self.ending: Ending | None = None
+        self._job, self._cached, self._spelling = started.job, started.cached_tokens, spelling
+        self._count = 0
+        self._held = ""  # text that may turn out to begin a stop string
+        self._at_start = not any(map(spelling.within, self._job.prompt))
+        self._utf8 = _Utf8Decoder("replace")
+        # A prompt of ids may end inside a character, which the reply then completes.
+        self._utf8.decode(b"".join(map(spelling.within, self._job.prompt[-3:])))
+
+    def push(self, token: int) -> str:
+        """The text that this token releases. Sets `ending` if it is the last."""
+        self._count += 1
+        reason: FinishReason | None = None
+        if token in self._job.end_tokens:
+            reason = "stop"
+        elif self._count >= self._job.max_tokens:
+            reason = "length"
+        spelled = b"" if reason == "stop" else self._spell(token)
+        text = self._held + self._utf8.decode(spelled, final=reason is not None)
+
+        if (stop := self._find_stop(text)) is not None:
+            text, reason = text[:stop], "stop_sequence"
+        if reason:
+            self.ending = Ending(reason, len(self._job.prompt), self._count, self._cached)
+            return text
+        certain = self._possible_stop(text)
+        self._held = text[certain:]
+        return text[:certain]
+
+    def _spell(self, token: int) -> bytes:
+        spelled = self._spelling.within(token)
+        if self._at_start and spelled:
+            self._at_start = False
+            return self._spelling.at_start(token)
+        return spelled
+
+    def _find_stop(self, text: str) -> int | None:
+        return min((at for stop in self._job.stop if (at := text.find(stop)) >= 0), default=None)
+
+    def _possible_stop(self, text: str) -> int:
+        """Where the longest ending of `text` that begins a stop string starts."""
+        earliest = len(text)
+        for stop in self._job.stop:
+            at = text.find(stop[0])
+            while 0 <= at < earliest and not stop.startswith(text[at:]):
+                at = text.find(stop[0], at + 1)
+            if at >= 0:
+                earliest = min(earliest, at)
+        return earliest

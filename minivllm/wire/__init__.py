@@ -1,0 +1,1 @@
+"""What travels between the processes, and how: messages, sockets, the stage loop and the tap."""

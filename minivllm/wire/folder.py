@@ -1,0 +1,75 @@
+"""The run folder: where one server's sockets live. It is private, and there is one per port."""
+
+import contextlib
+import fcntl
+import os
+import stat
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from minivllm.errors import SettingsError
+
+MAX_BASE_BYTES = 50  # a socket's whole path must fit in 104 bytes
+
+
+class RunFolder:
+    def __init__(self, port: int) -> None:
+        base = tempfile.gettempdir()
+        if len(os.fsencode(base)) > MAX_BASE_BYTES:
+            base = "/tmp"
+        self.port = port
+        self.path = Path(base) / f"minivllm-{os.getuid()}-{port}"
+
+    def inbox(self, name: str) -> str:
+        return f"ipc://{self.path / name}.inbox"
+
+    def tap(self, name: str) -> str:
+        return f"ipc://{self.path / name}.tap"
+
+    def tapped(self) -> list[str]:
+        """The processes that offer a tap now."""
+        with contextlib.suppress(FileNotFoundError):
+            self._check_private()
+        return [path.stem for path in self.path.glob("*.tap")]
+
+    @contextlib.contextmanager
+    def claim(self, name: str) -> Iterator[None]:
+        """Be the only `name` of this port. Without this, a second bind would steal the socket."""
+        lock = self._lock(self.path / f"{name}.lock")
+        try:
+            yield
+        finally:
+            self.remove(name)
+            os.close(lock)
+
+    def remove(self, name: str) -> None:
+        for suffix in ("inbox", "tap", "lock"):
+            (self.path / f"{name}.{suffix}").unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # the last one out succeeds
+            self.path.rmdir()
+
+    def _lock(self, path: Path) -> int:
+        while True:  # a server that is leaving may remove the file or the folder under us
+            with contextlib.suppress(FileExistsError):
+                self.path.mkdir(mode=0o700)
+            with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as cleanup:
+                self._check_private()
+                lock = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
+                cleanup.callback(os.close, lock)
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise SettingsError(
+                        f"port {self.port} is in use by another minivllm; stop it or choose another port"
+                    ) from None
+                if os.path.samestat(os.fstat(lock), path.stat()):
+                    cleanup.pop_all()
+                    return lock
+
+    def _check_private(self) -> None:
+        info = self.path.lstat()
+        if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.getuid() or info.st_mode & 0o077:
+            raise SettingsError(
+                f"{self.path} must be a folder that only you can open; remove it or set TMPDIR"
+            )

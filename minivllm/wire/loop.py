@@ -1,0 +1,88 @@
+"""The loop that gives a stage its sockets. Stages themselves only take and return messages."""
+
+import math
+import signal
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import structlog
+import zmq
+
+from minivllm.wire.launcher import Launcher
+from minivllm.wire.messages import FRONTEND, Fatal, Message, Outgoing, Shutdown
+from minivllm.wire.post import Post
+
+CHECK_INTERVAL = 0.5  # seconds between looks at the launcher and at signals
+
+# Runs a slow job off the loop. The message that it returns comes to the stage's own `handle`.
+Defer = Callable[[Callable[[], Message]], None]
+
+log = structlog.get_logger()
+
+
+class Stage:
+    """Times are seconds on a monotonic clock."""
+
+    wake_at = math.inf  # call `flush` then, even if no message has come
+
+    def handle(self, message: Message, now: float) -> list[Outgoing]:
+        raise TypeError(f"{type(self).__name__} cannot handle {type(message).__name__}")
+
+    def flush(self, now: float) -> list[Outgoing]:
+        """Called once the inbox is empty, so that what came together is answered together."""
+        return []
+
+
+class StopSignal:
+    """Notes SIGTERM and SIGINT instead of dying of them."""
+
+    def __init__(self) -> None:
+        self.received = False
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: setattr(self, "received", True))
+
+
+def run_stage(stage: Stage, post: Post, stop: StopSignal, launcher: Launcher) -> int:
+    """Run until the frontend says to stop, and return the exit code.
+
+    A signal counts only while there is no frontend, because the frontend drains first.
+    """
+    frontend, poller = post.watch(FRONTEND), zmq.Poller()
+    for socket in (post.inbox, frontend.monitor):
+        poller.register(socket, zmq.POLLIN)
+    check_at = 0.0
+    while True:
+        for message in post.receive_waiting():
+            if isinstance(message, Shutdown):
+                return message.exit_code
+            post.send_all(stage.handle(message, time.monotonic()))
+        now = time.monotonic()
+        post.send_all(stage.flush(now))
+        if now >= check_at:
+            check_at = now + CHECK_INTERVAL
+            frontend.update()
+            if frontend.lost or (not frontend.seen and launcher.gone()):
+                log.error(f"stopping: the {FRONTEND if frontend.lost else 'launcher'} is gone")
+                return 1
+            if stop.received and not frontend.seen:
+                return 0
+        timeout = max(0, min(stage.wake_at, check_at) - time.monotonic())
+        if frontend.monitor in dict(poller.poll(math.ceil(1000 * timeout))):
+            check_at = 0
+
+
+def defer_to_threads(post: Post, threads: int) -> Defer:
+    pool = ThreadPoolExecutor(threads)
+
+    def run(job: Callable[[], Message]) -> None:
+        try:
+            post.send(post.name, job())
+        except BaseException as error:  # Rust panics are not Exceptions
+            log.exception("a background job failed")
+            post.send(FRONTEND, Fatal(f"the {post.name} failed: {type(error).__name__}"))
+
+    def defer(job: Callable[[], Message]) -> None:
+        pool.submit(run, job)
+
+    return defer

@@ -1,0 +1,93 @@
+"""One process's sockets: a PULL inbox, a PUSH to each receiver, and a PUB for the tap."""
+
+import threading
+import time
+from collections.abc import Iterable, Iterator
+
+import msgpack
+import zmq
+
+from minivllm.wire import codec
+from minivllm.wire.folder import RunFolder
+from minivllm.wire.messages import Message, Outgoing
+
+TAP_BACKLOG = 10_000  # messages kept for a slow tap; it is told how many more were dropped
+
+
+class Post:
+    """Any thread may send; one thread receives.
+
+    Sends never block or drop, since a bounded queue in a ring can deadlock. They also wait for a
+    receiver that has not started yet, so the order in which the stages start does not matter.
+    """
+
+    def __init__(self, folder: RunFolder, name: str) -> None:
+        self.name = name
+        self._folder = folder
+        self._context = zmq.Context()
+        self._context.sndhwm = self._context.rcvhwm = 0
+        self._context.reconnect_ivl = 20
+        self.inbox = self._context.socket(zmq.PULL)
+        self.inbox.bind(folder.inbox(name))
+        self._tap = self._context.socket(zmq.PUB)
+        self._tap.sndhwm = TAP_BACKLOG
+        self._tap.bind(folder.tap(name))
+        self._outboxes: dict[str, zmq.Socket[bytes]] = {}
+        self._lock = threading.Lock()
+        self._sent = 0
+
+    def send(self, receiver: str, message: Message) -> None:
+        frame = codec.encode(message)
+        with self._lock:
+            if self._context.closed:
+                return
+            if receiver not in self._outboxes:
+                self._open(receiver).connect(self._folder.inbox(receiver))
+            self._outboxes[receiver].send(frame)
+            self._sent += 1
+            self._tap.send(msgpack.packb((time.time(), self.name, receiver, self._sent)) + frame)
+
+    def send_all(self, outgoing: Iterable[Outgoing]) -> None:
+        for receiver, message in outgoing:
+            self.send(receiver, message)
+
+    def receive_waiting(self) -> Iterator[Message]:
+        return map(codec.decode, waiting_frames(self.inbox))
+
+    def watch(self, receiver: str) -> "Lifeline":
+        """Call this before the first send to `receiver`."""
+        outbox = self._open(receiver)
+        monitor = outbox.get_monitor_socket(zmq.EVENT_CONNECTED | zmq.EVENT_DISCONNECTED)
+        outbox.connect(self._folder.inbox(receiver))
+        return Lifeline(monitor)
+
+    def close(self, linger: float = 0.2) -> None:
+        """Waits up to `linger` seconds for the last messages to leave."""
+        with self._lock:
+            self._tap.close(linger=20)
+            self._context.destroy(int(1000 * linger))
+
+    def _open(self, receiver: str) -> "zmq.Socket[bytes]":
+        self._outboxes[receiver] = self._context.socket(zmq.PUSH)
+        return self._outboxes[receiver]
+
+
+class Lifeline:
+    """Tells whether a peer has come, and whether it has gone. A killed one is gone at once."""
+
+    def __init__(self, monitor: "zmq.Socket[bytes]") -> None:
+        self.monitor = monitor
+        self.seen = self.lost = False
+
+    def update(self) -> None:
+        while self.monitor.poll(0):
+            self.monitor.recv_multipart()
+            self.lost, self.seen = self.seen, True  # connections and losses alternate
+
+
+def waiting_frames(socket: "zmq.Socket[bytes]") -> Iterator[bytes]:
+    while True:
+        try:
+            yield socket.recv(zmq.NOBLOCK)
+        except zmq.Again:
+            return
