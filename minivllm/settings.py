@@ -42,10 +42,9 @@ class EngineSettings(BaseModel):
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], _ANY_CASE] = Field(
         "auto", description="The width of the weights. `auto` keeps the checkpoint's."
     )
-    arithmetic: Annotated[Literal["auto", "float32", "int16"], _ANY_CASE] = Field(
-        "auto",
-        description="How the CPU multiplies by weights. "
-        "`auto` is `int16` for 16-bit weights on a CPU with VNNI, else `float32`.",
+    arithmetic: Annotated[Literal["float32", "int16"], _ANY_CASE] = Field(
+        "float32",
+        description="How the CPU multiplies by weights. `int16` is faster and less exact.",
     )
     threads: int | None = Field(
         None, ge=1, le=1024, description="CPU threads. Unset: the cores that the process may use."

@@ -1,7 +1,6 @@
 """The program that the executor's children run: prepare a model, or be a worker."""
 
 import os
-import signal
 import sys
 import threading
 import time
@@ -23,8 +22,6 @@ log = structlog.get_logger()
 
 
 def main() -> int:
-    for number in (signal.SIGTERM, signal.SIGINT):  # systemd signals every process of a service
-        signal.signal(number, signal.SIG_IGN)
     reasons = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever a library prints belongs in the log
     order = codec.decode(bytes.fromhex(sys.stdin.readline()))
@@ -66,6 +63,8 @@ def _work(order: m.Spawn, settings: Settings, post: Post) -> None:
     post.send(m.SCHEDULER, worker.ready)
     threading.Thread(target=_beat, args=(post, worker.runner.progress), daemon=True).start()
     while True:
+        while not post.inbox.poll(0) and worker.idle():
+            pass
         step = codec.decode(post.inbox.recv())
         assert isinstance(step, m.Step)
         post.send(m.SCHEDULER, worker.run_step(step))

@@ -33,13 +33,15 @@ class ExecutorStage(Stage):
             self._folder.remove(name)
 
     def _start(self, order: m.Prepare | m.Spawn) -> None:
+        # The child inherits the mask, so the SIGTERM that begins a drain never reaches it.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT})
         self._children[order.child] = child = subprocess.Popen(
             [sys.executable, "-m", "minivllm.executor.child", order.child],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=self._environment,
-            start_new_session=True,  # out of reach of the SIGTERM that begins a drain
         )
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._defer(lambda: _supervise(child, order))
 
 

@@ -47,6 +47,7 @@ class Worker:
         allowed = torch.ones(manifest.vocab_size, dtype=torch.bool)
         allowed[manifest.missing_tokens] = False
 
+        self._kernels, self._pool, self._blocks_used = kernels, pool, 0
         self._sequences: dict[str, Resident] = {}
         self._batch = Batch(rows, settings.max_batch_size, size.max_model_len)
         self.runner = kernels.bind(lambda batch: decoder.forward(batch, pool), self._batch, allowed)
@@ -97,6 +98,10 @@ class Worker:
                 drawing.append(chunk.id)
         return self._run(drawing)
 
+    def idle(self) -> bool:
+        """Do a few milliseconds' work that a later step would have to do. False if there is none."""
+        return self._kernels.warm_pool(self._pool, self._blocks_used)
+
     def _add_decodes(self, decodes: list[str]) -> list[str]:
         for request in decodes:
             sequence = self._sequences[request]
@@ -123,6 +128,7 @@ class Worker:
         for request, blocks in step.blocks.items():
             sequence = self._sequences[request]
             sequence.table = np.concatenate([sequence.table, blocks], dtype=np.int32)
+            self._blocks_used = max(self._blocks_used, max(blocks) + 1)
 
     def _warm_up(self) -> None:
         """Compile the kernels now, so that the first request does not wait for it."""

@@ -60,6 +60,9 @@ class Kernels(Protocol):
     def kv_pool(self, shape: AttentionShape, blocks: int, rope: Tensor | None) -> KVPool:
         """`rope` is [position, head_size]: each position's cosines, then its sines."""
 
+    def warm_pool(self, pool: KVPool, blocks_used: int) -> bool:
+        """Spend an idle moment on the blocks past those ever used. False if nothing is to do."""
+
     def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None) -> Rows: ...
 
     def normalize(self, x: Rows, norm: Norm) -> Rows: ...

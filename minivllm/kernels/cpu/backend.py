@@ -1,5 +1,6 @@
 """The kernel interface on the CPU. Its operations only record; `CpuRunner` computes."""
 
+import mmap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from minivllm.kernels.cpu import ops
 from minivllm.kernels.cpu.attention import page_floats
 from minivllm.kernels.cpu.compile_cache import enable_compile_cache
 from minivllm.kernels.cpu.fixed_point import row_words
-from minivllm.kernels.cpu.memory import Arena, address
+from minivllm.kernels.cpu.memory import HUGE_PAGE, Arena, address
 from minivllm.kernels.cpu.packing import PackedMatrix, pack_matrix, pack_vector
 from minivllm.kernels.cpu.recording import Rows
 from minivllm.kernels.cpu.runner import CpuRunner
@@ -23,14 +24,16 @@ from minivllm.kernels.cpu.vector import LANES, VNNI
 from minivllm.kernels.interface import Activation, AttentionShape, Forward
 
 ACTIVATIONS = {None: ops.IDENTITY, "gelu_tanh": ops.GELU_TANH, "silu": ops.SILU}
+WARM_BYTES = 192 << 20  # of unused pool kept touched: in a VM a first touch can cost 2 ms a MB
 Fields = dict[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Pool:
     shape: AttentionShape
     blocks: NDArray[np.float32]  # [block, layer and KV head, page]
     rope: NDArray[np.float32] | None
+    touched: int = 0  # floats, from the start, that are backed by memory
 
 
 def _pages_per_block(shape: AttentionShape) -> int:
@@ -43,23 +46,19 @@ class CpuKernels:
     steps_in_flight = 2
 
     def __init__(self, threads: int, arithmetic: str, state_dir: Path) -> None:
-        self._arithmetic = "float32" if arithmetic == "auto" and not VNNI else arithmetic
-        self._used: set[str] = set()
+        self._arithmetic = arithmetic
         self._threads = threads
         self._arena = Arena()
         enable_compile_cache(state_dir)
 
     def describe(self) -> str:
-        products = " and ".join(sorted(self._used))
-        return f"cpu, {self._threads} threads, {32 * LANES}-bit vectors, {products} products"
+        vectors = f"{32 * LANES}-bit vectors{' with VNNI' if VNNI else ''}"
+        return f"cpu, {self._threads} threads, {vectors}, {self._arithmetic} arithmetic"
 
     def matrix(
         self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False
     ) -> PackedMatrix:
-        # Left to itself, it never makes weights narrower than they are.
-        fixed = weight.itemsize == 2 if self._arithmetic == "auto" else self._arithmetic == "int16"
-        self._used.add("int16" if fixed else "float32")
-        return pack_matrix(self._arena, weight, bias, gated, fixed)
+        return pack_matrix(self._arena, weight, bias, gated, self._arithmetic == "int16")
 
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, *, centred: bool) -> Fields:
         scale, shift = (v if v is None else pack_vector(self._arena, v) for v in (weight, bias))
@@ -76,6 +75,13 @@ class CpuKernels:
         angles = None if rope is None else pack_vector(self._arena, rope.flatten())
         pages = self._arena.zeros((blocks, _pages_per_block(shape), page_floats(shape.head_size)))
         return Pool(shape, pages, angles)
+
+    def warm_pool(self, pool: Pool, blocks_used: int) -> bool:
+        floats, used = pool.blocks.reshape(-1), blocks_used * pool.blocks[0].size
+        start = max(pool.touched, used)
+        pool.touched = min(start + HUGE_PAGE // 4, used + WARM_BYTES // 4, len(floats))
+        floats[start : pool.touched : mmap.PAGESIZE // 4] = 0
+        return pool.touched > start
 
     def embed(self, batch: Batch, tokens: PackedMatrix, positions: PackedMatrix | None) -> Rows:
         x = Rows(tokens.inputs, calls=[]).record(ops.EMBED, **tokens.fields)

@@ -64,6 +64,9 @@ class ReferenceKernels:
         size = (shape.layers, 2, blocks * BLOCK_SIZE, shape.kv_heads, shape.head_size)
         return Pool(shape, torch.empty(size, device=self._device), self._floats(rope))
 
+    def warm_pool(self, pool: Pool, blocks_used: int) -> bool:
+        return False
+
     def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None) -> Tensor:
         x = tokens.weight[self._indices(batch.tokens[: batch.row_count])].float()
         if positions:
