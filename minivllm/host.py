@@ -1,7 +1,8 @@
-"""The cores and memory that this process may use, which in a container are not the host's."""
+"""What this process may use: cores and memory, which a container limits, and its Python."""
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -32,6 +33,12 @@ def available_memory(root: Path = ROOT) -> int:
             stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
             limits.append(limit - int(stats.get("anon", stats.get("total_rss", 0))))
     return max(0, int(min(limits)))
+
+
+def python_command(module: str) -> list[str]:
+    """Runs a module of ours. The working folder stays off its path, unless we live there."""
+    at_home = Path(__file__).resolve().parents[1] == Path.cwd()
+    return [sys.executable, *([] if at_home else ["-P"]), "-m", module]
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

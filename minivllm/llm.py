@@ -1,6 +1,7 @@
 """The Python API. It drives the server's own stages in this process, with no sockets."""
 
 import itertools
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -30,7 +31,7 @@ class Completion:
 class LLM:
     """A loaded model. `settings` are the server's, less those about serving; also `config`."""
 
-    def __init__(self, model: str | None = None, **settings: Any) -> None:
+    def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         chosen = load_settings(EngineSettings, {"model": model, **settings})
         if not structlog.is_configured():
             configure_logs(chosen.log_level, chosen.log_format)

@@ -47,7 +47,7 @@ class SamplingParams(BaseModel):
     top_k: int | None = Field(default=None, ge=-1, le=INT32_MAX)  # 0 or -1: no limit
     top_p: float | None = Field(default=None, ge=0, le=1)
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)  # None: a random one
-    stop: Stops | str | None = None
+    stop: Stops | None = None  # one string will do
     ignore_eos: bool = False
 
     def __init__(self, /, **fields: Any) -> None:
@@ -72,7 +72,7 @@ def make_request(
         top_k=params.top_k,
         top_p=params.top_p,
         seed=secrets.randbits(53) if params.seed is None else params.seed,  # 53 bits survive JSON
-        stop=_listed(params.stop) or [],
+        stop=params.stop or [],
         ignore_eos=params.ignore_eos,
     )
 

@@ -56,7 +56,7 @@ class EngineSettings(BaseModel):
     max_model_len: int | None = Field(
         None,
         ge=2,
-        description="Prompt plus output, in tokens. Unset: the model's, lowered to fit the KV pool.",
+        description="Prompt plus output tokens. Unset: the model's, lowered to fit the KV pool.",
     )
     max_output_tokens: int | None = Field(
         None, ge=1, description="The highest `max_tokens` that a request may have."
@@ -73,7 +73,7 @@ class EngineSettings(BaseModel):
     prefix_cache_mb: int | None = Field(
         None,
         ge=0,
-        description="KV that finished requests may keep. Unset: 2048 on the CPU, the pool on a GPU.",
+        description="KV that finished requests may keep. Unset: 2048 on the CPU, all on a GPU.",
     )
     state_dir: Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())] = Field(
         default_factory=_default_state_dir,

@@ -5,11 +5,13 @@ import os
 import shlex
 import signal
 import sys
+import threading
 from typing import Any
 
 from honcho.manager import Manager
 from honcho.printer import Printer
 
+from minivllm import host
 from minivllm.cli.startup import start_up
 from minivllm.frontend.listener import listen
 from minivllm.settings import Settings, as_environment
@@ -22,18 +24,15 @@ class _Manager(Manager):  # type: ignore[misc]
     signals = 0
 
     def terminate(self) -> None:
+        if not self._all_started():  # too early for honcho to know their ids
+            threading.Timer(0.1, self.terminate).start()
+            return
         if not self._any_stopped():
             self.signals += 1
             if self.signals > 1:
-                with contextlib.suppress(KeyError, ProcessLookupError):
+                with contextlib.suppress(ProcessLookupError):
                     os.kill(self._processes[FRONTEND]["pid"], signal.SIGINT)
         super().terminate()
-
-    def _killall(self, force: bool = False) -> None:
-        if self._all_started():
-            super()._killall(force)
-        else:  # too early for honcho to know their ids; they leave when they see that we have
-            os._exit(self.returncode)
 
     def stopped_cleanly(self) -> bool:
         codes = {process["returncode"] for process in self._processes.values()}
@@ -47,7 +46,7 @@ def run(options: dict[str, Any]) -> int:
     manager = _Manager(Printer(sys.stdout, time_format="", prefix=settings.log_format == "text"))
     environment = os.environ | as_environment(settings)
     for name in STAGES:
-        command = f"exec {shlex.quote(sys.executable)} -m minivllm stage {name}"
+        command = f"exec {shlex.join(host.python_command('minivllm'))} stage {name}"
         manager.add_process(name, command, env=environment)
     manager.loop()
     return 0 if manager.stopped_cleanly() else 1

@@ -1,10 +1,10 @@
-"""The executor stage. Workers are its children, because honcho stops everything if an entry dies."""
+"""The executor stage. Workers are its children, since honcho stops everything if an entry dies."""
 
 import contextlib
 import signal
 import subprocess
-import sys
 
+from minivllm import host
 from minivllm.wire import codec
 from minivllm.wire import messages as m
 from minivllm.wire.folder import RunFolder
@@ -36,7 +36,7 @@ class ExecutorStage(Stage):
         # The child inherits the mask, so the SIGTERM that begins a drain never reaches it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT})
         self._children[order.child] = child = subprocess.Popen(
-            [sys.executable, "-m", "minivllm.executor.child", order.child],
+            [*host.python_command("minivllm.executor.child"), order.child],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=self._environment,

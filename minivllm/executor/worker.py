@@ -99,7 +99,7 @@ class Worker:
         return self._run(drawing)
 
     def idle(self) -> bool:
-        """Do a few milliseconds' work that a later step would have to do. False if there is none."""
+        """Do a little of the work that a later step would have to do. False if there is none."""
         return self._kernels.warm_pool(self._pool, self._blocks_used)
 
     def _add_decodes(self, decodes: list[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""The frontend's process: uvicorn and the ring on one event loop, and the server's start and end."""
+"""The frontend's process: uvicorn and the ring on one event loop, from start to shutdown."""
 
 import asyncio
 import contextlib
@@ -107,7 +107,7 @@ class Frontend:
     def _check_stages(self) -> None:
         for name, lifeline in self._lifelines.items():
             lifeline.update()
-            if lifeline.lost:
+            if lifeline.lost and (self._gateway.replies or not self._gateway.stopping):
                 self._receive()  # it may have said why
                 self._fail(f"the {name} has died")
 

@@ -33,4 +33,4 @@ def uniforms(key: int, count: int) -> NDArray[np.float64]:
     z = np.uint64(key) + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(GOLDEN)
     z = (z ^ z >> np.uint64(30)) * np.uint64(MIX_1)
     z = (z ^ z >> np.uint64(27)) * np.uint64(MIX_2)
-    return ((z >> np.uint64(12)).astype(np.float64) + 0.5) * 2.0**-52
+    return np.asarray(((z >> np.uint64(12)) + 0.5) * 2.0**-52)

@@ -36,7 +36,12 @@ def describe(folder: Path, tokenizer_file: Path) -> dict[str, Any]:
 
     path = folder / "generation_config.json"
     generation = json.loads(path.read_text()) if path.exists() else {}
-    ends = (generation.get("eos_token_id"), config.eos_token_id, wrapper.eos_token_id, [])
+    ends: tuple[Any, ...] = (
+        generation.get("eos_token_id"),
+        config.eos_token_id,
+        wrapper.eos_token_id,
+        [],
+    )
     eos = next(tokens for tokens in ends if tokens is not None)
     return {
         "decoder": asdict(spec),

@@ -61,7 +61,8 @@ class RunFolder:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
                     raise SettingsError(
-                        f"port {self.port} is in use by another minivllm; stop it or choose another port"
+                        f"port {self.port} is in use by another minivllm; "
+                        "stop it, or choose another port"
                     ) from None
                 if os.path.samestat(os.fstat(lock), path.stat()):
                     cleanup.pop_all()

@@ -65,8 +65,8 @@ def _rotate(op: Op, head: Pointer, position: int, scale: float, out: Pointer) ->
 
 @kernel
 def store_kv(op: Op, step: Step, row: int, kv_head: int, scratch: Pointer) -> None:
-    position, size = np.int64(int32s(step.positions)[row]), op.head_size
-    span, slot = np.int64(int32s(step.owners)[row]), position % BLOCK_SIZE
+    position, size = int32s(step.positions)[row], op.head_size
+    span, slot = int32s(step.owners)[row], position % BLOCK_SIZE
     page = floats(_page(op, step, span, position // BLOCK_SIZE, kv_head))
     key = advance(floats(op.x), row * op.x_stride + (op.heads + kv_head) * size)
     _rotate(op, key, position, 1.0, scratch)
@@ -110,7 +110,7 @@ def attend(op: Op, step: Step, item: int, scratch: Pointer) -> None:
     for i in range(height):
         row, head = (first + i) // group, kv_head * group + (first + i) % group
         query = advance(floats(op.x), row * op.x_stride + head * size)
-        _rotate(op, query, np.int64(positions[row]), 1 / np.sqrt(size), advance(queries, i * width))
+        _rotate(op, query, positions[row], 1 / np.sqrt(size), advance(queries, i * width))
     _score(op, step, span, kv_head, height, length, queries, scores, stride)
     for i in range(height):
         visible = positions[(first + i) // group] + 1

@@ -19,9 +19,14 @@ def kernel(function: Function) -> Function:
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
     dispatcher = njit(error_model="numpy", **options)(function)
     resolve = dispatcher.get_call_template
-    # Numba would compile another copy for each constant that a caller passes.
-    dispatcher.get_call_template = lambda args, kws: resolve(tuple(map(types.unliteral, args)), kws)
+    dispatcher.get_call_template = lambda args, kws: resolve(tuple(map(_general, args)), kws)
     return cast(Function, dispatcher)
+
+
+def _general(kind: Any) -> Any:
+    """Numba would compile another copy for each constant, and each width of index, passed in."""
+    kind = types.unliteral(kind)
+    return types.int64 if kind == types.int32 else kind
 
 
 def intrinsic(define: Callable[..., Any]) -> Callable[..., Any]:

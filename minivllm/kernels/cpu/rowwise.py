@@ -15,7 +15,7 @@ def embed(op: Op, step: Step, row: int) -> None:
     index = int32s(step.positions if op.by_position else step.tokens)[row]
     out = advance(floats(op.out), row * op.out_stride)
     for depth in range(op.out_width):
-        value = _weight(op, np.int64(index), depth)
+        value = _weight(op, index, depth)
         out[depth] = out[depth] + value if op.accumulate else value
 
 

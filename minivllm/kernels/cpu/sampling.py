@@ -111,7 +111,7 @@ def _compact(weights: Pointer, ids: Pointer, size: int, floor: np.float32) -> in
 def _race(weights: Pointer, ids: Pointer, size: int, key: np.uint64, best: int) -> int:
     winner, earliest = best, -np.log1p(-_uniform(key, best))
     for i in range(size):
-        uniform = _uniform(key, np.int64(ids[i]))
+        uniform = _uniform(key, ids[i])
         # The wait is at least `uniform`, so nearly every token loses without a logarithm.
         if uniform < earliest * weights[i]:
             arrival = -np.log1p(-uniform) / weights[i]

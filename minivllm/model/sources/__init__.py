@@ -17,11 +17,15 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 class Source(Protocol):
+    caveat: str  # added to an error about the files
+
     def fetch(self, name: str) -> Path | None:
         """The file on local disk, or None if the model has no such file."""
 
 
 class FolderSource:
+    caveat = ""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder.absolute()
 

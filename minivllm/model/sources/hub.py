@@ -1,6 +1,7 @@
 """Files from the Hugging Face hub, through its shared cache, checked against the hub's hashes."""
 
 import hashlib
+import os
 import re
 from pathlib import Path
 
@@ -17,8 +18,11 @@ log = structlog.get_logger()
 
 
 class HubSource:
+    caveat = ""
+
     def __init__(self, name: str, revision: str | None, state_dir: Path) -> None:
         self._name, self._revision = name, revision or "main"
+        self._api = hub.HfApi(os.environ.get("HF_ENDPOINT"))
         self._checked = state_dir / "checked"
         self._listing: set[str] | None = None  # None: the hub gave none, so use the cache alone
         if self._cached("config.json") is None:
@@ -28,6 +32,7 @@ class HubSource:
             self._listing = self._list()
         except (TransientError, ModelError) as error:
             log.info("using the cached model", model=name, cause=str(error))
+            self.caveat = f". Only the cache could be searched: {error}"
 
     def fetch(self, name: str) -> Path | None:
         if self._listing is None:
@@ -43,7 +48,9 @@ class HubSource:
 
     def _list(self) -> set[str]:
         try:
-            info = hub.model_info(self._name, revision=self._revision, timeout=LISTING_TIMEOUT)
+            info = self._api.model_info(
+                self._name, revision=self._revision, timeout=LISTING_TIMEOUT
+            )
         except Exception as error:
             raise self._explain(error) from None
         return {file.rfilename for file in info.siblings or []}
@@ -52,7 +59,7 @@ class HubSource:
         for replace in (False, True):
             try:
                 path = Path(
-                    hub.hf_hub_download(
+                    self._api.hf_hub_download(
                         self._name,
                         name,
                         revision=self._revision,
@@ -116,8 +123,8 @@ class HubSource:
             return ModelError(f"HF_HUB_OFFLINE is set, so {self._name} cannot come from the hub")
         if status in (401, 403, 404):
             return ModelError(
-                f"{self._name} is not a local folder, and the hub does not offer it (HTTP {status}). "
-                "Check the name; if the model is private or gated, set HF_TOKEN"
+                f"{self._name} is not a local folder, and the hub does not offer it "
+                f"(HTTP {status}). Check the name; if the model is private or gated, set HF_TOKEN"
             )
         cause = (
             f"HTTP {status}" if status else getattr(error, "strerror", "") or type(error).__name__

@@ -35,16 +35,19 @@ def with_retries(what: str, attempt: Callable[[], Result]) -> Result:
 class Progress(tqdm):  # type: ignore[misc]
     """Logs a line every two seconds, because a redrawn bar does not pass through honcho."""
 
+    disable: bool
+
     def __init__(self, *args: Any, **options: Any) -> None:
         options.pop("name", None)
         super().__init__(*args, **options | {"mininterval": 2, "miniters": 1, "disable": False})
 
     def display(self, *_: Any, **__: Any) -> bool:
         total = f" of {self.total / 1e6:.1f}" if self.total else ""
-        log.info("downloading", file=self.desc, progress=f"{self.n / 1e6:.1f}{total} MB")
+        if self.n:
+            log.info("downloading", file=self.desc, progress=f"{self.n / 1e6:.1f}{total} MB")
         return False
 
     def close(self) -> None:
-        if not self.disable and (self.total or 0) > 1e7:
+        if not self.disable:
             self.display()
         self.disable = True

@@ -18,6 +18,8 @@ ABSENT = (403, 404, 410)  # object stores answer 403 for a missing file
 
 
 class UrlSource:
+    caveat = ""
+
     def __init__(self, url: str, state_dir: Path) -> None:
         parts = urlsplit(url)
         if parts.query or parts.fragment or "@" in parts.netloc:

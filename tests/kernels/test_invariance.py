@@ -1,0 +1,90 @@
+"""A request's logits have the same bits, whatever else is going on."""
+
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from minivllm import LLM, SamplingParams
+from tests.support import tiny
+from tests.support.engine import generate_with_logits, scheduler_of
+from tests.support.server import ROOT
+
+LENGTHS = [1, 31, 32, 33, 63, 64, 65, 100]  # at and around block boundaries
+MODELS = {
+    "llama": ({"dtype": torch.bfloat16, "hidden_size": 210, "head_dim": 48}, {}),
+    "llama int16": ({"dtype": torch.bfloat16, "hidden_size": 210}, {"arithmetic": "int16"}),
+    "gpt2": ({"kind": "gpt2"}, {}),
+    "gpt2 fp16": ({"kind": "gpt2", "dtype": torch.float16}, {}),
+}
+
+
+class Subject:
+    def __init__(self, model, lengths, tokens, **settings):
+        self.model, self.settings = model, settings
+        self.prompts = [tiny.ids(length, seed=length) for length in lengths]
+        self.params = [
+            SamplingParams(max_tokens=tokens, seed=seed, top_p=0.95, ignore_eos=True)
+            for seed in range(len(lengths))
+        ]
+        llm = self.load(prefix_cache_mb=0)
+        pairs = zip(self.prompts, self.params, strict=True)
+        self.alone = [generate_with_logits(llm, [prompt], params)[0] for prompt, params in pairs]
+
+    def load(self, **settings):
+        return LLM(self.model, **self.settings, **settings)
+
+    def assert_same_together(self, llm):
+        results = generate_with_logits(llm, self.prompts, self.params)
+        for (expected, expected_logits), (completion, logits) in zip(
+            self.alone, results, strict=True
+        ):
+            assert completion.token_ids == expected.token_ids
+            assert torch.equal(logits.view(torch.int32), expected_logits.view(torch.int32))
+        return [completion for completion, _ in results]
+
+
+@pytest.fixture(scope="module", params=[*MODELS, "SmolLM2"])
+def subject(request, tmp_path_factory):
+    if request.param == "SmolLM2":
+        return Subject(tiny.SMOL, [31, 32, 63, 64], 6)
+    config, settings = MODELS[request.param]
+    return Subject(tiny.build(tmp_path_factory.mktemp("model"), **config), LENGTHS, 40, **settings)
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 32, 45, 512])
+def test_in_a_crowd_at_any_chunk_size(subject, chunk):
+    subject.assert_same_together(subject.load(max_batch_tokens=chunk))
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_on_any_number_of_threads(subject, threads):
+    subject.assert_same_together(subject.load(threads=threads))
+
+
+def test_after_a_prefix_hit(subject):
+    llm = subject.load()
+    assert not any(completion.cached_tokens for completion in subject.assert_same_together(llm))
+    hits = [completion.cached_tokens for completion in subject.assert_same_together(llm)]
+    assert hits == [(len(prompt) - 1) // 32 * 32 for prompt in subject.prompts]
+
+
+def test_after_preemption(subject):
+    llm = subject.load(kv_cache_tokens=160 if subject.model == tiny.SMOL else 192)
+    subject.assert_same_together(llm)
+    assert scheduler_of(llm).preemptions > 0
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="AVX2 is an x86 instruction set")
+def test_the_narrower_vectors_too():
+    """The tile has another shape without AVX-512, and int16 takes another path without VNNI."""
+    narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
+    files = [__file__, "tests/model/test_architectures.py", "tests/kernels/test_sampling.py"]
+    command = [sys.executable, "-m", "pytest", "-qx", *files, "-k", "not SmolLM2 and not narrower"]
+    result = subprocess.run(
+        command, env=os.environ | narrow, cwd=ROOT, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout[-3000:]

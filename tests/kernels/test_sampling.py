@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from minivllm.kernels.batch import Batch
+from minivllm.kernels.cpu.backend import CpuKernels
+from minivllm.kernels.noise import stream_key
+from minivllm.kernels.reference.backend import ReferenceKernels
+
+TABLE = np.zeros(1, np.int32)
+
+
+@pytest.fixture(scope="module")
+def backends(state_dir):
+    return {
+        "cpu": CpuKernels(2, "float32", state_dir),
+        "reference": ReferenceKernels(torch.device("cpu")),
+    }
+
+
+def draw(kernels, logits, draws, allowed=None):
+    """Sample from given logits. A draw is (temperature, top_k, top_p, seed, choice, position)."""
+    table, batch = kernels.matrix(logits[None]), Batch(len(draws), len(draws), 1)
+    allowed = torch.ones(len(logits), dtype=torch.bool) if allowed is None else allowed
+    runner = kernels.bind(
+        lambda b: kernels.keep_drawn(b, kernels.embed(b, table, None)), batch, allowed
+    )
+    for temperature, top_k, top_p, seed, choice, position in draws:
+        batch.add_decode(0, position, TABLE)
+        batch.add_draw(temperature, top_k, top_p, stream_key(seed, choice))
+    return runner.run()
+
+
+def random_logits(size, spread=2.0, seed=0):
+    return spread * torch.randn(size, generator=torch.Generator().manual_seed(seed))
+
+
+DRAWS = st.tuples(
+    st.sampled_from([0, 1e-40, 0.1, 0.7, 1, 2, 100]),
+    st.sampled_from([-1, 0, 1, 2, 40, 10**6]),
+    st.sampled_from([0, 1e-9, 0.5, 0.9, 1]),
+    st.integers(-(2**63), 2**64 - 1),
+    st.integers(0, 3),
+    st.integers(0, 10**5),
+)
+
+
+@given(st.integers(1, 3000), st.sampled_from([0, 1, 30]), st.lists(DRAWS, min_size=1, max_size=12))
+def test_the_backends_draw_the_same_tokens(backends, size, spread, draws):
+    logits = random_logits(size, spread, seed=size)
+    assert draw(backends["cpu"], logits, draws) == draw(backends["reference"], logits, draws)
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p"), [(1.0, 0, 1), (0.6, 5, 1), (1.5, 0, 0.8), (0.8, 12, 0.9)]
+)
+@pytest.mark.parametrize("varied", ["seed", "choice", "position"])
+def test_frequencies_follow_the_distribution_of_transformers(
+    backends, temperature, top_k, top_p, varied
+):
+    logits, count = random_logits(45), 4000
+    warped = transformers.TemperatureLogitsWarper(temperature)(None, logits[None])
+    warped = transformers.TopKLogitsWarper(top_k or 45)(None, warped)
+    expected = count * transformers.TopPLogitsWarper(top_p)(None, warped)[0].softmax(0)
+    keys = [
+        [i if name == varied else 0 for name in ("seed", "choice", "position")]
+        for i in range(count)
+    ]
+    tokens = draw(backends["cpu"], logits, [(temperature, top_k, top_p, *key) for key in keys])
+    seen = torch.tensor(tokens).bincount(minlength=45)
+    assert not seen[expected == 0].any()
+    assert ((seen - expected).abs() < 4 * expected.sqrt() + 2).all()
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_edges_side_by_side_in_one_batch(backends, backend):
+    logits = random_logits(100, spread=0.1)
+    kinds = [(0, 40, 1), (5, 0, 0), (5, 1, 1), (5, 3, 1), (5, 0, 1)]
+    tokens = draw(
+        backends[backend], logits, [(*k, seed, 0, 0) for seed in range(900) for k in kinds]
+    )
+    ranked = logits.argsort(descending=True).tolist()
+    assert [set(tokens[i :: len(kinds)]) for i in range(len(kinds))] == [
+        set(ranked[:count]) for count in (1, 1, 1, 3, 100)
+    ]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_forbidden_tokens_are_never_drawn(backends, backend):
+    logits, allowed = torch.tensor([9.0, -5, 9, -5, 9]), torch.tensor([0, 1, 0, 1, 0]).bool()
+    draws = [(t, k, 1, seed, 0, 0) for seed in range(30) for t, k in ((0, 0), (1, 0), (1, 4))]
+    assert set(draw(backends[backend], logits, draws, allowed)) == {1, 3}
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_broken_logits_still_give_a_token_of_the_vocabulary(backends, value):
+    draws = [(0, 0, 1, 0, 0, 0), (1, 0, 1, 0, 0, 0), (1, 3, 0.5, 0, 0, 0)]
+    assert all(0 <= token < 21 for token in draw(backends["cpu"], torch.full((21,), value), draws))

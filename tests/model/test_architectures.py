@@ -1,0 +1,74 @@
+"""Tiny random checkpoints against transformers, through chunked prefill and decode."""
+
+import json
+
+import pytest
+import torch
+
+from minivllm import LLM
+from tests.support import tiny
+from tests.support.engine import generate_with_logits, greedy, logprob_error, oracle
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+ORIGINAL = {"original_max_position_embeddings": 32}
+
+
+def rope(kind, **more):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, **more}}
+
+
+CASES = {
+    "gpt2": {"kind": "gpt2"},
+    "gpt2 bf16 untied": {"kind": "gpt2", "dtype": torch.bfloat16, "tie_word_embeddings": False},
+    "gpt2 fp16": {"kind": "gpt2", "dtype": torch.float16},
+    "llama 2 (no GQA) fp16": {"num_key_value_heads": 6, "head_dim": 64, "dtype": torch.float16},
+    "llama 3 bf16 sharded": {"dtype": torch.bfloat16, "shard": "30KB"}
+    | rope("llama3", **LLAMA3, **ORIGINAL),
+    "linear rope, tied": {"tie_word_embeddings": True} | rope("linear", factor=4.0),
+    "dynamic rope": rope("dynamic", factor=2.0),
+    "yarn rope": rope("yarn", factor=8.0, **ORIGINAL),
+    "biases, gelu": {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu_new"},
+    "one KV head for 16": {"hidden_size": 48, "num_attention_heads": 16, "num_key_value_heads": 1},
+    "wide": {"hidden_size": 210, "intermediate_size": 401, "head_dim": 80},
+}
+
+
+def worst_error(folder, reference, **settings):
+    prompts = [tiny.ids(length, seed=length) for length in (1, 31, 150)]
+    llm = LLM(folder, max_batch_tokens=37, **settings)
+    results = generate_with_logits(llm, prompts, greedy(10))
+    return max(logprob_error(reference, p, *r) for p, r in zip(prompts, results, strict=True))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_logprobs_match_on_every_backend(case, tmp_path):
+    reference = oracle(tiny.build(tmp_path, **CASES[case]))
+    assert worst_error(tmp_path, reference) < 0.002
+    assert worst_error(tmp_path, reference, backend="reference") < 0.002
+
+
+@pytest.mark.parametrize("case", ["gpt2", "biases, gelu", "llama 3 bf16 sharded"])
+def test_int16_arithmetic_is_close(case, tmp_path):
+    reference = oracle(tiny.build(tmp_path, **CASES[case]))
+    assert 1e-4 < worst_error(tmp_path, reference, arithmetic="int16") < 0.05
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)]
+)
+def test_precision_rounds_the_matrices(precision, dtype, tmp_path):
+    reference = oracle(tiny.build(tmp_path))
+    assert worst_error(tmp_path, reference, precision=precision) > 0.002
+    for weight in reference.parameters():
+        if weight.ndim == 2:
+            weight.data = weight.data.to(dtype).float()
+    assert worst_error(tmp_path, reference, precision=precision) < 0.002
+
+
+def test_rope_scaling_in_the_older_config_keys(tmp_path):
+    reference = oracle(tiny.build(tmp_path, **rope("llama3", **LLAMA3, **ORIGINAL)))
+    config = json.loads((tmp_path / "config.json").read_text())
+    scaling = config.pop("rope_parameters")
+    config |= {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert worst_error(tmp_path, reference) < 0.002
