@@ -40,9 +40,7 @@ class SamplingParams(BaseModel):
 
     model_config = ConfigDict(frozen=True, strict=True, extra="forbid", allow_inf_nan=False)
 
-    max_tokens: int | None = Field(
-        default=None, ge=1, le=INT32_MAX
-    )  # None: the rest of the context
+    max_tokens: int | None = Field(default=None, ge=1, le=INT32_MAX)  # None: all that fit
     temperature: float | None = Field(default=None, ge=0, le=100)  # 0: greedy
     top_k: int | None = Field(default=None, ge=-1, le=INT32_MAX)  # 0 or -1: no limit
     top_p: float | None = Field(default=None, ge=0, le=1)

@@ -5,7 +5,6 @@ import os
 import shlex
 import signal
 import sys
-import threading
 from typing import Any
 
 from honcho.manager import Manager
@@ -19,24 +18,32 @@ from minivllm.wire.messages import FRONTEND, STAGES
 
 
 class _Manager(Manager):  # type: ignore[misc]
-    """honcho passes on only the first signal; the frontend needs the second, to cut its drain."""
+    """honcho's, but it bears a signal while it is starting, and passes a second one on."""
 
-    signals = 0
+    def __init__(self, printer: Printer) -> None:
+        super().__init__(printer)
+        self._pid, self._signals, self._too_early = os.getpid(), 0, False
 
     def terminate(self) -> None:
-        if not self._all_started():  # too early for honcho to know their ids
-            threading.Timer(0.1, self.terminate).start()
+        if os.getpid() != self._pid:  # honcho's forks keep its signal handler for a moment
             return
         if not self._any_stopped():
-            self.signals += 1
-            if self.signals > 1:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(self._processes[FRONTEND]["pid"], signal.SIGINT)
+            self._signals += 1
+        if not self._all_started():
+            self._too_early = True
+            return
+        if self._signals > 1 and not self._any_stopped():  # the frontend then cuts its drain
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._processes[FRONTEND]["pid"], signal.SIGINT)
         super().terminate()
+
+    def _any_stopped(self) -> bool:
+        """When this holds and it knows every id, honcho's loop calls `terminate`."""
+        return self._too_early or bool(super()._any_stopped())
 
     def stopped_cleanly(self) -> bool:
         codes = {process["returncode"] for process in self._processes.values()}
-        return self.signals > 0 and codes <= {0, -signal.SIGTERM}
+        return self._signals > 0 and codes <= {0, -signal.SIGTERM, -signal.SIGINT}
 
 
 def run(options: dict[str, Any]) -> int:

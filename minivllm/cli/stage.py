@@ -8,6 +8,7 @@ import structlog
 
 from minivllm.cli.startup import start_up
 from minivllm.errors import MinivllmError
+from minivllm.frontend.listener import listen
 from minivllm.settings import Settings, as_environment
 from minivllm.wire import messages as m
 from minivllm.wire.folder import RunFolder
@@ -26,11 +27,17 @@ def run(options: dict[str, Any]) -> int:
     settings = start_up(Settings, options, warn=name == m.FRONTEND)
     folder = RunFolder(settings.port)
     with folder.claim(name), contextlib.ExitStack() as cleanup:
+        # Before the inbox, so that the others never see a frontend whose port is taken.
+        listener = listen(settings.host, settings.port) if name == m.FRONTEND else None
         post = Post(folder, name)
         cleanup.callback(post.close)
         try:
-            if name == m.FRONTEND:
-                code = _run_frontend(settings, post, stop, launcher)
+            if listener:
+                import uvloop
+
+                from minivllm.frontend.server import Frontend
+
+                code = uvloop.run(Frontend(settings, post, launcher).run(listener, stop))
             else:
                 code = run_stage(_build(name, settings, post, cleanup), post, stop, launcher)
         except MinivllmError:
@@ -39,16 +46,6 @@ def run(options: dict[str, Any]) -> int:
             log.exception("unexpected error", stage=name)
             code = 1
     os._exit(code)  # without waiting for a background job
-
-
-def _run_frontend(settings: Settings, post: Post, stop: StopSignal, launcher: Launcher) -> int:
-    import uvloop
-
-    from minivllm.frontend.listener import listen
-    from minivllm.frontend.server import Frontend
-
-    listener = listen(settings.host, settings.port)
-    return uvloop.run(Frontend(settings, post, launcher).run(listener, stop))
 
 
 def _build(name: str, settings: Settings, post: Post, cleanup: contextlib.ExitStack) -> Stage:

@@ -100,9 +100,8 @@ def attend(op: Op, step: Step, item: int, scratch: Pointer) -> None:
     group, size, width = op.heads // op.kv_heads, op.head_size, _padded(op.head_size)
     positions = int32s(step.positions)
     length = positions[(first + height - 1) // group] + 1
-    stride = (
-        -(-length // BLOCK_SIZE) * BLOCK_SIZE
-    ) | LANES  # odd lines: rows spread over the cache
+    # An odd number of vectors, so that the rows spread over the cache's sets.
+    stride = -(-length // BLOCK_SIZE) * BLOCK_SIZE | LANES
     queries, mixed = scratch, advance(scratch, TILE_ROWS * width)
     totals = advance(mixed, TILE_ROWS * width)
     scores = advance(totals, LANES)

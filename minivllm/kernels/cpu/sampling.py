@@ -58,6 +58,8 @@ def _best(logits: Pointer, mask: Pointer, size: int) -> tuple[int, np.float32]:
     for at in range(0, size, LANES):
         highest = maximum(load(logits, at) + load(mask, at), highest)
     top = lane_max(highest)
+    if top == -np.inf:  # all are NaN or forbidden, so the search below could name the padding
+        return 0, top
     for at in range(0, size, LANES):
         if lane_max(maximum(load(logits, at) + load(mask, at), splat(-np.inf))) == top:
             for token in range(at, at + LANES):

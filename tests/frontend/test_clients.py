@@ -1,0 +1,92 @@
+"""Clients that leave, stall, or come by the thousand."""
+
+import contextlib
+import socket
+
+import pytest
+
+from minivllm.frontend import gateway as limits
+from minivllm.frontend.gateway import Gateway
+from minivllm.params import SamplingParams, make_request
+from minivllm.wire import messages as m
+from tests.support.server import Server, events, eventually
+
+ENDLESS = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True}
+
+
+def generated(server):
+    stats = server.settled()
+    assert stats["cache"]["active_blocks"] == stats["cache"]["active_tokens"] == 0
+    return stats["totals"]["generated_tokens"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_work(server, stream):
+    before = generated(server)
+    with contextlib.closing(server.send("/generate", ENDLESS | {"stream": stream})):
+        eventually(lambda: server.stats()["active_requests"])
+    assert generated(server) - before < 1000
+
+
+def test_a_stop_string_frees_its_work(server):
+    before = generated(server)
+    assert server.generate(**ENDLESS, temperature=0, stop=[" "])["tokens_generated"] < 20
+    assert generated(server) - before < 100
+
+
+def test_a_client_that_leaves_the_queue_never_starts(server):
+    before = server.settled()["totals"]["prefill_tokens"]
+    with contextlib.ExitStack() as batch:
+        for _ in range(32):
+            batch.enter_context(server.open("/generate", ENDLESS | {"stream": True}))
+        with contextlib.closing(server.send("/generate", {"prompt": [9] * 500})):
+            eventually(lambda: server.stats()["queue_depth"] == 1)
+        eventually(lambda: server.stats()["queue_depth"] == 0)
+    assert server.settled()["totals"]["prefill_tokens"] - before == 32
+
+
+@pytest.fixture(scope="module")
+def quick(tiny_llama):
+    with Server("--model", tiny_llama, "--served-model-name", "m" * 2000) as running:
+        yield running.wait_until_ready()
+
+
+def test_a_client_that_stalls_holds_up_nobody_and_loses_nothing(quick):
+    """The long model name makes this stream larger than the kernel's socket buffers."""
+    body = {"prompt": "My", "max_tokens": 8000, "ignore_eos": True, "seed": 1}
+    stalled = quick.send("/v1/completions", body | {"stream": True})
+    stalled.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+    text = quick.generate(**body)["text"]
+    assert quick.stats()["open_replies"] == 1
+    with contextlib.closing(stalled):
+        *chunks, done = events(stalled.getresponse())
+    assert (len(chunks), done) == (8000, "[DONE]")
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == text
+
+
+def test_over_the_cap_only_a_stalled_client_is_ended(monkeypatch):
+    monkeypatch.setattr(limits, "BUFFER_BYTES", 1000)
+    sent, now = [], 0
+    gateway = Gateway(lambda _, message: sent.append(message), lambda: now)
+    gateway.handle(m.Stats(True, {}))
+    stalled, reading = (gateway.submit(make_request(n, "a", SamplingParams())) for n in "sr")
+    read = []
+    for now in range(100):  # noqa: B007
+        gateway.handle(m.Deltas([], [("s", 1, "x"), ("r", 1, "y")], {}))
+        read += gateway.take(reading)
+    assert (stalled.error.code, stalled.pieces, sent[2:]) == ("slow_client", [], [m.Abort("s")])
+    assert (reading.error, read) == (None, ["y"] * 100)
+
+
+def test_rounds_of_refusals_and_aborts_leave_nothing_behind(quick):
+    def one_round():
+        for _ in range(60):
+            quick.call("/generate", {"prompt": "My dog " * 5000})
+            quick.call("/generate", {"prompt": "My dog " * 300, "top_p": 7})
+            quick.send("/generate", {"prompt": "My dog " * 300}).close()
+            quick.open("/generate", {"prompt": "My dog " * 300, "stream": True}).close()
+            quick.generate("My", stop=["a"], max_tokens=5)
+        generated(quick)
+        return {p.pid: p.num_fds() for p in quick.descendants()}
+
+    assert one_round() == one_round()

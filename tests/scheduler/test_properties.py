@@ -1,0 +1,67 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.simulator import BLOCK, END, Simulator, expected_tokens, job
+
+# Few distinct beginnings, so that prompts often share blocks.
+PROMPTS = st.builds(
+    lambda stem, length, tail: ([stem] * length + tail) or [1],
+    st.integers(1, 2),
+    st.integers(0, 17),
+    st.lists(st.integers(1, 3), max_size=6),
+)
+ACTIONS = st.one_of(
+    st.tuples(st.just("add"), PROMPTS, st.integers(1, 20), st.booleans()),
+    st.tuples(st.just("abort"), st.integers(0, 12)),
+    st.tuples(st.just("plan")),
+    st.tuples(st.just("finish"), st.integers(1, 6)),
+)
+ENGINES = st.builds(
+    Simulator,
+    blocks=st.integers(2, 24),
+    size=st.integers(1, 6),
+    tokens=st.integers(1, 24),
+    depth=st.integers(1, 3),
+    max_idle=st.sampled_from([0, 2, None]),
+)
+
+
+def drive(sim, actions):
+    jobs, aborted, room = {}, set(), sim.cache.blocks * BLOCK
+    for kind, *arguments in actions:
+        if kind == "add":
+            prompt, count, ends = arguments[0][: room - 1], *arguments[1:]
+            name = str(len(jobs))
+            jobs[name] = job(name, prompt, min(count, room - len(prompt)), [END] * ends)
+            sim.add(jobs[name])
+        elif kind == "abort":
+            aborted |= {str(arguments[0])} & jobs.keys()
+            sim.scheduler.abort(str(arguments[0]))
+        elif kind == "plan":
+            sim.plan()
+        else:
+            for _ in range(arguments[0]):
+                sim.plan()
+                sim.finish_step()
+    sim.run()
+    return jobs, aborted
+
+
+@settings(max_examples=600)
+@given(ENGINES, st.lists(ACTIONS, min_size=8, max_size=50))
+def test_any_arrivals_aborts_and_pool(sim, actions):
+    jobs, aborted = drive(sim, actions)
+
+    assert sim.released == dict.fromkeys(jobs, 1)
+    for name, each in jobs.items():
+        tokens, right = sim.outputs.get(name, []), expected_tokens(each)
+        assert tokens == (right[: len(tokens)] if name in aborted else right)
+
+    cache, limits = sim.cache, sim.scheduler.limits
+    assert cache.used == 0 and not cache._promised
+    assert sorted([*cache._free, *cache._idle]) == list(range(cache.blocks))
+    for step in sim.steps:
+        assert len(step.decodes) + len(step.prefills) <= limits.batch_size
+        assert len(step.decodes) + sum(c.length for c in step.prefills) <= limits.batch_tokens
+    if not sim.scheduler.preemptions:
+        assert set(sim.worker.computed.values()) <= {1}

@@ -1,0 +1,71 @@
+import tomllib
+
+import pytest
+
+from minivllm import SettingsError
+from minivllm.settings import Settings, as_environment, load_settings, unknown_variables
+from tests.support.server import ROOT
+
+FILES = [ROOT / "tests/samples/config-v1.toml", *sorted((ROOT / "configs").glob("*.toml"))]
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content=b"", flags=None, **variables):
+        (path := tmp_path / "minivllm.toml").write_bytes(content)
+        environ = {f"MINIVLLM_{name}": value for name, value in variables.items()}
+        return load_settings(Settings, flags or {}, environ | {"MINIVLLM_CONFIG": str(path)})
+
+    return load
+
+
+def test_flag_then_environment_then_file_then_default(load):
+    file = b"port = 1\nthreads = 1\nmax_model_len = 100"
+    settings = load(file, {"port": "3", "threads": None}, PORT="2", THREADS="2", HOST="")
+    assert (settings.port, settings.threads, settings.max_model_len) == (3, 2, 100)
+    assert (settings.host, settings.max_batch_size) == ("127.0.0.1", 32)
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.name)
+def test_a_stored_file_is_read_whole_and_reaches_child_processes(path):
+    written = tomllib.loads(path.read_text())
+    assert written.pop("version") == 1
+    settings = load_settings(Settings, {"config": path}, {})
+    assert settings.model_dump(mode="json", exclude_unset=True) == written
+    assert load_settings(Settings, {}, as_environment(settings)) == settings
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_ordinary_variations_of_a_file(load, encoding):
+    settings = load('Max-Batch-Size = "4"\r\ndevice = "CPU"\r\n'.encode(encoding))
+    assert (settings.max_batch_size, settings.device) == (4, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"port = 0", r"invalid port 0 in .*minivllm.toml"),
+        (b"threads = true", "invalid threads True"),
+        (b"kv_cache_fraction = nan", "invalid kv_cache_fraction"),
+        (b'precision = "int3"', "'auto', 'fp32', 'bf16' or 'fp16'"),
+        (b"max_batch_siz = 1", "did you mean max_batch_size"),
+        (b"\nport = ", "not valid TOML"),
+        (b"version = 2", "has version 2"),
+    ],
+)
+def test_a_bad_file_is_explained(load, content, message):
+    with pytest.raises(SettingsError, match=message):
+        load(content)
+
+
+def test_a_bad_variable_or_path_is_named(load):
+    with pytest.raises(SettingsError, match="'x' in MINIVLLM_PORT"):
+        load(PORT="x")
+    with pytest.raises(SettingsError, match=r"cannot read the config file missing\.toml"):
+        load(flags={"config": "missing.toml"})
+    assert unknown_variables({"MINIVLLM_PROT": "1", "MINIVLLM_PORT": "1"}) == ["MINIVLLM_PROT"]
+
+
+def test_the_manual_lists_every_setting():
+    manual = (ROOT / "docs/settings.md").read_text()
+    assert [name for name in Settings.model_fields if f"| `{name}` |" not in manual] == []

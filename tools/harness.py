@@ -1,0 +1,78 @@
+"""For the benchmarks: a real server on a free loopback port, and a light streaming client."""
+
+import asyncio
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Served:
+    port: int
+    log: Path
+
+    def stats(self) -> Any:
+        with urllib.request.urlopen(f"http://127.0.0.1:{self.port}/server/stats") as reply:
+            return json.load(reply)
+
+
+@dataclass(frozen=True)
+class Streamed:
+    id: str
+    sent_at: float  # Unix time, as are the arrivals
+    arrivals: list[float]  # one for each token
+
+
+@contextlib.contextmanager
+def serve(*flags: str) -> Iterator[Served]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "minivllm", "serve", "--drain-timeout-s=0", f"--port={port}"]
+    with (
+        tempfile.NamedTemporaryFile() as file,
+        subprocess.Popen([*command, *flags], stdout=file, stderr=file) as process,
+    ):
+        try:
+            log = Path(file.name)
+            while "is ready at" not in log.read_text():
+                if process.poll() is not None:
+                    raise RuntimeError(f"the server did not start:\n{log.read_text()[-3000:]}")
+                time.sleep(0.1)
+            yield Served(port, log)
+        finally:
+            process.terminate()
+
+
+async def stream(port: int, prompt: str | list[int], max_tokens: int, **fields: Any) -> Streamed:
+    fields |= {"prompt": prompt, "max_tokens": max_tokens, "stream": True, "ignore_eos": True}
+    body, sent_at = json.dumps(fields).encode(), time.time()
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    head = f"POST /generate HTTP/1.1\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n"
+    writer.write(head.encode() + body)
+    arrivals, received = list[float](), b""
+    while data := await reader.read(1 << 16):
+        received += data
+        arrivals += [time.time()] * data.count(b"\n\n")  # an event ends so; HTTP's lines do not
+    writer.close()
+    if received.count(b'"token":') != max_tokens:
+        raise RuntimeError(f"the reply is short of {max_tokens} tokens: {received[-500:]!r}")
+    last = json.loads(received.rsplit(b"data: ", 1)[1].splitlines()[0])
+    return Streamed(last["id"], sent_at, arrivals[-max_tokens:])
+
+
+def stream_all(port: int, work: list[tuple[Any, int]], **fields: Any) -> list[Streamed]:
+    """Send every (prompt, max_tokens) at once."""
+
+    async def together() -> list[Streamed]:
+        return await asyncio.gather(*(stream(port, *each, **fields) for each in work))
+
+    return asyncio.run(together())
