@@ -1,3 +1,4 @@
+import itertools
 import json
 import subprocess
 import sys
@@ -38,7 +39,7 @@ def test_one_request_is_seen_on_every_edge_of_the_ring(server, tap):
         return len(seen) >= 7 and sorted(seen, key=lambda message: message["time"])
 
     path = eventually(path_of_a_request)
-    assert {(hop["from"], hop["to"]) for hop in path} == set(zip(RING, RING[1:], strict=False))
+    assert {(hop["from"], hop["to"]) for hop in path} == set(itertools.pairwise(RING))
     assert (path[0]["type"], path[0]["body"]["prompt"]) == ("Request", "Hello")
 
 
