@@ -23,6 +23,11 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else list(value) if isinstance(value, tuple) else value
 
 
+def _whole(value: Any) -> Any:
+    """Some clients write every number with a point."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def _encodable(text: str) -> str:
     try:
         text.encode()
@@ -31,6 +36,7 @@ def _encodable(text: str) -> str:
     return text
 
 
+Integer = Annotated[int, BeforeValidator(_whole)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH), AfterValidator(_encodable)]
 Stops = Annotated[list[Stop], Field(max_length=MAX_STOPS), BeforeValidator(_listed)]
 
@@ -40,11 +46,11 @@ class SamplingParams(BaseModel):
 
     model_config = ConfigDict(frozen=True, strict=True, extra="forbid", allow_inf_nan=False)
 
-    max_tokens: int | None = Field(default=None, ge=1, le=INT32_MAX)  # None: all that fit
+    max_tokens: Integer | None = Field(default=None, ge=1, le=INT32_MAX)  # None: all that fit
     temperature: float | None = Field(default=None, ge=0, le=100)  # 0: greedy
-    top_k: int | None = Field(default=None, ge=-1, le=INT32_MAX)  # 0 or -1: no limit
+    top_k: Integer | None = Field(default=None, ge=-1, le=INT32_MAX)  # 0 or -1: no limit
     top_p: float | None = Field(default=None, ge=0, le=1)
-    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)  # None: a random one
+    seed: Integer | None = Field(default=None, ge=-(2**63), lt=2**64)  # None: a random one
     stop: Stops | None = None  # one string will do
     ignore_eos: bool = False
 

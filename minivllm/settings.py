@@ -148,7 +148,7 @@ def _from_file(path: Path) -> Sourced:
     except ValueError as error:
         raise SettingsError(f"{path} is not valid TOML: {error}") from error
     table = {name.lower().replace("-", "_"): value for name, value in table.items()}
-    if (version := table.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
+    if str(version := table.pop("version", CONFIG_VERSION)) != str(CONFIG_VERSION):
         raise SettingsError(
             f"{path} has version {version!r}; this minivllm reads version {CONFIG_VERSION}"
         )

@@ -1,6 +1,7 @@
 """The `minivllm` command. Each subcommand's module is imported only when it runs."""
 
 import importlib
+import io
 import os
 import sys
 
@@ -12,6 +13,8 @@ from minivllm.logs import printable
 def main(arguments: list[str] | None = None) -> int:
     options = vars(build_parser().parse_args(arguments))
     command = options.pop("command")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack a character of the text
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         code: int = importlib.import_module(f"minivllm.cli.{command}").run(options)
     except MinivllmError as error:

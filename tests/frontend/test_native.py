@@ -56,7 +56,7 @@ def test_the_reported_seed_repeats_the_reply(server):
 def test_ordinary_variations_of_a_body(server, encoding):
     """No Content-Type, a byte order mark, CRLF, nulls, neutral values and unknown fields."""
     fields = {"prompt": "Café", "temperature": 0, "max_tokens": 3}
-    extras = {"stop": None, "seed": None, "user": "x", "n": 1, "presence_penalty": 0.0}
+    extras = {"stop": None, "seed": None, "user": "x", "n": 1, "min_p": 0.0, "max_tokens": 3.0}
     body = json.dumps(fields | extras, indent=1, ensure_ascii=False).replace("\n", "\r\n")
     status, reply = server.call("/generate", body.encode(encoding))
     assert (status, reply["text"]) == (200, server.generate(**fields)["text"])
