@@ -8,7 +8,8 @@ run: .venv/installed
 	VIRTUAL_ENV=.venv $(BIN)/honcho start
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --ignore tests/cuda
+	$(BIN)/python tools/gpu_check.py --no-gpu
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

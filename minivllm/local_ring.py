@@ -64,8 +64,11 @@ class LocalRing:
         if self._interrupted:
             raise MinivllmError("an earlier call was interrupted inside a step; make a new LLM")
         self._interrupted = True
-        if self._steps and not self._mail:
-            self._mail.append((m.SCHEDULER, self.worker.run_step(self._steps.popleft())))
+        if not self._mail:
+            if starting := bool(self._steps):
+                self.worker.start(self._steps.popleft())
+            results = self.worker.take_results(wait=not starting)
+            self._mail.extend([(m.SCHEDULER, result) for result in results])
         self._settle()
         self._interrupted = False
 
@@ -88,13 +91,14 @@ class LocalRing:
                 self._steps.append(message)
             case m.Deltas():
                 self._pass_on(message)
-            case m.Refused(request, text, code, param):
-                self._listeners.get(request, deque()).append(RequestError(text, code, param))
+            case m.Refused(request, text, code, param, status):
+                error = RequestError(text, code, param, status)
+                self._listeners.get(request, deque()).append(error)
             case m.Prepare(_, instance, model, revision):
                 manifest = prepare(instance, model, revision, self._settings.state_dir)
                 self._mail.append((m.SCHEDULER, m.Prepared(manifest)))
-            case m.Spawn(name, manifest):
-                self.worker = Worker(name, manifest, self._settings)
+            case m.Spawn():
+                self.worker = Worker(message, self._settings)
                 self._mail.append((m.SCHEDULER, self.worker.ready))
             case m.ModelLoaded():
                 self._mail.append((m.TOKENIZER, message))

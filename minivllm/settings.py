@@ -49,9 +49,21 @@ class EngineSettings(BaseModel):
     threads: int | None = Field(
         None, ge=1, le=1024, description="CPU threads. Unset: the cores that the process may use."
     )
-    max_batch_size: int = Field(32, ge=1, le=4096, description="Sequences that run at once.")
+    deterministic: bool = Field(
+        False,
+        description="Make a GPU's results independent of the batch, as the CPU's always are.",
+    )
+    max_batch_size: int | None = Field(
+        None,
+        ge=1,
+        le=4096,
+        description="Sequences that run at once. Unset: 32 on the CPU, 64 or 256 on a GPU.",
+    )
     max_batch_tokens: int | None = Field(
-        None, ge=1, le=2**17, description="Tokens computed in one step. Unset: 256 on the CPU."
+        None,
+        ge=1,
+        le=2**17,
+        description="Tokens computed in one step. Unset: 256 on the CPU, 1024 or 4096 on a GPU.",
     )
     max_model_len: int | None = Field(
         None,
@@ -174,7 +186,8 @@ def _validate(kind: type[Kind], values: Sourced) -> Kind:
 
     plain = {name: value for name, (value, _) in values.items()}
     for name, value in plain.items():
-        if isinstance(value, bool):  # pydantic would take it for 0 or 1
+        # pydantic would take it for 0 or 1
+        if isinstance(value, bool) and kind.model_fields[name].annotation is not bool:
             raise invalid(name, "It is not a true-or-false setting")
     if isinstance(plain.get("model"), os.PathLike):
         plain["model"] = os.fspath(plain["model"])

@@ -2,12 +2,16 @@ import os
 
 import hypothesis
 import pytest
+import torch
 
 from tests.support import tiny
 from tests.support.server import Server
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,7 @@
-#!/usr/bin/env python3
-"""Measure what the KV cache saves, and how soon tokens reach a client. Flags go to the server."""
+"""Measure what the KV cache saves, and how soon tokens reach a client.
+
+usage: python -m tools.benchmark [flags for the server]
+"""
 
 import contextlib
 import random
@@ -8,11 +10,10 @@ import sys
 import time
 from collections import defaultdict
 
-from harness import Served, serve, stream_all
-
 from minivllm import LLM, SamplingParams
 from minivllm.wire.folder import RunFolder
 from minivllm.wire.tap import Tap
+from tools.harness import Served, serve, stream_all
 
 CACHE_TOKENS = 256
 

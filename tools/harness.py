@@ -18,7 +18,6 @@ from typing import Any
 @dataclass(frozen=True)
 class Served:
     port: int
-    log: Path
 
     def stats(self) -> Any:
         with urllib.request.urlopen(f"http://127.0.0.1:{self.port}/server/stats") as reply:
@@ -47,7 +46,7 @@ def serve(*flags: str) -> Iterator[Served]:
                 if process.poll() is not None:
                     raise RuntimeError(f"the server did not start:\n{log.read_text()[-3000:]}")
                 time.sleep(0.1)
-            yield Served(port, log)
+            yield Served(port)
         finally:
             process.terminate()
 

@@ -45,4 +45,6 @@ def _add_settings(parser: ArgumentParser, kind: type[EngineSettings], only: str 
         if only in ("", name):
             plain = field.default is not None and field.default_factory is None
             text = f"{field.description} Default: {field.default}." if plain else field.description
-            group.add_argument(f"--{name.replace('_', '-')}", metavar="VALUE", help=text)
+            flag = group.add_argument(f"--{name.replace('_', '-')}", metavar="VALUE", help=text)
+            if field.annotation is bool:
+                flag.nargs, flag.const = "?", "true"

@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import structlog
 
@@ -15,6 +15,9 @@ from minivllm.wire import codec
 from minivllm.wire import messages as m
 from minivllm.wire.folder import RunFolder
 from minivllm.wire.post import Post
+
+if TYPE_CHECKING:
+    from minivllm.executor.worker import Worker
 
 HEARTBEAT_INTERVAL = 0.5  # seconds
 
@@ -59,20 +62,22 @@ def _prepare(order: m.Prepare, settings: Settings, post: Post) -> None:
 def _work(order: m.Spawn, settings: Settings, post: Post) -> None:
     from minivllm.executor.worker import Worker
 
-    worker = Worker(order.child, order.manifest, settings)
+    worker = Worker(order, settings)
     post.send(m.SCHEDULER, worker.ready)
-    threading.Thread(target=_beat, args=(post, worker.runner.progress), daemon=True).start()
+    threading.Thread(target=_beat, args=(post, worker), daemon=True).start()
     while True:
-        while not post.inbox.poll(0) and worker.idle():
-            pass
-        step = codec.decode(post.inbox.recv())
-        assert isinstance(step, m.Step)
-        post.send(m.SCHEDULER, worker.run_step(step))
+        # While a GPU runs, this spins: the next step must be queued behind that one before it ends.
+        if post.inbox.poll(0) or not (worker.busy or worker.idle()):
+            step = codec.decode(post.inbox.recv())
+            assert isinstance(step, m.Step)
+            worker.start(step)
+        post.send_all((m.SCHEDULER, result) for result in worker.take_results())
 
 
-def _beat(post: Post, progress: Callable[[], int]) -> None:
+def _beat(post: Post, worker: "Worker") -> None:
     while True:
-        post.send(m.SCHEDULER, m.Heartbeat(post.name, progress()))
+        beat = m.Heartbeat(post.name, worker.runner.progress(), worker.kernels.gpu_memory())
+        post.send(m.SCHEDULER, beat)
         time.sleep(HEARTBEAT_INTERVAL)
 
 

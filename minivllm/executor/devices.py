@@ -1,30 +1,41 @@
-"""Choose the backend."""
+"""Choose the device and its backend."""
 
 import torch
 
 from minivllm import host
 from minivllm.errors import SettingsError
+from minivllm.executor.gpus import choose_gpu
 from minivllm.kernels.interface import Kernels
 from minivllm.kernels.reference.backend import ReferenceKernels
 from minivllm.settings import EngineSettings
 
 
-def choose_device(settings: EngineSettings) -> torch.device:
-    if settings.device != "cpu" and torch.cuda.is_available():
-        return torch.device("cuda")
-    if settings.device == "cuda":
-        cause = "finds no GPU" if torch.version.cuda else "is a CPU-only build"
-        raise SettingsError(f"device is cuda, but torch {torch.__version__} {cause}")
-    return torch.device("cpu")
-
-
-def choose_kernels(settings: EngineSettings, device: torch.device) -> Kernels:
+def choose_kernels(settings: EngineSettings, worker_id: int) -> Kernels:
+    """Each backend is imported only if it is chosen: Numba and Triton are slow, or absent."""
+    interpreted = settings.device == "cuda" and settings.backend == "auto" and _interpreting()
+    gpu = None if interpreted else choose_gpu(settings, worker_id)
     threads = settings.threads or host.usable_cores()
-    if settings.backend == "reference" or device.type != "cpu":
-        if settings.arithmetic == "int16":
-            raise SettingsError("arithmetic = int16 needs the CPU and backend = auto")
+    if settings.arithmetic == "int16" and (gpu or interpreted or settings.backend == "reference"):
+        raise SettingsError("arithmetic = int16 needs device = cpu and backend = auto")
+
+    if settings.backend == "reference":
+        if settings.deterministic:
+            raise SettingsError("the reference backend cannot be deterministic")
         torch.set_num_threads(threads)
-        return ReferenceKernels(device)
-    from minivllm.kernels.cpu.backend import CpuKernels  # importing Numba takes a while
+        return ReferenceKernels(gpu or torch.device("cpu"))
+    if gpu or interpreted:
+        from minivllm.kernels.cuda.backend import CudaKernels
+        from minivllm.kernels.cuda.gpu import Gpu, Interpreter
+
+        return CudaKernels(Gpu(gpu) if gpu else Interpreter(), settings.deterministic)
+    from minivllm.kernels.cpu.backend import CpuKernels
 
     return CpuKernels(threads, settings.arithmetic, settings.state_dir)
+
+
+def _interpreting() -> bool:
+    try:
+        import triton
+    except ImportError:
+        return False
+    return bool(triton.knobs.runtime.interpret)

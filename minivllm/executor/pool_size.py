@@ -8,8 +8,6 @@ from minivllm.errors import SettingsError
 from minivllm.kernels.batch import BLOCK_SIZE
 from minivllm.settings import EngineSettings
 
-CPU_PREFIX_CACHE_MB = 2048  # the memory of a CPU machine is not ours alone
-
 log = structlog.get_logger()
 
 
@@ -30,9 +28,14 @@ def requested_length(settings: EngineSettings, context_length: int) -> int:
 
 
 def size_pool(
-    settings: EngineSettings, length: int, block_bytes: int, free_bytes: int, on_cpu: bool
+    settings: EngineSettings,
+    sequences: int,
+    length: int,
+    block_bytes: int,
+    free_bytes: int,
+    default_prefix_mb: int | None,
 ) -> PoolSize:
-    blocks = _blocks(settings, length, block_bytes, free_bytes)
+    blocks = _blocks(settings, sequences * -(-length // BLOCK_SIZE), block_bytes, free_bytes)
     tokens = blocks * BLOCK_SIZE
     if tokens < length:
         if settings.max_model_len or not blocks:
@@ -41,16 +44,13 @@ def size_pool(
                 "lower that, or raise kv_cache_tokens or kv_cache_fraction"
             )
         log.warning("max_model_len lowered to fit the KV pool", was=length, now=tokens)
-    megabytes = settings.prefix_cache_mb
-    if megabytes is None and on_cpu:
-        megabytes = CPU_PREFIX_CACHE_MB
+    megabytes = default_prefix_mb if settings.prefix_cache_mb is None else settings.prefix_cache_mb
     prefix_blocks = blocks if megabytes is None else min(blocks, (megabytes << 20) // block_bytes)
     return PoolSize(blocks, prefix_blocks, min(length, tokens))
 
 
-def _blocks(settings: EngineSettings, length: int, block_bytes: int, free_bytes: int) -> int:
+def _blocks(settings: EngineSettings, full_batch: int, block_bytes: int, free_bytes: int) -> int:
     if settings.kv_cache_tokens is None:
-        full_batch = settings.max_batch_size * -(-length // BLOCK_SIZE)
         return min(full_batch, int(settings.kv_cache_fraction * free_bytes) // block_bytes)
     blocks = -(-settings.kv_cache_tokens // BLOCK_SIZE)
     if blocks * block_bytes > free_bytes:

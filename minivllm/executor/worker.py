@@ -1,7 +1,9 @@
 """The worker: it holds the weights and the KV pool, and runs the steps that it is sent."""
 
+import contextlib
 import os
 import time
+from collections import deque
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,14 +11,13 @@ import structlog
 import torch
 from numpy.typing import NDArray
 
-from minivllm.executor.devices import choose_device, choose_kernels
-from minivllm.executor.pool_size import requested_length, size_pool
-from minivllm.kernels.batch import BLOCK_SIZE, Batch
+from minivllm.executor.devices import choose_kernels
+from minivllm.executor.loading import load
+from minivllm.kernels.batch import BLOCK_SIZE, earlier_draw
+from minivllm.kernels.interface import MAX_RUNS, Run
 from minivllm.kernels.noise import stream_key
-from minivllm.model.decoder import Decoder
-from minivllm.model.spec import DecoderSpec
 from minivllm.settings import EngineSettings
-from minivllm.wire.messages import Manifest, Prefill, Sampling, Step, StepResult, WorkerReady
+from minivllm.wire.messages import Prefill, Sampling, Spawn, Step, StepResult, WorkerReady
 
 log = structlog.get_logger()
 
@@ -25,71 +26,89 @@ log = structlog.get_logger()
 class Resident:
     """A sequence as the worker knows it. The scheduler could rebuild all of this."""
 
-    tokens: list[int]
+    tokens: list[int]  # a sample that is still on the device stands here as an `earlier_draw`
     sampling: Sampling
     stream: int
     table: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
+    failed: bool = False
+
+
+@dataclass(frozen=True)
+class Flight:
+    """A run that has started. `draws` has, for each, the request and where its sample belongs."""
+
+    run: Run
+    draws: list[tuple[str, list[int], int]]
 
 
 class Worker:
-    def __init__(self, name: str, manifest: Manifest, settings: EngineSettings) -> None:
+    def __init__(self, order: Spawn, settings: EngineSettings) -> None:
         began = time.monotonic()
-        length = requested_length(settings, manifest.context_length)
-        device = choose_device(settings)
-        kernels = choose_kernels(settings, device)
-        spec = DecoderSpec(**manifest.decoder)
-        decoder = Decoder(spec, manifest.weight_files, settings.precision, kernels)
-
-        block_bytes = kernels.block_bytes(decoder.attention)
-        size = size_pool(settings, length, block_bytes, kernels.free_memory(), device.type == "cpu")
-        pool = kernels.kv_pool(decoder.attention, size.blocks, decoder.rope(size.max_model_len))
-        rows = settings.max_batch_tokens or max(kernels.max_batch_tokens, settings.max_batch_size)
-        allowed = torch.ones(manifest.vocab_size, dtype=torch.bool)
-        allowed[manifest.missing_tokens] = False
-
-        self._kernels, self._pool, self._blocks_used = kernels, pool, 0
+        self.kernels = choose_kernels(settings, order.worker_id)
+        loaded = load(order.manifest, settings, self.kernels)
+        self.runner, self._batch, self._pool = loaded.runner, loaded.batch, loaded.pool
         self._sequences: dict[str, Resident] = {}
-        self._batch = Batch(rows, settings.max_batch_size, size.max_model_len)
-        self.runner = kernels.bind(lambda batch: decoder.forward(batch, pool), self._batch, allowed)
-        self._warm_up()
+        self._flights: deque[tuple[Flight, StepResult]] = deque()
+        self._results: list[StepResult] = []
+        self._blocks_used = 0
         self.ready = WorkerReady(
-            worker=name,
+            worker=order.child,
             pid=os.getpid(),
-            blocks=size.blocks,
+            blocks=loaded.size.blocks,
             block_size=BLOCK_SIZE,
-            block_bytes=block_bytes,
-            prefix_blocks=size.prefix_blocks,
-            max_model_len=size.max_model_len,
-            max_batch_tokens=rows,
-            steps_in_flight=kernels.steps_in_flight,
+            block_bytes=loaded.block_bytes,
+            prefix_blocks=loaded.size.prefix_blocks,
+            max_model_len=loaded.size.max_model_len,
+            max_batch_size=len(self._batch.spans),
+            max_batch_tokens=len(self._batch.tokens),
+            steps_in_flight=self.kernels.steps_in_flight,
         )
         log.info(
             "model loaded",
-            model=manifest.name,
-            on=kernels.describe(),
-            kv_pool_tokens=size.blocks * BLOCK_SIZE,
-            max_model_len=size.max_model_len,
+            model=order.manifest.name,
+            on=self.kernels.describe(),
+            kv_pool_tokens=self.ready.blocks * BLOCK_SIZE,
+            max_model_len=self.ready.max_model_len,
             seconds=round(time.monotonic() - began, 1),
         )
 
-    def run_step(self, step: Step) -> StepResult:
-        began = time.perf_counter()
+    @property
+    def busy(self) -> bool:
+        return bool(self._flights)
+
+    def start(self, step: Step) -> None:
+        """On a GPU this returns while the step, and perhaps the one before it, is still running."""
+        self._land(leave=MAX_RUNS - 1)
         self._update(step)
-        self._batch.clear()
-        if step.prefills:
-            tokens = self.run_prefill(step.prefills, step.decodes)
-        else:
-            tokens = self.run_decode(step.decodes)
-        seconds, rows = time.perf_counter() - began, self._batch.row_count
-        return StepResult(self.ready.worker, step.number, tokens, rows, seconds, time.time())
+        result = StepResult(self.ready.worker, step.number)
+        decodes = [request for request in step.decodes if not self._sequences[request].failed]
+        if flight := self._attempt(step.prefills, decodes):
+            self._flights.append((flight, result))
+            return
+        self._land(leave=0)
+        lasts = [Prefill(name, len(self._sequences[name].tokens) - 1, 1) for name in decodes]
+        self._run_in_parts(lasts + step.prefills, result)
+        self._results.append(result)
 
-    def run_decode(self, decodes: list[str]) -> dict[str, list[int]]:
+    def take_results(self, wait: bool = False) -> list[StepResult]:
+        """Those of the steps that have ended. With `wait`, the oldest step is waited for."""
+        self._land(leave=max(0, len(self._flights) - wait))
+        results, self._results = self._results, []
+        return results
+
+    def idle(self) -> bool:
+        """Do a little of the work that a later step would have to do. False if there is none."""
+        return self.kernels.warm_pool(self._pool, self._blocks_used)
+
+    def run_decode(self, decodes: list[str]) -> Flight:
         """One new token for each sequence, from its last token and its cached keys and values."""
-        return self._run(self._add_decodes(decodes))
+        self._add_decodes(decodes)
+        return self._run(decodes)
 
-    def run_prefill(self, prefills: list[Prefill], decodes: list[str]) -> dict[str, list[int]]:
+    def run_prefill(self, prefills: list[Prefill], decodes: list[str]) -> Flight:
         """Chunks of prompts. Decodes ride in the same pass, which reads the weights only once."""
-        drawing = self._add_decodes(decodes)
+        self._add_decodes(decodes)
+        drawing = list(decodes)
         for chunk in prefills:
             sequence, end = self._sequences[chunk.id], chunk.start + chunk.length
             self._batch.add_prefill(sequence.tokens[chunk.start : end], chunk.start, sequence.table)
@@ -98,26 +117,54 @@ class Worker:
                 drawing.append(chunk.id)
         return self._run(drawing)
 
-    def idle(self) -> bool:
-        """Do a little of the work that a later step would have to do. False if there is none."""
-        return self._kernels.warm_pool(self._pool, self._blocks_used)
+    def _attempt(self, prefills: list[Prefill], decodes: list[str]) -> Flight | None:
+        """None if memory ran out, or if nothing is left to do."""
+        prefills = [chunk for chunk in prefills if not self._sequences[chunk.id].failed]
+        if not (prefills or decodes):
+            return None
+        self._batch.clear()
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return self.run_prefill(prefills, decodes) if prefills else self.run_decode(decodes)
+        log.warning("out of memory in a step", rows=self._batch.row_count)
+        self.kernels.release_memory()  # only now has the error let go of the step's tensors
+        return None
 
-    def _add_decodes(self, decodes: list[str]) -> list[str]:
+    def _run_in_parts(self, chunks: list[Prefill], result: StepResult) -> None:
+        """Try again, then in halves. A request fails only if one token of it cannot run alone."""
+        chunks = [chunk for chunk in chunks if not self._sequences[chunk.id].failed]
+        if flight := self._attempt(chunks, []):
+            _record(flight, result)
+        elif sum(chunk.length for chunk in chunks) > 1:
+            for half in _halves(chunks):
+                self._run_in_parts(half, result)
+        elif chunks:
+            self._sequences[chunks[0].id].failed = True
+            result.failed.append(chunks[0].id)
+
+    def _add_decodes(self, decodes: list[str]) -> None:
         for request in decodes:
             sequence = self._sequences[request]
             self._batch.add_decode(sequence.tokens[-1], len(sequence.tokens) - 1, sequence.table)
             self._add_draw(sequence)
-        return list(decodes)
 
     def _add_draw(self, sequence: Resident) -> None:
         how = sequence.sampling
         self._batch.add_draw(how.temperature, how.top_k, how.top_p, sequence.stream)
 
-    def _run(self, drawing: list[str]) -> dict[str, list[int]]:
-        sampled = dict(zip(drawing, self.runner.run(), strict=True))
-        for request, token in sampled.items():
-            self._sequences[request].tokens.append(token)
-        return {request: [token] for request, token in sampled.items()}
+    def _run(self, drawing: list[str]) -> Flight:
+        flight = Flight(self.runner.start(), [])
+        for index, request in enumerate(drawing):
+            tokens = self._sequences[request].tokens
+            flight.draws.append((request, tokens, len(tokens)))
+            tokens.append(earlier_draw(index))
+        return flight
+
+    def _land(self, leave: int) -> None:
+        """Finish the flights that are over, and wait for others until `leave` are left."""
+        while len(self._flights) > leave or (self._flights and self._flights[0][0].run.done()):
+            flight, result = self._flights.popleft()
+            _record(flight, result)
+            self._results.append(result)
 
     def _update(self, step: Step) -> None:
         for request in step.forget:
@@ -130,8 +177,19 @@ class Worker:
             sequence.table = np.concatenate([sequence.table, blocks], dtype=np.int32)
             self._blocks_used = max(self._blocks_used, max(blocks) + 1)
 
-    def _warm_up(self) -> None:
-        """Compile the kernels now, so that the first request does not wait for it."""
-        self._batch.add_decode(0, 0, np.zeros(1, np.int32))
-        self._batch.add_draw(0, 0, 1, 0)
-        self.runner.run()
+
+def _record(flight: Flight, result: StepResult) -> None:
+    outcome = flight.run.wait()
+    for (request, tokens, position), token in zip(flight.draws, outcome.tokens, strict=True):
+        tokens[position], result.tokens[request] = token, [token]
+    result.padding += outcome.padding
+    result.seconds += outcome.seconds
+    result.sampled_at = time.time()
+
+
+def _halves(chunks: list[Prefill]) -> tuple[list[Prefill], list[Prefill]]:
+    if len(chunks) > 1:
+        return chunks[: len(chunks) // 2], chunks[len(chunks) // 2 :]
+    whole, half = chunks[0], chunks[0].length // 2
+    rest = Prefill(whole.id, whole.start + half, whole.length - half)
+    return [Prefill(whole.id, whole.start, half)], [rest]

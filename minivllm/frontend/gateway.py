@@ -74,9 +74,9 @@ class Gateway:
         match message:
             case m.Deltas():
                 self._deliver(message)
-            case m.Refused(request, text, code, param):
+            case m.Refused(request, text, code, param, status):
                 if reply := self._open(request):
-                    reply.error = RequestError(text, code, param)
+                    reply.error = RequestError(text, code, param, status)
                     reply.wake()
             case m.Stats(serving):
                 self._stats, self._stats_at = message, self._clock()

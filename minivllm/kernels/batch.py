@@ -15,6 +15,11 @@ DRAW = np.dtype(
 )
 
 
+def earlier_draw(index: int) -> int:
+    """Stands for the token of the previous run's draw `index`, while that run is not done."""
+    return -1 - index
+
+
 class Batch:
     """Refilled for every step. The arrays never move, so a backend may keep their addresses."""
 

@@ -1,5 +1,6 @@
 """What a backend offers the decoder and the worker."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
@@ -9,13 +10,16 @@ from torch import Tensor
 from minivllm.kernels.batch import Batch
 
 # Each backend has its own form of these; the decoder only hands them back.
+Inputs = Any  # the batch
 Rows = Any  # activations: one row per token of the batch
 Matrix = Any
 Norm = Any
 KVPool = Any
 
 Activation = Literal["gelu_tanh", "silu"]
-Forward = Callable[[Batch], Rows]
+Forward = Callable[[Inputs, KVPool], Rows]
+
+MAX_RUNS = 2  # that may have started and not been waited for
 
 
 @dataclass(frozen=True)
@@ -25,12 +29,37 @@ class AttentionShape:
     kv_heads: int
     head_size: int
 
+    @property
+    def token_values(self) -> int:
+        """The numbers that the pool holds for one token."""
+        return self.layers * 2 * self.kv_heads * self.head_size
+
+
+@dataclass(frozen=True)
+class Outcome:
+    tokens: list[int]  # one for each draw
+    padding: int  # rows computed beyond the batch's
+    seconds: float  # on the device
+
+
+@dataclass(frozen=True)
+class Run:
+    done: Callable[[], bool]
+    wait: Callable[[], Outcome]
+
+
+def run_now(compute: Callable[[], list[int]]) -> Run:
+    """For a backend that computes on the caller's thread."""
+    began = time.perf_counter()
+    outcome = Outcome(compute(), 0, time.perf_counter() - began)
+    return Run(lambda: True, lambda: outcome)
+
 
 class Runner(Protocol):
     """A forward pass and its sampling, bound to one reusable `Batch`."""
 
-    def run(self) -> list[int]:
-        """Compute the batch as it stands now, and return a token for each of its draws."""
+    def start(self) -> Run:
+        """Compute the batch as it stands now. The caller may refill it as soon as this returns."""
 
     def logits(self) -> Tensor:
         """The last run's logits, a row per draw."""
@@ -40,7 +69,11 @@ class Runner(Protocol):
 
 
 class Kernels(Protocol):
-    max_batch_tokens: int  # the default for the setting of that name
+    # The defaults for the settings of these names.
+    max_batch_size: int
+    max_batch_tokens: int
+    prefix_cache_mb: int | None
+
     steps_in_flight: int  # how many steps the scheduler may send before the first returns
 
     def describe(self) -> str:
@@ -52,8 +85,14 @@ class Kernels(Protocol):
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, *, centred: bool) -> Norm:
         """Take the weights of a layer norm if `centred`, else of an RMS norm."""
 
-    def free_memory(self) -> int:
-        """Bytes that a KV pool could take now."""
+    def free_memory(self, trial: Callable[[], object]) -> int:
+        """Bytes that a KV pool could take. `trial` binds a runner, to show what one needs."""
+
+    def release_memory(self) -> None:
+        """Give back what can be spared, after a step ran out."""
+
+    def gpu_memory(self) -> dict[str, int] | None:
+        """For the statistics. Any thread may call it."""
 
     def block_bytes(self, shape: AttentionShape) -> int: ...
 
@@ -63,7 +102,7 @@ class Kernels(Protocol):
     def warm_pool(self, pool: KVPool, blocks_used: int) -> bool:
         """Spend an idle moment on the blocks past those ever used. False if nothing is to do."""
 
-    def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None) -> Rows: ...
+    def embed(self, inputs: Inputs, tokens: Matrix, positions: Matrix | None) -> Rows: ...
 
     def normalize(self, x: Rows, norm: Norm) -> Rows: ...
 
@@ -76,11 +115,11 @@ class Kernels(Protocol):
     ) -> Rows:
         """`add_to` may be overwritten with the result."""
 
-    def attend(self, batch: Batch, qkv: Rows, pool: KVPool, layer: int) -> Rows:
+    def attend(self, inputs: Inputs, qkv: Rows, pool: KVPool, layer: int) -> Rows:
         """Rotate queries and keys, store keys and values, and attend causally over the pool."""
 
-    def keep_drawn(self, batch: Batch, x: Rows) -> Rows:
+    def keep_drawn(self, inputs: Inputs, x: Rows) -> Rows:
         """Only the rows that a token is drawn from."""
 
-    def bind(self, forward: Forward, batch: Batch, allowed: Tensor) -> Runner:
+    def bind(self, forward: Forward, batch: Batch, pool: KVPool, allowed: Tensor) -> Runner:
         """`allowed` is a boolean per logit: false for ids that must never be drawn."""

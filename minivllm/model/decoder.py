@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from minivllm.kernels.batch import Batch
-from minivllm.kernels.interface import AttentionShape, Kernels, KVPool, Matrix, Norm, Rows
+from minivllm.kernels.interface import AttentionShape, Inputs, Kernels, KVPool, Matrix, Norm, Rows
 from minivllm.model.architectures import ARCHITECTURES
 from minivllm.model.checkpoint import Checkpoint
 from minivllm.model.spec import DecoderSpec
@@ -38,7 +37,7 @@ class Decoder:
         tied = spec.tied_embedding
         self._head = self._embedding if tied else self._table(names.head, spec.vocab_size)
 
-    def forward(self, batch: Batch, pool: KVPool) -> Rows:
+    def forward(self, batch: Inputs, pool: KVPool) -> Rows:
         """Store the batch's keys and values in the pool, and return the logits of its draws."""
         k = self._kernels
         x = k.embed(batch, self._embedding, self._positions)

@@ -16,7 +16,8 @@ log = structlog.get_logger()
 
 class Meter:
     def __init__(self, log_batches: bool) -> None:
-        self.steps = self.prefill_tokens = self.generated_tokens = 0
+        names = ("steps", "prefill_tokens", "generated_tokens", "padding_rows", "busy_seconds")
+        self.totals: dict[str, float] = dict.fromkeys(names, 0)
         self._prompt_tokens = self._cached_tokens = 0
         self._recent: deque[tuple[float, int, int]] = deque()  # (time, prefilled, generated)
         self._log_at = 0.0 if log_batches else float("inf")
@@ -33,9 +34,11 @@ class Meter:
     def count_step(self, plan: Plan, result: StepResult, now: float) -> None:
         prefilled = plan.tokens - len(plan.step.decodes)
         generated = sum(map(len, result.tokens.values()))
-        self.steps += 1
-        self.prefill_tokens += prefilled
-        self.generated_tokens += generated
+        self.totals["steps"] += 1
+        self.totals["prefill_tokens"] += prefilled
+        self.totals["generated_tokens"] += generated
+        self.totals["padding_rows"] += result.padding
+        self.totals["busy_seconds"] += result.seconds
         self._recent.append((now, prefilled, generated))
         self._expire(now)
         if now >= self._log_at:
@@ -63,6 +66,6 @@ def _describe(plan: Plan, result: StepResult) -> dict[str, float]:
         "mean_length": round(plan.context / len(plan.parts), 1),
         "prefill_tokens": plan.tokens - len(plan.step.decodes),
         "decode_tokens": len(plan.step.decodes),
-        "padding": round(1 - plan.tokens / result.rows, 3),
+        "padding": round(result.padding / (plan.tokens + result.padding), 3),
         "ms": round(1000 * result.seconds, 1),
     }

@@ -4,32 +4,26 @@ from typing import Any
 
 from minivllm.scheduler.kv_cache import KVCacheManager
 from minivllm.scheduler.scheduler import Limits, Scheduler
-from minivllm.settings import EngineSettings
-from minivllm.wire.messages import Manifest, WorkerReady
+from minivllm.wire.messages import Heartbeat, Manifest, WorkerReady
 
 FROZEN_AFTER = 4.0  # seconds with no heartbeat, or with work in hand and no progress
 
 
 class Replica:
-    def __init__(
-        self,
-        ready: WorkerReady,
-        manifest: Manifest,
-        settings: EngineSettings,
-        window: float,
-        now: float,
-    ) -> None:
+    def __init__(self, ready: WorkerReady, manifest: Manifest, window: float, now: float) -> None:
         self.ready, self.manifest = ready, manifest
         self.scheduler = Scheduler(
             KVCacheManager(ready.blocks, ready.block_size, ready.prefix_blocks),
-            Limits(settings.max_batch_size, ready.max_batch_tokens, ready.steps_in_flight, window),
+            Limits(ready.max_batch_size, ready.max_batch_tokens, ready.steps_in_flight, window),
         )
+        self.gpu_memory: dict[str, int] | None = None
         self._progress, self._alive_at = -1, now
 
-    def heartbeat(self, progress: int, now: float) -> None:
+    def heartbeat(self, beat: Heartbeat, now: float) -> None:
         """A long step is not a freeze, as long as the kernels' count keeps rising."""
-        if progress != self._progress or not self.scheduler.in_flight:
-            self._progress, self._alive_at = progress, now
+        self.gpu_memory = beat.gpu_memory
+        if beat.progress != self._progress or not self.scheduler.in_flight:
+            self._progress, self._alive_at = beat.progress, now
 
     def frozen(self, now: float) -> bool:
         return now - self._alive_at > FROZEN_AFTER

@@ -81,6 +81,10 @@ class Scheduler:
             if sequence.finished:  # the step was planned before we knew; its sample is dropped
                 self._free_if_done(sequence)
                 continue
+            if sequence.id in result.failed:  # its blocks were not filled, so none is published
+                self._outputs.failed.append(sequence.id)
+                self._finish(sequence)
+                continue
             self.cache.publish(sequence)
             if tokens := result.tokens.get(sequence.id):
                 sequence.draws_in_flight -= 1

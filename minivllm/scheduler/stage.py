@@ -30,8 +30,8 @@ class SchedulerStage(Stage):
                 replica.scheduler.more_follow = more_follow
             case m.Abort(request), Replica() as replica:
                 replica.scheduler.abort(request)
-            case m.Heartbeat(_, progress), Replica() as replica:
-                replica.heartbeat(progress, now)
+            case m.Heartbeat() as beat, Replica() as replica:
+                replica.heartbeat(beat, now)
                 return []
             case m.Refused(), _:
                 return [(m.DETOKENIZER, message)]
@@ -67,9 +67,9 @@ class SchedulerStage(Stage):
         match message:
             case m.Prepared(manifest):
                 self._manifest = manifest
-                return [(m.EXECUTOR, m.Spawn(f"worker-{WORKER_ID}.1", manifest))]
+                return [(m.EXECUTOR, m.Spawn(f"worker-{WORKER_ID}.1", WORKER_ID, manifest))]
             case m.WorkerReady() if self._manifest:
-                self._replica = Replica(message, self._manifest, self._settings, self._window, now)
+                self._replica = Replica(message, self._manifest, self._window, now)
                 return [(m.DETOKENIZER, m.ModelLoaded(self._manifest, message.max_model_len))]
             case m.ModelLoaded():  # it has been round the ring
                 self._serving, self._report_after = True, 0
@@ -84,12 +84,10 @@ class SchedulerStage(Stage):
         figures["cache"]["hit_rate"] = meter.hit_rate
         worker = {"id": WORKER_ID, "pid": replica.ready.pid, "status": status}
         figures |= {
-            "workers": [worker | {"model": replica.manifest.name}],
+            "workers": [
+                worker | {"model": replica.manifest.name, "gpu_memory": replica.gpu_memory}
+            ],
             "throughput": meter.throughput(now),
-            "totals": {
-                "steps": meter.steps,
-                "prefill_tokens": meter.prefill_tokens,
-                "generated_tokens": meter.generated_tokens,
-            },
+            "totals": dict(meter.totals),
         }
         return m.Stats(status == "ready", figures)

@@ -5,6 +5,8 @@ from minivllm.tokenizer.text_stream import TextStream
 from minivllm.wire import messages as m
 from minivllm.wire.loop import Stage
 
+NO_MEMORY = "the GPU ran out of memory, even with this request alone"
+
 
 class DetokenizerStage(Stage):
     def __init__(self) -> None:
@@ -15,7 +17,12 @@ class DetokenizerStage(Stage):
         match message:
             case m.Outputs():
                 deltas = self._detokenize(message)
-                return [(m.FRONTEND, deltas)] if deltas.started or deltas.pieces else []
+                news: list[m.Message] = [deltas] if deltas.started or deltas.pieces else []
+                news += [
+                    m.Refused(name, NO_MEMORY, "out_of_memory", None, 503)
+                    for name in message.failed
+                ]
+                return [(m.FRONTEND, each) for each in news]
             case m.ModelLoaded(manifest):
                 self._spellings[manifest.instance] = Spelling(manifest.tokenizer_file)
                 return [(m.FRONTEND, message)]

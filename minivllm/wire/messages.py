@@ -4,7 +4,7 @@ frontend -> tokenizer -> scheduler -> detokenizer -> frontend is the ring. The s
 to the executor and to each worker. Per-token data travels in one message per step.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 FRONTEND, TOKENIZER, SCHEDULER = "frontend", "tokenizer", "scheduler"
@@ -77,12 +77,13 @@ class ModelLoaded(Message):
 
 @dataclass
 class Refused(Message):
-    """The end of a request that never ran. It starts at the tokenizer."""
+    """A request's end in an error: from the tokenizer, or the detokenizer if it had started."""
 
     id: str
     message: str
     code: str
     param: str | None
+    status: int = 400
 
 
 @dataclass
@@ -148,6 +149,7 @@ class WorkerReady(Message):
     block_bytes: int
     prefix_blocks: int  # how many may stay cached with no user
     max_model_len: int
+    max_batch_size: int
     max_batch_tokens: int
     steps_in_flight: int
 
@@ -156,16 +158,18 @@ class WorkerReady(Message):
 class StepResult(Message):
     worker: str
     step: int
-    tokens: dict[str, list[int]]  # by request
-    rows: int  # computed, padding included
-    seconds: float
-    sampled_at: float  # Unix time
+    tokens: dict[str, list[int]] = field(default_factory=dict)  # by request
+    failed: list[str] = field(default_factory=list)  # requests for which memory ran out
+    padding: int = 0  # rows computed beyond those planned
+    seconds: float = 0
+    sampled_at: float = 0  # Unix time
 
 
 @dataclass
 class Heartbeat(Message):
     worker: str
     progress: int
+    gpu_memory: dict[str, int] | None = None
 
 
 @dataclass
@@ -190,6 +194,7 @@ class Prepare(Message):
 @dataclass
 class Spawn(Message):
     child: str  # "worker-<id>.<incarnation>", which is also the worker's address
+    worker_id: int
     manifest: Manifest
 
 
@@ -240,6 +245,7 @@ class Outputs(Message):
     started: list[Started]
     tokens: dict[str, list[int]]
     released: list[str]  # the scheduler is done with these; each id comes exactly once
+    failed: list[str] = field(default_factory=list)  # those of them for which memory ran out
 
 
 # To the frontend

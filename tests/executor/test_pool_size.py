@@ -7,16 +7,16 @@ from minivllm.settings import EngineSettings
 MB = 1 << 20
 
 
-def size(free_mb, on_cpu=True, **settings):
+def size(free_mb, default_prefix_mb=2048, **settings):
     """A context of 100 blocks, each of 1 MB."""
-    return size_pool(EngineSettings(**settings), 3200, MB, free_mb * MB, on_cpu)
+    return size_pool(EngineSettings(**settings), 32, 3200, MB, free_mb * MB, default_prefix_mb)
 
 
 def test_a_share_of_memory_up_to_a_full_batch_of_full_contexts():
     assert size(1000) == PoolSize(800, 800, 3200)
     assert size(1000, kv_cache_fraction=0.2, prefix_cache_mb=5) == PoolSize(200, 5, 3200)
     assert size(10**6) == PoolSize(3200, 2048, 3200)
-    assert size(10**6, on_cpu=False) == PoolSize(3200, 3200, 3200)
+    assert size(10**6, default_prefix_mb=None) == PoolSize(3200, 3200, 3200)
 
 
 def test_an_unset_context_is_lowered_to_fit():

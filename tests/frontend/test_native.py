@@ -67,7 +67,8 @@ def test_stats_count_the_work(server):
     server.generate([11, 12, 13], max_tokens=4, ignore_eos=True)
     stats = server.settled()
     added = {name: stats["totals"][name] - count for name, count in before.items()}
-    assert added == {"steps": 4, "prefill_tokens": 3, "generated_tokens": 4}
+    assert added.pop("busy_seconds") > 0
+    assert added == {"steps": 4, "prefill_tokens": 3, "generated_tokens": 4, "padding_rows": 0}
     assert stats["throughput"]["generation_tokens_per_s"] > 0
     [worker] = stats["workers"]
     assert (worker["pid"], worker["status"]) == (server.find("worker-0.1").pid, "ready")

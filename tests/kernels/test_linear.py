@@ -1,28 +1,17 @@
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minivllm.kernels.batch import Batch
 from minivllm.kernels.cpu.backend import CpuKernels
+from tests.support.kernels import apply
 
 
 def product(kernels, x, weight, bias=None, activation=None):
-    """Rows come in through an embedding table, and go out as logits."""
     table, matrix = kernels.exact.matrix(x), kernels.matrix(weight, bias)
-    batch = Batch(len(x), len(x), 1)
-
-    def forward(batch):
-        rows = kernels.keep_drawn(batch, kernels.embed(batch, table, None))
-        return kernels.linear(rows, matrix, activation)
-
-    runner = kernels.bind(forward, batch, torch.ones(len(weight), dtype=torch.bool))
-    for row in range(len(x)):
-        batch.add_decode(row, 0, np.zeros(1, np.int32))
-        batch.add_draw(0, 0, 1, 0)
-    runner.run()
-    return runner.logits().double()
+    return apply(
+        kernels, table, len(x), len(weight), lambda rows: kernels.linear(rows, matrix, activation)
+    )
 
 
 @pytest.fixture(scope="module", params=["float32", "int16"])

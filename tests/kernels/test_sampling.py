@@ -1,16 +1,12 @@
-import numpy as np
 import pytest
 import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minivllm.kernels.batch import Batch
 from minivllm.kernels.cpu.backend import CpuKernels
-from minivllm.kernels.noise import stream_key
 from minivllm.kernels.reference.backend import ReferenceKernels
-
-TABLE = np.zeros(1, np.int32)
+from tests.support.kernels import DRAWS, draw, random_logits
 
 
 @pytest.fixture(scope="module")
@@ -19,33 +15,6 @@ def backends(state_dir):
         "cpu": CpuKernels(2, "float32", state_dir),
         "reference": ReferenceKernels(torch.device("cpu")),
     }
-
-
-def draw(kernels, logits, draws, allowed=None):
-    """Sample from given logits. A draw is (temperature, top_k, top_p, seed, choice, position)."""
-    table, batch = kernels.matrix(logits[None]), Batch(len(draws), len(draws), 1)
-    allowed = torch.ones(len(logits), dtype=torch.bool) if allowed is None else allowed
-    runner = kernels.bind(
-        lambda b: kernels.keep_drawn(b, kernels.embed(b, table, None)), batch, allowed
-    )
-    for temperature, top_k, top_p, seed, choice, position in draws:
-        batch.add_decode(0, position, TABLE)
-        batch.add_draw(temperature, top_k, top_p, stream_key(seed, choice))
-    return runner.run()
-
-
-def random_logits(size, spread=2.0, seed=0):
-    return spread * torch.randn(size, generator=torch.Generator().manual_seed(seed))
-
-
-DRAWS = st.tuples(
-    st.sampled_from([0, 1e-40, 0.1, 0.7, 1, 2, 100]),
-    st.sampled_from([-1, 0, 1, 2, 40, 10**6]),
-    st.sampled_from([0, 1e-9, 0.5, 0.9, 1]),
-    st.integers(-(2**63), 2**64 - 1),
-    st.integers(0, 3),
-    st.integers(0, 10**5),
-)
 
 
 @given(st.integers(1, 3000), st.sampled_from([0, 1, 30]), st.lists(DRAWS, min_size=1, max_size=12))

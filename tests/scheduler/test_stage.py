@@ -19,7 +19,7 @@ def stage():
     stage, manifest = SchedulerStage(Settings(), 0.05, True), SimpleNamespace(name="model")
     stage.flush(0)
     stage.handle(m.Prepared(manifest), 0)
-    [(_, loaded)] = stage.handle(m.WorkerReady("worker", 1, 64, BLOCK, 100, 64, 256, 32, 1), 0)
+    [(_, loaded)] = stage.handle(m.WorkerReady("worker", 1, 64, BLOCK, 100, 64, 256, 8, 32, 1), 0)
     stage.handle(loaded, 0)
     yield stage
     structlog.reset_defaults()

@@ -17,17 +17,17 @@ def scheduler_of(llm):
 def generate_with_logits(llm, prompts, params):
     """Each prompt's completion, with the logits that its tokens were drawn from."""
     worker, rows = llm._ring.worker, {}
-    run_step = worker.run_step
+    run = worker._run
 
-    def spy(step):
-        result = run_step(step)
-        for request, row in zip(result.tokens, worker.runner.logits(), strict=True):
+    def spy(drawing):
+        flight = run(drawing)
+        for request, row in zip(drawing, worker.runner.logits(), strict=True):
             rows.setdefault(int(request.removeprefix("req-")), []).append(row)
-        return result
+        return flight
 
-    worker.run_step = spy
+    worker._run = spy
     completions = llm.generate(prompts, params)
-    del worker.run_step
+    del worker._run
     latest = sorted(rows)[-len(prompts) :]
     return [
         (completion, torch.stack(rows[number][: len(completion.token_ids)]))

@@ -103,7 +103,8 @@ class Server(Client):
         self.folder = RunFolder(self.port).path
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self._known = set()
-        command = [BIN / "honcho", "start"] if honcho else [BIN / "minivllm", "serve", *flags]
+        serve = [sys.executable, "-m", "minivllm", "serve", *flags]
+        command = [BIN / "honcho", "start"] if honcho else serve
         self.process = subprocess.Popen(
             [*before, *command],
             env=os.environ

@@ -54,7 +54,7 @@ class PretendWorker:
         }
         for request, tokens in drawn.items():
             self.tokens[request] += tokens
-        return m.StepResult("worker", step.number, drawn, sum(s[2] for s in spans), 0, 0)
+        return m.StepResult("worker", step.number, drawn)
 
     def _slot(self, request, position):
         return self.tables[request][position // BLOCK], position % BLOCK

@@ -1,6 +1,7 @@
 """The kernel interface on the CPU. Its operations only record; `CpuRunner` computes."""
 
 import mmap
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -42,7 +43,8 @@ def _pages_per_block(shape: AttentionShape) -> int:
 
 
 class CpuKernels:
-    max_batch_tokens = 256
+    max_batch_size, max_batch_tokens = 32, 256
+    prefix_cache_mb: int | None = 2048  # the memory of a CPU machine is not ours alone
     steps_in_flight = 2
 
     def __init__(self, threads: int, arithmetic: str, state_dir: Path) -> None:
@@ -65,8 +67,14 @@ class CpuKernels:
         addresses = {"weight": address(scale), "bias": address(shift)}
         return {**addresses, "epsilon": epsilon, "centred": centred}
 
-    def free_memory(self) -> int:
+    def free_memory(self, trial: Callable[[], object]) -> int:
         return host.available_memory()
+
+    def release_memory(self) -> None:
+        """A step allocates nothing, so nothing is spare."""
+
+    def gpu_memory(self) -> None:
+        return None
 
     def block_bytes(self, shape: AttentionShape) -> int:
         return 4 * _pages_per_block(shape) * page_floats(shape.head_size)
@@ -125,7 +133,7 @@ class CpuKernels:
     def keep_drawn(self, batch: Batch, x: Rows) -> Rows:
         return x.record(ops.GATHER, Rows(x.width, x.calls, on_draws=True))
 
-    def bind(self, forward: Forward, batch: Batch, allowed: Tensor) -> CpuRunner:
+    def bind(self, forward: Forward, batch: Batch, pool: Pool, allowed: Tensor) -> CpuRunner:
         mask = pack_vector(self._arena, torch.where(allowed, 0, -torch.inf), padding=-np.inf)
-        logits = forward(batch).record(ops.SAMPLE, bias=address(mask))
+        logits = forward(batch, pool).record(ops.SAMPLE, bias=address(mask))
         return CpuRunner(logits, batch, self._arena, self._threads)

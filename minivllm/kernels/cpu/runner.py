@@ -13,6 +13,7 @@ from minivllm.kernels.batch import Batch
 from minivllm.kernels.cpu import attention, ops, program, sampling
 from minivllm.kernels.cpu.memory import Arena
 from minivllm.kernels.cpu.recording import Rows, assign_buffers, build_table
+from minivllm.kernels.interface import Run, run_now
 
 
 class CpuRunner:
@@ -36,7 +37,10 @@ class CpuRunner:
         ]
         self._alarms = [self._start_helper(arguments) for arguments in helping]
 
-    def run(self) -> list[int]:
+    def start(self) -> Run:
+        return run_now(self._compute)
+
+    def _compute(self) -> list[int]:
         batch, step = self._batch, self._step[0]
         step["rows"], step["spans"] = batch.row_count, batch.span_count
         step["draws"] = batch.draw_count

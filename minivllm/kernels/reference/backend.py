@@ -1,5 +1,7 @@
 """The kernel interface in plain torch, with float32 arithmetic. It is not batch-invariant."""
 
+import gc
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +11,8 @@ from torch.nn import functional
 
 from minivllm import host
 from minivllm.kernels.batch import BLOCK_SIZE, Batch
-from minivllm.kernels.interface import Activation, AttentionShape, Forward
+from minivllm.kernels.gpu_memory import gpu_memory
+from minivllm.kernels.interface import Activation, AttentionShape, Forward, Run, run_now
 from minivllm.kernels.reference.sampling import sample
 
 
@@ -36,12 +39,13 @@ class Pool:
 
 
 class ReferenceKernels:
-    max_batch_tokens = 512
+    max_batch_size, max_batch_tokens = 32, 512
     steps_in_flight = 2
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._products = 0
+        self.prefix_cache_mb = 2048 if device.type == "cpu" else None
 
     def describe(self) -> str:
         return f"{self._device}, reference backend"
@@ -52,13 +56,20 @@ class ReferenceKernels:
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, *, centred: bool) -> Norm:
         return Norm(weight.to(self._device, torch.float32), self._floats(bias), epsilon, centred)
 
-    def free_memory(self) -> int:
+    def free_memory(self, trial: Callable[[], object]) -> int:
         if self._device.type == "cuda":
             return torch.cuda.mem_get_info(self._device)[0]
         return host.available_memory()
 
+    def release_memory(self) -> None:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def gpu_memory(self) -> dict[str, int] | None:
+        return gpu_memory(self._device)
+
     def block_bytes(self, shape: AttentionShape) -> int:
-        return 4 * shape.layers * 2 * BLOCK_SIZE * shape.kv_heads * shape.head_size
+        return 4 * shape.token_values * BLOCK_SIZE
 
     def kv_pool(self, shape: AttentionShape, blocks: int, rope: Tensor | None) -> Pool:
         size = (shape.layers, 2, blocks * BLOCK_SIZE, shape.kv_heads, shape.head_size)
@@ -122,8 +133,10 @@ class ReferenceKernels:
     def keep_drawn(self, batch: Batch, x: Tensor) -> Tensor:
         return x[self._indices(batch.draws["row"][: batch.draw_count])]
 
-    def bind(self, forward: Forward, batch: Batch, allowed: Tensor) -> "ReferenceRunner":
-        return ReferenceRunner(self, forward, batch, allowed.to(self._device))
+    def bind(
+        self, forward: Forward, batch: Batch, pool: Pool, allowed: Tensor
+    ) -> "ReferenceRunner":
+        return ReferenceRunner(self, lambda: forward(batch, pool), batch, allowed.to(self._device))
 
     def _floats(self, tensor: Tensor | None) -> Tensor | None:
         return None if tensor is None else tensor.to(self._device, torch.float32)
@@ -145,14 +158,21 @@ def _attention(*qkv: Tensor, visible: Tensor) -> Tensor:
 
 class ReferenceRunner:
     def __init__(
-        self, kernels: ReferenceKernels, forward: Forward, batch: Batch, allowed: Tensor
+        self,
+        kernels: ReferenceKernels,
+        forward: Callable[[], Tensor],
+        batch: Batch,
+        allowed: Tensor,
     ) -> None:
         self._kernels, self._forward, self._batch, self._allowed = kernels, forward, batch, allowed
         self._logits = torch.empty(0)
 
+    def start(self) -> Run:
+        return run_now(self._compute)
+
     @torch.no_grad()
-    def run(self) -> list[int]:
-        self._logits = self._forward(self._batch)
+    def _compute(self) -> list[int]:
+        self._logits = self._forward()
         masked = self._logits.masked_fill(~self._allowed, -torch.inf)
         return [sample(row, draw) for row, draw in zip(masked, self._batch.draws, strict=False)]
 

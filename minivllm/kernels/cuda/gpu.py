@@ -1,0 +1,120 @@
+"""What the backend needs of a GPU besides kernels, and a stand-in for Triton's interpreter."""
+
+import gc
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from minivllm import host
+
+Work = Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Ticket:
+    done: Callable[[], bool]
+    wait: Callable[[], float]  # returns the seconds that the device spent
+
+
+class Device(Protocol):
+    name: str
+    place: torch.device
+    processors: int
+    total_bytes: int
+    has_bf16: bool
+
+    def pinned(self, words: int) -> Tensor:
+        """Zeroed int32 host memory that the device can copy without the host waiting."""
+
+    def submit(self, work: Work) -> Ticket:
+        """Queue what `work` launches, behind all that was submitted before."""
+
+    def capture(self, works: list[Work]) -> list[Work]:
+        """A graph's replay for each. They share their working memory, so give the largest first."""
+
+    def free_bytes(self) -> int: ...
+
+    def release(self) -> None:
+        """Give back the memory that no tensor uses."""
+
+
+class Gpu:
+    has_bf16 = True
+
+    def __init__(self, place: torch.device) -> None:
+        properties = torch.cuda.get_device_properties(place)
+        self.name, self.place = f"{place} ({properties.name})", place
+        self.processors: int = properties.multi_processor_count
+        self.total_bytes: int = properties.total_memory
+        self._capture_stream = torch.cuda.Stream(place)
+
+    def pinned(self, words: int) -> Tensor:
+        with torch.cuda.device(self.place):
+            return torch.zeros(words, dtype=torch.int32, pin_memory=True)
+
+    def submit(self, work: Work) -> Ticket:
+        began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        with torch.cuda.device(self.place):  # Triton launches on the thread's current device
+            began.record()
+            work()
+            ended.record()
+
+        def wait() -> float:
+            ended.synchronize()
+            return float(began.elapsed_time(ended)) / 1000
+
+        return Ticket(ended.query, wait)
+
+    def capture(self, works: list[Work]) -> list[Work]:
+        pool, stream, replays = torch.cuda.graph_pool_handle(), self._capture_stream, list[Work]()
+        with torch.cuda.device(self.place):
+            for work in works:
+                torch.cuda.synchronize()
+                with torch.cuda.stream(stream):
+                    work()  # compiling, and cuBLAS setting itself up, cannot be captured
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                    work()
+                replays.append(graph.replay)
+        return replays
+
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.place)[0]
+
+    def release(self) -> None:
+        gc.collect()
+        with torch.cuda.device(self.place):
+            torch.cuda.synchronize()  # the first part of a step that failed may still be running
+            torch.cuda.empty_cache()
+
+
+class Interpreter:
+    """With TRITON_INTERPRET=1 the kernels run in numpy, slowly, on tensors in host memory."""
+
+    name = "Triton's interpreter on the CPU"
+    place = torch.device("cpu")
+    processors = 2
+    total_bytes = 0
+    has_bf16 = False
+
+    def pinned(self, words: int) -> Tensor:
+        return torch.zeros(words, dtype=torch.int32)
+
+    def submit(self, work: Work) -> Ticket:
+        began = time.perf_counter()
+        work()
+        seconds = time.perf_counter() - began
+        return Ticket(lambda: True, lambda: seconds)
+
+    def capture(self, works: list[Work]) -> list[Work]:
+        return works
+
+    def free_bytes(self) -> int:
+        return host.available_memory()
+
+    def release(self) -> None:
+        gc.collect()

@@ -1,0 +1,61 @@
+"""Products with weights. cuBLAS picks its algorithm by the number of rows; ours has only one."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+TILE = tl.constexpr(64)  # rows and columns of the output
+DEPTH_BYTES = 128
+
+
+def by_cublas(x: Tensor, weight: Tensor, bias: Tensor | None, add_to: Tensor | None) -> Tensor:
+    if add_to is None:
+        return torch.nn.functional.linear(x, weight, bias)
+    add_to.addmm_(x, weight.t())
+    return add_to if bias is None else add_to.add_(bias)
+
+
+def in_fixed_order(x: Tensor, weight: Tensor, bias: Tensor | None, add_to: Tensor | None) -> Tensor:
+    out = x.new_empty(len(x), len(weight)) if add_to is None else add_to
+    _product[triton.cdiv(len(x), TILE.value), triton.cdiv(len(weight), TILE.value)](
+        *(x, x.stride(0), weight, bias, out, out.stride(0), len(x)),
+        OUTPUTS=len(weight),
+        INPUTS=weight.shape[1],
+        DEPTH=DEPTH_BYTES // x.itemsize,
+        ACCUMULATE=add_to is not None,
+        num_stages=5,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])  # one compiled kernel, whatever the batch
+def _product(
+    x: tl.tensor,
+    x_stride: tl.constexpr,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.constexpr,
+    rows: int,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0) * TILE + tl.arange(0, TILE)).to(tl.int64)[:, None]
+    column = (tl.program_id(1) * TILE + tl.arange(0, TILE)).to(tl.int64)[None, :]
+    sums = tl.zeros([TILE, TILE], tl.float32)
+    for begin in range(0, INPUTS, DEPTH):
+        across = (begin + tl.arange(0, DEPTH))[None, :]
+        down = (begin + tl.arange(0, DEPTH))[:, None]
+        a = tl.load(x + row * x_stride + across, (row < rows) & (across < INPUTS), other=0)
+        b = tl.load(weight + column * INPUTS + down, (column < OUTPUTS) & (down < INPUTS), other=0)
+        sums = tl.dot(a, b, sums, input_precision="ieee")
+    place, live = out + row * out_stride + column, (row < rows) & (column < OUTPUTS)
+    if bias is not None:
+        sums += tl.load(bias + column, column < OUTPUTS).to(tl.float32)
+    if ACCUMULATE:
+        sums += tl.load(place, live).to(tl.float32)
+        tl.debug_barrier()  # no thread may write before all have read
+    tl.store(place, sums, live)

@@ -1,0 +1,78 @@
+"""One pass over a step's heads: turn the queries in place, and put keys and values in the pool."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from minivllm.kernels.cuda.attention import PAGE
+from minivllm.kernels.cuda.inputs import Inputs
+from minivllm.kernels.interface import AttentionShape
+
+HEADS_PER_PROGRAM = 16
+
+
+def rotate_and_store(
+    inputs: Inputs,
+    qkv: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    rope: Tensor | None,
+    shape: AttentionShape,
+) -> None:
+    parts, groups = inputs.parts, triton.cdiv(shape.heads + 2 * shape.kv_heads, HEADS_PER_PROGRAM)
+    _rotate_and_store[inputs.rows, groups](
+        *(qkv, qkv.stride(0), keys, values, rope),
+        *(parts["count_rows"], parts["positions"], parts["blocks"]),
+        HEADS=shape.heads,
+        KV_HEADS=shape.kv_heads,
+        SIZE=shape.head_size,
+        HALF_WIDTH=triton.next_power_of_2(triton.cdiv(shape.head_size, 2)),
+        GROUP=HEADS_PER_PROGRAM,
+    )
+
+
+@triton.jit
+def _rotate_and_store(
+    qkv: tl.tensor,
+    qkv_stride: tl.constexpr,
+    keys: tl.tensor,
+    values: tl.tensor,
+    rope: tl.tensor,
+    row_count: tl.tensor,
+    positions: tl.tensor,
+    blocks: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    HALF_WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    if row >= tl.load(row_count):  # padding: its block is an earlier step's
+        return
+    position, block = tl.load(positions + row), tl.load(blocks + row).to(tl.int64)
+    head = (tl.program_id(1) * GROUP + tl.arange(0, GROUP))[:, None]
+    column, half = tl.arange(0, HALF_WIDTH)[None, :], (SIZE + 1) // 2
+    in_first, in_second = column < half, column < SIZE // 2
+    is_query, is_head = head < HEADS, head < HEADS + 2 * KV_HEADS
+    is_value = is_head & (head >= HEADS + KV_HEADS)
+    is_key = is_head & ~is_query & ~is_value
+
+    source = qkv + row * qkv_stride + head * SIZE + column
+    a = tl.load(source, is_head & in_first, other=0).to(tl.float32)
+    b = tl.load(source + half, is_head & in_second, other=0).to(tl.float32)
+    if rope is not None:
+        angles = rope + position * SIZE + column
+        cos = tl.where(is_value, 1.0, tl.load(angles, in_first, other=0))
+        sin = tl.where(is_value, 0.0, tl.load(angles + half, in_first, other=0))
+        a, b = a * cos - b * sin, b * cos + a * sin
+        tl.debug_barrier()  # with small heads several threads hold one element, and one writes it
+        tl.store(source, a, is_query & in_first)
+        tl.store(source + half, b, is_query & in_second)
+
+    kv_head = head - tl.where(is_value, HEADS + KV_HEADS, HEADS)
+    at = ((block * KV_HEADS + kv_head) * PAGE + position % PAGE) * SIZE + column
+    tl.store(keys + at, a, is_key & in_first)
+    tl.store(keys + at + half, b, is_key & in_second)
+    tl.store(values + at, a, is_value & in_first)
+    tl.store(values + at + half, b, is_value & in_second)

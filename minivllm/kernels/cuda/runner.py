@@ -1,0 +1,103 @@
+"""Start a step on the device and return at once: copy in, replay a graph or launch, copy out."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from minivllm.kernels.batch import Batch
+from minivllm.kernels.cuda.gpu import Device, Work
+from minivllm.kernels.cuda.inputs import InputBuffer, Inputs
+from minivllm.kernels.cuda.sampling import sample
+from minivllm.kernels.cuda.tiling import Tiling
+from minivllm.kernels.interface import MAX_RUNS, Outcome, Run
+
+GRAPH_ROWS = 512  # a larger step keeps the device busy for longer than launching it takes
+OUTPUT_ALIGNMENT = 64  # cuBLAS is several times slower on rows of an odd length, such as GPT-2's
+
+
+def bucket_sizes(max_rows: int, max_sequences: int) -> list[int]:
+    """The sizes that get a graph. Every batch of decodes fits one."""
+    largest, sizes = min(max_rows, max(GRAPH_ROWS, max_sequences)), [1]
+    while (last := sizes[-1]) < largest:
+        sizes.append(min(largest, last + min(last, max(16, last // 128 * 16))))
+    return sizes
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """Pinned memory for one run, which the device may be copying while the next is filled."""
+
+    inputs: InputBuffer
+    sampled: Tensor
+
+
+class CudaRunner:
+    def __init__(
+        self,
+        device: Device,
+        forward: Callable[[Inputs], Tensor],
+        batch: Batch,
+        tiling: Tiling,
+        allowed: Tensor,
+        dtype: torch.dtype,
+    ) -> None:
+        self._device, self._forward, self._batch, self._tiling = device, forward, batch, tiling
+        self._progress = 0
+        words, draws, place = InputBuffer.size(batch), len(batch.draws), device.place
+        self._inputs = InputBuffer(torch.zeros(words, dtype=torch.int32, device=place), batch)
+        self._sampled = torch.zeros(draws, dtype=torch.int32, device=place)
+        self._logits = torch.empty(draws, len(allowed), dtype=dtype, device=place)
+        padding = torch.zeros(OUTPUT_ALIGNMENT, dtype=torch.int8)
+        self._allowed = torch.cat([allowed.to(torch.int8), padding]).to(place)
+        self._slots = itertools.cycle(
+            [
+                _Slot(InputBuffer(device.pinned(words), batch), device.pinned(draws))
+                for _ in range(MAX_RUNS)
+            ]
+        )
+
+        self._buckets = bucket_sizes(len(batch.tokens), draws)
+        works: list[Work] = [functools.partial(self._compute, n) for n in reversed(self._buckets)]
+        self._graphs = dict(zip(reversed(self._buckets), device.capture(works), strict=True))
+        if len(batch.tokens) not in self._graphs:
+            # The largest step, all padding. torch keeps its memory, so no later step has to ask.
+            device.submit(lambda: self._compute(len(batch.tokens))).wait()
+
+    def start(self) -> Run:
+        real, draws, slot = self._batch.row_count, self._batch.draw_count, next(self._slots)
+        index = bisect.bisect_left(self._buckets, real)
+        rows = self._buckets[index] if index < len(self._buckets) else real
+        used = slot.inputs.fill(self._batch, self._tiling, rows)
+
+        def work() -> None:
+            self._inputs.words[:used].copy_(slot.inputs.words[:used], non_blocking=True)
+            self._graphs.get(rows, lambda: self._compute(rows))()
+            slot.sampled.copy_(self._sampled, non_blocking=True)
+
+        def wait() -> Outcome:
+            seconds = ticket.wait()
+            self._progress += 1
+            return Outcome(slot.sampled[:draws].tolist(), rows - real, seconds)
+
+        ticket = self._device.submit(work)
+        return Run(ticket.done, wait)
+
+    def logits(self) -> Tensor:
+        self._device.submit(lambda: None).wait()
+        return self._logits[: self._batch.draw_count].to("cpu", torch.float32, copy=True)
+
+    def progress(self) -> int:
+        return self._progress
+
+    def _compute(self, rows: int) -> None:
+        """Nothing here may read the batch or wait for the device, as it may be being captured."""
+        draws = min(rows, len(self._sampled))
+        inputs = Inputs(rows, draws, *self._tiling.grids(rows), self._inputs.parts, self._sampled)
+        logits = self._forward(inputs)
+        self._logits[:draws].copy_(logits)  # or every graph would have to keep its own
+        sample(inputs, logits, self._allowed)

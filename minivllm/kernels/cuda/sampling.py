@@ -1,0 +1,160 @@
+"""Sampling by the rule in `noise`, with one program for each draw. Nothing is sorted.
+
+Top-k and top-p each come down to a floor under the logits, which a bisection finds.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from minivllm.kernels import noise
+from minivllm.kernels.cuda.inputs import Inputs
+
+GOLDEN, MIX_1, MIX_2 = map(tl.constexpr, (noise.GOLDEN, noise.MIX_1, noise.MIX_2))
+INFINITY = tl.constexpr(float("inf"))
+EXP_FLOOR = tl.constexpr(-60.0)  # tokens this much less likely than the best are left out
+MAX_RUN = 8192  # logits read at once
+
+
+def sample(inputs: Inputs, logits: Tensor, allowed: Tensor) -> None:
+    """Overwrites `logits`. Rows are read to their stride, so `allowed` must forbid the padding."""
+    parts, size = inputs.parts, logits.stride(0)
+    run = min(MAX_RUN, triton.next_power_of_2(size))
+    _sample[(inputs.draws,)](
+        *(logits, allowed, inputs.sampled, parts["count_draws"]),
+        *(parts["inverse_temperature"], parts["top_k"], parts["top_p"], parts["key"]),
+        SIZE=size,
+        RUN=run,
+        num_warps=max(1, run // 512),
+    )
+
+
+@triton.jit
+def _sample(
+    all_logits: tl.tensor,
+    allowed: tl.tensor,
+    sampled: tl.tensor,
+    draw_count: tl.tensor,
+    inverse_temperatures: tl.tensor,
+    top_ks: tl.tensor,
+    top_ps: tl.tensor,
+    keys: tl.tensor,
+    SIZE: tl.constexpr,
+    RUN: tl.constexpr,
+) -> None:
+    draw = tl.program_id(0)
+    if draw >= tl.load(draw_count):
+        return
+    logits = all_logits + draw.to(tl.int64) * SIZE
+    token, top = _mask_and_find_best(logits, allowed, SIZE, RUN)
+    inverse = tl.load(inverse_temperatures + draw)
+    if (inverse > 0) & (tl.abs(top) < INFINITY):
+        floor, top_k, top_p = (
+            top + EXP_FLOOR / inverse,
+            tl.load(top_ks + draw),
+            tl.load(top_ps + draw),
+        )
+        if (top_k > 0) & (top_k < SIZE):  # at an inverse temperature of 0, each token weighs 1
+            floor = _raise_floor(logits, floor, top, inverse * 0, top_k.to(tl.float32), SIZE, RUN)
+        if top_p < 1:
+            mass, _, _ = _measure(logits, floor, top, inverse, SIZE, RUN)
+            floor = _raise_floor(logits, floor, top, inverse, top_p * mass, SIZE, RUN)
+        token = _race(logits, floor, top, inverse, tl.load(keys + draw), SIZE, RUN)
+    tl.store(sampled + draw, token)
+
+
+@triton.jit
+def _read(logits: tl.tensor, ids: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    return tl.load(logits + ids, ids < SIZE, other=-INFINITY).to(tl.float32)
+
+
+@triton.jit
+def _first_highest(values: tl.tensor, ids: tl.tensor) -> tl.tensor:
+    return tl.min(tl.where(values == tl.max(values, 0), ids, 0x7FFFFFFF), 0)
+
+
+@triton.jit
+def _mask_and_find_best(
+    logits: tl.tensor, allowed: tl.tensor, SIZE: tl.constexpr, RUN: tl.constexpr
+) -> tl.tensor:
+    highest, best = tl.full([RUN], -INFINITY, tl.float32), tl.zeros([RUN], tl.int32)
+    for begin in range(0, SIZE, RUN):
+        ids = begin + tl.arange(0, RUN)
+        x = _read(logits, ids, SIZE)
+        x = tl.where((tl.load(allowed + ids, ids < SIZE, other=0) != 0) & (x == x), x, -INFINITY)
+        tl.store(logits + ids, x, ids < SIZE)
+        best, highest = tl.where(x > highest, ids, best), tl.maximum(x, highest)
+    tl.debug_barrier()  # the later passes read what was stored
+    return _first_highest(highest, best), tl.max(highest, 0)
+
+
+@triton.jit
+def _measure(
+    logits: tl.tensor,
+    floor: tl.tensor,
+    top: tl.tensor,
+    inverse: tl.tensor,
+    SIZE: tl.constexpr,
+    RUN: tl.constexpr,
+) -> tl.tensor:
+    """The weight of the logits that reach `floor`, the lowest of them, and the highest other."""
+    mass = tl.zeros([RUN], tl.float32)
+    above, below = tl.full([RUN], INFINITY, tl.float32), tl.full([RUN], -INFINITY, tl.float32)
+    for begin in range(0, SIZE, RUN):
+        x = _read(logits, begin + tl.arange(0, RUN), SIZE)
+        mass += tl.where(x >= floor, tl.exp((tl.maximum(x, floor) - top) * inverse), 0)
+        above = tl.where(x >= floor, tl.minimum(above, x), above)
+        below = tl.where(x >= floor, below, tl.maximum(below, x))
+    return tl.sum(mass, 0), tl.min(above, 0), tl.max(below, 0)
+
+
+@triton.jit
+def _raise_floor(
+    logits: tl.tensor,
+    low: tl.tensor,
+    top: tl.tensor,
+    inverse: tl.tensor,
+    need: tl.tensor,
+    SIZE: tl.constexpr,
+    RUN: tl.constexpr,
+) -> tl.tensor:
+    """The highest floor that leaves a weight of `need`. The bounds snap to real logits."""
+    high = top
+    while low < high:
+        middle = low * 0.5 + high * 0.5
+        middle = tl.where((middle > low) & (middle < high), middle, high)
+        mass, above, below = _measure(logits, middle, top, inverse, SIZE, RUN)
+        low, high = tl.where(mass >= need, above, low), tl.where(mass >= need, high, below)
+    return low
+
+
+@triton.jit
+def _race(
+    logits: tl.tensor,
+    floor: tl.tensor,
+    top: tl.tensor,
+    inverse: tl.tensor,
+    key: tl.tensor,
+    SIZE: tl.constexpr,
+    RUN: tl.constexpr,
+) -> tl.tensor:
+    """The first to arrive is the one with the most weight for its wait."""
+    fastest, winners = tl.zeros([RUN], tl.float32), tl.zeros([RUN], tl.int32)
+    for begin in range(0, SIZE, RUN):
+        ids = begin + tl.arange(0, RUN)
+        x = _read(logits, ids, SIZE)
+        weight = tl.where(x >= floor, tl.exp((tl.maximum(x, floor) - top) * inverse), 0)
+        speed = weight / _wait(key, ids)
+        winners, fastest = tl.where(speed > fastest, ids, winners), tl.maximum(speed, fastest)
+    return _first_highest(fastest, winners)
+
+
+@triton.jit
+def _wait(key: tl.tensor, ids: tl.tensor) -> tl.tensor:
+    """In float32, since most GPUs are slow at float64. Short waits win, so a series keeps those."""
+    z = key.to(tl.uint64, bitcast=True) + (ids + 1).to(tl.uint64) * GOLDEN
+    z = (z ^ z >> 30) * MIX_1
+    z = (z ^ z >> 27) * MIX_2
+    u = tl.minimum(((z >> 12).to(tl.float32) + 0.5) * 2.0**-52, 1 - 2.0**-24)
+    series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))
+    return tl.where(u < 1 / 16, series, -tl.log(1 - u))

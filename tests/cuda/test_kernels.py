@@ -1,0 +1,131 @@
+"""Every kernel against the reference backend, which gets the same rounded inputs."""
+
+import numpy as np
+import pytest
+import torch
+
+from minivllm.kernels.batch import BLOCK_SIZE, Batch
+from minivllm.kernels.interface import AttentionShape
+from minivllm.kernels.reference.backend import ReferenceKernels
+from tests.support.cuda import ON_GPU, cuda_kernels, each_dtype
+from tests.support.kernels import apply, draw, random_logits
+
+REFERENCE = ReferenceKernels(torch.device("cpu"))
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+
+def random(dtype, *shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed + sum(shape))).to(dtype)
+
+
+def assert_agrees(compute, dtype, deterministic=False):
+    """Row by row, so that one wrong row of many shows."""
+    ours, right = compute(cuda_kernels(deterministic)), compute(REFERENCE)
+    assert ours.shape == right.shape
+    assert ((ours - right).norm(dim=1) / right.norm(dim=1)).max() < TOLERANCE[dtype]
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("width", "centred"), [(39, True), (768, True), (54, False), (4096, False)]
+)
+def test_norms(dtype, width, centred):
+    def compute(kernels):
+        table, bias = kernels.matrix(random(dtype, 3, width) + 1), random(dtype, width, seed=1)
+        norm = kernels.norm(random(dtype, width), bias if centred else None, 0.1, centred=centred)
+        return apply(kernels, table, 3, width, lambda rows: kernels.normalize(rows, norm))
+
+    assert_agrees(compute, dtype)
+
+
+@each_dtype
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize(("rows", "hidden", "wide"), [(67, 39, 83), (2, 128, 1100)])
+@pytest.mark.parametrize(("activation", "gated"), [("silu", True), ("gelu_tanh", False)])
+def test_products_with_activation_bias_and_residual(
+    dtype, deterministic, rows, hidden, wide, activation, gated
+):
+    def compute(kernels):
+        def matrix(outputs, inputs, gated=False):
+            bias = None if activation == "silu" else random(dtype, outputs)
+            return kernels.matrix(random(dtype, outputs, inputs) / inputs**0.5, bias, gated=gated)
+
+        table = kernels.matrix(3 * random(dtype, rows, hidden))
+        up, down = matrix(wide * (1 + gated), hidden, gated), matrix(hidden, wide)
+
+        def mlp(x):
+            return kernels.linear(kernels.linear(x, up, activation), down, add_to=x)
+
+        return apply(kernels, table, rows, hidden, mlp)
+
+    assert_agrees(compute, dtype, deterministic)
+
+
+# Each step gives a number of tokens to each of four sequences.
+STEPS = [(70, 31, 1, 0), (1, 1, 9, 2), (1, 1, 60, 5), (1, 0, 0, 0), (1, 1, 1, 1)]
+if ON_GPU:
+    STEPS += [(500, 1, 1, 9)] * 5 + [(1, 1, 1, 1), (1, 0, 0, 0)]
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "deterministic"),
+    [
+        (2, 2, 13, False),  # odd, so without rope
+        (6, 2, 64, False),
+        (20, 1, 80, False),
+        (4, 1, 128, False),
+        (4, 1, 128, True),
+        (2, 1, 256, False),
+    ],
+)
+def test_rope_cache_and_attention(dtype, heads, kv_heads, size, deterministic):
+    shape, length = AttentionShape(2, heads, kv_heads, size), sum(step[0] for step in STEPS)
+    angles = 3 * random(torch.float32, length, size // 2)
+    rope = None if size % 2 else torch.cat([angles.cos(), angles.sin()], dim=1)
+    blocks = -(-length // BLOCK_SIZE)
+    tables = np.random.default_rng(0).permutation(4 * blocks).astype(np.int32).reshape(4, -1)
+    rows = max(map(sum, STEPS))
+
+    def compute(kernels):
+        table = kernels.matrix(random(dtype, 997, (heads + 2 * kv_heads) * size))
+
+        def forward(inputs, pool):
+            mixed = kernels.attend(inputs, kernels.embed(inputs, table, None), pool, 1)
+            return kernels.keep_drawn(inputs, mixed)
+
+        batch, pool = Batch(rows, rows, length), kernels.kv_pool(shape, 4 * blocks, rope)
+        runner = kernels.bind(forward, batch, pool, torch.ones(heads * size, dtype=torch.bool))
+        known, results, tokens = np.zeros(4, int), [], np.random.default_rng(0)
+        for counts in STEPS:
+            batch.clear()
+            for count, start, blocks_of in zip(counts, known, tables, strict=True):
+                if count:
+                    batch.add_prefill(tokens.integers(997, size=count), start, blocks_of)
+            batch.draws["row"], batch.draw_count = range(rows), batch.row_count
+            runner.start().wait()
+            results.append(runner.logits())
+            known += counts
+        return torch.cat(results)
+
+    assert_agrees(compute, dtype, deterministic)
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("size", "spread"), [(1, 1), (401, 0), (401, 2), (20_001, 4), *[(128_256, 1)] * ON_GPU]
+)
+def test_sampling_draws_the_reference_tokens(dtype, size, spread):
+    logits = random_logits(size, spread).to(dtype)
+    allowed = torch.arange(size) != (logits.argmax() if size > 1 else -1)
+    rules = [(0, 40, 1), (1e-40, 0, 1), (1, 0, 1), (100, 0, 1), (0.7, 2, 1), (2, 10**6, 0.5)]
+    rules += [(1, 0, 0.9), (0.8, 40, 0.95), (1, 0, 1e-9), (0.1, 300, 1)]
+    seeds = [-(2**63), 2**64 - 1, *range(40 if ON_GPU else 1)]
+    draws = [(*rule, seed, i % 3, 997 * i) for seed in seeds for i, rule in enumerate(rules)]
+    assert draw(cuda_kernels(), logits, draws, allowed) == draw(REFERENCE, logits, draws, allowed)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 3e38])
+def test_broken_logits_still_give_a_token_of_the_vocabulary(value):
+    draws = [(0, 0, 1, 0, 0, 0), (1, 0, 1, 0, 0, 0), (1, 3, 0.5, 0, 0, 0)]
+    assert all(0 <= token < 21 for token in draw(cuda_kernels(), torch.full((21,), value), draws))

@@ -1,0 +1,99 @@
+"""Whole models through the `cuda` backend: padded buckets, eager steps, and reused buffers."""
+
+import numpy as np
+import pytest
+import torch
+
+from minivllm import LLM, SamplingParams
+from tests.support import tiny
+from tests.support.cuda import DTYPES, ON_GPU, each_dtype
+from tests.support.engine import generate_with_logits, greedy, logprob_error, oracle, scheduler_of
+from tests.support.server import ROOT, Server
+from tests.support.strict_device import strict_device
+
+PROMPTS = [tiny.ids(length, seed=length) for length in (3, 31, 45)]
+SEEDED = [
+    SamplingParams(max_tokens=count, seed=count, top_k=50, top_p=0.9, ignore_eos=True)
+    for count in (3, 6, 4)
+]
+TOLERANCE = {torch.float32: 0.002, torch.float16: 0.05, torch.bfloat16: 0.4}
+
+
+def on_cuda(model, **settings):
+    return LLM(model, device="cuda", **{"max_batch_size": 4, "max_batch_tokens": 72} | settings)
+
+
+def tokens(completions):
+    return [completion.token_ids for completion in completions]
+
+
+def assert_same_bits(results, others):
+    for (completion, logits), (other, other_logits) in zip(results, others, strict=True):
+        assert completion.token_ids == other.token_ids
+        assert torch.equal(logits, other_logits)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return tiny.build(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="module")
+def expected(llama):
+    return tokens(LLM(llama, backend="reference").generate(PROMPTS, SEEDED))
+
+
+@each_dtype
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_logprobs_match_transformers(kind, dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr("minivllm.kernels.cuda.runner.GRAPH_ROWS", 16)  # so the first step is eager
+    reference = oracle(tiny.build(tmp_path, kind, dtype))
+    results = generate_with_logits(on_cuda(tmp_path), PROMPTS, greedy(4))
+    for prompt, result in zip(PROMPTS, results, strict=True):
+        assert logprob_error(reference, prompt, *result) < TOLERANCE[dtype]
+
+
+def test_replayed_graphs_give_the_bits_of_eager_launches(llama):
+    with strict_device():
+        llm = on_cuda(llama, prefix_cache_mb=0)
+    replayed = generate_with_logits(llm, PROMPTS, SEEDED)
+    llm._ring.worker.runner._graphs.clear()
+    assert_same_bits(replayed, generate_with_logits(llm, PROMPTS, SEEDED))
+
+
+def test_a_step_is_queued_before_the_last_ones_tokens_reach_the_host(llama, expected):
+    with strict_device() as device:
+        llm = on_cuda(llama)
+    assert tokens(llm.generate(PROMPTS, SEEDED)) == expected
+    assert ON_GPU or device.deepest == 2
+
+
+@pytest.mark.parametrize("dtype", DTYPES if ON_GPU else DTYPES[:1], ids=str)
+def test_deterministic_results_do_not_depend_on_batch_chunks_cache_or_preemption(
+    dtype, tmp_path, monkeypatch
+):
+    # The interpreter multiplies through BLAS, which rounds a row by its place in the tile.
+    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: np.einsum("ik,kj", a, b, dtype=dtype))
+    model = tiny.build(tmp_path, dtype=dtype, num_hidden_layers=2 if ON_GPU else 1)
+    prompts = [tiny.ids(length, seed=length) for length in (2, 30, 66)]
+    llm = on_cuda(model, deterministic=True)
+    alone = [generate_with_logits(llm, [p], s)[0] for p, s in zip(prompts, SEEDED, strict=True)]
+    again = generate_with_logits(llm, prompts, SEEDED)
+    assert_same_bits(alone, again)
+    assert again[2][0].cached_tokens == 64
+
+    cramped = on_cuda(model, deterministic=True, max_batch_tokens=27, kv_cache_tokens=96)
+    twice = generate_with_logits(cramped, [prompts[1]] * 2, SEEDED[1])
+    assert_same_bits([alone[1]] * 2, twice)
+    assert scheduler_of(cramped).preemptions
+
+
+def test_behind_the_real_processes(llama):
+    flags = ["--device=cuda", "--max-batch-size=4", "--max-batch-tokens=8", "--model", llama]
+    with Server(*flags, cwd=ROOT) as server:
+        reply = server.wait_until_ready().generate(PROMPTS[0], **SEEDED[0].model_dump())
+        stats = server.settled()
+    assert reply["text"] == LLM(llama, backend="reference").generate(PROMPTS[0], SEEDED[0])[0].text
+    assert stats["totals"]["padding_rows"] == 1  # 3 tokens in a bucket of 4
+    memory = stats["workers"][0]["gpu_memory"]
+    assert memory["tensor_bytes"] < memory["used_bytes"] if ON_GPU else memory is None

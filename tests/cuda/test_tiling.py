@@ -1,0 +1,40 @@
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+pytest.importorskip("triton")
+
+from minivllm.kernels.batch import SPAN
+from minivllm.kernels.cuda.runner import bucket_sizes
+from minivllm.kernels.cuda.tiling import Tiling
+from minivllm.kernels.interface import AttentionShape
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.one_of(st.just(1), st.integers(1, 150)), min_size=1, max_size=80),
+    st.sampled_from([1, 3, 4, 7, 16, 71]),
+    st.integers(0, 20),
+    st.booleans(),
+)
+def test_tiles_cover_each_row_once_and_fit_the_grid(lengths, group, padding, deterministic):
+    firsts = [0, *itertools.accumulate(lengths)]
+    spans = np.array([(row, n, 0) for row, n in zip(firsts, lengths, strict=False)], SPAN)
+    tiling = Tiling(AttentionShape(1, 2 * group, 2, 64), len(lengths), 132, deterministic)
+    rows, owners = firsts[-1] + padding, []
+    for grid, tiles in zip(tiling.grids(rows), tiling.cut(spans, rows, 1), strict=True):
+        assert len(tiles) <= grid.tiles
+        for first, count, table in tiles:
+            assert count * group <= grid.queries and first + count <= grid.rows
+            owners += [(row, table) for row in range(first, first + count)]
+    assert sorted(owners) == list(enumerate(np.repeat(range(len(lengths)), lengths)))
+
+
+@given(st.integers(1, 8192), st.integers(1, 4096))
+def test_every_batch_of_decodes_has_a_bucket_with_little_padding(rows, sequences):
+    sizes = bucket_sizes(rows, sequences)
+    assert min(rows, sequences) <= sizes[-1] <= rows and len(sizes) < 50
+    assert all(0 < b - a <= min(a, max(16, a // 8)) for a, b in itertools.pairwise(sizes))

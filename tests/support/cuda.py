@@ -1,0 +1,17 @@
+"""The `cuda` backend on a GPU if there is one, and otherwise in Triton's interpreter."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from minivllm.kernels.cuda.backend import CudaKernels
+from minivllm.kernels.cuda.gpu import Gpu, Interpreter
+
+ON_GPU = torch.cuda.is_available()
+DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * ON_GPU]  # the interpreter has no bf16
+each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype)[6:])
+
+
+def cuda_kernels(deterministic=False):
+    return CudaKernels(Gpu(torch.device("cuda", 0)) if ON_GPU else Interpreter(), deterministic)

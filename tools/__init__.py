@@ -1,0 +1,1 @@
+"""Checks and benchmarks. They run from a checkout, and are not installed."""

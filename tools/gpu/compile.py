@@ -1,0 +1,88 @@
+"""Compile every kernel for a GPU that is not here: `python -m tools.gpu.compile 80 bfloat16`.
+
+The backend runs as usual, but each launch stops after `triton.compile`. So the kernels get the very
+arguments, and with them the specializations, that they would get on a GPU.
+"""
+
+import json
+import sys
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from minivllm.kernels.batch import Batch
+from minivllm.kernels.cuda.backend import CudaKernels
+from minivllm.kernels.cuda.gpu import Interpreter, Work
+from minivllm.kernels.cuda.probe import increment
+from minivllm.kernels.interface import AttentionShape
+
+SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}  # for sm_80's code, the limit of an RTX 3060
+KERNELS = {"increment", "_embed", "_normalize", "_activate", "_product", "_sample"}
+KERNELS |= {"_rotate_and_store", "_attend", "_merge"}
+ROWS = 80  # enough for wide tiles, and for narrow ones that are not split
+
+
+class Compiler(Interpreter):
+    processors, has_bf16 = 132, True
+
+    def capture(self, works: list[Work]) -> list[Work]:
+        works[0]()
+        works[-1]()
+        return works
+
+
+def launch_layer(dtype: torch.dtype, like_gpt2: bool, head_size: int) -> None:
+    kernels, hidden = CudaKernels(Compiler(), deterministic=False), 768 if like_gpt2 else 4096
+    products = CudaKernels(Compiler(), deterministic=True)
+    shape = AttentionShape(1, *((12, 12) if like_gpt2 else (32, 8)), head_size)
+    vocabulary, vector = 50_257 if like_gpt2 else 128_256, torch.ones(hidden)
+    table = kernels.matrix(torch.empty(1, hidden, dtype=dtype))
+    norm = kernels.norm(vector, vector if like_gpt2 else None, 1e-5, centred=like_gpt2)
+    square, bias = torch.empty(hidden, hidden, dtype=dtype), vector if like_gpt2 else None
+    up, down = products.matrix(square, bias, gated=not like_gpt2), products.matrix(square, bias)
+
+    def forward(inputs: Any, pool: Any) -> torch.Tensor:
+        x = kernels.normalize(kernels.embed(inputs, table, table if like_gpt2 else None), norm)
+        products.linear(x, up, "gelu_tanh" if like_gpt2 else "silu")
+        products.linear(x, down, add_to=x)
+        qkv = x.new_empty(len(x), (shape.heads + 2 * shape.kv_heads) * head_size)
+        kernels.attend(inputs, qkv, pool, 0)
+        return x.new_empty(inputs.draws, vocabulary + -vocabulary % 64)[:, :vocabulary]
+
+    pool = kernels.kv_pool(shape, 1, None if like_gpt2 else torch.empty(1, head_size))
+    kernels.bind(forward, Batch(ROWS, ROWS, 1), pool, torch.ones(vocabulary, dtype=torch.bool))
+
+
+def compile_all(architecture: int, dtype: torch.dtype) -> list[Any]:
+    driver = mock.Mock()
+    driver.get_current_target.return_value = GPUTarget("cuda", architecture, 32)
+    triton.runtime.driver.set_active(driver)
+    compiled, run = {}, triton.JITFunction.run
+
+    def compile_only(function: Any, *args: Any, **options: Any) -> None:
+        kernel = run(function, *args, **options | {"warmup": True})
+        compiled[kernel.hash] = kernel
+
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        increment[(1,)](torch.zeros(1))
+        launch_layer(dtype, like_gpt2=True, head_size=64)
+        launch_layer(dtype, like_gpt2=False, head_size=128)
+        launch_layer(dtype, like_gpt2=False, head_size=256)
+    return list(compiled.values())
+
+
+def main(architecture: int, dtype: str) -> None:
+    kernels = compile_all(architecture, getattr(torch, dtype))
+    if missing := KERNELS - {kernel.name for kernel in kernels if kernel.asm["cubin"]}:
+        sys.exit(f"never compiled: {sorted(missing)}")
+    largest = max(kernels, key=lambda kernel: kernel.metadata.shared)
+    if largest.metadata.shared > SHARED_BYTES[architecture]:
+        sys.exit(f"{largest.name} needs {largest.metadata.shared} bytes of shared memory")
+    print(json.dumps({"variants": len(kernels), "most_shared_bytes": largest.metadata.shared}))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])

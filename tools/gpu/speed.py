@@ -1,0 +1,80 @@
+"""Benchmark a checkpoint through HTTP and the five processes: `... speed SHAPE FOLDER`."""
+
+import contextlib
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from tools.gpu.shapes import SHAPES, Shape
+from tools.harness import Served, serve, stream_all
+
+
+@contextlib.contextmanager
+def watching_the_gpu() -> Iterator[list[tuple[int, ...]]]:
+    """On leaving, the list has nvidia-smi's (MiB used, percent busy) for every 0.1 s."""
+    samples: list[tuple[int, ...]] = []
+    gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    if not (gpu and shutil.which("nvidia-smi")):
+        yield samples
+        return
+    query = ["--query-gpu=memory.used,utilization.gpu", "--format=csv,noheader,nounits"]
+    command = ["nvidia-smi", f"--id={gpu}", *query]
+    with subprocess.Popen([*command, "--loop-ms=100"], stdout=subprocess.PIPE, text=True) as smi:
+        try:
+            yield samples
+        finally:
+            smi.terminate()
+        rows = [line.split(", ") for line in smi.communicate()[0].splitlines()]
+    samples += [tuple(map(int, row)) for row in rows if len(row) == 2 and "".join(row).isdigit()]
+
+
+def totals(server: Served) -> dict[str, float]:
+    time.sleep(0.6)  # until the snapshot has the last step
+    figures: dict[str, float] = server.stats()["totals"]
+    return figures
+
+
+def solo(server: Served, shape: Shape, **sampling: float) -> float:
+    [reply] = stream_all(server.port, [(list(range(16)), shape.solo_tokens)], **sampling)
+    return shape.solo_tokens / (reply.arrivals[-1] - reply.sent_at)
+
+
+def crowd(server: Served, shape: Shape, idle_mib: int | None) -> dict[str, Any]:
+    work, before = shape.work(), totals(server)
+    with watching_the_gpu() as samples:
+        began = time.perf_counter()
+        stream_all(server.port, work, temperature=0)
+        seconds = time.perf_counter() - began
+    added = {name: count - before[name] for name, count in totals(server).items()}
+    rows = added["prefill_tokens"] + added["generated_tokens"] + added["padding_rows"]
+    figures = {
+        "crowd_tokens_per_s": added["generated_tokens"] / seconds,
+        "padding": added["padding_rows"] / rows,
+        "busy_by_events": added["busy_seconds"] / seconds,
+    }
+    if samples and idle_mib is not None:
+        figures["busy_by_nvidia_smi"] = statistics.mean(busy for _, busy in samples) / 100
+        figures["memory_bytes"] = (max(used for used, _ in samples) - idle_mib) << 20
+    return figures
+
+
+def main(shape: Shape, folder: str) -> None:
+    with watching_the_gpu() as idle:
+        time.sleep(1)
+    began = time.perf_counter()
+    with serve("--device=cuda", "--model", folder, *shape.flags) as server:
+        figures = {"start_s": time.perf_counter() - began}
+        stream_all(server.port, shape.work(seed=1)[:2])
+        figures["solo_tokens_per_s"] = solo(server, shape, temperature=0)
+        figures["solo_sampled_tokens_per_s"] = solo(server, shape, top_k=40, top_p=0.95)
+        print(json.dumps(figures | crowd(server, shape, idle[-1][0] if idle else None)))
+
+
+if __name__ == "__main__":
+    main(SHAPES[sys.argv[1]], sys.argv[2])
