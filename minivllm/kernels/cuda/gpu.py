@@ -1,12 +1,14 @@
 """What the backend needs of a GPU besides kernels, and a stand-in for Triton's interpreter."""
 
+import functools
 import gc
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
+import triton
 from torch import Tensor
 
 from minivllm import host
@@ -101,6 +103,10 @@ class Interpreter:
     total_bytes = 0
     has_bf16 = False
 
+    def __init__(self) -> None:
+        if triton.__version__.startswith("3.6."):
+            _mend_loop_bounds()
+
     def pinned(self, words: int) -> Tensor:
         return torch.zeros(words, dtype=torch.int32)
 
@@ -118,3 +124,17 @@ class Interpreter:
 
     def release(self) -> None:
         gc.collect()
+
+
+@functools.cache
+def _mend_loop_bounds() -> None:
+    """Triton 3.6's interpreter calls `int` on an array of one number, which numpy now refuses."""
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang_tensor
+
+    def patch_more(tensor: Any, scope: Any) -> None:
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch_more
