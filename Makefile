@@ -8,7 +8,7 @@ run: .venv/installed
 	VIRTUAL_ENV=.venv $(BIN)/honcho start
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q --ignore tests/cuda
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/cuda
 	$(BIN)/python tools/gpu_check.py --no-gpu
 
 lint: .venv/installed-dev

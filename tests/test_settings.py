@@ -23,7 +23,7 @@ def test_flag_then_environment_then_file_then_default(load):
     file = b"port = 1\nthreads = 1\nmax_model_len = 100"
     settings = load(file, {"port": "3", "threads": None}, PORT="2", THREADS="2", HOST="")
     assert (settings.port, settings.threads, settings.max_model_len) == (3, 2, 100)
-    assert (settings.host, settings.max_batch_size) == ("127.0.0.1", 32)
+    assert (settings.host, settings.batch_window_ms) == ("127.0.0.1", 50)
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.name)

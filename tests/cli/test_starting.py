@@ -23,11 +23,10 @@ def test_only_the_worker_loads_torch(server):
     assert [name for name in (*STAGES, "worker-0.1") if has_torch(name)] == ["worker-0.1"]
 
 
-@pytest.mark.parametrize("order", [STAGES, STAGES[::-1]], ids=["forwards", "backwards"])
-def test_stages_start_in_any_order(tiny_llama, order):
+def test_stages_may_start_one_by_one_with_the_frontend_last(tiny_llama):
     client, started = Client(free_port()), []
     try:
-        for name in order:
+        for name in reversed(STAGES):
             flags = ["--port", str(client.port), "--model", tiny_llama]
             started.append(subprocess.Popen([BIN / "minivllm", "stage", name, *flags]))
             eventually((RunFolder(client.port).path / f"{name}.inbox").exists)

@@ -23,12 +23,6 @@ def begun(server, **fields):
     return stream
 
 
-def test_ctrl_c_while_idle(start):
-    server = start().wait_until_ready()
-    server.press_ctrl_c()
-    assert server.assert_gone() == 0
-
-
 @pytest.mark.parametrize("honcho", [False, True])
 def test_ctrl_c_lets_a_stream_finish_and_refuses_new_ones(start, honcho):
     server = start(honcho=honcho)
@@ -81,7 +75,7 @@ def test_a_death_is_an_error_event_and_a_failing_exit(start, process):
     assert server.process.wait(60) == 1
 
 
-def test_a_restart_after_everything_was_killed(start):
+def test_a_restart_after_everything_was_killed_and_then_ctrl_c_while_idle(start):
     first = start().wait_until_ready()
     for process in [*first.descendants(), first.process]:
         process.send_signal(signal.SIGSTOP)

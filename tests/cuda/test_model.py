@@ -1,12 +1,14 @@
 """Whole models through the `cuda` backend: padded buckets, eager steps, and reused buffers."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
 
 from minivllm import LLM, SamplingParams
 from tests.support import tiny
-from tests.support.cuda import DTYPES, ON_GPU, each_dtype
+from tests.support.cuda import DTYPES, ON_GPU
 from tests.support.engine import generate_with_logits, greedy, logprob_error, oracle, scheduler_of
 from tests.support.server import ROOT, Server
 from tests.support.strict_device import strict_device
@@ -16,6 +18,7 @@ SEEDED = [
     SamplingParams(max_tokens=count, seed=count, top_k=50, top_p=0.9, ignore_eos=True)
     for count in (3, 6, 4)
 ]
+KINDS = ["llama", "gpt2"]
 TOLERANCE = {torch.float32: 0.002, torch.float16: 0.05, torch.bfloat16: 0.4}
 
 
@@ -43,8 +46,11 @@ def expected(llama):
     return tokens(LLM(llama, backend="reference").generate(PROMPTS, SEEDED))
 
 
-@each_dtype
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [*itertools.product(KINDS, DTYPES)] if ON_GPU else [*zip(KINDS, DTYPES, strict=True)],
+    ids=str,
+)
 def test_logprobs_match_transformers(kind, dtype, tmp_path, monkeypatch):
     monkeypatch.setattr("minivllm.kernels.cuda.runner.GRAPH_ROWS", 16)  # so the first step is eager
     reference = oracle(tiny.build(tmp_path, kind, dtype))

@@ -1,7 +1,6 @@
 """A request's logits have the same bits, whatever else is going on."""
 
 import os
-import platform
 import subprocess
 import sys
 
@@ -9,6 +8,7 @@ import pytest
 import torch
 
 from minivllm import LLM, SamplingParams
+from minivllm.kernels.cpu.vector import AVX512
 from tests.support import tiny
 from tests.support.engine import generate_with_logits, scheduler_of
 from tests.support.server import ROOT
@@ -78,7 +78,7 @@ def test_after_preemption(subject):
     assert scheduler_of(llm).preemptions > 0
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="AVX2 is an x86 instruction set")
+@pytest.mark.skipif(not AVX512, reason="the other tests use the narrower vectors already")
 def test_the_narrower_vectors_too():
     """The tile has another shape without AVX-512, and int16 takes another path without VNNI."""
     narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}

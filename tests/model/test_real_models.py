@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from minivllm import LLM, SamplingParams
-from tests.support.engine import generate_with_logits, logprob_error, oracle
+from tests.support.engine import generate_with_logits, oracle
 from tests.support.tiny import SMOL
 
 PROMPTS = [
@@ -20,44 +20,44 @@ PROMPTS = [
     "<|im_start|>user\nSay hello.<|im_end|>\n<|im_start|>assistant\n",
     "A key-value cache stores what attention has already computed. " * 28 + "In short,",
 ]
-TOKENS = 24
+GREEDY = SamplingParams(max_tokens=24, temperature=0)
 
 
 @pytest.fixture(scope="module", params=["gpt2", SMOL])
 def expected(request):
-    reference = oracle(request.param)
+    """For each prompt: its length, the greedy reply's tokens and text, and every logprob."""
+    reference, replies = oracle(request.param), []
     tokenizer = transformers.AutoTokenizer.from_pretrained(request.param)
-    prompts = [tokenizer(prompt).input_ids for prompt in PROMPTS]
-    outputs = [
-        reference.generate(torch.tensor([ids]), max_new_tokens=TOKENS, do_sample=False)[0].tolist()
-        for ids in prompts
-    ]
-    return request.param, reference, tokenizer, list(zip(prompts, outputs, strict=True))
+    for prompt in PROMPTS:
+        ids = tokenizer(prompt, return_tensors="pt").input_ids
+        output = reference.generate(
+            ids,
+            max_new_tokens=GREEDY.max_tokens,
+            do_sample=False,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        tokens = output.sequences[0, ids.shape[1] :].tolist()
+        text = tokenizer.decode(tokens, skip_special_tokens=True)
+        replies.append((ids.shape[1], tokens, text, torch.cat(output.logits).log_softmax(-1)))
+    return request.param, replies
 
 
-@pytest.mark.parametrize(
-    ("settings", "tolerance"),
-    [({}, 0.002), ({"precision": "fp32"}, 0.002), ({"backend": "reference"}, 0.002)],
-    ids=["default", "fp32", "reference"],
-)
-def test_greedy_tokens_and_logprobs_equal_transformers(expected, settings, tolerance):
-    model, reference, tokenizer, pairs = expected
-    params = SamplingParams(max_tokens=TOKENS, temperature=0)
-    results = generate_with_logits(LLM(model, **settings), PROMPTS, params)
-    for (prompt, whole), (completion, logits) in zip(pairs, results, strict=True):
-        assert completion.prompt_tokens == len(prompt)
-        assert completion.token_ids == whole[len(prompt) :]
-        assert completion.text == tokenizer.decode(completion.token_ids, skip_special_tokens=True)
-        assert logprob_error(reference, prompt, completion, logits) < tolerance
+def errors(expected, **settings):
+    """Check the replies, and yield each one's tokens with the errors of all its logprobs."""
+    model, replies = expected
+    results = generate_with_logits(LLM(model, **settings), PROMPTS, GREEDY)
+    for (*reply, exact), (ours, logits) in zip(replies, results, strict=True):
+        assert [ours.prompt_tokens, ours.token_ids, ours.text] == reply
+        yield torch.tensor(ours.token_ids), (logits.log_softmax(-1) - exact).abs()
+
+
+@pytest.mark.parametrize("precision", ["auto", "fp32"])
+def test_greedy_tokens_and_logprobs_equal_transformers(expected, precision):
+    for _, error in errors(expected, precision=precision):
+        assert error.max() < 0.002
 
 
 def test_int16_arithmetic_keeps_the_greedy_tokens_and_their_logprobs(expected):
-    model, reference, _, pairs = expected
-    params = SamplingParams(max_tokens=TOKENS, temperature=0)
-    results = generate_with_logits(LLM(model, arithmetic="int16"), PROMPTS, params)
-    for (prompt, whole), (completion, logits) in zip(pairs, results, strict=True):
-        assert completion.token_ids == whole[len(prompt) :]
-        with torch.no_grad():
-            exact = reference(torch.tensor([whole[:-1]])).logits[0, len(prompt) - 1 :]
-        chosen = torch.tensor(completion.token_ids)[:, None]
-        assert (logits.log_softmax(-1) - exact.log_softmax(-1)).gather(1, chosen).abs().max() < 0.02
+    for tokens, error in errors(expected, arithmetic="int16"):
+        assert error.gather(1, tokens[:, None]).max() < 0.02

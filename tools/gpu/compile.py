@@ -70,7 +70,8 @@ def compile_all(architecture: int, dtype: torch.dtype) -> list[Any]:
         increment[(1,)](torch.zeros(1))
         launch_layer(dtype, like_gpt2=True, head_size=64)
         launch_layer(dtype, like_gpt2=False, head_size=128)
-        launch_layer(dtype, like_gpt2=False, head_size=256)
+        if architecture == 80:  # the largest head, where shared memory is scarce
+            launch_layer(dtype, like_gpt2=False, head_size=256)
     return list(compiled.values())
 
 
