@@ -64,7 +64,7 @@ def _torch_problem() -> str | None:
     try:
         with warnings.catch_warnings(action="ignore"):  # the error says the same
             torch.cuda.init()
-    except RuntimeError as error:
+    except Exception as error:
         if "too old" in str(error) or "insufficient" in str(error):
             return (
                 f"the NVIDIA driver is too old for torch {version}, which needs CUDA {cuda}. "

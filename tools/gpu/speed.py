@@ -3,10 +3,10 @@
 import contextlib
 import json
 import os
-import shutil
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -15,23 +15,29 @@ from tools.gpu.shapes import SHAPES, Shape
 from tools.harness import Served, serve, stream_all
 
 
-@contextlib.contextmanager
-def watching_the_gpu() -> Iterator[list[tuple[int, ...]]]:
-    """On leaving, the list has nvidia-smi's (MiB used, percent busy) for every 0.1 s."""
-    samples: list[tuple[int, ...]] = []
+def ask_nvidia_smi() -> tuple[int, int] | None:
+    """The MiB in use and the percentage of time busy, where it can tell."""
     gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    if not (gpu and shutil.which("nvidia-smi")):
-        yield samples
-        return
     query = ["--query-gpu=memory.used,utilization.gpu", "--format=csv,noheader,nounits"]
-    command = ["nvidia-smi", f"--id={gpu}", *query]
-    with subprocess.Popen([*command, "--loop-ms=100"], stdout=subprocess.PIPE, text=True) as smi:
-        try:
-            yield samples
-        finally:
-            smi.terminate()
-        rows = [line.split(", ") for line in smi.communicate()[0].splitlines()]
-    samples += [tuple(map(int, row)) for row in rows if len(row) == 2 and "".join(row).isdigit()]
+    with contextlib.suppress(OSError, ValueError, subprocess.CalledProcessError):
+        used, busy = subprocess.check_output(["nvidia-smi", f"--id={gpu}", *query]).split(b",")
+        return int(used), int(busy)
+    return None
+
+
+@contextlib.contextmanager
+def watching_the_gpu() -> Iterator[list[tuple[int, int]]]:
+    samples, over = list[tuple[int, int]](), threading.Event()
+
+    def watch() -> None:
+        while not over.wait(0.2) and (sample := ask_nvidia_smi()):
+            samples.append(sample)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield samples
+    finally:
+        over.set()
 
 
 def totals(server: Served) -> dict[str, float]:
@@ -65,15 +71,13 @@ def crowd(server: Served, shape: Shape, idle_mib: int | None) -> dict[str, Any]:
 
 
 def main(shape: Shape, folder: str) -> None:
-    with watching_the_gpu() as idle:
-        time.sleep(1)
-    began = time.perf_counter()
+    idle, began = ask_nvidia_smi(), time.perf_counter()
     with serve("--device=cuda", "--model", folder, *shape.flags) as server:
         figures = {"start_s": time.perf_counter() - began}
         stream_all(server.port, shape.work(seed=1)[:2])
         figures["solo_tokens_per_s"] = solo(server, shape, temperature=0)
         figures["solo_sampled_tokens_per_s"] = solo(server, shape, top_k=40, top_p=0.95)
-        print(json.dumps(figures | crowd(server, shape, idle[-1][0] if idle else None)))
+        print(json.dumps(figures | crowd(server, shape, idle[0] if idle else None)))
 
 
 if __name__ == "__main__":

@@ -51,14 +51,9 @@ def _launch(
     run = min(64, max(16, RUN_BYTES // (width * qkv.itemsize)))
     # Products in float32 use no tensor cores, and so twice the registers for each byte.
     heavy = grid.queries * width * qkv.itemsize**2 > 2 * RUN_BYTES
+    step = [parts[key] for key in (f"count_{name}_tiles", f"{name}_tiles", "positions", "tables")]
     _attend[grid.tiles, shape.kv_heads, grid.splits](
-        *(qkv, qkv.stride(0), keys, values, sums, scales),
-        *(
-            parts[f"count_{name}_tiles"],
-            parts[f"{name}_tiles"],
-            parts["positions"],
-            parts["tables"],
-        ),
+        *(qkv, qkv.stride(0), keys, values, sums, scales, *step),
         math.log2(math.e) / math.sqrt(shape.head_size),
         **sizes,
         KV_HEADS=shape.kv_heads,

@@ -76,7 +76,7 @@ def _first_highest(values: tl.tensor, ids: tl.tensor) -> tl.tensor:
 @triton.jit
 def _mask_and_find_best(
     logits: tl.tensor, allowed: tl.tensor, SIZE: tl.constexpr, RUN: tl.constexpr
-) -> tl.tensor:
+) -> tuple[tl.tensor, tl.tensor]:
     highest, best = tl.full([RUN], -INFINITY, tl.float32), tl.zeros([RUN], tl.int32)
     for begin in range(0, SIZE, RUN):
         ids = begin + tl.arange(0, RUN)
@@ -96,7 +96,7 @@ def _measure(
     inverse: tl.tensor,
     SIZE: tl.constexpr,
     RUN: tl.constexpr,
-) -> tl.tensor:
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The weight of the logits that reach `floor`, the lowest of them, and the highest other."""
     mass = tl.zeros([RUN], tl.float32)
     above, below = tl.full([RUN], INFINITY, tl.float32), tl.full([RUN], -INFINITY, tl.float32)
