@@ -7,6 +7,7 @@ It goes on after a part that fails, and then exits with 1. A missed speed target
 import argparse
 import importlib.metadata
 import importlib.util
+import math
 import os
 import platform
 import sys
@@ -19,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # minivllm need no
 from tools.gpu.parts import Part, Report
 from tools.gpu.shapes import SHAPES
 
-SECONDS = 465
+SECONDS = 465  # for all parts together, on a GPU
 DTYPES = ("float32", "float16", "bfloat16")
 REAL_SHAPES = [name for name in SHAPES if name != "tiny"]
 # What the CUDA path and its tests import, besides what torch and transformers bring.
@@ -29,7 +30,8 @@ NEEDED += " torch transformers triton uvicorn uvloop zmq"
 
 def tests(file: str, only: str = "", limit: float = 400) -> Part:
     options = ["-q", "--tb=short", "-p", "no:cacheprovider", "-k", only]
-    return Part(f"{file} {only}".strip(), ["pytest", *options, f"tests/cuda/{file}"], limit)
+    path, alongside_others = f"tests/cuda/{file}", {"OMP_NUM_THREADS": "1"}
+    return Part(f"{path} {only}".strip(), ["pytest", *options, path], limit, alongside_others)
 
 
 def on_shape(program: str, shape: str, folder: str, limit: float) -> Part:
@@ -113,7 +115,7 @@ def main() -> int:
 
     about = {name: importlib.metadata.version(name) for name in ("torch", "triton", "transformers")}
     about |= {"python": platform.python_version(), "gpu": "" if options.no_gpu else gpu_name()}
-    report = Report(options.json, SECONDS, about)
+    report = Report(options.json, math.inf if options.no_gpu else SECONDS, about)
     with tempfile.TemporaryDirectory() as folder:
         os.environ |= {"HF_HUB_OFFLINE": "1", "MINIVLLM_STATE_DIR": f"{folder}/state"}
         if options.no_gpu:

@@ -1,6 +1,7 @@
 """However the server ends, its clients are told and nothing is left behind."""
 
 import contextlib
+import shutil
 import signal
 
 import pytest
@@ -73,6 +74,7 @@ def test_a_death_is_an_error_event_and_a_failing_exit(start, process):
     error = list(stream)[-1]["error"]
     assert error["code"] == "engine_failed" and process in error["message"]
     assert server.process.wait(60) == 1
+    shutil.rmtree(server.folder, ignore_errors=True)  # a killed stage cannot remove its sockets
 
 
 def test_a_restart_after_everything_was_killed_and_then_ctrl_c_while_idle(start):

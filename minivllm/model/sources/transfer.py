@@ -42,9 +42,9 @@ class Progress(tqdm):  # type: ignore[misc]
         super().__init__(*args, **options | {"mininterval": 2, "miniters": 1, "disable": False})
 
     def display(self, *_: Any, **__: Any) -> bool:
-        total = f" of {self.total / 1e6:.1f}" if self.total else ""
         if self.n:
-            log.info("downloading", file=self.desc, progress=f"{self.n / 1e6:.1f}{total} MB")
+            sizes = [self.format_sizeof(size, "B") for size in (self.n, self.total) if size]
+            log.info("downloading", file=self.desc.rpartition("/")[2], progress=" of ".join(sizes))
         return False
 
     def close(self) -> None:
