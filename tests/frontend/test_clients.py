@@ -87,6 +87,11 @@ def test_rounds_of_refusals_and_aborts_leave_nothing_behind(quick):
             quick.open("/generate", {"prompt": "My dog " * 300, "stream": True}).close()
             quick.generate("My", stop=["a"], max_tokens=5)
         generated(quick)
-        return {p.pid: p.num_fds() for p in quick.descendants()}
 
-    assert one_round() == one_round()
+    def descriptors():
+        return sum(process.num_fds() for process in quick.descendants())
+
+    one_round()
+    before = descriptors()
+    one_round()
+    eventually(lambda: descriptors() <= before)

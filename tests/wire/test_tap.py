@@ -59,13 +59,14 @@ def test_a_tap_that_stops_reading_blocks_nothing_and_learns_what_it_missed():
     with folder.claim("sender"):
         post, tap = Post(folder, "sender"), Tap(folder)
         eventually(lambda: post.send("sender", m.Abort("hello")) or tap.next())
-        while tap.next():
-            pass
-        for _ in range(count):
-            post.send("sender", m.Abort("x" * 200))
-        seen = list(iter(tap.next, None))
-        post.send("sender", m.Abort("last"))
-        last = eventually(tap.next)
+        for number in range(count):
+            post.send("sender", m.Abort(f"{number:0200}"))
+        seen, later = [], itertools.count(count)
+        while not seen or int(seen[-1].body["id"]) < count:
+            if (message := tap.next()) is None:
+                post.send("sender", m.Abort(str(next(later))))
+            elif message.body["id"] != "hello":
+                seen.append(message)
         post.close(), tap.close()
-    dropped = sum(message.dropped for message in [*seen, last])
-    assert dropped > 0 and len(seen) + dropped == count
+    dropped = sum(message.dropped for message in seen)
+    assert dropped > 0 and len(seen) + dropped == int(seen[-1].body["id"]) + 1
