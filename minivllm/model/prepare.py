@@ -29,14 +29,16 @@ log = structlog.get_logger()
 
 
 def prepare(instance: int, model: str, revision: str | None, state_dir: Path) -> Manifest:
-    source = open_source(model, revision, state_dir)
+    caveat = ""
     try:
+        source = open_source(model, revision, state_dir)
+        caveat = source.caveat
         # Small files first, so that a model we cannot run is refused before its weights come.
         files = _config(source, model) | _vocabulary(source, model) | _present(source, EXTRAS)
         folder = _described(files, state_dir / "prepared")
         weights = _weights(source, model)
     except ModelError as error:
-        raise ModelError(f"{error}{source.caveat}") from None
+        raise ModelError(f"{error}{caveat}") from None
     except OSError as error:
         raise ModelError(f"cannot prepare {model}: {error}") from None
     return Manifest(

@@ -73,6 +73,11 @@ def test_a_path_that_is_no_folder(tmp_path):
         LLM(tmp_path / "absent")
 
 
+def test_a_path_that_cannot_be_looked_at():
+    with pytest.raises(ModelError, match="File name too long"):
+        LLM("a" * 300)
+
+
 def test_revision_is_not_ignored_for_a_folder(folder):
     with pytest.raises(ModelError, match="revision applies only"):
         LLM(folder, revision="main")
