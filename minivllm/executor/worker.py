@@ -82,12 +82,13 @@ class Worker:
         self._update(step)
         result = StepResult(self.ready.worker, step.number)
         decodes = [request for request in step.decodes if not self._sequences[request].failed]
-        if flight := self._attempt(step.prefills, decodes):
+        prefills = self._not_failed(step.prefills)
+        if flight := self._attempt(prefills, decodes):
             self._flights.append((flight, result))
             return
         self._land(leave=0)
         lasts = [Prefill(name, len(self._sequences[name].tokens) - 1, 1) for name in decodes]
-        self._run_in_parts(lasts + step.prefills, result)
+        self._run_in_parts(lasts + prefills, result)
         self._results.append(result)
 
     def take_results(self, wait: bool = False) -> list[StepResult]:
@@ -119,7 +120,6 @@ class Worker:
 
     def _attempt(self, prefills: list[Prefill], decodes: list[str]) -> Flight | None:
         """None if memory ran out, or if nothing is left to do."""
-        prefills = [chunk for chunk in prefills if not self._sequences[chunk.id].failed]
         if not (prefills or decodes):
             return None
         self._batch.clear()
@@ -131,7 +131,7 @@ class Worker:
 
     def _run_in_parts(self, chunks: list[Prefill], result: StepResult) -> None:
         """Try again, then in halves. A request fails only if one token of it cannot run alone."""
-        chunks = [chunk for chunk in chunks if not self._sequences[chunk.id].failed]
+        chunks = self._not_failed(chunks)
         if flight := self._attempt(chunks, []):
             _record(flight, result)
         elif sum(chunk.length for chunk in chunks) > 1:
@@ -140,6 +140,9 @@ class Worker:
         elif chunks:
             self._sequences[chunks[0].id].failed = True
             result.failed.append(chunks[0].id)
+
+    def _not_failed(self, chunks: list[Prefill]) -> list[Prefill]:
+        return [chunk for chunk in chunks if not self._sequences[chunk.id].failed]
 
     def _add_decodes(self, decodes: list[str]) -> None:
         for request in decodes:

@@ -20,6 +20,7 @@ Activation = Literal["gelu_tanh", "silu"]
 Forward = Callable[[Inputs, KVPool], Rows]
 
 MAX_RUNS = 2  # that may have started and not been waited for
+CPU_PREFIX_CACHE_MB = 2048  # the memory of a CPU machine is not ours alone
 
 
 @dataclass(frozen=True)

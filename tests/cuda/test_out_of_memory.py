@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from minivllm import LLM, RequestError, SettingsError
+from minivllm.kernels import device_memory
 from tests.support import tiny
-from tests.support.cuda import CudaKernels, Gpu, Interpreter
+from tests.support.cuda import CudaKernels
 from tests.support.engine import greedy
 
 
@@ -57,8 +58,9 @@ def test_at_the_start_the_error_says_what_to_lower(
 def test_the_pool_gets_its_share_of_what_a_trial_leaves(tiny_llama, monkeypatch):
     block_bytes, bound = 4 * 2 * 2 * 32 * 2 * 10, []
     fail_when(monkeypatch, "bind", lambda *_: bound.append(1))
-    for kind in (Gpu, Interpreter):
-        monkeypatch.setattr(kind, "free_bytes", lambda _: (10 if bound else 1000) * block_bytes)
+    monkeypatch.setattr(
+        device_memory, "free_bytes", lambda _: (10 if bound else 1000) * block_bytes
+    )
     llm = load(tiny_llama, kv_cache_fraction=0.5)
     with pytest.raises(RequestError, match="maximum context length is 160 tokens"):
         llm.generate(tiny.ids(160))

@@ -17,6 +17,7 @@ from minivllm.kernels.batch import Batch
 from minivllm.kernels.cuda.backend import CudaKernels
 from minivllm.kernels.cuda.gpu import Interpreter, Work
 from minivllm.kernels.cuda.probe import increment
+from minivllm.kernels.cuda.runner import OUTPUT_ALIGNMENT
 from minivllm.kernels.interface import AttentionShape
 
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}  # for sm_80's code, the limit of an RTX 3060
@@ -50,7 +51,8 @@ def launch_layer(dtype: torch.dtype, like_gpt2: bool, head_size: int) -> None:
         products.linear(x, down, add_to=x)
         qkv = x.new_empty(len(x), (shape.heads + 2 * shape.kv_heads) * head_size)
         kernels.attend(inputs, qkv, pool, 0)
-        return x.new_empty(inputs.draws, vocabulary + -vocabulary % 64)[:, :vocabulary]
+        padded = vocabulary + -vocabulary % OUTPUT_ALIGNMENT
+        return x.new_empty(inputs.draws, padded)[:, :vocabulary]
 
     pool = kernels.kv_pool(shape, 1, None if like_gpt2 else torch.empty(1, head_size))
     kernels.bind(forward, Batch(ROWS, ROWS, 1), pool, torch.ones(vocabulary, dtype=torch.bool))

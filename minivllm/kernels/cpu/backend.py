@@ -22,7 +22,7 @@ from minivllm.kernels.cpu.packing import PackedMatrix, pack_matrix, pack_vector
 from minivllm.kernels.cpu.recording import Rows
 from minivllm.kernels.cpu.runner import CpuRunner
 from minivllm.kernels.cpu.vector import LANES, VNNI
-from minivllm.kernels.interface import Activation, AttentionShape, Forward
+from minivllm.kernels.interface import CPU_PREFIX_CACHE_MB, Activation, AttentionShape, Forward
 
 ACTIVATIONS = {None: ops.IDENTITY, "gelu_tanh": ops.GELU_TANH, "silu": ops.SILU}
 WARM_BYTES = 192 << 20  # of unused pool kept touched: in a VM a first touch can cost 2 ms a MB
@@ -44,7 +44,7 @@ def _pages_per_block(shape: AttentionShape) -> int:
 
 class CpuKernels:
     max_batch_size, max_batch_tokens = 32, 256
-    prefix_cache_mb: int | None = 2048  # the memory of a CPU machine is not ours alone
+    prefix_cache_mb: int | None = CPU_PREFIX_CACHE_MB
     steps_in_flight = 2
 
     def __init__(self, threads: int, arithmetic: str, state_dir: Path) -> None:

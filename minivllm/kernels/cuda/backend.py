@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from minivllm.errors import SettingsError
+from minivllm.kernels import device_memory
 from minivllm.kernels.batch import BLOCK_SIZE, Batch
 from minivllm.kernels.cuda import attention, product, rope, rowwise
 from minivllm.kernels.cuda.gpu import Device
 from minivllm.kernels.cuda.inputs import Inputs
 from minivllm.kernels.cuda.runner import OUTPUT_ALIGNMENT, CudaRunner
 from minivllm.kernels.cuda.tiling import Tiling
-from minivllm.kernels.gpu_memory import gpu_memory
 from minivllm.kernels.interface import MAX_RUNS, Activation, AttentionShape, Forward
 
 LARGE_GPU = 30 << 30  # bytes
@@ -67,18 +67,18 @@ class CudaKernels:
         return self._on_device(weight), shift, epsilon, centred
 
     def free_memory(self, trial: Callable[[], object]) -> int:
-        self._device.release()
+        self.release_memory()
         held = trial()  # its graphs, its buffers, and the working memory of its largest step
-        free = self._device.free_bytes()
+        free = device_memory.free_bytes(self._device.place)
         del held
-        self._device.release()
+        self.release_memory()
         return free
 
     def release_memory(self) -> None:
-        self._device.release()
+        device_memory.release(self._device.place)
 
     def gpu_memory(self) -> dict[str, int] | None:
-        return gpu_memory(self._device.place)
+        return device_memory.gpu_memory(self._device.place)
 
     def block_bytes(self, shape: AttentionShape) -> int:
         return self._dtype.itemsize * shape.token_values * BLOCK_SIZE

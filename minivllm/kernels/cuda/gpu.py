@@ -1,7 +1,6 @@
 """What the backend needs of a GPU besides kernels, and a stand-in for Triton's interpreter."""
 
 import functools
-import gc
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,8 +9,6 @@ from typing import Any, Protocol
 import torch
 import triton
 from torch import Tensor
-
-from minivllm import host
 
 Work = Callable[[], None]
 
@@ -37,11 +34,6 @@ class Device(Protocol):
 
     def capture(self, works: list[Work]) -> list[Work]:
         """A graph's replay for each. They share their working memory, so give the largest first."""
-
-    def free_bytes(self) -> int: ...
-
-    def release(self) -> None:
-        """Give back the memory that no tensor uses."""
 
 
 class Gpu:
@@ -84,15 +76,6 @@ class Gpu:
                 replays.append(graph.replay)
         return replays
 
-    def free_bytes(self) -> int:
-        return torch.cuda.mem_get_info(self.place)[0]
-
-    def release(self) -> None:
-        gc.collect()
-        with torch.cuda.device(self.place):
-            torch.cuda.synchronize()  # the first part of a step that failed may still be running
-            torch.cuda.empty_cache()
-
 
 class Interpreter:
     """With TRITON_INTERPRET=1 the kernels run in numpy, slowly, on tensors in host memory."""
@@ -118,12 +101,6 @@ class Interpreter:
 
     def capture(self, works: list[Work]) -> list[Work]:
         return works
-
-    def free_bytes(self) -> int:
-        return host.available_memory()
-
-    def release(self) -> None:
-        gc.collect()
 
 
 @functools.cache

@@ -16,8 +16,8 @@ from minivllm.kernels.cuda.sampling import sample
 from minivllm.kernels.cuda.tiling import Tiling
 from minivllm.kernels.interface import MAX_RUNS, Outcome, Run
 
-GRAPH_ROWS = 512  # a larger step keeps the device busy for longer than launching it takes
-OUTPUT_ALIGNMENT = 64  # cuBLAS is several times slower on rows of an odd length, such as GPT-2's
+GRAPH_ROWS = 512  # a larger step should keep the device busy for longer than launching it takes
+OUTPUT_ALIGNMENT = 64  # cuBLAS's fast kernels need aligned rows, and GPT-2's vocabulary is odd
 
 
 def bucket_sizes(max_rows: int, max_sequences: int) -> list[int]:

@@ -73,7 +73,7 @@ class Tiling:
         return int(min(MAX_SPLITS, triton.next_power_of_2(wanted)))
 
     def _queries(self, size: int) -> int:
-        return max(size, 1 << (self._group - 1).bit_length())
+        return int(max(size, triton.next_power_of_2(self._group)))
 
     def _tokens(self, size: int) -> int:
         return self._queries(size) // self._group

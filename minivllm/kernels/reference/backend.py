@@ -1,6 +1,5 @@
 """The kernel interface in plain torch, with float32 arithmetic. It is not batch-invariant."""
 
-import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,10 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from minivllm import host
+from minivllm.kernels import device_memory
 from minivllm.kernels.batch import BLOCK_SIZE, Batch
-from minivllm.kernels.gpu_memory import gpu_memory
-from minivllm.kernels.interface import Activation, AttentionShape, Forward, Run, run_now
+from minivllm.kernels.interface import (
+    CPU_PREFIX_CACHE_MB,
+    Activation,
+    AttentionShape,
+    Forward,
+    Run,
+    run_now,
+)
 from minivllm.kernels.reference.sampling import sample
 
 
@@ -45,7 +50,7 @@ class ReferenceKernels:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._products = 0
-        self.prefix_cache_mb = 2048 if device.type == "cpu" else None
+        self.prefix_cache_mb = CPU_PREFIX_CACHE_MB if device.type == "cpu" else None
 
     def describe(self) -> str:
         return f"{self._device}, reference backend"
@@ -57,16 +62,13 @@ class ReferenceKernels:
         return Norm(weight.to(self._device, torch.float32), self._floats(bias), epsilon, centred)
 
     def free_memory(self, trial: Callable[[], object]) -> int:
-        if self._device.type == "cuda":
-            return torch.cuda.mem_get_info(self._device)[0]
-        return host.available_memory()
+        return device_memory.free_bytes(self._device)
 
     def release_memory(self) -> None:
-        gc.collect()
-        torch.cuda.empty_cache()
+        device_memory.release(self._device)
 
     def gpu_memory(self) -> dict[str, int] | None:
-        return gpu_memory(self._device)
+        return device_memory.gpu_memory(self._device)
 
     def block_bytes(self, shape: AttentionShape) -> int:
         return 4 * shape.token_values * BLOCK_SIZE
