@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 from minivllm.errors import MinivllmError, ModelError, RequestError, SettingsError
 
 if TYPE_CHECKING:
-    from minivllm.llm import LLM, Completion
-    from minivllm.params import SamplingParams
+    from minivllm.api.params import SamplingParams
+    from minivllm.api.results import ToolCall
+    from minivllm.llm import LLM, Completion, TokenLogprob
 
 __version__ = "0.1.0"
 __all__ = [
@@ -18,9 +19,17 @@ __all__ = [
     "RequestError",
     "SamplingParams",
     "SettingsError",
+    "TokenLogprob",
+    "ToolCall",
 ]
 
-_HOMES = {"LLM": "llm", "Completion": "llm", "SamplingParams": "params"}
+_HOMES = {
+    "LLM": "llm",
+    "Completion": "llm",
+    "TokenLogprob": "llm",
+    "SamplingParams": "api.params",
+    "ToolCall": "api.results",
+}
 
 
 def __getattr__(name: str) -> Any:

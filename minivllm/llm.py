@@ -1,31 +1,49 @@
 """The Python API. It drives the server's own stages in this process, with no sockets."""
 
+import contextlib
 import itertools
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import structlog
 
+from minivllm.api.bodies import ChatBody, CompletionBody, EmbeddingBody
+from minivllm.api.checks import invalid
+from minivllm.api.logprobs import token_text
+from minivllm.api.params import SamplingParams
+from minivllm.api.results import Choice, ToolCall
 from minivllm.errors import RequestError
 from minivllm.local_ring import LocalRing
 from minivllm.logs import configure_logs
-from minivllm.params import SamplingParams, make_request
 from minivllm.settings import EngineSettings, load_settings
-from minivllm.wire import messages as m
+from minivllm.wire import parts
+from minivllm.wire.messages import Request
 
 Prompt = str | list[int]
+Conversation = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    token_id: int
+    token: str
+    logprob: float | None  # None for a prompt's first token
+    top: dict[int, float]  # the likeliest ids, best first
 
 
 @dataclass(frozen=True)
 class Completion:
     text: str
     token_ids: list[int]  # every token sampled, an ending one included
-    finish_reason: m.FinishReason
+    finish_reason: parts.FinishReason
     prompt_tokens: int
     cached_tokens: int
     seed: int
+    logprobs: list[TokenLogprob] | None = None  # with `echo`, the prompt's come first
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 class LLM:
@@ -36,43 +54,103 @@ class LLM:
         if not structlog.is_configured():
             configure_logs(chosen.log_level, chosen.log_format)
         self._ring = LocalRing(chosen)
-        self._ids = itertools.count(1)
+        self._ids = map("req-{}".format, itertools.count(1))
 
     def generate(
-        self,
-        prompts: Prompt | Sequence[Prompt],
-        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        self, prompts: Prompt | Sequence[Prompt], params: Params = None
     ) -> list[Completion]:
-        """Complete the prompts together. `params` is one for all, or one for each."""
-        several = _several(prompts)
-        each = params if isinstance(params, Sequence) else [params] * len(several)
-        if len(each) != len(several):
-            raise RequestError(f"{len(several)} prompts need as many params, not {len(each)}")
-        requests = [self._request(*pair) for pair in zip(several, each, strict=True)]
-        pieces: dict[str, list[tuple[int, str]]] = {request.id: [] for request in requests}
-        endings: dict[str, m.Ending] = {}
-        for request_id, token, text, ending in self._ring.run(requests):
-            pieces[request_id].append((token, text))
-            if ending:
-                endings[request_id] = ending
-        return [_completion(r, pieces[r.id], endings[r.id]) for r in requests]
+        """Complete the prompts together. `params` is one for all, or one for each.
+
+        The result has `n` completions for the first prompt, then those for the next.
+        """
+        return self._complete(list(map(_checked, _several(prompts, int))), params)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: Params = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] = (),
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        truncation: Literal["auto", "disabled"] = "disabled",
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Completion]:
+        """As `generate`, for one conversation or several. The arguments are in OpenAI's form."""
+        shared = {
+            "tools": list(tools),
+            "tool_choice": tool_choice,
+            "parallel_tool_calls": parallel_tool_calls,
+            "truncation": truncation,
+            "chat_template_kwargs": chat_template_kwargs,
+        }
+        bodies = [
+            ChatBody.check(shared | {"messages": each}) for each in _several(messages, Mapping)
+        ]
+        return self._complete([body.chat() for body in bodies], params)
+
+    def embed(
+        self, inputs: Prompt | Sequence[Prompt], *, dimensions: int | None = None
+    ) -> list[list[float]]:
+        """A vector of length 1 for each input."""
+        bodies = [{"input": [each], "dimensions": dimensions} for each in _several(inputs, int)]
+        requests = [EmbeddingBody.check(body).message(next(self._ids)) for body in bodies]
+        return [choice.vector() for _, choice in self._run(requests)]
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Iterator[str]:
         """Yield the text as it is made. Closing the iterator stops the work."""
-        request = self._request(prompt, params)
-        return (text for _, _, text, _ in self._ring.run([request]) if text)
+        if params and (params.n > 1 or params.logprobs is not None):
+            raise invalid("n" if params.n > 1 else "logprobs", "a stream is one text; use generate")
+        return self._texts(self._request(_checked(prompt), params))
 
-    def _request(self, prompt: Prompt, params: SamplingParams | None) -> m.Request:
-        return make_request(f"req-{next(self._ids)}", prompt, params or SamplingParams())
+    def _texts(self, request: Request) -> Iterator[str]:
+        for _, news, _ in self._ring.run([request]):
+            if isinstance(news, RequestError):
+                raise news
+            if news.text:
+                yield news.text
+
+    def _request(self, prompt: parts.Prompt, params: SamplingParams | None) -> Request:
+        params = params or SamplingParams()
+        return params.to_request(next(self._ids), [prompt], params.logprobs, params.echo)
+
+    def _complete(self, prompts: list[parts.Prompt], params: Params) -> list[Completion]:
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise RequestError(f"{len(prompts)} prompts need as many params, not {len(each)}")
+        requests = list(map(self._request, prompts, each))
+        return [_completion(request, choice) for request, choice in self._run(requests)]
+
+    def _run(self, requests: list[Request]) -> list[tuple[Request, Choice]]:
+        found: dict[str, list[Choice]] = {}
+        with contextlib.closing(self._ring.gather(requests)) as results:
+            for request, result in results:
+                if isinstance(result, RequestError):
+                    raise result
+                found[request.id] = result
+        return [(request, choice) for request in requests for choice in found[request.id]]
 
 
-def _several(prompts: Any) -> list[Prompt]:
-    if isinstance(prompts, str):
-        return [prompts]
-    listed = list(prompts)
-    return [listed] if listed and isinstance(listed[0], int) else listed
+def _several(given: Any, item: type) -> list[Any]:
+    """`item` is the type of what a single one is a list of."""
+    if isinstance(given, str):
+        return [given]
+    listed = list(given)
+    return [listed] if listed and isinstance(listed[0], item) else listed
 
 
-def _completion(request: m.Request, pieces: list[tuple[int, str]], end: m.Ending) -> Completion:
-    text, tokens = "".join(text for _, text in pieces), [token for token, _ in pieces]
-    return Completion(text, tokens, end.reason, end.prompt_tokens, end.cached_tokens, request.seed)
+def _checked(prompt: Any) -> parts.Prompt:
+    return CompletionBody.check(
+        {"prompt": [prompt] if isinstance(prompt, list) else prompt}
+    ).prompt[0]
+
+
+def _completion(request: Request, choice: Choice) -> Completion:
+    scores = [
+        TokenLogprob(e.token_id, token_text(e.spelling), e.logprob, {t: v for t, _, v in e.top})
+        for e in choice.logprobs
+    ]
+    end, asked = choice.ending, request.sampling
+    counts = (end.prompt_tokens, end.cached_tokens, asked["seed"])
+    logprobs = scores if "logprobs" in asked else None
+    return Completion(choice.text, choice.tokens, end.reason, *counts, logprobs, choice.calls)

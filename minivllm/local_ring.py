@@ -1,10 +1,12 @@
 """The ring inside one process: the server's own stages, with a queue in place of the sockets."""
 
+import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 
+from minivllm.api.results import Choice, new_choices
 from minivllm.errors import MinivllmError, RequestError
 from minivllm.executor.worker import Worker
 from minivllm.model.prepare import prepare
@@ -13,9 +15,10 @@ from minivllm.settings import EngineSettings
 from minivllm.tokenizer.detokenizer import DetokenizerStage
 from minivllm.tokenizer.tokenizer import TokenizerStage
 from minivllm.wire import messages as m
-from minivllm.wire.loop import Stage
+from minivllm.wire.loop import Defer, Stage
+from minivllm.wire.parts import Message, Piece, request_of
 
-Piece = tuple[str, int, str, m.Ending | None]  # request, token, text; the last has the ending
+News = tuple[m.Request, Piece | RequestError, bool]  # the flag is set on a request's last
 
 
 class LocalRing:
@@ -26,47 +29,82 @@ class LocalRing:
     def __init__(self, settings: EngineSettings) -> None:
         self._settings = settings
         self._mail: deque[m.Outgoing] = deque()
-        self._steps: deque[m.Step] = deque()
-        self._listeners: dict[str, deque[Piece | RequestError]] = {}
+        self._for_worker: deque[Message] = deque()
+        self._listeners: dict[str, deque[Piece | m.Refused]] = {}
         self._lock = threading.Lock()
         self._interrupted = False
         self._stages: dict[str, Stage] = {
-            m.TOKENIZER: TokenizerStage(
-                settings.max_output_tokens, lambda job: self._mail.append((m.TOKENIZER, job()))
-            ),
+            m.TOKENIZER: TokenizerStage(settings.max_output_tokens, self._at_once(m.TOKENIZER)),
             m.SCHEDULER: SchedulerStage(settings, window=0, log_batches=False),
             m.DETOKENIZER: DetokenizerStage(),
         }
         self._settle()
 
-    def run(self, requests: list[m.Request]) -> Iterator[Piece]:
-        results: deque[Piece | RequestError] = deque()
-        unfinished = {request.id for request in requests}
-        self._listeners.update(dict.fromkeys(unfinished, results))
-        self._mail.extend([(m.TOKENIZER, request) for request in requests])
+    def run(self, requests: Iterable[m.Request], at_once: int | None = None) -> Iterator[News]:
+        """Takes the next request only when fewer than `at_once` are open."""
+        inbox, waiting = deque[Piece | m.Refused](), iter(requests)
+        left: dict[str, tuple[m.Request, set[int]]] = {}  # each with its unfinished choices
         try:
-            while unfinished:
+            while True:
+                for request in itertools.islice(waiting, at_once and at_once - len(left)):
+                    left[request.id] = (request, set(range(request.choices)))
+                    self._listeners[request.id] = inbox
+                    self._mail.append((m.TOKENIZER, request))
+                if not left:
+                    return
                 with self._lock:
-                    while not results:
+                    while not inbox:
                         self._turn()
-                result = results.popleft()
-                if isinstance(result, RequestError):
-                    raise result
-                if result[3]:
-                    unfinished.remove(result[0])
-                yield result
+                yield from self._follow(inbox.popleft(), left)
         finally:
-            for request in requests:
-                del self._listeners[request.id]
-            self._mail.extend([(m.TOKENIZER, m.Abort(request_id)) for request_id in unfinished])
+            for request, choices in left.values():
+                self._close(request, choices)
+
+    def gather(
+        self, requests: Iterable[m.Request], at_once: int | None = None
+    ) -> Generator[tuple[m.Request, list[Choice] | RequestError]]:
+        """Whole results, in the order in which they end."""
+        found: dict[str, list[Choice]] = {}
+        for request, news, last in self.run(requests, at_once):
+            if request.id not in found:
+                found[request.id] = new_choices(request)
+            if isinstance(news, Piece):
+                found[request.id][request_of(news.job)[1]].add(news)
+            if last:
+                choices = found.pop(request.id)
+                yield request, choices if isinstance(news, Piece) else news
+
+    def _follow(
+        self, news: Piece | m.Refused, left: dict[str, tuple[m.Request, set[int]]]
+    ) -> Iterator[News]:
+        name, index = request_of(news.job) if isinstance(news, Piece) else (news.id, 0)
+        if name not in left:  # it has failed
+            return
+        request, choices = left[name]
+        if isinstance(news, Piece) and news.ending:
+            choices.remove(index)
+        if last := not choices or isinstance(news, m.Refused):
+            self._close(*left.pop(name))
+        yield request, news if isinstance(news, Piece) else news.error(), last
+
+    def _close(self, request: m.Request, unfinished: set[int]) -> None:
+        del self._listeners[request.id]
+        if unfinished:
+            self._mail.append((m.TOKENIZER, m.Abort(request.id, sorted(unfinished))))
+
+    def _at_once(self, receiver: str) -> Defer:
+        def run(job: Callable[[], Message]) -> None:
+            self._mail.append((receiver, job()))
+
+        return run
 
     def _turn(self) -> None:
         if self._interrupted:
             raise MinivllmError("an earlier call was interrupted inside a step; make a new LLM")
         self._interrupted = True
         if not self._mail:
-            if starting := bool(self._steps):
-                self.worker.start(self._steps.popleft())
+            if starting := bool(self._for_worker):
+                self.worker.handle(self._for_worker.popleft(), self._at_once(m.SCHEDULER))
             results = self.worker.take_results(wait=not starting)
             self._mail.extend([(m.SCHEDULER, result) for result in results])
         self._settle()
@@ -82,18 +120,18 @@ class LocalRing:
             if not self._mail:
                 return
 
-    def _deliver(self, receiver: str, message: m.Message) -> None:
+    def _deliver(self, receiver: str, message: Message) -> None:
         if receiver in self._stages:
             self._mail.extend(self._stages[receiver].handle(message, time.monotonic()))
             return
         match message:
-            case m.Step():
-                self._steps.append(message)
-            case m.Deltas():
-                self._pass_on(message)
-            case m.Refused(request, text, code, param, status):
-                error = RequestError(text, code, param, status)
-                self._listeners.get(request, deque()).append(error)
+            case m.Step() | m.Compile() | m.Discard():
+                self._for_worker.append(message)
+            case m.Deltas(_, pieces):
+                for piece in pieces:
+                    self._pass_on(piece)
+            case m.Refused(request):
+                self._listeners.get(request, deque()).append(message)
             case m.Prepare(_, instance, model, revision):
                 manifest = prepare(instance, model, revision, self._settings.state_dir)
                 self._mail.append((m.SCHEDULER, m.Prepared(manifest)))
@@ -103,10 +141,8 @@ class LocalRing:
             case m.ModelLoaded():
                 self._mail.append((m.TOKENIZER, message))
 
-    def _pass_on(self, deltas: m.Deltas) -> None:
-        last = {request: index for index, (request, _, _) in enumerate(deltas.pieces)}
-        for index, (request, token, text) in enumerate(deltas.pieces):
-            ending = deltas.endings.get(request) if index == last[request] else None
-            self._listeners.get(request, deque()).append((request, token, text, ending))
-            if ending and ending.reason == "stop_sequence":
-                self._mail.append((m.TOKENIZER, m.Abort(request)))
+    def _pass_on(self, piece: Piece) -> None:
+        request, index = request_of(piece.job)
+        self._listeners.get(request, deque()).append(piece)
+        if piece.ending and piece.ending.early:
+            self._mail.append((m.TOKENIZER, m.Abort(request, [index])))

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -15,6 +16,15 @@ PREFIX = "MINIVLLM_"
 CONFIG_VERSION = 1
 
 _ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+def _matching(pattern: str, description: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise ValueError(f"It must be {description}")
+        return value
+
+    return AfterValidator(check)
 
 
 def _default_state_dir() -> Path:
@@ -100,11 +110,47 @@ class EngineSettings(BaseModel):
     )
 
 
-class Settings(EngineSettings):
-    host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
-    port: int = Field(3000, ge=1, le=65535, description="The HTTP port.")
+class NamedSettings(EngineSettings):
+    """For answering requests that may name a model."""
+
     served_model_name: str | None = Field(
         None, description="The model's name in the API. Unset: the value of `model`."
+    )
+
+    @property
+    def names(self) -> list[str]:
+        return [self.served_model_name or self.model, self.model]
+
+
+def _names(value: Any) -> Any:
+    """A flag or a variable separates them with commas."""
+    listed = value.split(",") if isinstance(value, str) else value
+    if not (isinstance(listed, list | tuple) and all(isinstance(name, str) for name in listed)):
+        return value
+    return tuple(name.strip().lower().rstrip("/") for name in listed if name.strip())
+
+
+Origin = Annotated[
+    str, _matching(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]+", "like https://app.example")
+]
+HostName = Annotated[str, _matching(r"\*|[\w.-]+", "a name with no scheme or port")]
+Key = Annotated[str, _matching(r"[!-~]+", "printable ASCII with no spaces")]
+
+
+class Settings(NamedSettings):
+    host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
+    port: int = Field(3000, ge=1, le=65535, description="The HTTP port.")
+    grpc_port: int | None = Field(
+        None, ge=1, le=65535, description="The gRPC port. Unset: no gRPC."
+    )
+    api_key: Key | None = Field(
+        None, repr=False, description="What clients must send as a bearer token. Unset: no check."
+    )
+    cors_origins: Annotated[tuple[Origin, ...], BeforeValidator(_names)] = Field(
+        (), description="Origins whose web pages may call the server, with commas; * is any."
+    )
+    allowed_hosts: Annotated[tuple[HostName, ...], BeforeValidator(_names)] = Field(
+        (), description="Names that the server answers to besides localhost, with commas."
     )
     batch_window_ms: float = Field(
         50,
@@ -139,9 +185,8 @@ def load_settings(
 def as_environment(settings: EngineSettings) -> dict[str, str]:
     """The variables that give a child process these same settings."""
     chosen = settings.model_dump(exclude_none=True, exclude_unset=True)
-    return {PREFIX + name.upper(): str(value) for name, value in chosen.items()} | {
-        PREFIX + "CONFIG": ""
-    }
+    texts = {n: ",".join(v) if isinstance(v, tuple) else str(v) for n, v in chosen.items()}
+    return {PREFIX + name.upper(): text for name, text in (texts | {"config": ""}).items()}
 
 
 def unknown_variables(environ: Mapping[str, str] = os.environ) -> list[str]:
@@ -182,7 +227,8 @@ def _refuse_unknown(names: Iterable[str], known: Mapping[str, Any], where: str) 
 def _validate(kind: type[Kind], values: Sourced) -> Kind:
     def invalid(name: str, why: str) -> SettingsError:
         value, where = values[name]
-        return SettingsError(f"invalid {name} {value!r}{where}: {why[0].lower()}{why[1:]}")
+        shown = "" if name.endswith("_key") else f" {value!r}"
+        return SettingsError(f"invalid {name}{shown}{where}: {why[0].lower()}{why[1:]}")
 
     plain = {name: value for name, (value, _) in values.items()}
     for name, value in plain.items():
@@ -195,4 +241,4 @@ def _validate(kind: type[Kind], values: Sourced) -> Kind:
         return kind(**plain)
     except ValidationError as error:
         first = error.errors()[0]
-        raise invalid(str(first["loc"][0]), first["msg"]) from None
+        raise invalid(str(first["loc"][0]), first["msg"].removeprefix("Value error, ")) from None

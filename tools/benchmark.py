@@ -64,7 +64,7 @@ def delivery(server: Served, clients: int, tokens: int) -> None:
             if message and message.type == "StepResult":
                 for request in message.body["tokens"]:
                     sampled[request].append(message.body["sampled_at"])
-    pairs = (pair for r in replies for pair in zip(sampled[r.id], r.arrivals, strict=True))
+    pairs = (pair for r in replies for pair in zip(sampled[f"{r.id}/0"], r.arrivals, strict=True))
     report(f"sample to client, {clients} at once", [end - start for start, end in pairs])
 
 

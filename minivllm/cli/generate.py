@@ -3,23 +3,24 @@
 import sys
 from typing import Any
 
+from minivllm.api.params import SamplingParams
+from minivllm.cli.sampling import take_sampling
 from minivllm.cli.startup import start_up
+from minivllm.cli.terminal import show
 from minivllm.errors import RequestError
-from minivllm.logs import printable
-from minivllm.params import SamplingParams
 from minivllm.settings import EngineSettings
 
 
 def run(options: dict[str, Any]) -> int:
     prompt = options.pop("prompt")
-    params = SamplingParams(**{name: options.pop(name) for name in SamplingParams.model_fields})
+    params = SamplingParams(**take_sampling(options))
     start_up(EngineSettings, options)
     if prompt == "-":
         prompt = _read_stdin()
     from minivllm.llm import LLM  # after the checks above, since torch is slow to import
 
     for text in LLM(**options).stream(prompt, params):
-        print(printable(text, keep="\n\t") if sys.stdout.isatty() else text, end="", flush=True)
+        show(text)
     print()
     return 0
 

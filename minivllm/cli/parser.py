@@ -3,7 +3,8 @@
 from argparse import ArgumentParser
 
 from minivllm import __version__
-from minivllm.settings import EngineSettings, Settings
+from minivllm.cli.sampling import add_sampling
+from minivllm.settings import EngineSettings, NamedSettings, Settings
 from minivllm.wire.messages import STAGES
 
 
@@ -19,18 +20,26 @@ def build_parser() -> ArgumentParser:
 
     generate = command("generate", "Stream one completion to stdout, with no server.")
     generate.add_argument("--prompt", required=True, help="The text to continue; - reads stdin.")
-    generate.add_argument("--max-tokens", type=int, help="Unset: the rest of the context.")
-    generate.add_argument("--temperature", type=float, help="0 is greedy.")
-    generate.add_argument("--top-k", type=int, help="Sample among this many tokens.")
-    generate.add_argument("--top-p", type=float, help="Sample within this much probability.")
-    generate.add_argument("--seed", type=int, help="The same seed gives the same text.")
-    generate.add_argument("--stop", action="append", help="End before this text. May be repeated.")
-    generate.add_argument("--ignore-eos", action="store_true", help="Go on past an end token.")
+    add_sampling(generate)
     _add_settings(generate, EngineSettings)
+
+    chat = command("chat", "Talk to a running server.")
+    chat.add_argument("--url", help="The server. Unset: the one at the settings' host and port.")
+    chat.add_argument("--system", help="A system message.")
+    add_sampling(chat)
+    _add_settings(chat, Settings, "host", "port", "api_key")
+
+    batch = command(
+        "batch", "Answer a JSONL file of requests, with no server. Repeat it to resume."
+    )
+    batch.add_argument("input", help="A prompt, messages or an OpenAI batch line on each line.")
+    batch.add_argument("output", help="The results, in the order in which they end.")
+    add_sampling(batch)
+    _add_settings(batch, NamedSettings)
 
     tap = command("tap", "Print the messages between a running server's processes.")
     tap.add_argument("--json", action="store_true", help="One JSON object a line, unabridged.")
-    _add_settings(tap, Settings, only="port")
+    _add_settings(tap, Settings, "port")
 
     stage = command("stage", "Run one of the five processes, as the Procfile does.")
     stage.add_argument("name", choices=STAGES)
@@ -38,12 +47,12 @@ def build_parser() -> ArgumentParser:
     return parser
 
 
-def _add_settings(parser: ArgumentParser, kind: type[EngineSettings], only: str = "") -> None:
+def _add_settings(parser: ArgumentParser, kind: type[EngineSettings], *only: str) -> None:
     group = parser.add_argument_group("settings (also MINIVLLM_<NAME>, or in the TOML file)")
     group.add_argument("--config", metavar="FILE", help="A TOML file of settings.")
     for name, field in kind.model_fields.items():
-        if only in ("", name):
-            plain = field.default is not None and field.default_factory is None
+        if name in only or not only:
+            plain = field.default not in (None, ()) and field.default_factory is None
             text = f"{field.description} Default: {field.default}." if plain else field.description
             flag = group.add_argument(f"--{name.replace('_', '-')}", metavar="VALUE", help=text)
             if field.annotation is bool:

@@ -12,6 +12,7 @@ from honcho.printer import Printer
 
 from minivllm import host
 from minivllm.cli.startup import start_up
+from minivllm.extras import require_extra
 from minivllm.frontend.listener import listen
 from minivllm.settings import Settings, as_environment
 from minivllm.wire.messages import FRONTEND, STAGES
@@ -49,6 +50,9 @@ class _Manager(Manager):  # type: ignore[misc]
 def run(options: dict[str, Any]) -> int:
     settings = start_up(Settings, options, warn=False)
     listen(settings.host, settings.port).close()  # one message now, not five processes' later
+    if settings.grpc_port:
+        require_extra("grpc", "grpc_port")
+        listen(settings.host, settings.grpc_port, "grpc_port").close()
     # Our lines carry their own time, and a prefix would spoil JSON.
     manager = _Manager(Printer(sys.stdout, time_format="", prefix=settings.log_format == "text"))
     environment = os.environ | as_environment(settings)

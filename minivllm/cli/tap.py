@@ -30,7 +30,7 @@ def run(options: dict[str, Any]) -> int:
 
 def _as_json(message: Tapped) -> str:
     route = {"time": message.time, "from": message.sender, "to": message.receiver}
-    return json.dumps(route | {"type": message.type, "body": message.body})
+    return json.dumps(route | {"type": message.type, "body": message.body}, default=bytes.hex)
 
 
 def _as_text(message: Tapped) -> str:
@@ -50,6 +50,8 @@ def _brief(value: Any) -> str:
     if isinstance(value, list):
         more = [f"... {len(value)} in all"] if len(value) > SHOWN_ITEMS else []
         return f"[{', '.join([*map(_brief, value[:SHOWN_ITEMS]), *more])}]"
+    if isinstance(value, bytes) and len(value) > SHOWN_CHARACTERS:
+        return f"({len(value)} bytes)"
     if isinstance(value, str) and len(value) > SHOWN_CHARACTERS:
         return f"{value[:SHOWN_CHARACTERS]!r}... ({len(value)} characters)"
     return repr(round(value, 4) if isinstance(value, float) else value)

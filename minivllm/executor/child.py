@@ -14,12 +14,14 @@ from minivllm.settings import Settings, load_settings
 from minivllm.wire import codec
 from minivllm.wire import messages as m
 from minivllm.wire.folder import RunFolder
+from minivllm.wire.loop import defer_to_threads
 from minivllm.wire.post import Post
 
 if TYPE_CHECKING:
     from minivllm.executor.worker import Worker
 
 HEARTBEAT_INTERVAL = 0.5  # seconds
+GRAMMAR_THREADS = 2
 
 log = structlog.get_logger()
 
@@ -63,14 +65,15 @@ def _work(order: m.Spawn, settings: Settings, post: Post) -> None:
     from minivllm.executor.worker import Worker
 
     worker = Worker(order, settings)
+    if isinstance(cause := worker.grammars.vocabulary, str):
+        log.warning("structured output is off for this model", cause=cause)
+    defer = defer_to_threads(post, GRAMMAR_THREADS, m.SCHEDULER)
     post.send(m.SCHEDULER, worker.ready)
     threading.Thread(target=_beat, args=(post, worker), daemon=True).start()
     while True:
         # While a GPU runs, this spins: the next step must be queued behind that one before it ends.
         if post.inbox.poll(0) or not (worker.busy or worker.idle()):
-            step = codec.decode(post.inbox.recv())
-            assert isinstance(step, m.Step)
-            worker.start(step)
+            worker.handle(codec.decode(post.inbox.recv()), defer)
         post.send_all((m.SCHEDULER, result) for result in worker.take_results())
 
 

@@ -9,12 +9,12 @@ import torch
 
 from minivllm.errors import SettingsError
 from minivllm.executor.pool_size import PoolSize, requested_length, size_pool
-from minivllm.kernels.batch import Batch
+from minivllm.kernels.batch import Batch, Scoring, Steering
 from minivllm.kernels.interface import Kernels, KVPool, Runner
 from minivllm.model.decoder import Decoder
 from minivllm.model.spec import DecoderSpec
 from minivllm.settings import EngineSettings
-from minivllm.wire.messages import Manifest
+from minivllm.wire.parts import Manifest
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,17 @@ def load(manifest: Manifest, settings: EngineSettings, kernels: Kernels) -> Load
     size = size_pool(settings, sequences, length, block_bytes, free, kernels.prefix_cache_mb)
     with _must_fit("the KV pool", "lower kv_cache_fraction or kv_cache_tokens"):
         batch, pool, runner = bind(size.blocks, size.max_model_len)
-        batch.add_decode(0, 0, np.zeros(1, np.int32))  # so that no request waits for a compiler
-        batch.add_draw(0, 0, 1, 0)
-        runner.start().wait()
+        warm_up(batch, runner)
     return Loaded(batch, pool, runner, size, block_bytes)
+
+
+def warm_up(batch: Batch, runner: Runner) -> None:
+    """So that no request waits for a compiler."""
+    batch.add_decode(0, 0, np.zeros(1, np.int32))
+    draw, one = batch.add_draw(0, 0, 1, 0), np.ones(1, np.float32)
+    batch.steering[draw] = Steering(np.zeros(1, np.int32), one, one, None)
+    batch.scoring[draw] = Scoring(1)
+    runner.start().wait()
 
 
 @contextlib.contextmanager

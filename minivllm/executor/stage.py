@@ -9,6 +9,7 @@ from minivllm.wire import codec
 from minivllm.wire import messages as m
 from minivllm.wire.folder import RunFolder
 from minivllm.wire.loop import Defer, Stage
+from minivllm.wire.parts import Message
 
 
 class ExecutorStage(Stage):
@@ -16,7 +17,7 @@ class ExecutorStage(Stage):
         self._environment, self._folder, self._defer = environment, folder, defer
         self._children: dict[str, subprocess.Popen[bytes]] = {}
 
-    def handle(self, message: m.Message, now: float) -> list[m.Outgoing]:
+    def handle(self, message: Message, now: float) -> list[m.Outgoing]:
         match message:
             case m.Prepare() | m.Spawn():
                 self._start(message)

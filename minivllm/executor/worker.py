@@ -4,41 +4,44 @@ import contextlib
 import os
 import time
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import structlog
 import torch
-from numpy.typing import NDArray
 
+from minivllm.errors import RequestError
 from minivllm.executor.devices import choose_kernels
+from minivllm.executor.grammars import Grammars
 from minivllm.executor.loading import load
-from minivllm.kernels.batch import BLOCK_SIZE, earlier_draw
+from minivllm.executor.resident import Collect, Resident
+from minivllm.kernels.batch import BLOCK_SIZE
 from minivllm.kernels.interface import MAX_RUNS, Run
-from minivllm.kernels.noise import stream_key
 from minivllm.settings import EngineSettings
-from minivllm.wire.messages import Prefill, Sampling, Spawn, Step, StepResult, WorkerReady
+from minivllm.wire.loop import Defer
+from minivllm.wire.messages import (
+    Compile,
+    Discard,
+    Prefill,
+    Refused,
+    Spawn,
+    Step,
+    StepResult,
+    WorkerReady,
+)
+from minivllm.wire.parts import Message, request_of
+
+NO_MEMORY = "the GPU ran out of memory, even with this request alone"
 
 log = structlog.get_logger()
 
 
-@dataclass
-class Resident:
-    """A sequence as the worker knows it. The scheduler could rebuild all of this."""
-
-    tokens: list[int]  # a sample that is still on the device stands here as an `earlier_draw`
-    sampling: Sampling
-    stream: int
-    table: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
-    failed: bool = False
-
-
 @dataclass(frozen=True)
 class Flight:
-    """A run that has started. `draws` has, for each, the request and where its sample belongs."""
+    """A run that has started, and what to do with its outcome."""
 
     run: Run
-    draws: list[tuple[str, list[int], int]]
+    collectors: list[Collect]
 
 
 class Worker:
@@ -47,6 +50,7 @@ class Worker:
         self.kernels = choose_kernels(settings, order.worker_id)
         loaded = load(order.manifest, settings, self.kernels)
         self.runner, self._batch, self._pool = loaded.runner, loaded.batch, loaded.pool
+        self.grammars, self._pooling = Grammars(order.manifest), order.manifest.pooling
         self._sequences: dict[str, Resident] = {}
         self._flights: deque[tuple[Flight, StepResult]] = deque()
         self._results: list[StepResult] = []
@@ -61,6 +65,7 @@ class Worker:
             max_model_len=loaded.size.max_model_len,
             max_batch_size=len(self._batch.spans),
             max_batch_tokens=len(self._batch.tokens),
+            max_batch_draws=len(self._batch.draws),
             steps_in_flight=self.kernels.steps_in_flight,
         )
         log.info(
@@ -76,11 +81,25 @@ class Worker:
     def busy(self) -> bool:
         return bool(self._flights)
 
+    def handle(self, message: Message, defer: Defer) -> None:
+        """What a deferred job returns is for the scheduler."""
+        match message:
+            case Step():
+                self.start(message)
+            case Compile(request, grammar):
+                slot = self.grammars.expect(request)
+                defer(lambda: self.grammars.compile(request, grammar, slot))
+            case Discard(request):
+                self.grammars.discard(request)
+            case _:
+                raise TypeError(f"a worker cannot handle {type(message).__name__}")
+
     def start(self, step: Step) -> None:
         """On a GPU this returns while the step, and perhaps the one before it, is still running."""
         self._land(leave=MAX_RUNS - 1)
         self._update(step)
         result = StepResult(self.ready.worker, step.number)
+        self._steer(step, result)
         decodes = [request for request in step.decodes if not self._sequences[request].failed]
         prefills = self._not_failed(step.prefills)
         if flight := self._attempt(prefills, decodes):
@@ -103,20 +122,34 @@ class Worker:
 
     def run_decode(self, decodes: list[str]) -> Flight:
         """One new token for each sequence, from its last token and its cached keys and values."""
-        self._add_decodes(decodes)
-        return self._run(decodes)
+        return self._run(self._add_decodes(decodes), [])
 
     def run_prefill(self, prefills: list[Prefill], decodes: list[str]) -> Flight:
         """Chunks of prompts. Decodes ride in the same pass, which reads the weights only once."""
-        self._add_decodes(decodes)
-        drawing = list(decodes)
+        draws, collectors = self._add_decodes(decodes), list[Collect]()
         for chunk in prefills:
-            sequence, end = self._sequences[chunk.id], chunk.start + chunk.length
-            self._batch.add_prefill(sequence.tokens[chunk.start : end], chunk.start, sequence.table)
-            if end == len(sequence.tokens):
-                self._add_draw(sequence)
-                drawing.append(chunk.id)
-        return self._run(drawing)
+            draw, others = self._sequences[chunk.id].add_prefill(
+                self._batch, chunk.start, chunk.length
+            )
+            collectors += others
+            if draw is not None:
+                draws[chunk.id] = draw
+        return self._run(draws, collectors)
+
+    def _steer(self, step: Step, result: StepResult) -> None:
+        """Penalties and grammars need the last sample on the host, so a GPU does wait for these."""
+        for job in (*step.decodes, *(chunk.id for chunk in step.prefills)):
+            sequence = self._sequences[job]
+            if sequence.follows_tokens and sequence.steerer and not sequence.failed:
+                self._land(leave=0)
+                try:
+                    sequence.steerer.follow(sequence.tokens)
+                except RequestError as error:
+                    self._fail(job, error, result)
+
+    def _fail(self, job: str, error: RequestError, result: StepResult) -> None:
+        self._sequences[job].failed = True
+        result.failed[job] = Refused.because(request_of(job)[0], error)
 
     def _attempt(self, prefills: list[Prefill], decodes: list[str]) -> Flight | None:
         """None if memory ran out, or if nothing is left to do."""
@@ -138,29 +171,18 @@ class Worker:
             for half in _halves(chunks):
                 self._run_in_parts(half, result)
         elif chunks:
-            self._sequences[chunks[0].id].failed = True
-            result.failed.append(chunks[0].id)
+            self._fail(chunks[0].id, RequestError(NO_MEMORY, "out_of_memory", status=503), result)
 
     def _not_failed(self, chunks: list[Prefill]) -> list[Prefill]:
         return [chunk for chunk in chunks if not self._sequences[chunk.id].failed]
 
-    def _add_decodes(self, decodes: list[str]) -> None:
-        for request in decodes:
-            sequence = self._sequences[request]
-            self._batch.add_decode(sequence.tokens[-1], len(sequence.tokens) - 1, sequence.table)
-            self._add_draw(sequence)
+    def _add_decodes(self, decodes: list[str]) -> dict[str, int]:
+        return {job: self._sequences[job].add_decode(self._batch) for job in decodes}
 
-    def _add_draw(self, sequence: Resident) -> None:
-        how = sequence.sampling
-        self._batch.add_draw(how.temperature, how.top_k, how.top_p, sequence.stream)
-
-    def _run(self, drawing: list[str]) -> Flight:
-        flight = Flight(self.runner.start(), [])
-        for index, request in enumerate(drawing):
-            tokens = self._sequences[request].tokens
-            flight.draws.append((request, tokens, len(tokens)))
-            tokens.append(earlier_draw(index))
-        return flight
+    def _run(self, draws: dict[str, int], collectors: list[Collect]) -> Flight:
+        run = self.runner.start()
+        awaited = [self._sequences[job].await_draw(draw) for job, draw in draws.items()]
+        return Flight(run, collectors + awaited)
 
     def _land(self, leave: int) -> None:
         """Finish the flights that are over, and wait for others until `leave` are left."""
@@ -173,8 +195,7 @@ class Worker:
         for request in step.forget:
             del self._sequences[request]
         for new in step.new:
-            stream = stream_key(new.sampling.seed, new.sampling.choice)
-            self._sequences[new.id] = Resident(list(new.tokens), new.sampling, stream)
+            self._sequences[new.id] = Resident(new, self.grammars, self._pooling)
         for request, blocks in step.blocks.items():
             sequence = self._sequences[request]
             sequence.table = np.concatenate([sequence.table, blocks], dtype=np.int32)
@@ -183,8 +204,8 @@ class Worker:
 
 def _record(flight: Flight, result: StepResult) -> None:
     outcome = flight.run.wait()
-    for (request, tokens, position), token in zip(flight.draws, outcome.tokens, strict=True):
-        tokens[position], result.tokens[request] = token, [token]
+    for collect in flight.collectors:
+        collect(outcome, result)
     result.padding += outcome.padding
     result.seconds += outcome.seconds
     result.sampled_at = time.time()

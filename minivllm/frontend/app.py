@@ -1,63 +1,51 @@
 """The HTTP routes."""
 
-import secrets
+import functools
 import time
 from typing import Any
 
-import structlog
 from starlette.applications import Starlette
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from minivllm.api import shapes
+from minivllm.api.bodies import GenerationBody
+from minivllm.api.checks import MAX_BODY_BYTES, parse_json
+from minivllm.api.endpoints import ENDPOINTS, accept, check_model, new_request_id
+from minivllm.api.events import Events
 from minivllm.errors import RequestError
-from minivllm.frontend.bodies import Body, read_body
-from minivllm.frontend.formats import NativeFormat, OpenAIFormat
-from minivllm.frontend.gateway import Gateway
-from minivllm.frontend.responses import Generation, error_response, json_response
-from minivllm.params import make_request
+from minivllm.frontend import openapi
+from minivllm.frontend.gateway import Gateway, client_left
+from minivllm.frontend.guards import BrowserGuard, check_key, guarded, refusal
+from minivllm.frontend.responses import Exchange, error_response, json_response
 from minivllm.settings import Settings
-
-NATIVE_MAX_TOKENS, OPENAI_MAX_TOKENS = 512, 16  # for a request that names none
-
-log = structlog.get_logger()
 
 
 class Routes:
     def __init__(self, gateway: Gateway, settings: Settings) -> None:
-        self._gateway, self._created = gateway, int(time.time())
-        self._name = settings.served_model_name or settings.model
-        self._names = {self._name.lower(), settings.model.lower()}
+        self._gateway, self._settings, self._created = gateway, settings, int(time.time())
 
-    async def generate(self, http: Request) -> Response:
-        body = await self._body(http)
-        request = make_request(
-            http.scope["request_id"], body.prompt, body.params, NATIVE_MAX_TOKENS
-        )
-        accepts_events = "text/event-stream" in http.headers.get("accept", "").lower()
-        stream = accepts_events if body.stream is None else body.stream
-        return Generation(self._gateway, request, NativeFormat(request, self._name), stream)
-
-    async def completions(self, http: Request) -> Response:
-        body = await self._body(http)
-        request = make_request(
-            http.scope["request_id"], body.prompt, body.params, OPENAI_MAX_TOKENS
-        )
-        form = OpenAIFormat(request, self._name, body.include_usage)
-        return Generation(self._gateway, request, form, bool(body.stream))
+    async def call(self, path: str, http: Request) -> Response:
+        fields = parse_json(await read_body(http))
+        call, events = accept(path, fields, http.scope["request_id"], self._settings.names), None
+        if isinstance(body := call.body, GenerationBody):
+            form = call.format()
+            accepts_events = "text/event-stream" in http.headers.get("accept", "").lower()
+            if body.stream or (body.stream is None and form.native and accepts_events):
+                events = Events(form, body.stream_options)
+        return Exchange(self._gateway, call, events)
 
     async def models(self, _: Request) -> Response:
-        card = {
-            "id": self._name,
-            "object": "model",
-            "created": self._created,
-            "owned_by": "minivllm",
-        }
-        if loaded := self._gateway.model:
-            card |= {"root": loaded.manifest.name, "max_model_len": loaded.max_model_len}
-        return json_response({"object": "list", "data": [card]})
+        return json_response(shapes.Models(object="list", data=[self._card()]))
+
+    async def model(self, http: Request) -> Response:
+        check_model(http.path_params["model"], self._settings.names)
+        return json_response(self._card())
 
     async def health(self, _: Request) -> Response:
         if (status := self._gateway.status()) != "ok":
@@ -67,32 +55,75 @@ class Routes:
     async def stats(self, _: Request) -> Response:
         return json_response(self._gateway.stats())
 
-    async def _body(self, http: Request) -> Body:
-        body = await read_body(http)
-        if body.model and body.model.lower() not in self._names:
-            message = f"the model {body.model[:200]!r} is not served here; use {self._name!r}"
-            raise RequestError(message, "model_not_found", "model", 404)
-        return body
+    async def describe(self, _: Request) -> Response:
+        return json_response(self._document)
+
+    @functools.cached_property
+    def _document(self) -> dict[str, Any]:
+        return openapi.document(keyed=self._settings.api_key is not None)
+
+    def _card(self) -> shapes.ModelCard:
+        name = self._settings.names[0]
+        card = shapes.ModelCard(id=name, object="model", created=self._created, owned_by="minivllm")
+        if loaded := self._gateway.model:
+            card["root"], card["max_model_len"] = loaded.manifest.name, loaded.max_model_len
+        return card
 
 
-def create_app(gateway: Gateway, settings: Settings) -> ASGIApp:
+async def read_body(request: Request) -> bytearray:
+    too_large = RequestError(
+        f"the body is over {MAX_BODY_BYTES} bytes", "body_too_large", status=413
+    )
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                raise too_large
+    except ClientDisconnect:
+        raise client_left() from None
+    return body
+
+
+def create_app(gateway: Gateway, settings: Settings, loopback: bool) -> ASGIApp:
     routes = Routes(gateway, settings)
-    app = Starlette(
+    app: ASGIApp = Starlette(
         routes=[
-            Route("/v1/completions", routes.completions, methods=["POST"]),
-            Route("/generate", routes.generate, methods=["POST"]),
+            *(
+                Route(path, functools.partial(routes.call, path), methods=["POST"])
+                for path in ENDPOINTS
+            ),
             Route("/v1/models", routes.models),
+            Route("/v1/models/{model:path}", routes.model),
             Route("/health", routes.health),
             Route("/server/stats", routes.stats),
+            Route("/openapi.json", routes.describe),
         ],
         exception_handlers={RequestError: _refuse, HTTPException: _no_route, Exception: _crashed},
     )
-    return _with_request_ids(app)
+
+    def check_caller(scope: Scope, headers: Headers) -> None:
+        if scope["path"] != "/health":
+            check_key(headers.get("authorization", ""), settings.api_key)
+
+    app = guarded(app, check_caller)
+    if settings.cors_origins:  # outside the key's check, since a preflight has no key
+        app = CORSMiddleware(
+            app,
+            allow_origins=settings.cors_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["x-request-id", "retry-after"],
+        )
+    return _with_request_ids(guarded(app, BrowserGuard(settings, loopback).check))
 
 
 def _with_request_ids(app: ASGIApp) -> ASGIApp:
     async def identified(scope: Scope, receive: Receive, send: Send) -> None:
-        scope["request_id"] = request_id = f"req-{secrets.token_hex(8)}"
+        scope["request_id"] = request_id = new_request_id()
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -105,8 +136,7 @@ def _with_request_ids(app: ASGIApp) -> ASGIApp:
 
 
 async def _refuse(http: Request, error: Any) -> Response:
-    log.info("request", request_id=http.scope["request_id"], reason=error.code, error=str(error))
-    return error_response(error)
+    return refusal(http.scope, error)
 
 
 async def _no_route(http: Request, error: Any) -> Response:

@@ -1,19 +1,24 @@
 """The frontend's side of the ring. It knows requests and replies, but no protocol."""
 
 import asyncio
+import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 import structlog
 
+from minivllm.api.results import Choice, usage
 from minivllm.errors import RequestError
-from minivllm.frontend.reply import PIECE_BYTES, Reply
+from minivllm.frontend.reply import Reply, size_of
 from minivllm.wire import messages as m
+from minivllm.wire.parts import Message, Piece, request_of
 
 STATS_MAX_AGE = 5.0  # seconds; the scheduler reports every second
 BUFFER_BYTES = 64 << 20  # for all replies together
+WHOLE_REPLY_BYTES = 1 << 30  # for one that is not streamed
+LARGE_REPLY = 1 << 18  # bytes; a larger one is written out on a thread
 STALL_TIME = 5.0  # seconds that a client over its share may go without reading
 
 log = structlog.get_logger()
@@ -21,7 +26,7 @@ log = structlog.get_logger()
 
 class Gateway:
     def __init__(
-        self, send: Callable[[str, m.Message], None], clock: Callable[[], float] = time.monotonic
+        self, send: Callable[[str, Message], None], clock: Callable[[], float] = time.monotonic
     ) -> None:
         self.model: m.ModelLoaded | None = None
         self.replies: dict[str, Reply] = {}
@@ -44,39 +49,65 @@ class Gateway:
         age = {"age_s": round(self._clock() - self._stats_at, 3)} if figures else {}
         return {"status": self.status(), "open_replies": len(self.replies), **figures, **age}
 
-    def submit(self, request: m.Request) -> Reply:
-        """The caller must `close` the reply, whatever happens."""
+    @contextlib.contextmanager
+    def exchange(self, request: m.Asked) -> Iterator[Reply]:
+        """Leaving the block, for whatever reason, frees the request's work."""
         if self.stopping or not self.ready.is_set():
             raise RequestError(f"the server is {self.status()}", "unavailable", status=503)
         self.replies[request.id] = reply = Reply(request, self._clock())
         self._send(m.TOKENIZER, request)
-        return reply
+        try:
+            yield reply
+        finally:
+            self.fail(reply, client_left())
+            self.take(reply)
+            del self.replies[request.id]
+            self._log(reply)
 
-    def take(self, reply: Reply) -> list[str]:
+    def take(self, reply: Reply) -> list[tuple[int, Piece]]:
         pieces, reply.pieces = reply.pieces, []
         self._held_bytes -= reply.held_bytes
+        reply.taken_bytes += reply.held_bytes
         reply.held_bytes = 0
         return pieces
+
+    async def pieces(self, reply: Reply) -> AsyncIterator[tuple[int, Piece]]:
+        """Each with its choice, as they come. An error is raised after the pieces before it."""
+        while reply.pieces or not reply.over:
+            if not reply.pieces:
+                await reply.change()
+            for each in self.take(reply):
+                yield each
+        if reply.error:
+            raise reply.error
+
+    async def gather(self, reply: Reply) -> list[Choice]:
+        choices = [Choice() for _ in range(reply.choices)]
+        async for index, piece in self.pieces(reply):
+            choices[index].add(piece)
+            if reply.taken_bytes > WHOLE_REPLY_BYTES:
+                message = (
+                    f"the reply passed {WHOLE_REPLY_BYTES >> 20} MB; stream it, or ask for less"
+                )
+                self.fail(reply, RequestError(message, "reply_too_large", status=413))
+        return choices
 
     def fail(self, reply: Reply, error: RequestError) -> None:
         if not reply.over:
             reply.error = error
             reply.wake()
-            self._send(m.TOKENIZER, m.Abort(reply.request.id))
+            self._send(m.TOKENIZER, m.Abort(reply.request.id, reply.unfinished()))
 
-    def close(self, reply: Reply) -> None:
-        self.fail(reply, client_left())
-        self.take(reply)
-        del self.replies[reply.request.id]
-        self._log(reply)
-
-    def handle(self, message: m.Message) -> None:
+    def handle(self, message: Message) -> None:
         match message:
             case m.Deltas():
                 self._deliver(message)
-            case m.Refused(request, text, code, param, status):
+            case m.Refused(request):
                 if reply := self._open(request):
-                    reply.error = RequestError(text, code, param, status)
+                    self.fail(reply, message.error())
+            case m.Answer(request, content):
+                if reply := self._open(request):
+                    reply.answer = content
                     reply.wake()
             case m.Stats(serving):
                 self._stats, self._stats_at = message, self._clock()
@@ -94,46 +125,53 @@ class Gateway:
 
     def _deliver(self, deltas: m.Deltas) -> None:
         now = self._clock()
-        for request in deltas.started:
+        for job, prompt_tokens in deltas.started.items():
+            request, index = request_of(job)
             if reply := self._open(request):
                 reply.started = True
+                reply.prompt_tokens += 0 if index % reply.n else prompt_tokens
                 reply.wake()
-        for request, _, text in deltas.pieces:
+        for piece in deltas.pieces:
+            request, index = request_of(piece.job)
             if reply := self._open(request):
-                self._hold(reply, text, now)
-        for request, ending in deltas.endings.items():
-            if reply := self._open(request):
-                reply.ending = ending
-                if ending.reason == "stop_sequence":  # the scheduler sees no text, so it goes on
-                    self._send(m.TOKENIZER, m.Abort(request))
+                self._hold(reply, index, piece, now)
         if self._held_bytes > BUFFER_BYTES:
             self._drop_stalled(now)
 
-    def _hold(self, reply: Reply, text: str, now: float) -> None:
+    def _hold(self, reply: Reply, index: int, piece: Piece, now: float) -> None:
         if not reply.pieces:
             reply.held_since = now
+            reply.wake()
+        if piece.token is not None:
             reply.first_token_at = reply.first_token_at or now
-        reply.pieces.append(text)
-        reply.held_bytes += PIECE_BYTES + len(text)
-        self._held_bytes += PIECE_BYTES + len(text)
-        reply.wake()
+        reply.pieces.append((index, piece))
+        reply.held_bytes += (size := size_of(piece))
+        self._held_bytes += size
+        if piece.ending:
+            reply.endings[index] = piece.ending
+            if piece.ending.early:
+                self._send(m.TOKENIZER, m.Abort(reply.request.id, [index]))
 
     def _drop_stalled(self, now: float) -> None:
         share = BUFFER_BYTES / len(self.replies)
         for reply in self.replies.values():
             if reply.held_bytes > share and now - reply.held_since > STALL_TIME:
                 self.take(reply)
-                reply.ending = None
+                reply.endings.clear()  # even a finished reply has now lost pieces
                 self.fail(
                     reply, RequestError("the client stopped reading", "slow_client", status=408)
                 )
 
     def _log(self, reply: Reply) -> None:
         fields: dict[str, Any] = {"request_id": reply.request.id}
-        if reply.ending:
-            fields |= vars(reply.ending)
-        elif reply.error:
+        if reply.error:
             fields |= {"reason": reply.error.code, "error": str(reply.error)}
+        elif reply.endings:
+            used = usage(reply.endings, reply.n)
+            fields["reason"] = ",".join(sorted({end.reason for end in reply.endings.values()}))
+            fields["prompt_tokens"] = used["prompt_tokens"]
+            fields["completion_tokens"] = used["completion_tokens"]
+            fields |= used["prompt_tokens_details"]
         if reply.first_token_at:
             fields["first_token_ms"] = round(1000 * (reply.first_token_at - reply.arrived))
         log.info("request", **fields, total_ms=round(1000 * (self._clock() - reply.arrived)))

@@ -1,6 +1,7 @@
 """The TCP socket that the server listens on."""
 
 import errno
+import ipaddress
 import socket
 
 from minivllm.errors import SettingsError
@@ -8,7 +9,7 @@ from minivllm.errors import SettingsError
 BACKLOG = 4096
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, setting: str = "port") -> socket.socket:
     try:
         family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
         return socket.create_server(address, family=family, backlog=BACKLOG)
@@ -16,10 +17,15 @@ def listen(host: str, port: int) -> socket.socket:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise SettingsError(
                 f"port {port} on {host} is already in use; stop what has it, "
-                "or choose another with --port or MINIVLLM_PORT"
+                f"or choose another with --{setting.replace('_', '-')} "
+                f"or MINIVLLM_{setting.upper()}"
             ) from None
         cause = getattr(error, "strerror", error)
         raise SettingsError(f"cannot listen on host {host!r}, port {port}: {cause}") from None
+
+
+def on_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 def url(host: str, port: int) -> str:

@@ -2,29 +2,50 @@
 
 import asyncio
 from dataclasses import dataclass, field
+from typing import Any
 
 from minivllm.errors import RequestError
-from minivllm.wire.messages import Ending, Request
+from minivllm.wire.messages import Asked, Request
+from minivllm.wire.parts import Ending, Piece
 
-PIECE_BYTES = 64  # what holding a token costs, apart from its text
+PIECE_BYTES = 200  # what holding a token costs, apart from its text; likewise each logprob
+
+
+def size_of(piece: Piece) -> int:
+    scores = sum(1 + len(each.top) for each in piece.logprobs) if piece.logprobs else 0
+    return PIECE_BYTES * (1 + scores) + len(piece.text) + len(piece.embedding or b"")
 
 
 @dataclass(eq=False)
 class Reply:
-    request: Request
+    request: Asked
     arrived: float
     started: bool = False
+    prompt_tokens: int = 0  # of the prompts that have started
     first_token_at: float | None = None
-    pieces: list[str] = field(default_factory=list)  # a text for each token not yet taken
+    pieces: list[tuple[int, Piece]] = field(
+        default_factory=list
+    )  # not yet taken, with their choices
     held_bytes: int = 0
     held_since: float = 0.0
-    ending: Ending | None = None  # the last of `pieces` is the last token
+    taken_bytes: int = 0
+    endings: dict[int, Ending] = field(default_factory=dict)
+    answer: dict[str, Any] | None = None  # the tokenizer's
     error: RequestError | None = None
     _changed: asyncio.Event = field(default_factory=asyncio.Event)
 
+    def __post_init__(self) -> None:
+        asked = self.request
+        self.choices, self.n = (asked.choices, asked.n) if isinstance(asked, Request) else (1, 1)
+
     @property
     def over(self) -> bool:
-        return self.ending is not None or self.error is not None
+        return (
+            len(self.endings) == self.choices or self.answer is not None or self.error is not None
+        )
+
+    def unfinished(self) -> list[int]:
+        return [index for index in range(self.choices) if index not in self.endings]
 
     def wake(self) -> None:
         self._changed.set()
@@ -32,3 +53,10 @@ class Reply:
     async def change(self) -> None:
         await self._changed.wait()
         self._changed.clear()
+
+    async def start(self) -> None:
+        """Wait until it has started. Raises the error of one that never does."""
+        while not (self.started or self.over):
+            await self.change()
+        if self.error and not self.started:
+            raise self.error

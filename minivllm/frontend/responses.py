@@ -1,16 +1,21 @@
 """Run a request for as long as its client stays, and send its reply whole or as events."""
 
 import asyncio
+import io
+import json
 import time
+from collections.abc import Mapping
+from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from minivllm.api.endpoints import Call
+from minivllm.api.events import Events
+from minivllm.api.formats import error_json
 from minivllm.errors import RequestError
-from minivllm.frontend import formats
-from minivllm.frontend.gateway import Gateway, client_left
+from minivllm.frontend.gateway import LARGE_REPLY, Gateway, client_left
 from minivllm.frontend.reply import Reply
-from minivllm.wire.messages import Request
 
 KEEP_ALIVE = 10.0  # seconds of silence before a comment, so that proxies keep the stream open
 SSE_HEADERS = [
@@ -18,45 +23,54 @@ SSE_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+# Escaped to ASCII: some SSE clients also split lines at U+2028 and U+0085.
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 
-def json_response(content: formats.Json, status: int = 200) -> Response:
-    return Response(formats.to_bytes(content), status, media_type="application/json")
+def json_response(content: Mapping[str, Any], status: int = 200) -> Response:
+    return Response(_ENCODER.encode(content), status, media_type="application/json")
 
 
 def error_response(error: RequestError) -> Response:
-    response = json_response(formats.error_json(error), error.status)
+    response = json_response(error_json(error), error.status)
     if error.status == 503:
         response.headers["retry-after"] = "1"
+    if error.status == 401:
+        response.headers["www-authenticate"] = "Bearer"
     return response
 
 
-class Generation(Response):
+def _event(content: Mapping[str, Any]) -> str:
+    return f"data: {_ENCODER.encode(content)}\n\n"
+
+
+def _encode_gently(content: Mapping[str, Any]) -> Response:
+    """For a thread: the faster encoder would hold the GIL from start to end."""
+    text = io.StringIO()
+    text.writelines(_ENCODER.iterencode(content))
+    return Response(text.getvalue(), media_type="application/json")
+
+
+class Exchange(Response):
     """Submits in `__call__`, so that one `finally` covers every way in which the exchange ends."""
 
-    def __init__(
-        self, gateway: Gateway, request: Request, form: formats.Format, stream: bool
-    ) -> None:
+    def __init__(self, gateway: Gateway, call: Call, events: Events | None) -> None:
         super().__init__()
-        self._gateway, self._request, self._format, self._stream = gateway, request, form, stream
+        self._gateway, self._call, self._events = gateway, call, events
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            reply = self._gateway.submit(self._request)
+            with self._gateway.exchange(self._call.message) as reply:
+                watcher = asyncio.create_task(self._watch(reply, receive))
+                try:
+                    await reply.start()  # no status line before that, so a refusal is a real status
+                    if self._events:
+                        return await self._send_events(reply, self._events, send)
+                    await (await self._whole(reply))(scope, receive, send)
+                finally:
+                    watcher.cancel()
         except RequestError as error:
-            return await error_response(error)(scope, receive, send)
-        watcher = asyncio.create_task(self._watch(reply, receive))
-        try:
-            # No status line until the request has started, so that a refusal is a real status.
-            while not (reply.started or reply.error):
-                await reply.change()
-            if self._stream and reply.started:
-                await self._send_events(reply, send)
-            else:
-                await (await self._whole(reply))(scope, receive, send)
-        finally:
-            watcher.cancel()
-            self._gateway.close(reply)
+            await error_response(error)(scope, receive, send)
 
     async def _watch(self, reply: Reply, receive: Receive) -> None:
         """Wake the reply now and then, and fail it when its client leaves."""
@@ -69,29 +83,25 @@ class Generation(Response):
                 reply.wake()
 
     async def _whole(self, reply: Reply) -> Response:
-        pieces: list[str] = []
-        while True:
-            pieces += self._gateway.take(reply)
-            if reply.ending:
-                return json_response(self._format.whole("".join(pieces), reply.ending))
-            if reply.error:
-                return error_response(reply.error)
-            await reply.change()
+        if reply.answer is not None:
+            return json_response(reply.answer)
+        choices = await self._gateway.gather(reply)
+        if reply.taken_bytes > LARGE_REPLY:
+            return await asyncio.to_thread(lambda: _encode_gently(self._call.reply(choices)))
+        return json_response(self._call.reply(choices))
 
-    async def _send_events(self, reply: Reply, send: Send) -> None:
+    async def _send_events(self, reply: Reply, events: Events, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": SSE_HEADERS})
-        index, sent_at = 0, time.monotonic()
+        sent_at = time.monotonic()
         while True:
             pieces, over = self._gateway.take(reply), reply.over
-            events = [
-                self._format.token(text, index + i, reply.ending if i == len(pieces) - 1 else None)
-                for i, text in enumerate(pieces)
-            ]
-            index += len(pieces)
+            lines = [_event(e) for each in pieces for e in events.of(*each, reply.prompt_tokens)]
             if reply.error:
-                events.append(formats.event(formats.error_json(reply.error)))
-            if events or time.monotonic() - sent_at >= KEEP_ALIVE:
-                body, sent_at = b"".join(events) or b": waiting\n\n", time.monotonic()
+                lines.append(_event(error_json(reply.error)))
+            elif over and self._call.path.startswith("/v1/"):
+                lines.append("data: [DONE]\n\n")
+            if lines or time.monotonic() - sent_at >= KEEP_ALIVE:
+                body, sent_at = "".join(lines).encode() or b": waiting\n\n", time.monotonic()
                 await send({"type": "http.response.body", "body": body, "more_body": not over})
             if over:
                 return

@@ -6,20 +6,25 @@ import signal
 import socket
 import time
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import structlog
 import uvicorn
 import zmq
 
 from minivllm.errors import RequestError
+from minivllm.extras import require_extra
 from minivllm.frontend.app import create_app
 from minivllm.frontend.gateway import Gateway
-from minivllm.frontend.listener import BACKLOG, url
+from minivllm.frontend.listener import BACKLOG, on_loopback, url
 from minivllm.settings import Settings
 from minivllm.wire import messages as m
 from minivllm.wire.launcher import Launcher
 from minivllm.wire.loop import CHECK_INTERVAL, StopSignal
 from minivllm.wire.post import Post
+
+if TYPE_CHECKING:
+    from minivllm.frontend.grpc_server import GrpcServer
 
 FAREWELL = 1  # seconds for last events to reach their clients, and again for the stages to exit
 
@@ -52,7 +57,10 @@ class Frontend:
         for lifeline in self._lifelines.values():
             _on_readable(lifeline.monitor, self._check_stages)
 
-        http = self._http()
+        loopback = on_loopback(listener)
+        if not loopback and self._settings.api_key is None:
+            log.warning("anyone who can reach this machine can use the server; set api_key")
+        grpc, http = await self._start_grpc(), self._http(loopback)
         serving = asyncio.create_task(http.serve([listener]))
         announcing = asyncio.create_task(self._announce())
         await self._until_stopped()
@@ -60,13 +68,25 @@ class Frontend:
         exit_code = 1 if self._failure else 0
         self._end_replies()
         http.should_exit = True
+        if grpc:
+            await grpc.stop(FAREWELL)
         await serving
         await self._stop_stages(exit_code)
         return exit_code
 
-    def _http(self) -> _Http:
+    async def _start_grpc(self) -> "GrpcServer | None":
+        if not self._settings.grpc_port:
+            return None
+        require_extra("grpc", "grpc_port")
+        from minivllm.frontend.grpc_server import GrpcServer
+
+        server = GrpcServer(self._gateway, self._settings, self._settings.grpc_port)
+        await server.start()
+        return server
+
+    def _http(self, loopback: bool) -> _Http:
         config = uvicorn.Config(
-            create_app(self._gateway, self._settings),
+            create_app(self._gateway, self._settings, loopback),
             interface="asgi3",
             lifespan="off",
             ws="none",

@@ -1,5 +1,7 @@
 """One step's input: the tokens of several sequences, packed end to end with no padding."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,10 +11,36 @@ BLOCK_SIZE = 32  # tokens per block of the KV pool
 
 # The rows of one sequence: the first, how many, and the first one's position in the sequence.
 SPAN = np.dtype([("row", "i8"), ("length", "i8"), ("start", "i8")])
-# A token to sample from the logits of `row`.
+# A token to sample from the logits of a row, which `kept` names by its index in `Batch.kept`.
 DRAW = np.dtype(
-    [("row", "i8"), ("temperature", "f8"), ("top_k", "i8"), ("top_p", "f8"), ("key", "u8")]
+    [
+        ("kept", "i8"),
+        ("temperature", "f8"),
+        ("top_k", "i8"),
+        ("top_p", "f8"),
+        ("min_p", "f8"),
+        ("key", "u8"),
+    ]
 )
+SCORED_ROWS = 64  # a step has room for the logits of at least this many rows
+
+
+@dataclass(frozen=True)
+class Steering:
+    """Changes to a draw's logits. Each of `tokens` is made worse by a factor, then shifted."""
+
+    tokens: NDArray[np.int32]
+    penalties: NDArray[np.float32]
+    shifts: NDArray[np.float32]
+    mask: NDArray[np.int32] | None  # a bit for each token, set if it may be drawn
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Asks for logprobs at a draw: the model's own, before any steering or temperature."""
+
+    top: int
+    token: int = -1  # the one to score; -1 is the one that is drawn
 
 
 def earlier_draw(index: int) -> int:
@@ -30,11 +58,15 @@ class Batch:
         self.owners = np.zeros(max_rows, np.int32)  # each row's index in `spans` and `tables`
         self.spans = np.zeros(max_sequences, SPAN)
         self.tables = np.zeros((max_sequences, -(-max_length // BLOCK_SIZE)), np.int32)
-        self.draws = np.zeros(max_sequences, DRAW)
+        self.kept = np.zeros(max_rows, np.int32)  # the rows whose last hidden state is needed
+        self.draws = np.zeros(max(max_sequences, min(max_rows, SCORED_ROWS)), DRAW)
         self.clear()
 
     def clear(self) -> None:
-        self.row_count = self.span_count = self.draw_count = 0
+        self.row_count = self.span_count = self.kept_count = self.draw_count = 0
+        self.steering: dict[int, Steering] = {}  # by draw, as is the next
+        self.scoring: dict[int, Scoring] = {}
+        self.pools = False  # whether the host wants the kept rows' hidden states
 
     def add_prefill(self, tokens: list[int], start: int, table: NDArray[np.int32]) -> None:
         rows = slice(self.row_count, self.row_count + len(tokens))
@@ -48,14 +80,33 @@ class Batch:
         self.tokens[row], self.positions[row], self.owners[row] = token, position, self.span_count
         self._add_span(1, position, table)
 
-    def add_draw(self, temperature: float, top_k: int, top_p: float, stream: int) -> None:
-        """Ask for the token that follows the last row added."""
+    def add_draw(
+        self, temperature: float, top_k: int, top_p: float, stream: int, min_p: float = 0
+    ) -> int:
+        """Ask for the token that follows the last row added. Returns the draw's index."""
         row = self.row_count - 1
         if top_k == 1 or top_p == 0:
             temperature = 0
         key = position_key(stream, int(self.positions[row]) + 1)
-        self.draws[self.draw_count] = (row, temperature, top_k, top_p, key)
+        return self._draw(row, temperature, top_k, top_p, min_p, key)
+
+    def add_score(self, row: int, scoring: Scoring) -> None:
+        """Ask for the logprob of a token that is known to follow `row`."""
+        self.scoring[self._draw(row, 0, 0, 1, 0, 0)] = scoring
+
+    def add_pooled(self, count: int) -> slice:
+        """Ask for the hidden states of the last rows added. Returns their place in the outcome."""
+        place = slice(self.kept_count, self.kept_count + count)
+        self.kept[place] = np.arange(self.row_count - count, self.row_count)
+        self.kept_count, self.pools = place.stop, True
+        return place
+
+    def _draw(self, row: int, *how: float) -> int:
+        self.kept[self.kept_count] = row
+        self.draws[self.draw_count] = (self.kept_count, *how)
+        self.kept_count += 1
         self.draw_count += 1
+        return self.draw_count - 1
 
     def _add_span(self, length: int, start: int, table: NDArray[np.int32]) -> None:
         self.spans[self.span_count] = (self.row_count, length, start)

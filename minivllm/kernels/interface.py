@@ -2,12 +2,15 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from minivllm.kernels.batch import Batch
+from minivllm.wire.parts import Score
 
 # Each backend has its own form of these; the decoder only hands them back.
 Inputs = Any  # the batch
@@ -17,7 +20,7 @@ Norm = Any
 KVPool = Any
 
 Activation = Literal["gelu_tanh", "silu"]
-Forward = Callable[[Inputs, KVPool], Rows]
+Forward = Callable[[Inputs, KVPool], tuple[Rows, Rows]]  # kept hidden states, and draws' logits
 
 MAX_RUNS = 2  # that may have started and not been waited for
 CPU_PREFIX_CACHE_MB = 2048  # the memory of a CPU machine is not ours alone
@@ -39,8 +42,10 @@ class AttentionShape:
 @dataclass(frozen=True)
 class Outcome:
     tokens: list[int]  # one for each draw
-    padding: int  # rows computed beyond the batch's
-    seconds: float  # on the device
+    scores: dict[int, Score] = field(default_factory=dict)  # by draw
+    hidden: NDArray[np.float32] | None = None  # the kept rows, if the batch pools
+    padding: int = 0  # rows computed beyond the batch's
+    seconds: float = 0  # on the device
 
 
 @dataclass(frozen=True)
@@ -49,10 +54,10 @@ class Run:
     wait: Callable[[], Outcome]
 
 
-def run_now(compute: Callable[[], list[int]]) -> Run:
+def run_now(compute: Callable[[], Outcome]) -> Run:
     """For a backend that computes on the caller's thread."""
     began = time.perf_counter()
-    outcome = Outcome(compute(), 0, time.perf_counter() - began)
+    outcome = replace(compute(), seconds=time.perf_counter() - began)
     return Run(lambda: True, lambda: outcome)
 
 
@@ -119,8 +124,11 @@ class Kernels(Protocol):
     def attend(self, inputs: Inputs, qkv: Rows, pool: KVPool, layer: int) -> Rows:
         """Rotate queries and keys, store keys and values, and attend causally over the pool."""
 
-    def keep_drawn(self, inputs: Inputs, x: Rows) -> Rows:
-        """Only the rows that a token is drawn from."""
+    def keep(self, inputs: Inputs, x: Rows) -> Rows:
+        """Only the rows that the batch keeps."""
+
+    def keep_drawn(self, inputs: Inputs, kept: Rows) -> Rows:
+        """Of the kept rows, one for each draw."""
 
     def bind(self, forward: Forward, batch: Batch, pool: KVPool, allowed: Tensor) -> Runner:
         """`allowed` is a boolean per logit: false for ids that must never be drawn."""

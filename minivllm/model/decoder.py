@@ -37,19 +37,20 @@ class Decoder:
         tied = spec.tied_embedding
         self._head = self._embedding if tied else self._table(names.head, spec.vocab_size)
 
-    def forward(self, batch: Inputs, pool: KVPool) -> Rows:
-        """Store the batch's keys and values in the pool, and return the logits of its draws."""
+    def forward(self, batch: Inputs, pool: KVPool) -> tuple[Rows, Rows]:
+        """Store the batch's keys and values. Returns kept rows' states, and draws' logits."""
         k = self._kernels
         x = k.embed(batch, self._embedding, self._positions)
         for index, layer in enumerate(self._layers):
             qkv = k.linear(k.normalize(x, layer.attention_norm), layer.qkv)
             attended = k.attend(batch, qkv, pool, index)
             if layer is self._layers[-1]:  # nothing reads the other rows after this
-                x, attended = k.keep_drawn(batch, x), k.keep_drawn(batch, attended)
+                x, attended = k.keep(batch, x), k.keep(batch, attended)
             x = k.linear(attended, layer.attention_out, add_to=x)
             hidden = k.linear(k.normalize(x, layer.mlp_norm), layer.mlp_in, self._spec.activation)
             x = k.linear(hidden, layer.mlp_out, add_to=x)
-        return k.linear(k.normalize(x, self._final_norm), self._head)
+        x = k.normalize(x, self._final_norm)
+        return x, k.linear(k.keep_drawn(batch, x), self._head)
 
     def rope(self, length: int) -> Tensor | None:
         """The angles are float32 products, as they were when the model was trained."""

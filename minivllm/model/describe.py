@@ -1,18 +1,25 @@
 """Let transformers read a model's config and tokenizer, since it knows their old forms."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import transformers
 
+from minivllm.api.params import SamplingParams
 from minivllm.errors import ModelError, RequestError
 from minivllm.model.architectures import ARCHITECTURES
+from minivllm.model.pooling import read_pooling
 from minivllm.model.spec import DecoderSpec
-from minivllm.params import SamplingParams
 
-BUILT_IN_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
+BUILT_IN_SAMPLING = {
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+}
 
 
 def describe(folder: Path, tokenizer_file: Path) -> dict[str, Any]:
@@ -43,14 +50,29 @@ def describe(folder: Path, tokenizer_file: Path) -> dict[str, Any]:
         [],
     )
     eos = next(tokens for tokens in ends if tokens is not None)
+    templates = wrapper.chat_template or {}
+    # An embedding model may be saved with no head. Its embedding then stands in, never read.
+    headless = not spec.tied_embedding and _saved_without_head(config)
     return {
-        "decoder": asdict(spec),
+        "decoder": asdict(replace(spec, tied_embedding=True) if headless else spec),
+        "cannot_generate": "its checkpoint is for embeddings, and has no head" if headless else "",
         "vocab_size": spec.vocab_size,
         "context_length": spec.context_length,
         "eos_tokens": eos if isinstance(eos, list) else [eos],
         "missing_tokens": sorted(set(range(spec.vocab_size)) - set(tokenizer.get_vocab().values())),
-        **_sampling_defaults(generation),
+        "sampling": _sampling_defaults(generation),
+        "chat_templates": {"default": templates} if isinstance(templates, str) else templates,
+        "special_tokens": {
+            k: v for k, v in wrapper.special_tokens_map.items() if isinstance(v, str)
+        },
+        **read_pooling(folder),
     }
+
+
+def _saved_without_head(config: Any) -> bool:
+    """Such as `LlamaModel`, against `LlamaForCausalLM` and `GPT2LMHeadModel`."""
+    name = (config.architectures or [""])[0]
+    return name.endswith("Model") and "LMHead" not in name
 
 
 def _check_sizes(spec: DecoderSpec) -> None:

@@ -1,5 +1,6 @@
 """Fetch a model's files and describe them in a manifest, so that no stage needs transformers."""
 
+import codecs
 import hashlib
 import json
 import shutil
@@ -11,15 +12,20 @@ from typing import Any
 import structlog
 
 from minivllm.errors import ModelError
+from minivllm.model import pooling
 from minivllm.model.architectures import ARCHITECTURES
 from minivllm.model.sources import Source, open_source
-from minivllm.wire.messages import Manifest
+from minivllm.wire.parts import Manifest
 
 EXTRAS = (
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+    pooling.MODULES,
+    pooling.CONFIG,
 )
 VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",))
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -123,9 +129,11 @@ def _described(files: Files, cache: Path) -> Path:
 
 def _tidy_copies(files: Files, folder: Path) -> Path:
     """Only the files that were hashed, without the byte order marks that transformers rejects."""
-    folder.mkdir()
     for name, path in files.items():
-        if name.endswith(".json"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if name.endswith(".jinja"):
+            (folder / name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+        elif name.endswith(".json") and name not in (pooling.MODULES, pooling.CONFIG):
             (folder / name).write_text(json.dumps(_read_json(path)))
         else:
             shutil.copyfile(path, folder / name)

@@ -90,10 +90,7 @@ class KVCacheManager:
             self._evict()
 
     def _reusable(self, sequence: Sequence) -> list[bytes]:
-        """The last token is always computed, since its logits are not cached."""
-        return sequence.block_hashes(self.block_size)[
-            : (len(sequence.tokens) - 1) // self.block_size
-        ]
+        return sequence.block_hashes(self.block_size)[: sequence.wanted_from // self.block_size]
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
         hits = []

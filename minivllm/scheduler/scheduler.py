@@ -11,13 +11,15 @@ from dataclasses import dataclass, field
 
 from minivllm.scheduler.kv_cache import KVCacheManager
 from minivllm.scheduler.sequence import Sequence
-from minivllm.wire.messages import Job, NewSequence, Outputs, Prefill, Started, Step, StepResult
+from minivllm.wire.messages import Outputs, Prefill, Started, Step, StepResult
+from minivllm.wire.parts import Job
 
 
 @dataclass(frozen=True)
 class Limits:
     batch_size: int
     batch_tokens: int
+    batch_draws: int  # rows that are sampled or scored; no fewer than `batch_size`
     steps_in_flight: int
     window: float  # seconds
 
@@ -27,6 +29,7 @@ class Plan:
     step: Step
     parts: list[tuple[Sequence, int]] = field(default_factory=list)  # each with its token count
     tokens: int = 0
+    draws: int = 0  # at most
     context: int = 0  # the sum of the sequences' lengths
 
 
@@ -38,7 +41,7 @@ class Scheduler:
         self.in_flight: deque[Plan] = deque()
         self.preemptions = 0
         self.more_follow = False  # whether requests are known to be on their way
-        self._outputs = Outputs([], {}, [])
+        self._outputs = Outputs()
         self._forget: list[str] = []
         self._numbers = itertools.count(1)
 
@@ -81,28 +84,36 @@ class Scheduler:
             if sequence.finished:  # the step was planned before we knew; its sample is dropped
                 self._free_if_done(sequence)
                 continue
-            if sequence.id in result.failed:  # its blocks were not filled, so none is published
-                self._outputs.failed.append(sequence.id)
+            if failure := result.failed.get(sequence.id):  # its blocks were not filled
+                self._outputs.failed.append(failure)
                 self._finish(sequence)
                 continue
             self.cache.publish(sequence)
-            if tokens := result.tokens.get(sequence.id):
-                sequence.draws_in_flight -= 1
-                sequence.tokens += tokens
-                self._outputs.tokens.setdefault(sequence.id, []).extend(tokens)
-                if (
-                    len(sequence.tokens) >= sequence.max_length
-                    or tokens[-1] in sequence.job.end_tokens
-                ):
-                    self._finish(sequence)
+            if self._take(sequence, result):
+                self._finish(sequence)
         return plan
+
+    def _take(self, sequence: Sequence, result: StepResult) -> bool:
+        """Pass on what the step made for this sequence. True if that was the last of it."""
+        outputs, job = self._outputs, sequence.job
+        if scores := result.scores.get(job.id):
+            sequence.scored += len(scores)
+            outputs.scores.setdefault(job.id, []).extend(scores)
+        if tokens := result.tokens.get(job.id):
+            sequence.draws_in_flight -= 1
+            sequence.tokens += tokens
+            outputs.tokens.setdefault(job.id, []).extend(tokens)
+            return len(sequence.tokens) >= sequence.max_length or tokens[-1] in job.end_tokens
+        if read := sequence.computed == sequence.max_length:
+            outputs.read[job.id] = result.embeddings.get(job.id)
+        return read
 
     def take_outputs(self) -> Outputs | None:
         """What the detokenizer has not been told yet."""
         outputs = self._outputs
-        if not (outputs.started or outputs.tokens or outputs.released):
+        if not (outputs.started or outputs.tokens or outputs.scores or outputs.released):
             return None
-        self._outputs = Outputs([], {}, [])
+        self._outputs = Outputs()
         return outputs
 
     def window_end(self) -> float:
@@ -143,7 +154,7 @@ class Scheduler:
         if len(self.running) >= limits.batch_size:
             return
         for sequence in list(itertools.islice(self.waiting.values(), limits.batch_size)):
-            if len(self.running) >= limits.batch_size or plan.tokens >= limits.batch_tokens:
+            if len(self.running) >= limits.batch_size or not self._room(plan, sequence):
                 return
             if self.cache.prefix_is_coming(sequence):
                 continue
@@ -154,32 +165,33 @@ class Scheduler:
             self.running[sequence.id] = self.waiting.pop(sequence.id)
             sequence.computed = sequence.scheduled = cached
             sequence.prefill_end, sequence.blocks_sent = len(sequence.tokens), 0
-            plan.step.new.append(
-                NewSequence(sequence.id, list(sequence.tokens), sequence.job.sampling)
-            )
+            plan.step.new.append(sequence.introduction())
             if not sequence.started:
                 sequence.started = True
                 self._outputs.started.append(Started(sequence.job, cached))
             self._plan_prefill(plan, sequence)
 
+    def _room(self, plan: Plan, sequence: Sequence) -> int:
+        """How many tokens of this prefill the step could still take."""
+        tokens, draws = self.limits.batch_tokens - plan.tokens, self.limits.batch_draws - plan.draws
+        return min(tokens, draws) if sequence.job.scores_prompt or not draws else tokens
+
     def _plan_prefill(self, plan: Plan, sequence: Sequence) -> None:
-        count = min(
-            sequence.prefill_end - sequence.scheduled, self.limits.batch_tokens - plan.tokens
-        )
-        if count:
+        if count := min(sequence.prefill_end - sequence.scheduled, self._room(plan, sequence)):
             plan.step.prefills.append(Prefill(sequence.id, sequence.scheduled, count))
             self._schedule(plan, sequence, count)
 
     def _schedule(self, plan: Plan, sequence: Sequence, count: int) -> None:
         sequence.scheduled += count
         sequence.steps_in_flight += 1
-        if sequence.scheduled == sequence.known:
+        if sequence.scheduled == sequence.known < sequence.max_length:
             sequence.draws_in_flight += 1
         if sequence.blocks_sent < len(sequence.blocks):
             plan.step.blocks[sequence.id] = sequence.blocks[sequence.blocks_sent :]
             sequence.blocks_sent = len(sequence.blocks)
         plan.parts.append((sequence, count))
         plan.tokens += count
+        plan.draws += count if sequence.job.scores_prompt else 1
         plan.context += sequence.scheduled
 
     def _finish(self, sequence: Sequence) -> None:

@@ -4,7 +4,8 @@ import hashlib
 from array import array
 from dataclasses import dataclass, field
 
-from minivllm.wire.messages import Job
+from minivllm.wire.messages import NewSequence
+from minivllm.wire.parts import Job
 
 
 @dataclass(eq=False)
@@ -17,6 +18,7 @@ class Sequence:
     computed: int = 0  # tokens whose keys and values are in the pool
     scheduled: int = 0  # tokens that will be, once the steps in flight return
     prefill_end: int = 0  # tokens known on admission; those after it are decoded one by one
+    scored: int = 0  # positions whose scores have been passed on
     draws_in_flight: int = 0
     steps_in_flight: int = 0
     started: bool = False
@@ -41,12 +43,27 @@ class Sequence:
         return len(self.job.prompt) + self.job.max_tokens
 
     @property
+    def wanted_from(self) -> int:
+        """The first position whose output it needs. The cache has none, so no hit may pass this."""
+        if self.job.dimensions:
+            return 0
+        last = len(self.tokens) - 1
+        return min(self.scored, last) if self.job.scores_prompt else last
+
+    @property
     def prefilling(self) -> bool:
         return self.scheduled < self.prefill_end
 
     @property
     def decoding(self) -> bool:
         return not self.prefilling and self.known < self.max_length
+
+    def introduction(self) -> NewSequence:
+        job, tokens = self.job, list(self.tokens)
+        draws = job.max_tokens > 0
+        return NewSequence(
+            job.id, tokens, len(job.prompt), job.sampling, draws, self.wanted_from, job.dimensions
+        )
 
     def block_hashes(self, block_size: int) -> list[bytes]:
         """For each full block, a name for its tokens and all before them."""

@@ -5,6 +5,7 @@ from minivllm.scheduler.replica import Replica
 from minivllm.settings import EngineSettings
 from minivllm.wire import messages as m
 from minivllm.wire.loop import Stage
+from minivllm.wire.parts import Manifest, Message
 
 BUSY_REPORT, IDLE_REPORT = 0.25, 1.0  # seconds between Stats
 WORKER_ID, INSTANCE = 0, 1
@@ -15,21 +16,26 @@ class SchedulerStage(Stage):
         self._settings, self._window = settings, window
         self._meter = Meter(log_batches)
         self._asked = False
-        self._manifest: m.Manifest | None = None
+        self._manifest: Manifest | None = None
         self._replica: Replica | None = None
         self._serving = False
         self._reported_at, self._report_after = 0.0, 0.0
 
-    def handle(self, message: m.Message, now: float) -> list[m.Outgoing]:
+    def handle(self, message: Message, now: float) -> list[m.Outgoing]:
         match message, self._replica:
             case m.StepResult() as result, Replica() as replica:
                 self._meter.count_step(replica.scheduler.apply(result), result, now)
-            case m.Admit(jobs, more_follow), Replica() as replica:
-                for job in jobs:
-                    replica.scheduler.add(job, now)
+            case m.Admit(tasks, more_follow), Replica() as replica:
+                for task in tasks:
+                    replica.add(task, now)
                 replica.scheduler.more_follow = more_follow
-            case m.Abort(request), Replica() as replica:
-                replica.scheduler.abort(request)
+            case m.Abort() as abort, Replica() as replica:
+                replica.abort(abort)
+            case m.Compiled(request, None), Replica() as replica:
+                replica.compiled(request, now)
+            case m.Compiled(request, m.Refused() as refused), Replica() as replica:
+                replica.gate.drop(request)
+                return [(m.DETOKENIZER, refused)]
             case m.Heartbeat() as beat, Replica() as replica:
                 replica.heartbeat(beat, now)
                 return []
@@ -54,7 +60,11 @@ class SchedulerStage(Stage):
         if outputs := scheduler.take_outputs():
             for started in outputs.started:
                 self._meter.count_start(started)
+            for job in outputs.released:
+                self._replica.gate.release(job)
             out.append((m.DETOKENIZER, outputs))
+        orders, self._replica.gate.orders = self._replica.gate.orders, []
+        out += [(self._replica.ready.worker, order) for order in orders]
         if now >= self._reported_at + self._report_after:
             self._reported_at, self._report_after = now, IDLE_REPORT
             out.append((m.DETOKENIZER, self._stats(self._replica, now)))
@@ -63,7 +73,7 @@ class SchedulerStage(Stage):
             self.wake_at = min(self.wake_at, window_end)
         return out
 
-    def _bring_up(self, message: m.Message, now: float) -> list[m.Outgoing]:
+    def _bring_up(self, message: Message, now: float) -> list[m.Outgoing]:
         match message:
             case m.Prepared(manifest):
                 self._manifest = manifest

@@ -1,28 +1,24 @@
 """The detokenizer stage. It alone decides how a reply ends and what it used."""
 
+from minivllm.tokenizer.choice import ChoiceWriter
 from minivllm.tokenizer.spelling import Spelling
-from minivllm.tokenizer.text_stream import TextStream
 from minivllm.wire import messages as m
 from minivllm.wire.loop import Stage
-
-NO_MEMORY = "the GPU ran out of memory, even with this request alone"
+from minivllm.wire.parts import Message, Piece
 
 
 class DetokenizerStage(Stage):
     def __init__(self) -> None:
         self._spellings: dict[int, Spelling] = {}  # by model instance
-        self._streams: dict[str, TextStream] = {}
+        self._writers: dict[str, ChoiceWriter] = {}
 
-    def handle(self, message: m.Message, now: float) -> list[m.Outgoing]:
+    def handle(self, message: Message, now: float) -> list[m.Outgoing]:
         match message:
             case m.Outputs():
-                deltas = self._detokenize(message)
-                news: list[m.Message] = [deltas] if deltas.started or deltas.pieces else []
-                news += [
-                    m.Refused(name, NO_MEMORY, "out_of_memory", None, 503)
-                    for name in message.failed
-                ]
-                return [(m.FRONTEND, each) for each in news]
+                started = {each.job.id: len(each.job.prompt) for each in message.started}
+                pieces = self._detokenize(message)
+                news: list[Message] = [m.Deltas(started, pieces)] if started or pieces else []
+                return [(m.FRONTEND, each) for each in (*news, *message.failed)]
             case m.ModelLoaded(manifest):
                 self._spellings[manifest.instance] = Spelling(manifest.tokenizer_file)
                 return [(m.FRONTEND, message)]
@@ -30,20 +26,18 @@ class DetokenizerStage(Stage):
                 return [(m.FRONTEND, message)]
         return super().handle(message, now)
 
-    def _detokenize(self, outputs: m.Outputs) -> m.Deltas:
-        deltas = m.Deltas([started.job.id for started in outputs.started], [], {})
+    def _detokenize(self, outputs: m.Outputs) -> list[Piece]:
+        pieces, writers = list[Piece](), self._writers
         for started in outputs.started:
-            self._streams[started.job.id] = TextStream(
-                started, self._spellings[started.job.instance]
-            )
-        for request, tokens in outputs.tokens.items():
-            stream = self._streams[request]
+            writers[started.job.id] = ChoiceWriter(started, self._spellings[started.job.instance])
+            pieces += writers[started.job.id].begin()
+        for job, scores in outputs.scores.items():
+            pieces += writers[job].add_scores(scores)
+        for job, tokens in outputs.tokens.items():
             for token in tokens:
-                if stream.ending:  # tokens still come while the abort after a stop string travels
-                    break
-                deltas.pieces.append((request, token, stream.push(token)))
-                if stream.ending:
-                    deltas.endings[request] = stream.ending
-        for request in outputs.released:
-            self._streams.pop(request, None)
-        return deltas
+                if not writers[job].ended:  # tokens still come while an abort travels
+                    pieces.append(writers[job].push(token))
+        pieces += [writers[job].end_without_tokens(vector) for job, vector in outputs.read.items()]
+        for job in outputs.released:
+            writers.pop(job, None)
+        return pieces

@@ -31,6 +31,10 @@ class Spelling:
             self._known[token] = self._bytes(token, text)
         return self._known[token]
 
+    def shown(self, token: int) -> bytes:
+        """The same, but a special token has its name."""
+        return self.within(token) or (self._tokenizer.id_to_token(token) or "").encode()
+
     def at_start(self, token: int) -> bytes:
         """As it reads first in a text, where SentencePiece drops a leading space."""
         return self._bytes(token, self._tokenizer.decode([token]))

@@ -3,19 +3,22 @@
 import codecs
 
 from minivllm.tokenizer.spelling import Spelling
-from minivllm.wire.messages import Ending, FinishReason, Started
+from minivllm.tokenizer.tool_calls import CLOSE, OPEN
+from minivllm.wire.messages import Started
+from minivllm.wire.parts import Ending, FinishReason
 
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class TextStream:
     def __init__(self, started: Started, spelling: Spelling) -> None:
         self.ending: Ending | None = None
         self._job, self._cached, self._spelling = started.job, started.cached_tokens, spelling
+        self.characters = 0  # so far, those that are held included
         self._count = 0
         self._held = ""  # text that may turn out to begin a stop string
         self._at_start = not any(map(spelling.within, self._job.prompt))
-        self._utf8 = _Utf8Decoder("replace")
+        self._utf8 = Utf8Decoder("replace")
         # A prompt of ids may end inside a character, which the reply then completes.
         self._utf8.decode(b"".join(map(spelling.within, self._job.prompt[-3:])))
 
@@ -29,18 +32,28 @@ class TextStream:
             reason = "length"
         spelled = b"" if reason == "stop" else self._spell(token)
         text = self._held + self._utf8.decode(spelled, final=reason is not None)
+        self.characters += len(text) - len(self._held)
 
         if (stop := self._find_stop(text)) is not None:
             text, reason = text[:stop], "stop_sequence"
         if reason:
-            self.ending = Ending(reason, len(self._job.prompt), self._count, self._cached)
+            self.ending = self.end(reason, early=reason == "stop_sequence")
             return text
         certain = self._possible_stop(text)
         self._held = text[certain:]
         return text[:certain]
 
+    def end(self, reason: FinishReason, early: bool = False) -> Ending:
+        job = self._job
+        return Ending(
+            reason, len(job.prompt), self._count, self._cached, job.dropped_messages, early
+        )
+
     def _spell(self, token: int) -> bytes:
         spelled = self._spelling.within(token)
+        if not spelled and self._job.calling:  # the tags round a call may be special tokens
+            shown = self._spelling.shown(token)
+            return shown if shown.decode() in (OPEN, CLOSE) else b""
         if self._at_start and spelled:
             self._at_start = False
             return self._spelling.at_start(token)

@@ -4,8 +4,9 @@ from minivllm.errors import RequestError
 from minivllm.tokenizer.encoder import Encoder
 from minivllm.wire import messages as m
 from minivllm.wire.loop import Defer, Stage
+from minivllm.wire.parts import Chat, Message, Prompt, Task
 
-INLINE_CHARACTERS = 1000  # below this, a thread would cost more than the encoding
+INLINE_SIZE = 1000  # characters or ids; below this, a thread would cost more than the work
 
 
 class TokenizerStage(Stage):
@@ -13,47 +14,70 @@ class TokenizerStage(Stage):
 
     def __init__(self, max_output_tokens: int | None, defer: Defer) -> None:
         self._max_output_tokens, self._defer = max_output_tokens, defer
-        self._encoding: dict[str, tuple[m.Request, Encoder]] = {}
-        self._jobs: dict[str, m.Job] = {}
+        self._encoding: dict[str, bool] = {}  # on a thread: whether each is for the scheduler
+        self._tasks: dict[str, Task] = {}
         self._promised_more = False
 
-    def handle(self, message: m.Message, now: float) -> list[m.Outgoing]:
+    def handle(self, message: Message, now: float) -> list[m.Outgoing]:
         match message:
-            case m.Request() | m.Encoded():
-                try:
-                    self._advance(message)
-                except RequestError as error:
-                    return [
-                        (m.SCHEDULER, m.Refused(message.id, str(error), error.code, error.param))
-                    ]
+            case m.Request() | m.Tokenize() | m.Detokenize():
+                encoder = self._encoder
+                if _size(message) <= INLINE_SIZE:
+                    return self._pass_on(_work(encoder, message))
+                self._encoding[message.id] = isinstance(message, m.Request)
+                self._defer(lambda: self._unless_aborted(encoder, message))
                 return []
+            case m.Encoded(request, outcome):
+                if request not in self._encoding or outcome is None:  # it was aborted
+                    return []
+                del self._encoding[request]
+                return self._pass_on(outcome)
             case m.Abort(request):
-                held = self._encoding.pop(request, None) or self._jobs.pop(request, None)
-                return [] if held else [(m.SCHEDULER, message)]
+                if request in self._encoding:
+                    del self._encoding[request]
+                    return []
+                return [] if self._tasks.pop(request, None) else [(m.SCHEDULER, message)]
             case m.ModelLoaded():
                 self._encoder = Encoder(message, self._max_output_tokens)
                 return [(m.SCHEDULER, message)]
         return super().handle(message, now)
 
     def flush(self, now: float) -> list[m.Outgoing]:
-        more = bool(self._encoding)
-        if not self._jobs and more == self._promised_more:
+        more = any(self._encoding.values())
+        if not self._tasks and more == self._promised_more:
             return []
-        admit = m.Admit(list(self._jobs.values()), more)
-        self._jobs, self._promised_more = {}, more
+        admit = m.Admit(list(self._tasks.values()), more)
+        self._tasks, self._promised_more = {}, more
         return [(m.SCHEDULER, admit)]
 
-    def _advance(self, message: m.Request | m.Encoded) -> None:
-        if isinstance(message, m.Encoded):
-            if message.id in self._encoding:  # else it was aborted
-                request, encoder = self._encoding.pop(message.id)
-                self._jobs[request.id] = encoder.job(request, message.tokens)
-            return
-        encoder, prompt = self._encoder, message.prompt
-        if isinstance(prompt, str) and len(prompt) > INLINE_CHARACTERS:
-            encoder.check_length(prompt)
-            self._encoding[message.id] = (message, encoder)
-            self._defer(lambda: m.Encoded(message.id, encoder.encode(prompt)))
-        else:
-            tokens = encoder.encode(prompt) if isinstance(prompt, str) else prompt
-            self._jobs[message.id] = encoder.job(message, tokens)
+    def _unless_aborted(self, encoder: Encoder, asked: m.Asked) -> m.Encoded:
+        return m.Encoded(asked.id, _work(encoder, asked) if asked.id in self._encoding else None)
+
+    def _pass_on(self, outcome: Task | m.Answer | m.Refused) -> list[m.Outgoing]:
+        if isinstance(outcome, Task):
+            self._tasks[outcome.id] = outcome
+            return []
+        return [(m.FRONTEND if isinstance(outcome, m.Answer) else m.SCHEDULER, outcome)]
+
+
+def _work(encoder: Encoder, asked: m.Asked) -> Task | m.Answer | m.Refused:
+    try:
+        if isinstance(asked, m.Request):
+            return encoder.task(asked)
+        return (
+            encoder.tokenize(asked) if isinstance(asked, m.Tokenize) else encoder.detokenize(asked)
+        )
+    except RequestError as error:
+        return m.Refused.because(asked.id, error)
+
+
+def _size(asked: m.Asked) -> int:
+    if isinstance(asked, m.Request):
+        return sum(map(_length, asked.prompts)) + (len(asked.schema.text) if asked.schema else 0)
+    return _length(asked.prompt if isinstance(asked, m.Tokenize) else asked.tokens)
+
+
+def _length(prompt: Prompt) -> int:
+    if not isinstance(prompt, Chat):
+        return len(prompt)
+    return len(prompt.turns + prompt.variables) + sum(len(tool.definition) for tool in prompt.tools)

@@ -4,7 +4,8 @@ from typing import Any
 
 import msgpack
 
-from minivllm.wire.messages import Message
+from minivllm.wire import messages as _  # noqa: F401  # it defines most of the classes
+from minivllm.wire.parts import Message
 
 TAG = "@"
 _CLASSES = {kind.__name__: kind for kind in Message.__subclasses__()}

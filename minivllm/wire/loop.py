@@ -10,7 +10,8 @@ import structlog
 import zmq
 
 from minivllm.wire.launcher import Launcher
-from minivllm.wire.messages import FRONTEND, Fatal, Message, Outgoing, Shutdown
+from minivllm.wire.messages import FRONTEND, Fatal, Outgoing, Shutdown
+from minivllm.wire.parts import Message
 from minivllm.wire.post import Post
 
 CHECK_INTERVAL = 0.5  # seconds between looks at the launcher and at signals
@@ -72,12 +73,13 @@ def run_stage(stage: Stage, post: Post, stop: StopSignal, launcher: Launcher) ->
             check_at = 0
 
 
-def defer_to_threads(post: Post, threads: int) -> Defer:
+def defer_to_threads(post: Post, threads: int, receiver: str = "") -> Defer:
+    """A job's message goes to `receiver`, or else back to this process."""
     pool = ThreadPoolExecutor(threads)
 
     def run(job: Callable[[], Message]) -> None:
         try:
-            post.send(post.name, job())
+            post.send(receiver or post.name, job())
         except BaseException as error:  # Rust panics are not Exceptions
             log.exception("a background job failed")
             post.send(FRONTEND, Fatal(f"the {post.name} failed: {type(error).__name__}"))

@@ -1,67 +1,32 @@
 """Every message, filed by the stage that first receives it.
 
 frontend -> tokenizer -> scheduler -> detokenizer -> frontend is the ring. The scheduler also talks
-to the executor and to each worker. Per-token data travels in one message per step.
+to the executor and to each worker. Per-token data travels in one message per step. A request has a
+job for each of its choices; steps, outputs and deltas name jobs.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
+
+from minivllm.errors import RequestError
+from minivllm.wire.parts import (
+    Chat,
+    Job,
+    Manifest,
+    Message,
+    Piece,
+    Prompt,
+    Sampling,
+    Schema,
+    Score,
+    Task,
+)
 
 FRONTEND, TOKENIZER, SCHEDULER = "frontend", "tokenizer", "scheduler"
 EXECUTOR, DETOKENIZER = "executor", "detokenizer"
 STAGES = (FRONTEND, TOKENIZER, SCHEDULER, EXECUTOR, DETOKENIZER)
 
-FinishReason = Literal["stop", "length", "stop_sequence"]
-
-
-class Message:
-    """A dataclass that the codec can carry, alone or inside another."""
-
-
 Outgoing = tuple[str, Message]  # (receiver, message)
-
-
-# Parts of several messages
-
-
-@dataclass
-class Manifest(Message):
-    """A model whose files are on disk. `instance` tells two loads apart."""
-
-    instance: int
-    name: str
-    weight_files: list[str]
-    tokenizer_file: str
-    decoder: dict[str, Any]  # the fields of a `DecoderSpec`
-    vocab_size: int
-    context_length: int
-    eos_tokens: list[int]
-    missing_tokens: list[int]  # ids that the model has and the tokenizer lacks
-    temperature: float
-    top_k: int
-    top_p: float
-
-
-@dataclass
-class Sampling(Message):
-    temperature: float
-    top_k: int
-    top_p: float
-    seed: int
-    choice: int = 0
-
-
-@dataclass
-class Job(Message):
-    """A request in tokens, with every default filled in."""
-
-    id: str
-    instance: int
-    prompt: list[int]
-    max_tokens: int
-    sampling: Sampling
-    stop: list[str]
-    end_tokens: list[int]
 
 
 # Round the ring
@@ -77,7 +42,7 @@ class ModelLoaded(Message):
 
 @dataclass
 class Refused(Message):
-    """A request's end in an error: from the tokenizer, or the detokenizer if it had started."""
+    """A request's end in an error: from the tokenizer, or from the worker by way of the ring."""
 
     id: str
     message: str
@@ -85,12 +50,20 @@ class Refused(Message):
     param: str | None
     status: int = 400
 
+    @staticmethod
+    def because(request: str, error: RequestError) -> "Refused":
+        return Refused(request, str(error), error.code, error.param, error.status)
+
+    def error(self) -> RequestError:
+        return RequestError(self.message, self.code, self.param, self.status)
+
 
 @dataclass
 class Abort(Message):
     """Follows a request from the frontend to the scheduler."""
 
     id: str
+    choices: list[int]
 
 
 @dataclass
@@ -107,15 +80,38 @@ class Stats(Message):
 @dataclass
 class Request(Message):
     id: str
-    prompt: str | list[int]
+    prompts: list[Prompt]
+    n: int  # choices for each prompt
     max_tokens: int | None
     default_max_tokens: int | None  # applies, as far as it fits, when `max_tokens` is None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    seed: int
-    stop: list[str]
-    ignore_eos: bool
+    sampling: dict[str, Any]  # the fields of `Sampling` that it sets
+    stop: list[str] = field(default_factory=list)
+    ignore_eos: bool = False
+    echo: bool = False
+    schema: Schema | None = None
+    embed: bool = False
+    dimensions: int | None = None
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.n
+
+
+@dataclass
+class Tokenize(Message):
+    id: str
+    prompt: str | Chat
+    special_tokens: bool | None  # whether to add a BOS and the like; None: as for generating
+    with_names: bool
+
+
+@dataclass
+class Detokenize(Message):
+    id: str
+    tokens: list[int]
+
+
+Asked = Request | Tokenize | Detokenize
 
 
 @dataclass
@@ -123,7 +119,7 @@ class Encoded(Message):
     """From one of the tokenizer's own threads."""
 
     id: str
-    tokens: list[int]
+    outcome: "Task | Answer | Refused | None"  # None: it was aborted
 
 
 # To the scheduler
@@ -131,7 +127,7 @@ class Encoded(Message):
 
 @dataclass
 class Admit(Message):
-    jobs: list[Job]
+    tasks: list[Task]
     more_follow: bool  # other prompts are being tokenized
 
 
@@ -151,6 +147,7 @@ class WorkerReady(Message):
     max_model_len: int
     max_batch_size: int
     max_batch_tokens: int
+    max_batch_draws: int  # rows whose logits a step can compute
     steps_in_flight: int
 
 
@@ -158,11 +155,19 @@ class WorkerReady(Message):
 class StepResult(Message):
     worker: str
     step: int
-    tokens: dict[str, list[int]] = field(default_factory=dict)  # by request
-    failed: list[str] = field(default_factory=list)  # requests for which memory ran out
+    tokens: dict[str, list[int]] = field(default_factory=dict)  # by job, as are the next three
+    scores: dict[str, list[Score]] = field(default_factory=dict)
+    embeddings: dict[str, bytes] = field(default_factory=dict)
+    failed: dict[str, Refused] = field(default_factory=dict)
     padding: int = 0  # rows computed beyond those planned
     seconds: float = 0
     sampled_at: float = 0  # Unix time
+
+
+@dataclass
+class Compiled(Message):
+    request: str
+    refused: Refused | None
 
 
 @dataclass
@@ -202,10 +207,29 @@ class Spawn(Message):
 
 
 @dataclass
+class Compile(Message):
+    """A request's grammar. Its jobs wait until the worker has answered with `Compiled`."""
+
+    request: str
+    grammar: str
+
+
+@dataclass
+class Discard(Message):
+    """No later step needs this request's grammar."""
+
+    request: str
+
+
+@dataclass
 class NewSequence(Message):
     id: str
     tokens: list[int]
+    prompt_length: int
     sampling: Sampling
+    draws: bool  # false if it asks for no tokens
+    wanted_from: int  # the first position whose output it needs, to score, pool or draw
+    dimensions: int  # as in its job
 
 
 @dataclass
@@ -242,28 +266,35 @@ class Started(Message):
 
 @dataclass
 class Outputs(Message):
-    started: list[Started]
-    tokens: dict[str, list[int]]
-    released: list[str]  # the scheduler is done with these; each id comes exactly once
-    failed: list[str] = field(default_factory=list)  # those of them for which memory ran out
+    """A job's scores come in the order of its positions: the prompt's, if wanted, come first."""
+
+    started: list[Started] = field(default_factory=list)
+    scores: dict[str, list[Score]] = field(default_factory=dict)
+    tokens: dict[str, list[int]] = field(default_factory=dict)
+    # Jobs that asked for no tokens and are complete, each with its embedding if it wanted one.
+    read: dict[str, bytes | None] = field(default_factory=dict)
+    failed: list[Refused] = field(default_factory=list)
+    released: list[str] = field(default_factory=list)  # each job's id comes here exactly once
 
 
 # To the frontend
 
 
 @dataclass
-class Ending(Message):
-    reason: FinishReason
-    prompt_tokens: int
-    completion_tokens: int
-    cached_tokens: int
+class Deltas(Message):
+    started: dict[str, int]  # jobs, each with the length of its prompt
+    pieces: list[Piece]
+
+    def __post_init__(self) -> None:
+        self.pieces = list(map(Piece._make, self.pieces))  # msgpack gives plain lists
 
 
 @dataclass
-class Deltas(Message):
-    started: list[str]
-    pieces: list[tuple[str, int, str]]  # (request, token, text), one for each token
-    endings: dict[str, Ending]  # for requests whose last piece is here
+class Answer(Message):
+    """Straight from the tokenizer, for a `Tokenize` or a `Detokenize`."""
+
+    id: str
+    content: dict[str, Any]
 
 
 @dataclass

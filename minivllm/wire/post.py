@@ -9,7 +9,8 @@ import zmq
 
 from minivllm.wire import codec
 from minivllm.wire.folder import RunFolder
-from minivllm.wire.messages import Message, Outgoing
+from minivllm.wire.messages import Outgoing
+from minivllm.wire.parts import Message
 
 TAP_BACKLOG = 10_000  # messages kept for a slow tap; it is told how many more were dropped
 

@@ -94,7 +94,7 @@ def test_rope_cache_and_attention(dtype, heads, kv_heads, size, deterministic):
 
         def forward(inputs, pool):
             mixed = kernels.attend(inputs, kernels.embed(inputs, table, None), pool, 1)
-            return kernels.keep_drawn(inputs, mixed)
+            return mixed, kernels.keep_drawn(inputs, kernels.keep(inputs, mixed))
 
         batch, pool = Batch(rows, rows, length), kernels.kv_pool(shape, 4 * blocks, rope)
         runner = kernels.bind(forward, batch, pool, torch.ones(heads * size, dtype=torch.bool))

@@ -6,10 +6,10 @@ import torch
 from minivllm import LLM, RequestError, SamplingParams
 from minivllm.frontend.gateway import Gateway
 from minivllm.kernels.interface import Run
-from minivllm.params import make_request
 from minivllm.wire import messages as m
+from minivllm.wire.parts import Piece
 from tests.support import tiny
-from tests.support.engine import scheduler_of
+from tests.support.engine import request, scheduler_of
 
 PROMPTS = [tiny.ids(length, seed=length) for length in (1, 40, 70)]
 PARAMS = SamplingParams(max_tokens=12, seed=5, ignore_eos=True)
@@ -56,12 +56,12 @@ def test_smaller_parts_give_the_same_tokens(tiny_llama, monkeypatch, expected, r
 
 def test_only_a_request_that_cannot_run_alone_fails(tiny_llama, monkeypatch, expected):
     llm, _ = short_of_memory(tiny_llama, monkeypatch, poisoned)
-    beside = llm._ring.run([make_request("beside", PROMPTS[0], PARAMS)])
+    beside = llm._ring.run([request("beside", PROMPTS[0], PARAMS)])
     first = next(beside)
     with pytest.raises(RequestError, match="out of memory") as caught:
         llm.generate([*PROMPTS[2][:45], POISON, *tiny.ids(100)], PARAMS)
     assert (caught.value.code, caught.value.status) == ("out_of_memory", 503)
-    assert [token for _, token, _, _ in [first, *beside]] == expected[0]
+    assert [piece.token for _, piece, _ in [first, *beside]] == expected[0]
     assert not scheduler_of(llm).cache.used
 
 
@@ -78,7 +78,7 @@ def test_blocks_that_a_failed_step_left_empty_are_not_reused(tiny_llama, monkeyp
 def test_a_stream_that_fails_keeps_its_tokens_and_gets_the_error():
     gateway = Gateway(lambda *_: None)
     gateway.handle(m.Stats(True, {}))
-    reply = gateway.submit(make_request("a", "My", PARAMS))
-    gateway.handle(m.Deltas(["a"], [("a", 1, "dog")], {}))
-    gateway.handle(m.Refused("a", "no room", "out_of_memory", None, 503))
-    assert (gateway.take(reply), reply.error.status) == (["dog"], 503)
+    with gateway.exchange(request("a", "My", PARAMS)) as reply:
+        gateway.handle(m.Deltas({"a/0": 1}, [piece := Piece("a/0", 1, "dog")]))
+        gateway.handle(m.Refused("a", "no room", "out_of_memory", None, 503))
+        assert (gateway.take(reply), reply.error.status) == ([(0, piece)], 503)

@@ -7,8 +7,9 @@ import pytest
 
 from minivllm.frontend import gateway as limits
 from minivllm.frontend.gateway import Gateway
-from minivllm.params import SamplingParams, make_request
 from minivllm.wire import messages as m
+from minivllm.wire.parts import Piece
+from tests.support.engine import request
 from tests.support.server import Server, events, eventually
 
 ENDLESS = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True}
@@ -23,7 +24,7 @@ def generated(server):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_its_work(server, stream):
     before = generated(server)
-    with contextlib.closing(server.send("/generate", ENDLESS | {"stream": stream})):
+    with contextlib.closing(server.send("/generate", ENDLESS | {"stream": stream, "n": 3})):
         eventually(lambda: server.stats()["active_requests"])
     assert generated(server) - before < 1000
 
@@ -69,23 +70,30 @@ def test_over_the_cap_only_a_stalled_client_is_ended(monkeypatch):
     sent, now = [], 0
     gateway = Gateway(lambda _, message: sent.append(message), lambda: now)
     gateway.handle(m.Stats(True, {}))
-    stalled, reading = (gateway.submit(make_request(n, "a", SamplingParams())) for n in "sr")
     read = []
-    for now in range(100):  # noqa: B007
-        gateway.handle(m.Deltas([], [("s", 1, "x"), ("r", 1, "y")], {}))
-        read += gateway.take(reading)
-    assert (stalled.error.code, stalled.pieces, sent[2:]) == ("slow_client", [], [m.Abort("s")])
-    assert (reading.error, read) == (None, ["y"] * 100)
+    with (
+        gateway.exchange(request("s", "a")) as stalled,
+        gateway.exchange(request("r", "a")) as reading,
+    ):
+        for now in range(100):  # noqa: B007
+            gateway.handle(m.Deltas({}, [Piece("s/0", 1, "x"), Piece("r/0", 1, "y")]))
+            read += [piece.text for _, piece in gateway.take(reading)]
+        assert (stalled.error.code, stalled.pieces) == ("slow_client", [])
+        assert (reading.error, read, sent[2:]) == (None, ["y"] * 100, [m.Abort("s", [0])])
 
 
 def test_rounds_of_refusals_and_aborts_leave_nothing_behind(quick):
     def one_round():
-        for _ in range(60):
+        for _ in range(30):
             quick.call("/generate", {"prompt": "My dog " * 5000})
             quick.call("/generate", {"prompt": "My dog " * 300, "top_p": 7})
             quick.send("/generate", {"prompt": "My dog " * 300}).close()
             quick.open("/generate", {"prompt": "My dog " * 300, "stream": True}).close()
             quick.generate("My", stop=["a"], max_tokens=5)
+            quick.call("/embeddings", {"input": ["My dog", "likes"]})
+            quick.send(
+                "/generate", {"prompt": "My", "response_format": {"type": "json_object"}}
+            ).close()
         generated(quick)
 
     def descriptors():

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.simulator import BLOCK, END, Simulator, expected_tokens, job
+from tests.support.simulator import BLOCK, END, Simulator, expected_tokens, job, next_token
 
 # Few distinct beginnings, so that prompts often share blocks.
 PROMPTS = st.builds(
@@ -11,7 +11,7 @@ PROMPTS = st.builds(
     st.lists(st.integers(1, 3), max_size=6),
 )
 ACTIONS = st.one_of(
-    st.tuples(st.just("add"), PROMPTS, st.integers(1, 20), st.booleans()),
+    st.tuples(st.just("add"), PROMPTS, st.integers(0, 20), st.booleans(), st.booleans()),
     st.tuples(st.just("abort"), st.integers(0, 12)),
     st.tuples(st.just("plan")),
     st.tuples(st.just("finish"), st.integers(1, 6)),
@@ -30,9 +30,9 @@ def drive(sim, actions):
     jobs, aborted, room = {}, set(), sim.cache.blocks * BLOCK
     for kind, *arguments in actions:
         if kind == "add":
-            prompt, count, ends = arguments[0][: room - 1], *arguments[1:]
+            prompt, count, ends, scored = arguments[0][: room - 1], *arguments[1:]
             name = str(len(jobs))
-            jobs[name] = job(name, prompt, min(count, room - len(prompt)), [END] * ends)
+            jobs[name] = job(name, prompt, min(count, room - len(prompt)), [END] * ends, scored)
             sim.add(jobs[name])
         elif kind == "abort":
             aborted |= {str(arguments[0])} & jobs.keys()
@@ -56,6 +56,10 @@ def test_any_arrivals_aborts_and_pool(sim, actions):
     for name, each in jobs.items():
         tokens, right = sim.outputs.get(name, []), expected_tokens(each)
         assert tokens == (right[: len(tokens)] if name in aborted else right)
+        scores, whole = sim.scores.get(name, []), each.prompt + right
+        every = [next_token(whole[:end]) for end in range(1, len(whole))] * each.scores_prompt
+        assert scores == (every[: len(scores)] if name in aborted else every)
+        assert name in aborted or sim.read.count(name) == (each.max_tokens == 0)
 
     cache, limits = sim.cache, sim.scheduler.limits
     assert cache.used == 0 and not cache._promised

@@ -10,6 +10,11 @@ def greedy(count, **more):
     return SamplingParams(max_tokens=count, temperature=0, ignore_eos=True, **more)
 
 
+def request(name, prompt, params=None):
+    params = params or SamplingParams()
+    return params.to_request(name, [prompt], params.logprobs, params.echo)
+
+
 def scheduler_of(llm):
     return llm._ring._stages["scheduler"]._replica.scheduler
 
@@ -19,10 +24,12 @@ def generate_with_logits(llm, prompts, params):
     worker, rows = llm._ring.worker, {}
     run = worker._run
 
-    def spy(drawing):
-        flight = run(drawing)
-        for request, row in zip(drawing, worker.runner.logits(), strict=True):
-            rows.setdefault(int(request.removeprefix("req-")), []).append(row)
+    def spy(draws, collectors):
+        flight, logits = run(draws, collectors), worker.runner.logits()
+        for job, draw in draws.items():
+            rows.setdefault(int(job.removeprefix("req-").removesuffix("/0")), []).append(
+                logits[draw]
+            )
         return flight
 
     worker._run = spy

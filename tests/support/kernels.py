@@ -13,7 +13,8 @@ TABLE = np.zeros(1, np.int32)
 
 def bind(kernels, table, batch, allowed, operation=lambda rows: rows):
     def forward(inputs, _):
-        return operation(kernels.keep_drawn(inputs, kernels.embed(inputs, table, None)))
+        kept = kernels.keep(inputs, kernels.embed(inputs, table, None))
+        return kept, operation(kernels.keep_drawn(inputs, kept))
 
     return kernels.bind(
         forward, batch, kernels.kv_pool(AttentionShape(1, 1, 1, 2), 1, None), allowed
@@ -32,13 +33,13 @@ def apply(kernels, table, rows, width, operation):
 
 
 def draw(kernels, logits, draws, allowed=None):
-    """Sample from given logits. A draw is (temperature, top_k, top_p, seed, choice, position)."""
+    """A draw is (temperature, top_k, top_p, seed, choice, position, min_p)."""
     table, batch = kernels.matrix(logits[None]), Batch(len(draws), len(draws), 10**5 + 1)
     allowed = torch.ones(len(logits), dtype=torch.bool) if allowed is None else allowed
     runner = bind(kernels, table, batch, allowed)
-    for temperature, top_k, top_p, seed, choice, position in draws:
+    for temperature, top_k, top_p, seed, choice, position, *min_p in draws:
         batch.add_decode(0, position, TABLE)
-        batch.add_draw(temperature, top_k, top_p, stream_key(seed, choice))
+        batch.add_draw(temperature, top_k, top_p, stream_key(seed, choice), *min_p)
     return runner.start().wait().tokens
 
 
@@ -53,4 +54,5 @@ DRAWS = st.tuples(
     st.integers(-(2**63), 2**64 - 1),
     st.integers(0, 3),
     st.integers(0, 10**5),
+    st.sampled_from([0, 0, 1e-40, 0.05, 0.5, 1]),
 )

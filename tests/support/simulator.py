@@ -6,6 +6,7 @@ from collections import Counter, deque
 from minivllm.scheduler.kv_cache import KVCacheManager
 from minivllm.scheduler.scheduler import Limits, Scheduler
 from minivllm.wire import messages as m
+from minivllm.wire.parts import Job, Sampling, Task
 
 BLOCK = 4
 END = 0
@@ -15,8 +16,13 @@ def next_token(context):
     return zlib.crc32(repr(list(context)).encode()) % 23
 
 
-def job(name, prompt, max_tokens=5, ends=()):
-    return m.Job(name, 1, list(prompt), max_tokens, m.Sampling(0, 0, 1, 0), [], list(ends))
+def job(name, prompt, max_tokens=5, ends=(), scored=False):
+    sampling = Sampling(0, 0, 1, 0, logprobs=0 if scored else None)
+    return Job(name, 1, list(prompt), max_tokens, sampling, [], list(ends), "" if scored else None)
+
+
+def task(name, prompt, max_tokens=5):
+    return Task(name, job("", []), [(list(prompt), max_tokens, None)], 1)
 
 
 def expected_tokens(job):
@@ -30,7 +36,7 @@ def expected_tokens(job):
 
 class PretendWorker:
     def __init__(self):
-        self.pool, self.tokens, self.tables = {}, {}, {}
+        self.pool, self.tokens, self.tables, self.told = {}, {}, {}, {}
         self.computed = Counter()  # (request, position): how often
 
     def run(self, step):
@@ -38,6 +44,7 @@ class PretendWorker:
             del self.tokens[request], self.tables[request]
         for new in step.new:
             assert new.id not in self.tokens
+            self.told[new.id] = new
             self.tokens[new.id], self.tables[new.id] = list(new.tokens), []
         for request, blocks in step.blocks.items():
             self.tables[request] += blocks
@@ -47,26 +54,37 @@ class PretendWorker:
             for at in range(start, start + length):
                 self.pool[self._slot(request, at)] = self.tokens[request][at]
                 self.computed[request, at] += 1
-        drawn = {
-            request: [next_token(self.pool[self._slot(request, at)] for at in range(start + n))]
-            for request, start, n in spans
-            if start + n == len(self.tokens[request])
-        }
-        for request, tokens in drawn.items():
-            self.tokens[request] += tokens
-        return m.StepResult("worker", step.number, drawn)
+        result, self.draws = m.StepResult("worker", step.number), 0
+        for request, start, length in spans:
+            for at in range(max(start, self.told[request].wanted_from), start + length):
+                self._output(request, at, result)
+        return result
+
+    def _output(self, request, at, result):
+        """A score is pretend too: the token that would follow its position."""
+        told, last = self.told[request], at == len(self.tokens[request]) - 1
+        if last and not told.draws:
+            return
+        self.draws += 1
+        token = next_token(self.pool[self._slot(request, each)] for each in range(at + 1))
+        if told.sampling.logprobs is not None:
+            result.scores.setdefault(request, []).append(token)
+        if last:
+            result.tokens[request] = [token]
+            self.tokens[request].append(token)
 
     def _slot(self, request, position):
         return self.tables[request][position // BLOCK], position % BLOCK
 
 
 class Simulator:
-    def __init__(self, blocks=64, size=8, tokens=32, depth=2, window=0.0, max_idle=None):
+    def __init__(self, blocks=64, size=8, tokens=32, depth=2, window=0.0, max_idle=None, draws=8):
         self.cache = KVCacheManager(blocks, BLOCK, blocks if max_idle is None else max_idle)
-        self.scheduler = Scheduler(self.cache, Limits(size, tokens, depth, window))
+        self.scheduler = Scheduler(self.cache, Limits(size, tokens, draws, depth, window))
         self.worker, self.now = PretendWorker(), 0.0
         self.sent, self.steps = deque(), []
         self.cached, self.outputs, self.released = {}, {}, Counter()
+        self.scores, self.read = {}, []
 
     def add(self, *jobs):
         for each in jobs:
@@ -82,6 +100,7 @@ class Simulator:
     def finish_step(self):
         if self.sent:
             self.scheduler.apply(self.worker.run(self.sent.popleft()))
+            assert self.worker.draws <= self.scheduler.limits.batch_draws
         self._collect()
 
     def run(self):
@@ -100,4 +119,7 @@ class Simulator:
             for request, tokens in outputs.tokens.items():
                 assert request in self.cached and not self.released[request]
                 self.outputs.setdefault(request, []).extend(tokens)
+            for request, scores in outputs.scores.items():
+                self.scores.setdefault(request, []).extend(scores)
+            self.read += outputs.read
             self.released.update(outputs.released)

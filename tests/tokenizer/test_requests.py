@@ -5,11 +5,11 @@ import transformers
 
 from minivllm import LLM, RequestError, SamplingParams
 from minivllm.model.prepare import prepare
-from minivllm.params import make_request
 from minivllm.tokenizer.tokenizer import TokenizerStage
 from minivllm.wire import messages as m
+from minivllm.wire.parts import Sampling
 from tests.support import tiny
-from tests.support.engine import greedy
+from tests.support.engine import greedy, request
 
 LONG = "My dog " * 200  # encoded off the loop
 
@@ -22,13 +22,14 @@ def stage_for(model, state_dir, length=1000, max_output_tokens=None):
 
 
 def submit(stage, prompt, name="a", default=None, **params):
-    request = make_request(name, prompt, SamplingParams(**params), default)
-    return [message for _, message in stage.handle(request, 0) + stage.flush(0)]
+    asked = request(name, prompt, SamplingParams(**params))
+    asked.default_max_tokens = default
+    return [message for _, message in stage.handle(asked, 0) + stage.flush(0)]
 
 
 def job_for(stage, prompt, **params):
     [admit] = submit(stage, prompt, **params)
-    return admit.jobs[0]
+    return next(admit.tasks[0].jobs())
 
 
 @pytest.mark.parametrize("model", ["tiny", "gpt2", tiny.SMOL])
@@ -41,11 +42,14 @@ def test_ids_equal_auto_tokenizers(model, tiny_llama, state_dir):
 
 
 def test_sampling_comes_from_the_request_then_the_model_then_us(tmp_path, state_dir):
-    tiny.build(tmp_path, generation={"do_sample": True, "top_k": 5, "temperature": 0.5})
+    tiny.build(
+        tmp_path,
+        generation={"do_sample": True, "top_k": 5, "temperature": 0.5, "repetition_penalty": 1.25},
+    )
     stage, _ = stage_for(tmp_path, state_dir)
-    assert job_for(stage, "My", seed=1).sampling == m.Sampling(0.5, 5, 1, 1)
-    chosen = job_for(stage, "My", temperature=0, top_k=0, top_p=0.3, seed=0)
-    assert chosen.sampling == m.Sampling(0, 0, 0.3, 0)
+    assert job_for(stage, "My", seed=1).sampling == Sampling(0.5, 5, 1, 1, repetition_penalty=1.25)
+    chosen = job_for(stage, "My", temperature=0, top_k=0, top_p=0.3, seed=0, repetition_penalty=1)
+    assert chosen.sampling == Sampling(0, 0, 0.3, 0)
 
 
 def test_each_of_several_end_tokens_ends_the_reply(tmp_path):
@@ -82,8 +86,8 @@ def test_what_does_not_is_refused_with_both_numbers(tiny_llama, state_dir, lengt
 
 def test_a_huge_text_is_refused_without_being_encoded(tiny_llama, state_dir):
     stage, deferred = stage_for(tiny_llama, state_dir)
-    assert submit(stage, "a" * 10**6)[0].code == "context_length_exceeded"
-    assert not deferred
+    submit(stage, "a" * 10**6)
+    assert "has at least" in deferred.pop()().outcome.message
 
 
 def test_max_output_tokens(tiny_llama):
@@ -97,14 +101,14 @@ def test_a_short_prompt_passes_a_long_one_and_says_that_more_follow(tiny_llama, 
     stage, deferred = stage_for(tiny_llama, state_dir)
     assert submit(stage, LONG, "long") == [m.Admit([], True)]
     [admit] = submit(stage, "My", "short")
-    assert ([job.id for job in admit.jobs], admit.more_follow) == (["short"], True)
+    assert ([task.id for task in admit.tasks], admit.more_follow) == (["short"], True)
     stage.handle(deferred.pop()(), 0)
     [(_, admit)] = stage.flush(0)
-    assert ([job.id for job in admit.jobs], admit.more_follow) == (["long"], False)
+    assert ([task.id for task in admit.tasks], admit.more_follow) == (["long"], False)
 
 
 def test_a_request_aborted_while_it_is_encoded_goes_no_further(tiny_llama, state_dir):
     stage, deferred = stage_for(tiny_llama, state_dir)
     submit(stage, LONG)
-    assert stage.handle(m.Abort("a"), 0) + stage.handle(deferred.pop()(), 0) == []
+    assert stage.handle(m.Abort("a", [0]), 0) + stage.handle(deferred.pop()(), 0) == []
     assert stage.flush(0) == [(m.SCHEDULER, m.Admit([], False))]

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from minivllm.tokenizer.spelling import Spelling
 from minivllm.tokenizer.text_stream import TextStream
 from minivllm.wire import messages as m
+from minivllm.wire.parts import Job
 from tests.support import tiny
 
 TEXTS = st.lists(
@@ -26,7 +27,7 @@ class Vocabulary:
         return self.tokenizer(text, add_special_tokens=False).input_ids
 
     def stream(self, prompt, reply, stop=(), ends=()):
-        job = m.Job("a", 1, prompt, len(reply), None, list(stop), list(ends))
+        job = Job("a", 1, prompt, len(reply), None, list(stop), list(ends))
         stream = TextStream(m.Started(job, 0), self.spelling)
         return [stream.push(token) for token in reply if not stream.ending], stream.ending
 

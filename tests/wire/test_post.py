@@ -10,7 +10,7 @@ from tests.support.server import eventually, free_port
 
 
 def test_nested_messages_are_plain_msgpack():
-    new = m.NewSequence("a", [1, 2], m.Sampling(0.5, 0, 1.0, 2**64 - 1))
+    new = m.NewSequence("a", [1, 2], 2, m.Sampling(0.5, 0, 1.0, 2**64 - 1), True, 1, 0)
     step = m.Step(1, ["b"], [new], {"a": [3]}, [], [m.Prefill("a", 0, 2)])
     assert codec.decode(codec.encode(step)) == step
     assert msgpack.unpackb(codec.encode(step))["prefills"] == [
@@ -25,7 +25,7 @@ def test_only_messages_travel():
 
 def test_sends_wait_in_order_for_a_receiver_that_starts_late():
     folder, received = RunFolder(free_port()), []
-    sent = [m.Abort(str(number)) for number in range(5000)]  # past ZeroMQ's usual limit
+    sent = [m.Discard(str(number)) for number in range(5000)]  # past ZeroMQ's usual limit
     with folder.claim("early"), folder.claim("late"):
         early = Post(folder, "early")
         early.send_all(("late", message) for message in sent)

@@ -40,7 +40,7 @@ def test_one_request_is_seen_on_every_edge_of_the_ring(server, tap):
 
     path = eventually(path_of_a_request)
     assert {(hop["from"], hop["to"]) for hop in path} == set(itertools.pairwise(RING))
-    assert (path[0]["type"], path[0]["body"]["prompt"]) == ("Request", "Hello")
+    assert (path[0]["type"], path[0]["body"]["prompts"]) == ("Request", ["Hello"])
 
 
 def test_a_tap_can_wait_for_its_server_and_prints_text_as_text(tiny_llama, tap):
@@ -51,22 +51,22 @@ def test_a_tap_can_wait_for_its_server_and_prints_text_as_text(tiny_llama, tap):
         eventually(lambda: any("Deltas" in line for line in lines()))
     shown = [" ".join(line.split()[1:]) for line in lines()]
     assert any(line.startswith("scheduler -> executor Spawn") for line in shown)
-    assert any(r"prompt='My\x1b[2J\ndog'" in line for line in shown)
+    assert any(r"prompts=['My\x1b[2J\ndog']" in line for line in shown)
 
 
 def test_a_tap_that_stops_reading_blocks_nothing_and_learns_what_it_missed():
     folder, count = RunFolder(free_port()), 50_000
     with folder.claim("sender"):
         post, tap = Post(folder, "sender"), Tap(folder)
-        eventually(lambda: post.send("sender", m.Abort("hello")) or tap.next())
+        eventually(lambda: post.send("sender", m.Discard("hello")) or tap.next())
         for number in range(count):
-            post.send("sender", m.Abort(f"{number:0200}"))
+            post.send("sender", m.Discard(f"{number:0200}"))
         seen, later = [], itertools.count(count)
-        while not seen or int(seen[-1].body["id"]) < count:
+        while not seen or int(seen[-1].body["request"]) < count:
             if (message := tap.next()) is None:
-                post.send("sender", m.Abort(str(next(later))))
-            elif message.body["id"] != "hello":
+                post.send("sender", m.Discard(str(next(later))))
+            elif message.body["request"] != "hello":
                 seen.append(message)
         post.close(), tap.close()
     dropped = sum(message.dropped for message in seen)
-    assert dropped > 0 and len(seen) + dropped == int(seen[-1].body["id"]) + 1
+    assert dropped > 0 and len(seen) + dropped == int(seen[-1].body["request"]) + 1

@@ -13,6 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from minivllm.executor.loading import warm_up
 from minivllm.kernels.batch import Batch
 from minivllm.kernels.cuda.backend import CudaKernels
 from minivllm.kernels.cuda.gpu import Interpreter, Work
@@ -45,17 +46,18 @@ def launch_layer(dtype: torch.dtype, like_gpt2: bool, head_size: int) -> None:
     square, bias = torch.empty(hidden, hidden, dtype=dtype), vector if like_gpt2 else None
     up, down = products.matrix(square, bias, gated=not like_gpt2), products.matrix(square, bias)
 
-    def forward(inputs: Any, pool: Any) -> torch.Tensor:
+    def forward(inputs: Any, pool: Any) -> tuple[torch.Tensor, torch.Tensor]:
         x = kernels.normalize(kernels.embed(inputs, table, table if like_gpt2 else None), norm)
         products.linear(x, up, "gelu_tanh" if like_gpt2 else "silu")
         products.linear(x, down, add_to=x)
         qkv = x.new_empty(len(x), (shape.heads + 2 * shape.kv_heads) * head_size)
         kernels.attend(inputs, qkv, pool, 0)
         padded = vocabulary + -vocabulary % OUTPUT_ALIGNMENT
-        return x.new_empty(inputs.draws, padded)[:, :vocabulary]
+        return x, x.new_empty(inputs.draws, padded)[:, :vocabulary]
 
     pool = kernels.kv_pool(shape, 1, None if like_gpt2 else torch.empty(1, head_size))
-    kernels.bind(forward, Batch(ROWS, ROWS, 1), pool, torch.ones(vocabulary, dtype=torch.bool))
+    batch = Batch(ROWS, ROWS, 1)
+    warm_up(batch, kernels.bind(forward, batch, pool, torch.ones(vocabulary, dtype=torch.bool)))
 
 
 def compile_all(architecture: int, dtype: torch.dtype) -> list[Any]:

@@ -130,10 +130,14 @@ class CpuKernels:
         qkv.record(ops.STORE_KV, **fields)
         return qkv.record(ops.ATTEND, qkv.like(shape.heads * shape.head_size), **fields)
 
-    def keep_drawn(self, batch: Batch, x: Rows) -> Rows:
-        return x.record(ops.GATHER, Rows(x.width, x.calls, on_draws=True))
+    def keep(self, batch: Batch, x: Rows) -> Rows:
+        return x.record(ops.GATHER, Rows(x.width, x.calls, ops.KEPT))
+
+    def keep_drawn(self, batch: Batch, kept: Rows) -> Rows:
+        return kept.record(ops.GATHER, Rows(kept.width, kept.calls, ops.DRAWS))
 
     def bind(self, forward: Forward, batch: Batch, pool: Pool, allowed: Tensor) -> CpuRunner:
         mask = pack_vector(self._arena, torch.where(allowed, 0, -torch.inf), padding=-np.inf)
-        logits = forward(batch, pool).record(ops.SAMPLE, bias=address(mask))
-        return CpuRunner(logits, batch, self._arena, self._threads)
+        hidden, logits = forward(batch, pool)
+        logits.record(ops.SAMPLE, bias=address(mask))
+        return CpuRunner(hidden, logits, batch, self._arena, self._threads)

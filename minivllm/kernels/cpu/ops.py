@@ -8,6 +8,7 @@ Op = Any  # one record of OP
 Step = Any  # one record of STEP
 
 EMBED, NORMALIZE, ROUND, LINEAR, STORE_KV, ATTEND, GATHER, SAMPLE = range(8)  # Op.kind
+TOKENS, KEPT, DRAWS = range(3)  # Op.extent: what it has a row for
 F32, BF16, F16, INT16 = range(4)  # Op.format
 IDENTITY, GELU_TANH, SILU = range(3)  # Op.activation
 
@@ -20,7 +21,7 @@ def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
 # Each kind of operation reads the fields it needs. Addresses are integers, with 0 for none;
 # strides count floats.
 OP = _record(
-    "kind on_draws"  # `on_draws`: it has a row per draw, not per token
+    "kind extent"
     " x x_stride x_width out out_stride out_width accumulate"
     " weight format depth panels scales bias gated activation centred by_position"
     " kv block_stride rope heads kv_heads head_size",
@@ -29,7 +30,14 @@ OP = _record(
 
 # The counts of the present step, and the addresses of the `Batch` and of working memory.
 STEP = _record(
-    "rows spans draws threads"
-    " tokens positions owners tables table_stride"
+    "rows spans kept_count draws threads"
+    " tokens positions owners kept tables table_stride"
     " query_tiles query_tile_count sampled"
+)
+
+# What a draw asks for besides a token.
+Extra = Any
+EXTRA = _record(
+    "steered edits edit_tokens penalties shifts mask"  # as in `Steering`
+    " scored top token top_tokens logprobs"  # as in `Scoring`; the last two are outputs
 )

@@ -13,6 +13,7 @@ from minivllm.kernels.cpu import ops
 from minivllm.kernels.cpu.attention import attend, list_query_tiles, store_kv
 from minivllm.kernels.cpu.fixed_point import round_row
 from minivllm.kernels.cpu.linear import linear, linear_items, warm_linear
+from minivllm.kernels.cpu.logits import score, steer
 from minivllm.kernels.cpu.machine import (
     advance,
     atomic_add,
@@ -27,7 +28,7 @@ from minivllm.kernels.cpu.machine import (
 )
 from minivllm.kernels.cpu.ops import Op, Step
 from minivllm.kernels.cpu.rowwise import copy_row, embed, normalize
-from minivllm.kernels.cpu.sampling import sample
+from minivllm.kernels.cpu.sampling import padded, sample
 
 # Counters of items, each on cache lines of its own.
 OFFERED, CLAIMED, DONE, COUNTERS = 0, 16, 32, 48
@@ -37,8 +38,15 @@ IDLE_YIELDS = 2000  # about a millisecond: a helper stays awake from one step to
 
 
 @kernel
+def _rows(op: Op, step: Step) -> int:
+    if op.extent == ops.TOKENS:
+        return step.rows
+    return step.kept_count if op.extent == ops.KEPT else step.draws
+
+
+@kernel
 def _items(op: Op, step: Step) -> int:
-    rows = step.draws if op.on_draws else step.rows
+    rows = _rows(op, step)
     if op.kind == ops.LINEAR:
         return linear_items(op, rows, step.threads)
     if op.kind == ops.ATTEND:
@@ -49,14 +57,14 @@ def _items(op: Op, step: Step) -> int:
 
 
 @kernel
-def _do(op: Op, step: Step, draws: Any, item: int, scratch: int) -> None:
-    rows = step.draws if op.on_draws else step.rows
+def _do(op: Op, step: Step, draws: Any, extras: Any, item: int, scratch: int) -> None:
+    rows = _rows(op, step)
     if op.kind == ops.LINEAR:
         linear(op, rows, step.threads, item, floats(scratch))
     elif op.kind == ops.ATTEND:
         attend(op, step, item, floats(scratch))
     elif op.kind == ops.SAMPLE:
-        int32s(step.sampled)[item] = sample(op, item, draws[item], scratch)
+        int32s(step.sampled)[item] = _draw(op, item, draws[item], extras[item], scratch)
     else:
         bands = -(-rows // ROWS_PER_ITEM)
         first = item % bands * ROWS_PER_ITEM
@@ -70,7 +78,20 @@ def _do(op: Op, step: Step, draws: Any, item: int, scratch: int) -> None:
             elif op.kind == ops.EMBED:
                 embed(op, step, row)
             else:
-                copy_row(op, draws[row].row, row)
+                source = int32s(step.kept)[row] if op.extent == ops.KEPT else draws[row].kept
+                copy_row(op, source, row)
+
+
+@kernel
+def _draw(op: Op, row: int, draw: Any, extra: ops.Extra, scratch: int) -> int:
+    raw = logits = advance(floats(op.x), row * op.x_stride)
+    if extra.steered:
+        logits = floats(scratch)
+        steer(raw, logits, op.x_width, extra)
+    token = sample(op, logits, draw, scratch + 4 * padded(op.x_width))
+    if extra.scored:
+        score(raw, op.x_width, token if extra.token < 0 else extra.token, extra)
+    return token
 
 
 @kernel
@@ -105,6 +126,7 @@ def work(
     steps: Any,
     spans: Any,
     draws: Any,
+    extras: Any,
     counters: int,
     scratch: int,
     lead: bool,
@@ -128,10 +150,9 @@ def work(
                 index += 1
             op, idle = table[index], 0
             if op.kind == ops.LINEAR:
-                rows = step.draws if op.on_draws else step.rows
-                warm_linear(op, rows, step.threads, item - starts[index])
+                warm_linear(op, _rows(op, step), step.threads, item - starts[index])
             _wait_until_done(counters, starts[index])
-            _do(op, step, draws, item - starts[index], scratch)
+            _do(op, step, draws, extras, item - starts[index], scratch)
             atomic_add(advance(int64s(counters), DONE), 1)
     if lead:
         _wait_until_done(counters, starts[len(table)])

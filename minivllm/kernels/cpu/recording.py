@@ -20,7 +20,7 @@ class Rows:
 
     width: int
     calls: list["Call"]
-    on_draws: bool = False
+    extent: int = ops.TOKENS
 
     def record(self, kind: int, out: "Rows | None" = None, **fields: float) -> "Rows":
         """Note an operation that reads these rows, and return the rows that it writes."""
@@ -29,7 +29,7 @@ class Rows:
         return out
 
     def like(self, width: int) -> "Rows":
-        return Rows(width, self.calls, self.on_draws)
+        return Rows(width, self.calls, self.extent)
 
 
 @dataclass(frozen=True)
@@ -42,28 +42,28 @@ class Call:
 def assign_buffers(calls: list[Call], batch: Batch, arena: Arena) -> dict[Rows, Buffer]:
     """Rows take over the buffer of rows that are no longer read, so the layers share a few."""
     last_use = {rows: index for index, call in enumerate(calls) for rows in (call.x, call.out)}
-    spare: dict[tuple[int, bool], list[Buffer]] = defaultdict(list)
+    spare: dict[tuple[int, int], list[Buffer]] = defaultdict(list)
     buffers: dict[Rows, Buffer] = {}
     for index, call in enumerate(calls):
         if call.out not in buffers:
-            fitting = spare[call.out.width, call.out.on_draws]
+            fitting = spare[call.out.width, call.out.extent]
             buffers[call.out] = fitting.pop() if fitting else _new_buffer(call.out, batch, arena)
         for rows in {call.x, call.out}:
             if last_use[rows] == index:
-                spare[rows.width, rows.on_draws].append(buffers[rows])
+                spare[rows.width, rows.extent].append(buffers[rows])
     return buffers
 
 
 def _new_buffer(rows: Rows, batch: Batch, arena: Arena) -> Buffer:
     # An odd number of cache lines a row, so that a tile's rows fall into different cache sets.
     stride = -(-rows.width // max(PANEL, 32)) * max(PANEL, 32) + 16
-    return arena.zeros((len(batch.draws if rows.on_draws else batch.tokens), stride))
+    return arena.zeros((len(batch.draws if rows.extent == ops.DRAWS else batch.tokens), stride))
 
 
 def build_table(calls: list[Call], buffers: dict[Rows, Buffer]) -> NDArray[np.void]:
     table = np.zeros(len(calls), ops.OP)
     for op, call in zip(table, calls, strict=True):
-        op["on_draws"] = call.out.on_draws
+        op["extent"] = call.out.extent
         for name, rows in (("x", call.x), ("out", call.out)):
             op[name] = buffers[rows].ctypes.data
             op[f"{name}_stride"], op[f"{name}_width"] = buffers[rows].shape[1], rows.width

@@ -11,17 +11,21 @@ from torch import Tensor
 
 from minivllm.kernels.batch import Batch
 from minivllm.kernels.cpu import attention, ops, program, sampling
+from minivllm.kernels.cpu.extras import Extras
 from minivllm.kernels.cpu.memory import Arena
 from minivllm.kernels.cpu.recording import Rows, assign_buffers, build_table
-from minivllm.kernels.interface import Run, run_now
+from minivllm.kernels.interface import Outcome, Run, run_now
 
 
 class CpuRunner:
-    def __init__(self, logits: Rows, batch: Batch, arena: Arena, threads: int) -> None:
+    def __init__(
+        self, hidden: Rows, logits: Rows, batch: Batch, arena: Arena, threads: int
+    ) -> None:
         buffers = assign_buffers(logits.calls, batch, arena)
         table = build_table(logits.calls, buffers)
         self._batch, self._arena = batch, arena
-        self._logits = buffers[logits][:, : logits.width]
+        self._hidden, self._logits = (buffers[rows][:, : rows.width] for rows in (hidden, logits))
+        self._extras = Extras(len(batch.draws))
         self._sampled = arena.zeros((len(batch.draws),), np.int32)
         self._counters = arena.zeros((program.COUNTERS,), np.int64)
         self._step = self._describe(batch, threads, int(table["heads"].max()))
@@ -31,25 +35,27 @@ class CpuRunner:
             sampling.scratch_floats(logits.width),
         )
         starts = np.zeros(len(table) + 1, np.int64)
-        shared = (table, starts, self._step, batch.spans, batch.draws, self._counters.ctypes.data)
+        shared = (table, starts, self._step, batch.spans, batch.draws, self._extras.records)
         self._lead, *helping = [
-            (*shared, arena.zeros((floats,)).ctypes.data, thread == 0) for thread in range(threads)
+            (*shared, self._counters.ctypes.data, arena.zeros((floats,)).ctypes.data, thread == 0)
+            for thread in range(threads)
         ]
         self._alarms = [self._start_helper(arguments) for arguments in helping]
 
     def start(self) -> Run:
         return run_now(self._compute)
 
-    def _compute(self) -> list[int]:
+    def _compute(self) -> Outcome:
         batch, step = self._batch, self._step[0]
         step["rows"], step["spans"] = batch.row_count, batch.span_count
-        step["draws"] = batch.draw_count
+        step["kept_count"], step["draws"] = batch.kept_count, batch.draw_count
+        self._extras.fill(batch)
         for alarm in self._alarms:
             if alarm.empty():
                 alarm.put(True)
         program.work(*self._lead)
-        tokens: list[int] = self._sampled[: batch.draw_count].tolist()
-        return tokens
+        hidden = self._hidden[: batch.kept_count].copy() if batch.pools else None
+        return Outcome(self._sampled[: batch.draw_count].tolist(), self._extras.read(batch), hidden)
 
     def logits(self) -> Tensor:
         return torch.tensor(self._logits[: self._batch.draw_count])
@@ -60,7 +66,7 @@ class CpuRunner:
     def _describe(self, batch: Batch, threads: int, heads: int) -> Any:
         step = np.zeros(1, ops.STEP)
         step["threads"], step["table_stride"] = threads, batch.tables.shape[1]
-        for name in ("tokens", "positions", "owners", "tables"):
+        for name in ("tokens", "positions", "owners", "kept", "tables"):
             step[name] = getattr(batch, name).ctypes.data
         step["sampled"] = self._sampled.ctypes.data
         step["query_tiles"] = self._arena.zeros(

@@ -1,10 +1,10 @@
-"""Greedy, temperature, top-k and top-p sampling, by the rule in `noise`. Nothing is sorted."""
+"""Sampling with temperature, top-k, top-p and min-p, by the rule in `noise`. Nothing is sorted."""
 
 from typing import Any
 
 import numpy as np
 
-from minivllm.kernels.cpu.machine import Pointer, advance, floats, int32s, kernel
+from minivllm.kernels.cpu.machine import Pointer, floats, int32s, kernel
 from minivllm.kernels.cpu.ops import Op
 from minivllm.kernels.cpu.vector import (
     LANES,
@@ -24,13 +24,19 @@ _SMALLEST = np.float32(1e-30)  # below any weight that `exp` leaves
 
 
 def scratch_floats(vocabulary: int) -> int:
-    return 2 * (vocabulary + 2 * LANES)
+    """For steered logits, weights and ids."""
+    return 3 * (vocabulary + 2 * LANES)
 
 
 @kernel
-def sample(op: Op, row: int, draw: Any, scratch: int) -> int:
+def padded(size: int) -> int:
+    return -(-size // LANES) * LANES
+
+
+@kernel
+def sample(op: Op, logits: Pointer, draw: Any, scratch: int) -> int:
     """`op.bias` holds 0 for each token that may be drawn, and -inf for the others."""
-    logits, size = advance(floats(op.x), row * op.x_stride), -(-op.x_width // LANES) * LANES
+    size = padded(op.x_width)
     best, highest = _best(logits, floats(op.bias), size)
     if draw.temperature == 0:
         return best
@@ -48,6 +54,8 @@ def sample(op: Op, row: int, draw: Any, scratch: int) -> int:
     if draw.top_p < 1:
         need = draw.top_p * _measure(weights, size, _SMALLEST, True)
         size = _keep_heaviest(weights, ids, size, need, True)
+    if draw.min_p > 0:
+        size = _compact(weights, ids, size, np.float32(draw.min_p))
     return _race(weights, ids, size, draw.key, best)
 
 

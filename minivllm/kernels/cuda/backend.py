@@ -120,8 +120,11 @@ class CudaKernels:
         rope.rotate_and_store(inputs, qkv, keys, values, pool.rope, pool.shape)
         return attention.attend(inputs, qkv, keys, values, pool.shape)
 
-    def keep_drawn(self, inputs: Inputs, x: Tensor) -> Tensor:
-        return x.index_select(0, inputs.parts["drawn_rows"][: inputs.draws])
+    def keep(self, inputs: Inputs, x: Tensor) -> Tensor:
+        return x.index_select(0, inputs.parts["kept"][: inputs.kept])
+
+    def keep_drawn(self, inputs: Inputs, kept: Tensor) -> Tensor:
+        return kept.index_select(0, inputs.parts["drawn"][: inputs.draws])
 
     def bind(self, forward: Forward, batch: Batch, pool: Pool, allowed: Tensor) -> CudaRunner:
         tiling = Tiling(pool.shape, len(batch.spans), self._device.processors, self._deterministic)

@@ -10,7 +10,7 @@ import torch
 import triton
 from torch import Tensor
 
-Work = Callable[[], None]
+Work = Callable[[], object]
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,21 @@
 """A step as the kernels see it: named parts of one buffer, which one copy refills."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from minivllm.kernels.batch import BLOCK_SIZE, Batch
 from minivllm.kernels.cuda.tiling import Grid, Tiling
 
 ALIGNMENT = 4  # words
-TYPES = {"inverse_temperature": torch.float32, "top_p": torch.float32, "key": torch.int64}
+PER_DRAW = ("inverse_temperature", "top_k", "top_p", "log_min_p", "key")
+TYPES = dict.fromkeys(("inverse_temperature", "top_p", "log_min_p"), torch.float32) | {
+    "key": torch.int64
+}
 COUNTS = ("rows", "draws", "narrow_rows", "narrow_tiles", "wide_tiles")
 
 
@@ -19,6 +24,7 @@ class Inputs:
     """The sizes here are a bucket's. The true ones are among the parts, as `count_rows` etc."""
 
     rows: int
+    kept: int
     draws: int
     narrow: Grid
     wide: Grid
@@ -53,11 +59,12 @@ class InputBuffer:
             "tokens": batch.tokens[:rows],
             "positions": positions,
             "blocks": blocks,
-            # Spare draws are gathered too, so they must not name a row of an earlier, larger step.
-            "drawn_rows": np.concatenate([draws["row"], np.zeros(len(batch.draws) - len(draws))]),
+            "kept": _zero_filled(batch.kept[: batch.kept_count], len(batch.kept)),
+            "drawn": _zero_filled(draws["kept"], len(batch.draws)),
             "inverse_temperature": np.where(draws["temperature"] > 0, inverse, 0),
             "top_k": draws["top_k"],
             "top_p": draws["top_p"],
+            "log_min_p": np.log(np.maximum(draws["min_p"], 1e-38)),
             "key": draws["key"].astype(np.int64),
             "narrow_tiles": narrow,
             "wide_tiles": wide,
@@ -68,13 +75,18 @@ class InputBuffer:
         return len(self.words) - len(self.parts["tables"]) + tables.size
 
 
+def _zero_filled(indices: NDArray[Any], size: int) -> NDArray[Any]:
+    """Spare rows are gathered too, so they must not name a row of an earlier, larger step."""
+    return np.concatenate([indices, np.zeros(size - len(indices), indices.dtype)])
+
+
 def _sizes(batch: Batch) -> dict[str, int]:
     """In words. The tables come last, since a step uses little of their room."""
     rows, draws = len(batch.tokens), len(batch.draws)
     sizes = {
         **{f"count_{name}": 1 for name in COUNTS},
-        **dict.fromkeys(("tokens", "positions", "blocks"), rows),
-        **dict.fromkeys(("drawn_rows", "inverse_temperature", "top_k", "top_p"), draws),
+        **dict.fromkeys(("tokens", "positions", "blocks", "kept"), rows),
+        **dict.fromkeys(("drawn", *PER_DRAW), draws),
         "key": 2 * draws,
         **dict.fromkeys(("narrow_tiles", "wide_tiles"), 3 * rows),
         "tables": batch.tables.size,

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from minivllm.kernels import logit_ops
 from minivllm.kernels.batch import Batch
 from minivllm.kernels.cuda.gpu import Device, Work
 from minivllm.kernels.cuda.inputs import InputBuffer, Inputs
-from minivllm.kernels.cuda.sampling import sample
+from minivllm.kernels.cuda.sampling import resample, sample
 from minivllm.kernels.cuda.tiling import Tiling
 from minivllm.kernels.interface import MAX_RUNS, Outcome, Run
 
@@ -40,7 +41,7 @@ class CudaRunner:
     def __init__(
         self,
         device: Device,
-        forward: Callable[[Inputs], Tensor],
+        forward: Callable[[Inputs], tuple[Tensor, Tensor]],
         batch: Batch,
         tiling: Tiling,
         allowed: Tensor,
@@ -61,7 +62,7 @@ class CudaRunner:
             ]
         )
 
-        self._buckets = bucket_sizes(len(batch.tokens), draws)
+        self._buckets = bucket_sizes(len(batch.tokens), len(batch.spans))
         works: list[Work] = [functools.partial(self._compute, n) for n in reversed(self._buckets)]
         self._graphs = dict(zip(reversed(self._buckets), device.capture(works), strict=True))
         if len(batch.tokens) not in self._graphs:
@@ -69,20 +70,35 @@ class CudaRunner:
             device.submit(lambda: self._compute(len(batch.tokens))).wait()
 
     def start(self) -> Run:
-        real, draws, slot = self._batch.row_count, self._batch.draw_count, next(self._slots)
+        """Steering, scores and pooling are launched around the graph, if a step has any."""
+        batch, slot = self._batch, next(self._slots)
+        real, kept, draws, pools = batch.row_count, batch.kept_count, batch.draw_count, batch.pools
         index = bisect.bisect_left(self._buckets, real)
         rows = self._buckets[index] if index < len(self._buckets) else real
-        used = slot.inputs.fill(self._batch, self._tiling, rows)
+        used = slot.inputs.fill(batch, self._tiling, rows)
+        steer = logit_ops.Steer(batch.steering, self._logits.shape[1]) if batch.steering else None
+        scorer, hidden = logit_ops.Scorer(batch.scoring), list[Tensor]()
 
         def work() -> None:
             self._inputs.words[:used].copy_(slot.inputs.words[:used], non_blocking=True)
-            self._graphs.get(rows, lambda: self._compute(rows))()
+            if pools:  # a graph keeps no more rows than it can draw from
+                states = self._compute(rows, (kept, max(1, draws)))
+                hidden.append(states.to("cpu", non_blocking=True))
+            else:
+                self._graphs.get(rows, lambda: self._compute(rows))()
+            if steer:
+                resample(self._describe(rows), *steer.apply(self._logits), self._allowed)
+            scorer.launch(self._logits, self._sampled)
             slot.sampled.copy_(self._sampled, non_blocking=True)
 
         def wait() -> Outcome:
             seconds = ticket.wait()
             self._progress += 1
-            return Outcome(slot.sampled[:draws].tolist(), rows - real, seconds)
+            tokens, states = (
+                slot.sampled[:draws].tolist(),
+                hidden[0].float().numpy() if pools else None,
+            )
+            return Outcome(tokens, scorer.read(), states, rows - real, seconds)
 
         ticket = self._device.submit(work)
         return Run(ticket.done, wait)
@@ -94,10 +110,16 @@ class CudaRunner:
     def progress(self) -> int:
         return self._progress
 
-    def _compute(self, rows: int) -> None:
+    def _describe(self, rows: int, counts: tuple[int, int] | None = None) -> Inputs:
+        """`counts` are the kept rows and the draws. By default, all that such a step could have."""
+        kept, draws = counts or (min(rows, len(self._sampled)),) * 2
+        grids = self._tiling.grids(rows)
+        return Inputs(rows, kept, draws, *grids, self._inputs.parts, self._sampled)
+
+    def _compute(self, rows: int, counts: tuple[int, int] | None = None) -> Tensor:
         """Nothing here may read the batch or wait for the device, as it may be being captured."""
-        draws = min(rows, len(self._sampled))
-        inputs = Inputs(rows, draws, *self._tiling.grids(rows), self._inputs.parts, self._sampled)
-        logits = self._forward(inputs)
-        self._logits[:draws].copy_(logits)  # or every graph would have to keep its own
+        inputs = self._describe(rows, counts)
+        hidden, logits = self._forward(inputs)
+        self._logits[: inputs.draws].copy_(logits)  # or every graph would have to keep its own
         sample(inputs, logits, self._allowed)
+        return hidden

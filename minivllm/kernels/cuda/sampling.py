@@ -1,14 +1,17 @@
 """Sampling by the rule in `noise`, with one program for each draw. Nothing is sorted.
 
-Top-k and top-p each come down to a floor under the logits, which a bisection finds.
+Top-k, top-p and min-p each come down to a floor under the logits. A bisection finds the first two.
 """
+
+from dataclasses import replace
 
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn.functional import pad
 
 from minivllm.kernels import noise
-from minivllm.kernels.cuda.inputs import Inputs
+from minivllm.kernels.cuda.inputs import PER_DRAW, Inputs
 
 GOLDEN, MIX_1, MIX_2 = map(tl.constexpr, (noise.GOLDEN, noise.MIX_1, noise.MIX_2))
 INFINITY = tl.constexpr(float("inf"))
@@ -22,11 +25,19 @@ def sample(inputs: Inputs, logits: Tensor, allowed: Tensor) -> None:
     run = min(MAX_RUN, triton.next_power_of_2(size))
     _sample[(inputs.draws,)](
         *(logits, allowed, inputs.sampled, parts["count_draws"]),
-        *(parts["inverse_temperature"], parts["top_k"], parts["top_p"], parts["key"]),
+        *(parts[name] for name in PER_DRAW),
         SIZE=size,
         RUN=run,
         num_warps=max(1, run // 512),
     )
+
+
+def resample(inputs: Inputs, draws: Tensor, logits: Tensor, allowed: Tensor) -> None:
+    """Make these draws again, from other logits: a row for each."""
+    parts = inputs.parts | {name: inputs.parts[name][draws] for name in PER_DRAW}
+    few = replace(inputs, draws=len(draws), parts=parts, sampled=inputs.sampled[draws])
+    sample(few, pad(logits, (0, -logits.shape[1] % 16)), allowed)  # aligned rows load faster
+    inputs.sampled[draws] = few.sampled
 
 
 @triton.jit
@@ -38,6 +49,7 @@ def _sample(
     inverse_temperatures: tl.tensor,
     top_ks: tl.tensor,
     top_ps: tl.tensor,
+    log_min_ps: tl.tensor,
     keys: tl.tensor,
     SIZE: tl.constexpr,
     RUN: tl.constexpr,
@@ -59,6 +71,7 @@ def _sample(
         if top_p < 1:
             mass, _, _ = _measure(logits, floor, top, inverse, SIZE, RUN)
             floor = _raise_floor(logits, floor, top, inverse, top_p * mass, SIZE, RUN)
+        floor = tl.maximum(floor, top + tl.load(log_min_ps + draw) / inverse)
         token = _race(logits, floor, top, inverse, tl.load(keys + draw), SIZE, RUN)
     tl.store(sampled + draw, token)
 

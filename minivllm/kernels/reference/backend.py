@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from minivllm.kernels import device_memory
+from minivllm.kernels import device_memory, logit_ops
 from minivllm.kernels.batch import BLOCK_SIZE, Batch
 from minivllm.kernels.interface import (
     CPU_PREFIX_CACHE_MB,
     Activation,
     AttentionShape,
     Forward,
+    Outcome,
     Run,
     run_now,
 )
@@ -132,8 +133,11 @@ class ReferenceKernels:
             mixed.append(_attention(*by_head, visible=visible))
         return torch.cat(mixed)
 
-    def keep_drawn(self, batch: Batch, x: Tensor) -> Tensor:
-        return x[self._indices(batch.draws["row"][: batch.draw_count])]
+    def keep(self, batch: Batch, x: Tensor) -> Tensor:
+        return x[self._indices(batch.kept[: batch.kept_count])]
+
+    def keep_drawn(self, batch: Batch, kept: Tensor) -> Tensor:
+        return kept[self._indices(batch.draws["kept"][: batch.draw_count])]
 
     def bind(
         self, forward: Forward, batch: Batch, pool: Pool, allowed: Tensor
@@ -162,7 +166,7 @@ class ReferenceRunner:
     def __init__(
         self,
         kernels: ReferenceKernels,
-        forward: Callable[[], Tensor],
+        forward: Callable[[], tuple[Tensor, Tensor]],
         batch: Batch,
         allowed: Tensor,
     ) -> None:
@@ -173,10 +177,16 @@ class ReferenceRunner:
         return run_now(self._compute)
 
     @torch.no_grad()
-    def _compute(self) -> list[int]:
-        self._logits = self._forward()
+    def _compute(self) -> Outcome:
+        batch, (hidden, self._logits) = self._batch, self._forward()
         masked = self._logits.masked_fill(~self._allowed, -torch.inf)
-        return [sample(row, draw) for row, draw in zip(masked, self._batch.draws, strict=False)]
+        if batch.steering:
+            rows, steered = logit_ops.Steer(batch.steering, masked.shape[1]).apply(masked)
+            masked[rows] = steered
+        tokens = [sample(row, draw) for row, draw in zip(masked, batch.draws, strict=False)]
+        scorer = logit_ops.Scorer(batch.scoring)
+        scorer.launch(self._logits, torch.tensor(tokens, device=masked.device), wait=True)
+        return Outcome(tokens, scorer.read(), hidden.cpu().numpy() if batch.pools else None)
 
     def logits(self) -> Tensor:
         return self._logits.cpu()

@@ -18,5 +18,6 @@ def sample(logits: Tensor, draw: np.void) -> int:
         ranked = weights.sort(descending=True).values
         mass = ranked.cumsum(0)
         weights[weights < ranked[torch.searchsorted(mass, float(draw["top_p"]) * mass[-1])]] = 0
+    weights[weights < draw["min_p"]] = 0
     waits = -torch.log1p(-torch.from_numpy(uniforms(int(draw["key"]), len(weights))))
     return int((waits / weights).argmin())

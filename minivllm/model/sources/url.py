@@ -29,14 +29,14 @@ class UrlSource:
 
     def fetch(self, name: str) -> Path | None:
         path = self._folder / name
-        self._folder.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(self._folder / ".lock"):
             if not path.exists():
                 self._look_for(name, path)
         return path if path.exists() else None
 
     def _look_for(self, name: str, path: Path) -> None:
-        url, absent = f"{self._url}/{quote(name)}", path.with_name(f".{name}.absent")
+        url, absent = f"{self._url}/{quote(name)}", path.with_name(f".{path.name}.absent")
         if not absent.exists():
             with_retries(url, lambda: _download(url, path))
             if not path.exists():

@@ -1,0 +1,162 @@
+"""The bodies of requests, each with the message that it becomes."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PlainValidator
+
+from minivllm.api import checks
+from minivllm.api.checks import ANY_CASE, WHOLE, Checked, Json, JsonObject, Text, invalid
+from minivllm.api.conversation import Messages, ToolChoice, Tools, make_chat
+from minivllm.api.params import Count, Prompts, SamplingFields, Stops, TopCount
+from minivllm.errors import RequestError
+from minivllm.wire.messages import Detokenize, Request, Tokenize
+from minivllm.wire.parts import Chat
+
+# Features of other servers that we lack, each with the values that ask for nothing.
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "best_of": (1,),
+    "suffix": ("",),
+    "prompt_logprobs": (),
+    "min_tokens": (0,),
+    "stop_token_ids": ([],),
+    "bad_words": ([],),
+    "priority": ("normal", 0),
+    "functions": ([],),
+    "function_call": ("none",),
+    "modalities": (["text"],),
+    "reasoning_effort": ("none",),
+    "verbosity": ("medium",),
+    **dict.fromkeys(("audio", "moderation", "web_search_options", "use_beam_search"), ()),
+    **dict.fromkeys(("chat_template", "continue_final_message", "truncate_prompt_tokens"), ()),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+    **dict.fromkeys(("structured_outputs", "grammar", "include_stop_str_in_output"), ()),
+}
+
+
+def refuse_unsupported(fields: Json, lacking: dict[str, tuple[Any, ...]]) -> None:
+    for name in lacking.keys() & fields.keys():
+        value = fields[name]
+        if value is not None and value is not False and value not in lacking[name]:
+            raise RequestError(f"{name} is not supported here", "unsupported_parameter", name)
+
+
+class StreamOptions(Checked):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class GenerationBody(SamplingFields):
+    model: str | None = None
+    max_completion_tokens: Count | None = Field(None, description="Overrides `max_tokens`.")
+    stop_sequences: Stops | None = Field(None, description="Another name for `stop`.")
+    stream: bool | None = None
+    stream_options: StreamOptions = StreamOptions()
+
+    def _with_other_names(self, request: Request) -> Request:
+        if self.stop_sequences is not None:
+            if self.stop is not None:
+                raise RequestError("give stop or stop_sequences, not both", "invalid_value", "stop")
+            request.stop = self.stop_sequences
+        if self.max_completion_tokens is not None:
+            request.max_tokens = self.max_completion_tokens
+        return request
+
+
+def _count(logprobs: Any) -> Any:
+    """Clients that share code with chat send true or false."""
+    return None if logprobs is False else 0 if logprobs is True else logprobs
+
+
+class CompletionBody(GenerationBody):
+    prompt: Prompts
+    echo: bool = False
+    logprobs: Annotated[TopCount | None, BeforeValidator(_count)] = None
+    top_logprobs: TopCount = 0
+
+    def message(self, request_id: str) -> Request:
+        top = _top(self.logprobs is not None, max(self.logprobs or 0, self.top_logprobs))
+        return self._with_other_names(self.to_request(request_id, [*self.prompt], top, self.echo))
+
+
+class ChatBody(GenerationBody):
+    messages: Messages
+    tools: Tools = []
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+    truncation: Annotated[Literal["auto", "disabled"], ANY_CASE] = Field(
+        "disabled", description="`auto` drops the oldest turns until the rest fit."
+    )
+    add_generation_prompt: bool = True
+    chat_template_kwargs: JsonObject = {}
+
+    def chat(self) -> Chat:
+        variables = {
+            "add_generation_prompt": self.add_generation_prompt
+        } | self.chat_template_kwargs
+        how = (self.tool_choice, self.parallel_tool_calls, self.truncation == "auto")
+        return make_chat(self.messages, self.tools, variables, *how)
+
+    def message(self, request_id: str) -> Request:
+        top = _top(self.logprobs, self.top_logprobs)
+        return self._with_other_names(self.to_request(request_id, [self.chat()], top))
+
+
+def _top(logprobs: bool, count: int) -> int | None:
+    if count and not logprobs:
+        raise invalid("top_logprobs", "it needs logprobs to be true")
+    return count if logprobs else None
+
+
+class EmbeddingBody(Checked):
+    model: str | None = None
+    input: Prompts
+    encoding_format: Annotated[Literal["float", "base64"], ANY_CASE] = "float"
+    dimensions: Annotated[int, Field(ge=1, le=checks.INT32_MAX), WHOLE] | None = None
+
+    def message(self, request_id: str) -> Request:
+        sampling = {"seed": 0, "repetition_penalty": 1}
+        return Request(
+            request_id, [*self.input], 1, 0, None, sampling, embed=True, dimensions=self.dimensions
+        )
+
+
+class TokenizeBody(Checked):
+    """Give `prompt` or `messages`."""
+
+    model: str | None = None
+    prompt: Text | None = None
+    messages: Messages | None = None
+    tools: Tools = []
+    add_generation_prompt: bool = True
+    chat_template_kwargs: JsonObject = {}
+    add_special_tokens: bool | None = Field(None, description="Unset: as when generating.")
+    return_token_strs: bool = False
+
+    def message(self, request_id: str) -> Tokenize:
+        if (self.prompt is None) == (self.messages is None):
+            raise invalid("prompt", "give either it or messages")
+        variables = {
+            "add_generation_prompt": self.add_generation_prompt
+        } | self.chat_template_kwargs
+        prompt = (
+            make_chat(self.messages, self.tools, variables) if self.messages else self.prompt or ""
+        )
+        if len(prompt.turns if isinstance(prompt, Chat) else prompt) > checks.MAX_TOKENIZE:
+            name = "messages" if self.messages else "prompt"
+            raise invalid(name, f"must have at most {checks.MAX_TOKENIZE} characters")
+        return Tokenize(request_id, prompt, self.add_special_tokens, self.return_token_strs)
+
+
+class DetokenizeBody(Checked):
+    model: str | None = None
+    tokens: Annotated[list[int], PlainValidator(checks.token_ids, json_schema_input_type=list[int])]
+
+    def message(self, request_id: str) -> Detokenize:
+        if len(self.tokens) > checks.MAX_TOKENIZE:
+            raise invalid("tokens", f"must have at most {checks.MAX_TOKENIZE} ids")
+        return Detokenize(request_id, self.tokens)
+
+
+Body = CompletionBody | ChatBody | EmbeddingBody | TokenizeBody | DetokenizeBody

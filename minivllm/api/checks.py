@@ -1,0 +1,129 @@
+"""The limits on a request, and the base of the models that check one."""
+
+import json
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    model_validator,
+)
+
+from minivllm.errors import RequestError
+
+Json = dict[str, Any]
+
+MAX_BODY_BYTES = 8 << 20
+MAX_DEPTH = 64
+MAX_N, MAX_CHOICES = 128, 2048  # for each prompt, and for all of a request's prompts or inputs
+MAX_MESSAGES, MAX_PARTS, MAX_TOOLS = 8192, 1024, 512
+MAX_STOPS, MAX_STOP_LENGTH = 64, 256
+MAX_BIASES = 4096
+MAX_SCHEMA_CHARACTERS = 1 << 19  # a response format's schema, or all tools together
+MAX_TOKENIZE = 1 << 21  # characters or ids
+INT32_MAX = 2**31 - 1
+
+
+def parse_json(data: bytes | bytearray | str, what: str = "the body") -> Any:
+    try:
+        value = json.loads(data)
+        check_depth(value)
+    except RecursionError:
+        message = f"{what}'s JSON is nested too deeply; the limit is {MAX_DEPTH} levels"
+        raise RequestError(message, "invalid_json") from None
+    except ValueError as error:
+        raise RequestError(f"{what} is not valid JSON: {error}", "invalid_json") from None
+    return value
+
+
+def check_depth(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        inner: list[Any] = []
+        for each in level:
+            if isinstance(each, dict | list):
+                items = each.values() if isinstance(each, dict) else each
+                if not {dict, list}.isdisjoint(map(type, items)):  # quick on a list of ids
+                    inner += items
+        if not (level := inner):
+            return
+    raise RecursionError
+
+
+def encodable(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError("text must be valid Unicode, with no lone surrogate") from None
+    return text
+
+
+def json_text(value: Any) -> str:
+    try:
+        return encodable(json.dumps(value, ensure_ascii=False, allow_nan=False))
+    except (TypeError, RecursionError) as error:  # only Python callers can cause these
+        raise ValueError(f"it must be plain JSON: {error}") from None
+
+
+def _plain_json(value: Json) -> Json:
+    if len(json_text(value)) > MAX_SCHEMA_CHARACTERS:
+        raise ValueError(f"as JSON it has more than {MAX_SCHEMA_CHARACTERS} characters")
+    return value
+
+
+def _whole(value: Any) -> Any:
+    """Some clients write every number with a point."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def token_ids(value: Any) -> list[int]:
+    whole = isinstance(value, list) and set(map(type, value)) <= {int}
+    if not whole or min(value, default=0) < 0 or max(value, default=0) > INT32_MAX:
+        raise ValueError(f"token ids must be a list of integers from 0 to {INT32_MAX}")
+    return list(value)
+
+
+# A field's bounds go before WHOLE, or they would be missing from the OpenAPI document.
+WHOLE = BeforeValidator(_whole)
+ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+Text = Annotated[str, AfterValidator(encodable)]
+JsonObject = Annotated[Json, AfterValidator(_plain_json)]
+
+
+class Checked(BaseModel):
+    """Null stands for absent, and fields that we do not know are passed over."""
+
+    model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, fields: Any) -> Any:
+        if isinstance(fields, dict):
+            return {name: value for name, value in fields.items() if value is not None}
+        return fields
+
+    @classmethod
+    def check(cls, fields: Json) -> Self:
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise explained(error) from None
+
+
+def explained(error: ValidationError) -> RequestError:
+    first = error.errors(include_input=False)[0]
+    param, *inner = first["loc"]
+    path = f"{param}" + "".join(f"[{at}]" if isinstance(at, int) else f".{at}" for at in inner)
+    if first["type"] == "missing":
+        return RequestError(f"{path} is required", "missing_parameter", str(param))
+    why = first["msg"].removeprefix("Value error, ")
+    if first["type"] == "model_type":
+        why = "Input should be an object"
+    return RequestError(f"{path[:200]}: {why}", "invalid_value", str(param))
+
+
+def invalid(param: str, why: str) -> RequestError:
+    return RequestError(f"{param}: {why}", "invalid_value", param)

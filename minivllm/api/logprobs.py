@@ -1,0 +1,45 @@
+"""Logprobs in OpenAI's two forms."""
+
+from minivllm.api import shapes
+from minivllm.wire.parts import Logprob
+
+
+def token_text(spelling: bytes) -> str:
+    """Part of a character is written out as bytes, so that two such tokens stay apart."""
+    try:
+        return spelling.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+
+def for_text(logprobs: list[Logprob]) -> shapes.TextLogprobs:
+    return {
+        "tokens": [token_text(each.spelling) for each in logprobs],
+        "token_logprobs": [each.logprob for each in logprobs],
+        "top_logprobs": list(map(_by_text, logprobs)),
+        "text_offset": [each.offset for each in logprobs],
+    }
+
+
+def for_chat(logprobs: list[Logprob]) -> list[shapes.TokenLogprob]:
+    return [
+        {
+            **_candidate(each.spelling, each.logprob),
+            "top_logprobs": [_candidate(spelling, value) for _, spelling, value in each.top],
+        }
+        for each in logprobs
+    ]
+
+
+def _by_text(entry: Logprob) -> dict[str, float] | None:
+    """The likeliest tokens, and the one that came. Of two that read alike, the better stays."""
+    if entry.logprob is None:
+        return None
+    found: dict[str, float] = {}
+    for _, spelling, value in (*entry.top, (entry.token_id, entry.spelling, entry.logprob)):
+        found.setdefault(token_text(spelling), value)
+    return found
+
+
+def _candidate(spelling: bytes, logprob: float | None) -> shapes.Candidate:
+    return {"token": token_text(spelling), "logprob": logprob, "bytes": list(spelling)}

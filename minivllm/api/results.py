@@ -1,0 +1,70 @@
+"""A request's pieces, gathered into choices."""
+
+import hashlib
+import struct
+from dataclasses import dataclass, field
+
+from minivllm.api import shapes
+from minivllm.wire.messages import Request
+from minivllm.wire.parts import Ending, Logprob, Piece
+
+
+@dataclass
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON, unless the reply was cut
+
+
+def call_id(job: str, index: int) -> str:
+    return f"call_{hashlib.blake2b(f'{job}/{index}'.encode(), digest_size=12).hexdigest()}"
+
+
+@dataclass
+class Choice:
+    ending: Ending = field(init=False)
+    texts: list[str] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
+    embedding: bytes = b""
+
+    @property
+    def text(self) -> str:
+        return "".join(self.texts)
+
+    def vector(self) -> list[float]:
+        return list(struct.unpack(f"<{len(self.embedding) // 4}f", self.embedding))
+
+    def add(self, piece: Piece) -> None:
+        self.texts.append(piece.text)
+        if piece.token is not None:
+            self.tokens.append(piece.token)
+        self.logprobs += piece.logprobs or ()
+        for part in piece.calls or ():
+            if part.name is not None:
+                self.calls.append(ToolCall(call_id(piece.job, part.index), part.name, ""))
+            self.calls[part.index].arguments += part.arguments
+        if piece.ending:
+            self.ending, self.embedding = piece.ending, piece.embedding or b""
+
+
+def new_choices(request: Request) -> list[Choice]:
+    return [Choice() for _ in range(request.choices)]
+
+
+def usage(endings: dict[int, Ending], n: int) -> shapes.Usage:
+    """A prompt counts once, however many choices it has."""
+    firsts = [ending for index, ending in endings.items() if index % n == 0]
+    prompt, cached = sum(e.prompt_tokens for e in firsts), sum(e.cached_tokens for e in firsts)
+    completion = sum(ending.completion_tokens for ending in endings.values())
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }
+
+
+def total_usage(choices: list[Choice], n: int) -> shapes.Usage:
+    return usage({index: choice.ending for index, choice in enumerate(choices)}, n)

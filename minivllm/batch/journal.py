@@ -1,0 +1,92 @@
+"""The output file, which is also the record of what is done. A line is whole or is not counted."""
+
+import fcntl
+import json
+import os
+import shutil
+import time
+from pathlib import Path
+from typing import BinaryIO
+
+from minivllm.api.checks import Json
+from minivllm.errors import MinivllmError
+
+VERSION = 1
+START = b'{"version": '  # of every record
+SYNC_INTERVAL = 1.0  # seconds
+
+
+class Journal:
+    """Opening it changes nothing; `resume` does."""
+
+    def __init__(self, path: Path) -> None:
+        self.done: dict[int, str] = {}  # the digest of each input line that has a result
+        self._path, self._file = path, _locked(path)
+        self._failures: set[int] = set()  # our own lines that hold an error
+        self._whole_bytes = 0
+        self._synced_at = time.monotonic()
+        self._file.seek(0)
+        for number, line in enumerate(self._file, 1):
+            self._read(number, line)
+
+    def resume(self) -> None:
+        """Drop a torn last line, and the errors, whose rows are tried again."""
+        self._file.truncate(self._whole_bytes)
+        if not self._failures:
+            return
+        target = self._path.resolve()
+        fresh = _locked(spare := target.with_name(f".{target.name}.partial"))
+        fresh.truncate(0)
+        self._file.seek(0)
+        fresh.writelines(line for n, line in enumerate(self._file, 1) if n not in self._failures)
+        fresh.flush()
+        os.fsync(fresh)
+        shutil.copymode(target, spare)
+        spare.replace(target)
+        self._file.close()
+        self._file = fresh
+
+    def write(self, record: Json) -> None:
+        self._file.write(json.dumps({"version": VERSION} | record).encode() + b"\n")
+        self._file.flush()
+        if time.monotonic() - self._synced_at > SYNC_INTERVAL:
+            os.fsync(self._file)
+            self._synced_at = time.monotonic()
+
+    def close(self) -> None:
+        os.fsync(self._file)
+        self._file.close()
+
+    def _read(self, number: int, line: bytes) -> None:
+        if not line.endswith(b"\n") and START.startswith(line.rstrip(b"\0")[: len(START)]):
+            return  # torn by a kill, or by a power cut, which can leave zeros
+        self._whole_bytes += len(line)
+        if not line.strip():
+            return
+        try:
+            record = json.loads(line)
+            if record["version"] != VERSION:
+                raise MinivllmError(
+                    f"{self._path} has version {record['version']!r}; "
+                    f"this minivllm reads version {VERSION}"
+                )
+            if record["error"]:
+                self._failures.add(number)
+            else:
+                self.done[int(record["line"])] = record["digest"]
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise MinivllmError(
+                f"line {number} of {self._path} is not a result of minivllm batch; "
+                "name another output file"
+            ) from None
+
+
+def _locked(path: Path) -> BinaryIO:
+    if path.exists() and not path.is_file():
+        raise MinivllmError(f"{path} must be a plain file, since a job resumes from it")
+    file = path.open("a+b")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise MinivllmError(f"another job is writing {path}") from None
+    return file

@@ -1,0 +1,85 @@
+"""Grammars, through llguidance. Compiling releases the GIL, so steps go on beside it."""
+
+import functools
+from concurrent.futures import Future
+from pathlib import Path
+
+import llguidance
+import numpy as np
+from numpy.typing import NDArray
+
+from minivllm.errors import RequestError
+from minivllm.wire.messages import Compiled, Refused
+from minivllm.wire.parts import Manifest
+
+KEPT_GRAMMARS = 8
+LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+
+
+class Guide:
+    """One sequence's place in its grammar."""
+
+    def __init__(self, matcher: llguidance.LLMatcher) -> None:
+        self._matcher = matcher
+
+    def mask_after(self, tokens: list[int]) -> NDArray[np.int32]:
+        """Take these tokens, and return a bit for each token that may come next."""
+        self._matcher.consume_tokens(tokens)
+        mask = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            raise _unusable(self._matcher.get_error())
+        return np.frombuffer(mask, np.int32)
+
+
+class Grammars:
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._by_request: dict[str, Future[llguidance.LLMatcher]] = {}
+        self._build = functools.lru_cache(KEPT_GRAMMARS)(self._build_anew)
+
+    @functools.cached_property
+    def vocabulary(self) -> llguidance.LLTokenizer | str:
+        """Or why there is none. Reading it holds the GIL for a while: do so before serving."""
+        model = self._manifest
+        if not model.eos_tokens:
+            return "it has no end token"
+        try:
+            text = Path(model.tokenizer_file).read_text("utf-8")
+            return llguidance.LLTokenizer(text, model.vocab_size, model.eos_tokens)
+        except ValueError as error:
+            return f"llguidance cannot read its tokenizer: {error}"
+
+    def expect(self, request: str) -> "Future[llguidance.LLMatcher]":
+        """Call this in the order of the worker's messages, and then `compile` on any thread."""
+        self._by_request[request] = Future()
+        return self._by_request[request]
+
+    def compile(self, request: str, grammar: str, slot: "Future[llguidance.LLMatcher]") -> Compiled:
+        try:
+            if slot.set_running_or_notify_cancel():
+                slot.set_result(self._build(grammar))
+        except RequestError as error:
+            return Compiled(request, Refused.because(request, error))
+        return Compiled(request, None)
+
+    def discard(self, request: str) -> None:
+        self._by_request.pop(request).cancel()
+
+    def guide(self, request: str) -> Guide:
+        return Guide(self._by_request[request].result(timeout=0).deep_copy())
+
+    def _build_anew(self, grammar: str) -> llguidance.LLMatcher:
+        if isinstance(self.vocabulary, str):
+            message = f"this model cannot follow a schema: {self.vocabulary}"
+            raise RequestError(message, "unsupported_parameter")
+        matcher = llguidance.LLMatcher(self.vocabulary, grammar, log_level=0, limits=LIMITS)
+        Guide(matcher).mask_after([])
+        return matcher
+
+
+def _unusable(error: str) -> RequestError:
+    """llguidance goes on to quote the grammar, which the user never saw."""
+    lines = error.rpartition("failed to compile JSON schema: ")[2].splitlines()
+    said = [line for line in lines if line[:1] not in " <"]
+    cause = " ".join(said)[:500].replace("NoExtensionBias", "no text can satisfy it")
+    return RequestError(f"the schema cannot be enforced: {cause}", "invalid_schema")

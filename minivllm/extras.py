@@ -1,0 +1,12 @@
+"""The optional dependencies."""
+
+import importlib.util
+
+from minivllm.errors import SettingsError
+
+MODULES = {"grpc": ("grpc", "grpc_health", "grpc_reflection", "grpc_tools")}
+
+
+def require_extra(extra: str, setting: str) -> None:
+    if not all(map(importlib.util.find_spec, MODULES[extra])):
+        raise SettingsError(f"{setting} needs more packages: pip install 'minivllm[{extra}]'")

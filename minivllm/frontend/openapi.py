@@ -1,0 +1,58 @@
+"""The OpenAPI document, made from the models that check requests and the types of the replies."""
+
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from minivllm import __version__
+from minivllm.api import shapes
+from minivllm.api.checks import Json
+from minivllm.api.endpoints import ENDPOINTS
+
+READS: dict[str, tuple[str, Any]] = {
+    "/v1/models": ("List the served model.", shapes.Models),
+    "/v1/models/{model}": ("Describe the served model.", shapes.ModelCard),
+    "/health": ("200 if requests can be served now, else 503.", dict[str, str]),
+    "/server/stats": ("The scheduler's latest figures.", dict[str, Any]),
+}
+
+
+def document(keyed: bool) -> Json:
+    kinds = [shapes.Error, *(kind for _, kind in READS.values())]
+    kinds += [kind for e in ENDPOINTS.values() for kind in (e.body, e.reply, e.event) if kind]
+    found, shared = TypeAdapter.json_schemas(
+        [(kind, "validation", TypeAdapter(kind)) for kind in dict.fromkeys(kinds)],
+        ref_template="#/components/schemas/{model}",
+    )
+
+    def content(kind: Any, media: str = "application/json") -> Json:
+        return {media: {"schema": found[kind, "validation"]}}
+
+    def operation(summary: str, reply: Any, event: Any = None) -> Json:
+        replies = content(reply) | (content(event, "text/event-stream") if event else {})
+        error = {"description": "An error.", "content": content(shapes.Error)}
+        return {
+            "summary": summary,
+            "responses": {
+                "200": {"description": "The reply.", "content": replies},
+                "default": error,
+            },
+        }
+
+    paths: Json = {path: {"get": operation(*read)} for path, read in READS.items()}
+    for path, endpoint in ENDPOINTS.items():
+        body = {"requestBody": {"required": True, "content": content(endpoint.body)}}
+        paths[path] = {"post": operation(endpoint.summary, endpoint.reply, endpoint.event) | body}
+    name = {"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}
+    paths["/v1/models/{model}"]["parameters"] = [name]
+    paths["/health"]["get"]["security"] = []
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "minivllm", "version": __version__},
+        "paths": paths,
+        "security": [{"key": []}] if keyed else [],
+        "components": {
+            "schemas": shared["$defs"],
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
+    }
