@@ -1,11 +1,12 @@
 import os
 
 import hypothesis
+import openai
 import pytest
 import torch
 
 from tests.support import tiny
-from tests.support.server import Server
+from tests.support.server import Server, free_port
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -17,7 +18,8 @@ if not torch.cuda.is_available():
 @pytest.fixture(scope="session", autouse=True)
 def state_dir(tmp_path_factory):
     """The tests see none of the user's settings, and leave nothing in the user's state folder."""
-    folder = tmp_path_factory.mktemp("state")
+    base = tmp_path_factory.getbasetemp()  # xdist's processes share what they compile and prepare
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "state"
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("MINIVLLM_")]:
             patch.delenv(name)
@@ -34,5 +36,17 @@ def tiny_llama(tmp_path_factory, state_dir):
 @pytest.fixture(scope="session")
 def server(state_dir):
     """SmolLM2, the default model, behind the real processes."""
-    with Server("--max-model-len", "1024", "--served-model-name", "smol") as running:
+    flags = [
+        "--max-model-len=1024",
+        "--served-model-name=smol",
+        f"--grpc-port={(port := free_port())}",
+    ]
+    with Server(*flags) as running:
+        running.grpc_port = port
         yield running.wait_until_ready()
+
+
+@pytest.fixture(scope="session")
+def client(server):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
+        yield client

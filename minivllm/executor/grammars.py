@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from minivllm.errors import RequestError
 from minivllm.wire.messages import Compiled, Refused
-from minivllm.wire.parts import Manifest
+from minivllm.wire.parts import Grammar, Manifest
 
 KEPT_GRAMMARS = 8
 LIMITS = llguidance.LLParserLimits(verbose_errors=False)
@@ -19,22 +19,25 @@ LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 class Guide:
     """One sequence's place in its grammar."""
 
-    def __init__(self, matcher: llguidance.LLMatcher) -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: llguidance.LLMatcher, param: str) -> None:
+        self._matcher, self._param = matcher, param
+
+    def copy(self) -> "Guide":
+        return Guide(self._matcher.deep_copy(), self._param)
 
     def mask_after(self, tokens: list[int]) -> NDArray[np.int32]:
         """Take these tokens, and return a bit for each token that may come next."""
         self._matcher.consume_tokens(tokens)
         mask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
-            raise _unusable(self._matcher.get_error())
+            raise _unusable(self._matcher.get_error(), self._param)
         return np.frombuffer(mask, np.int32)
 
 
 class Grammars:
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
-        self._by_request: dict[str, Future[llguidance.LLMatcher]] = {}
+        self._by_request: dict[str, Future[Guide]] = {}
         self._build = functools.lru_cache(KEPT_GRAMMARS)(self._build_anew)
 
     @functools.cached_property
@@ -49,12 +52,12 @@ class Grammars:
         except ValueError as error:
             return f"llguidance cannot read its tokenizer: {error}"
 
-    def expect(self, request: str) -> "Future[llguidance.LLMatcher]":
+    def expect(self, request: str) -> Future[Guide]:
         """Call this in the order of the worker's messages, and then `compile` on any thread."""
         self._by_request[request] = Future()
         return self._by_request[request]
 
-    def compile(self, request: str, grammar: str, slot: "Future[llguidance.LLMatcher]") -> Compiled:
+    def compile(self, request: str, grammar: Grammar, slot: Future[Guide]) -> Compiled:
         try:
             if slot.set_running_or_notify_cancel():
                 slot.set_result(self._build(grammar))
@@ -66,20 +69,21 @@ class Grammars:
         self._by_request.pop(request).cancel()
 
     def guide(self, request: str) -> Guide:
-        return Guide(self._by_request[request].result(timeout=0).deep_copy())
+        return self._by_request[request].result(timeout=0).copy()
 
-    def _build_anew(self, grammar: str) -> llguidance.LLMatcher:
+    def _build_anew(self, grammar: Grammar) -> Guide:
         if isinstance(self.vocabulary, str):
             message = f"this model cannot follow a schema: {self.vocabulary}"
-            raise RequestError(message, "unsupported_parameter")
-        matcher = llguidance.LLMatcher(self.vocabulary, grammar, log_level=0, limits=LIMITS)
-        Guide(matcher).mask_after([])
-        return matcher
+            raise RequestError(message, "unsupported_parameter", grammar.param)
+        matcher = llguidance.LLMatcher(self.vocabulary, grammar.text, log_level=0, limits=LIMITS)
+        guide = Guide(matcher, grammar.param)
+        guide.mask_after([])
+        return guide
 
 
-def _unusable(error: str) -> RequestError:
+def _unusable(error: str, param: str) -> RequestError:
     """llguidance goes on to quote the grammar, which the user never saw."""
     lines = error.rpartition("failed to compile JSON schema: ")[2].splitlines()
     said = [line for line in lines if line[:1] not in " <"]
     cause = " ".join(said)[:500].replace("NoExtensionBias", "no text can satisfy it")
-    return RequestError(f"the schema cannot be enforced: {cause}", "invalid_schema")
+    return RequestError(f"the schema cannot be enforced: {cause}", "invalid_schema", param)

@@ -25,11 +25,17 @@ def document(keyed: bool) -> Json:
         ref_template="#/components/schemas/{model}",
     )
 
-    def content(kind: Any, media: str = "application/json") -> Json:
-        return {media: {"schema": found[kind, "validation"]}}
+    def content(kind: Any) -> Json:
+        return {"application/json": {"schema": found[kind, "validation"]}}
+
+    def stream(kind: Any) -> Json:
+        data = {"contentMediaType": "application/json", "contentSchema": found[kind, "validation"]}
+        about = "The data may also be an error, and on /v1 the last is [DONE]."
+        event = {"type": "object", "description": about, "properties": {"data": data}}
+        return {"text/event-stream": {"schema": event}}
 
     def operation(summary: str, reply: Any, event: Any = None) -> Json:
-        replies = content(reply) | (content(event, "text/event-stream") if event else {})
+        replies = content(reply) | (stream(event) if event else {})
         error = {"description": "An error.", "content": content(shapes.Error)}
         return {
             "summary": summary,

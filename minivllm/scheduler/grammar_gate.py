@@ -1,7 +1,7 @@
 """Hold a request back until its worker has compiled its grammar, so that no step waits for that."""
 
 from minivllm.wire.messages import Compile, Discard
-from minivllm.wire.parts import Message, Task, request_of
+from minivllm.wire.parts import Grammar, Message, Task, request_of
 
 
 class GrammarGate:
@@ -10,7 +10,7 @@ class GrammarGate:
         self.orders: list[Message] = []  # for the worker
         self._users: dict[str, int] = {}  # by request: its jobs that have not been released
 
-    def hold(self, task: Task, grammar: str) -> None:
+    def hold(self, task: Task, grammar: Grammar) -> None:
         self.held[task.id] = task
         self.orders.append(Compile(task.id, grammar))
 

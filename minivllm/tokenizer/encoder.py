@@ -10,7 +10,7 @@ from minivllm.errors import RequestError
 from minivllm.tokenizer.chat import PLAIN_STOPS, ChatWriter, beginning_at, shortenings
 from minivllm.tokenizer.grammar import schema_grammar, tools_grammar
 from minivllm.wire.messages import Answer, Detokenize, ModelLoaded, Request, Tokenize
-from minivllm.wire.parts import Chat, Job, Prompt, Sampling, Task
+from minivllm.wire.parts import Chat, Grammar, Job, Prompt, Sampling, Task
 
 MAX_REQUEST_TOKENS = 2**21  # of prompts, over all choices; each logprob of a prompt counts too
 REPLY_ROOM = 512  # the most that dropping turns frees for a reply with no `max_tokens`
@@ -135,7 +135,7 @@ class Encoder:
         ends = [] if request.ignore_eos else model.eos_tokens
         return Job("", model.instance, [], 0, sampling, request.stop, ends, dimensions=dimensions)
 
-    def _grammar(self, request: Request, job: Job) -> str | None:
+    def _grammar(self, request: Request, job: Job) -> Grammar | None:
         if job.calling and isinstance(chat := request.prompts[0], Chat):
             grammar = tools_grammar(chat, job.calling.style, request.schema, self._added_tokens)
         else:
@@ -143,7 +143,7 @@ class Encoder:
         if grammar and request.ignore_eos:
             message = "ignore_eos: a reply that follows a schema must be able to end"
             raise RequestError(message, "invalid_value", "ignore_eos")
-        return grammar
+        return Grammar(grammar, "tools" if job.calling else "response_format") if grammar else None
 
     def _check_ids(self, tokens: list[int], param: str) -> None:
         if not tokens:
@@ -167,5 +167,8 @@ class Encoder:
         return asked
 
     def _too_long(self, cause: str, param: str) -> RequestError:
-        message = f"the maximum context length is {self._limit} tokens, but {cause}"
-        return RequestError(message, "context_length_exceeded", param)
+        # LangChain knows this error by its first words.
+        limit = f"the maximum context length is {self._limit} tokens"
+        return RequestError(
+            f"the prompt is too long: {limit}, but {cause}", "context_length_exceeded", param
+        )

@@ -95,7 +95,12 @@ class CallReader:
         """A call that could not be streamed, since its name came last or it has no arguments."""
         try:
             call = json.loads(text)
-            name, given = call["name"], call.get("arguments", call.get("parameters", {}))
+            name, absent = (
+                call["name"],
+                dict[str, str]() if self._tagged else None,
+            )  # bare, it may be an answer
+            if (given := call.get("arguments", call.get("parameters", absent))) is None:
+                raise KeyError
             arguments = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
             (name + arguments).encode()
         except (ValueError, KeyError, TypeError, RecursionError):

@@ -11,6 +11,7 @@ from typing import Any
 from minivllm.errors import RequestError
 from minivllm.wire.parts import (
     Chat,
+    Grammar,
     Job,
     Manifest,
     Message,
@@ -211,7 +212,7 @@ class Compile(Message):
     """A request's grammar. Its jobs wait until the worker has answered with `Compiled`."""
 
     request: str
-    grammar: str
+    grammar: Grammar
 
 
 @dataclass

@@ -127,6 +127,12 @@ class Job(Message):
         return self.echo is not None and self.sampling.logprobs is not None
 
 
+@dataclass(frozen=True)
+class Grammar(Message):
+    text: str
+    param: str  # the request's field to blame if it cannot be used
+
+
 @dataclass
 class Task(Message):
     """A request's jobs, with what they share written once."""
@@ -135,7 +141,7 @@ class Task(Message):
     shared: Job
     prompts: list[tuple[list[int], int, str | None]]  # each with its `max_tokens` and `echo`
     n: int
-    grammar: str | None = None
+    grammar: Grammar | None = None
 
     def jobs(self) -> Iterator[Job]:
         """A prompt gets the choices that it would get alone; a repeat of it gets the next ones."""

@@ -7,9 +7,17 @@ import pytest
 import torch
 
 from minivllm import LLM, SamplingParams
+from minivllm.api.bodies import EmbeddingBody
 from tests.support import tiny
 from tests.support.cuda import DTYPES, ON_GPU
-from tests.support.engine import generate_with_logits, greedy, logprob_error, oracle, scheduler_of
+from tests.support.engine import (
+    generate_with_logits,
+    greedy,
+    logprob_error,
+    oracle,
+    request,
+    scheduler_of,
+)
 from tests.support.server import ROOT, Server
 from tests.support.strict_device import strict_device
 
@@ -92,6 +100,35 @@ def test_deterministic_results_do_not_depend_on_batch_chunks_cache_or_preemption
     twice = generate_with_logits(cramped, [prompts[1]] * 2, SEEDED[1])
     assert_same_bits([alone[1]] * 2, twice)
     assert scheduler_of(cramped).preemptions
+
+
+def test_steering_scores_and_pooling_share_steps_with_plain_draws(llama, expected):
+    """On the strict device, so a token or an output that the host read too soon is seen."""
+    with strict_device():
+        llm = on_cuda(llama)
+    steered = {"repetition_penalty": 1.5, "logit_bias": {7: 4}, "min_p": 0.1, "seed": 1}
+    work = [
+        request("plain", PROMPTS[0], SEEDED[0]),
+        request("scored", PROMPTS[1], greedy(2, echo=True, logprobs=2)),
+        request(
+            "steered",
+            [5],
+            SamplingParams(max_tokens=4, response_format={"type": "json_object"}, **steered),
+        ),
+        EmbeddingBody.check({"input": PROMPTS[2]}).message("pooled"),
+    ]
+    ours, right = (
+        {r.id: c[0] for r, c in each._ring.gather(work)}
+        for each in (llm, LLM(llama, backend="reference"))
+    )
+    assert {name: c.tokens for name, c in ours.items()} == {
+        name: c.tokens for name, c in right.items()
+    }
+    assert ours["plain"].tokens == expected[0]
+    assert ours["pooled"].vector() == pytest.approx(right["pooled"].vector(), abs=1e-4)
+    for found, exact in zip(ours["scored"].logprobs, right["scored"].logprobs, strict=True):
+        assert found.logprob == pytest.approx(exact.logprob, abs=0.002)
+        assert [token for token, *_ in found.top] == [token for token, *_ in exact.top]
 
 
 def test_behind_the_real_processes(llama):

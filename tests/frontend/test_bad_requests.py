@@ -110,3 +110,72 @@ def test_unknown_routes_and_methods_answer_in_json(server):
     assert refusal(server, "/nowhere")[0] == 404
     status, error = refusal(server, "/generate")
     assert (status, error["code"]) == (405, "method_not_allowed")
+
+
+USER = {"role": "user", "content": "a"}
+TOOL = {"type": "function", "function": {"name": "f"}}
+BAD_ELSEWHERE = [
+    ("/chat", "messages", None, "is required"),
+    ("/chat", "messages", [], "at least 1"),
+    ("/chat", "messages", [USER] * 8193, "at most 8192"),
+    ("/chat", "messages", ["a"], "messages[0]: Input should be an object"),
+    ("/chat", "messages", [USER, {"role": "robot", "content": "a"}], "messages[1].role"),
+    ("/chat", "messages", [{"role": "user"}], "needs content"),
+    ("/chat", "messages", [USER | {"content": "\ud800"}], "lone surrogate"),
+    ("/chat", "messages", [USER | {"content": [{"type": "image_url"}]}], "not 'image_url'"),
+    ("/chat", "tools", [TOOL, TOOL], "the same name"),
+    ("/chat", "tools", [TOOL] * 513, "at most 512"),
+    ("/chat", "tools", [{"function": {"name": "a b"}}], "tools[0].function.name"),
+    (
+        "/chat",
+        "tools",
+        [{"function": {"name": "f", "parameters": {"type": "string"}}}],
+        "an object",
+    ),
+    ("/chat", "tools", [{"function": {"name": "f", "parameters": {"a": "\ud800"}}}], "surrogate"),
+    ("/chat", "tool_choice", "required", "does not have"),
+    ("/chat", "tool_choice", TOOL, "does not have"),
+    ("/chat", "tool_choice", 5, "must be none, auto, required"),
+    ("/chat", "top_logprobs", 2, "needs logprobs"),
+    ("/chat", "echo", True, "not supported"),
+    ("/chat", "functions", [{"name": "f"}], "not supported"),
+    ("/chat", "chat_template_kwargs", {"messages": []}, "must not set"),
+    ("/embeddings", "input", "", "empty"),
+    ("/embeddings", "input", [5] * 1025, "1024"),
+    ("/embeddings", "dimensions", 577, "have 576"),
+    ("/embeddings", "encoding_format", "hex", "'float' or 'base64'"),
+    ("/tokenize", "prompt", "a", "either it or messages"),
+    ("/detokenize", "tokens", [49152], "outside the vocabulary"),
+]
+
+
+def test_bad_fields_of_the_other_routes(server, bystander):
+    for path, name, value, cause in BAD_ELSEWHERE:
+        status, error = refusal(server, path, {"messages": [USER], "input": "a", name: value})
+        assert (status, error["param"]) == (400, name) and cause in error["message"], error
+
+
+def test_limits_on_a_whole_request(server, bystander):
+    assert (
+        "at most 2048"
+        in refusal(server, "/generate", {"prompt": ["a"] * 17, "n": 128})[1]["message"]
+    )
+    scored = {"prompt": [5] * 1000, "n": 128, "echo": True, "logprobs": 20, "max_tokens": 0}
+    assert "split the request" in refusal(server, "/generate", scored)[1]["message"]
+
+
+def test_a_bad_schema_is_a_400_before_any_event(server, bystander):
+    for schema, cause in [
+        ({"type": "banana"}, "Invalid type: banana"),
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"$ref": "#"}, "no text can satisfy it"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
+        ({"minimum": float("nan")}, "response_format"),
+        ({"description": "a" * 2**19}, "more than 524288"),
+    ]:
+        shape = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+        body = {"messages": [USER], "response_format": shape, "stream": True, "n": 2}
+        status, error = refusal(server, "/v1/chat/completions", body)
+        assert (status, error["param"]) == (400, "response_format") and cause in error["message"], (
+            error
+        )

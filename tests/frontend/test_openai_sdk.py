@@ -4,9 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-import transformers
 
-from tests.support.engine import oracle
+from tests.support.engine import smol_oracle
 from tests.support.tiny import SMOL
 
 # The SDK marks /v1/completions as deprecated.
@@ -16,16 +15,10 @@ STORY = {"model": "smol", "prompt": "Once upon a time", "temperature": 0, "max_t
 
 
 @pytest.fixture(scope="module")
-def client(server):
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
-        yield client
-
-
-@pytest.fixture(scope="module")
 def story():
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    model, tokenizer = smol_oracle()
     ids = tokenizer(STORY["prompt"], return_tensors="pt").input_ids
-    reply = oracle(SMOL).generate(ids, max_new_tokens=12, do_sample=False)[0, ids.shape[1] :]
+    reply = model.generate(ids, max_new_tokens=12, do_sample=False)[0, ids.shape[1] :]
     return ids[0].tolist(), tokenizer.decode(reply)
 
 
@@ -81,6 +74,7 @@ def test_seeded_streams_are_the_same_alone_and_in_a_crowd(client):
 
 def test_models(client):
     assert [model.id for model in client.models.list()] == ["smol"]
+    assert client.models.retrieve(SMOL).id == "smol"
     assert client.completions.create(**STORY | {"model": SMOL.upper()}).model == "smol"
     with pytest.raises(openai.NotFoundError, match="use 'smol'"):
         client.completions.create(**STORY | {"model": "other"})

@@ -1,5 +1,7 @@
 """Real checkpoints against transformers in float32."""
 
+import functools
+
 import pytest
 import torch
 import transformers
@@ -23,41 +25,45 @@ PROMPTS = [
 GREEDY = SamplingParams(max_tokens=24, temperature=0)
 
 
+class Judge:
+    """A reply is transformers' greedy one if each token is its best after the tokens before."""
+
+    def __init__(self, model):
+        self.model, self.reference = model, oracle(model)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+
+    @functools.cache  # noqa: B019
+    @torch.no_grad()
+    def logprobs(self, prompt, reply):
+        ids = self.tokenizer(prompt).input_ids
+        logits = self.reference(
+            torch.tensor([[*ids, *reply[:-1]]]), logits_to_keep=len(reply)
+        ).logits
+        return len(ids), logits[0].log_softmax(-1)
+
+    def errors(self, **settings):
+        """Check the replies, and yield each one's tokens with the errors of all its logprobs."""
+        results = generate_with_logits(LLM(self.model, **settings), PROMPTS, GREEDY)
+        for prompt, (ours, logits) in zip(PROMPTS, results, strict=True):
+            length, exact = self.logprobs(prompt, tuple(tokens := ours.token_ids))
+            assert (ours.prompt_tokens, tokens) == (length, exact.argmax(-1).tolist())
+            assert ours.text == self.tokenizer.decode(tokens, skip_special_tokens=True)
+            assert self.tokenizer.eos_token_id not in tokens[:-1]
+            assert len(tokens) == GREEDY.max_tokens or tokens[-1] == self.tokenizer.eos_token_id
+            yield torch.tensor(tokens), (logits.log_softmax(-1) - exact).abs()
+
+
 @pytest.fixture(scope="module", params=["gpt2", SMOL])
-def expected(request):
-    """For each prompt: its length, the greedy reply's tokens and text, and every logprob."""
-    reference, replies = oracle(request.param), []
-    tokenizer = transformers.AutoTokenizer.from_pretrained(request.param)
-    for prompt in PROMPTS:
-        ids = tokenizer(prompt, return_tensors="pt").input_ids
-        output = reference.generate(
-            ids,
-            max_new_tokens=GREEDY.max_tokens,
-            do_sample=False,
-            output_logits=True,
-            return_dict_in_generate=True,
-        )
-        tokens = output.sequences[0, ids.shape[1] :].tolist()
-        text = tokenizer.decode(tokens, skip_special_tokens=True)
-        replies.append((ids.shape[1], tokens, text, torch.cat(output.logits).log_softmax(-1)))
-    return request.param, replies
-
-
-def errors(expected, **settings):
-    """Check the replies, and yield each one's tokens with the errors of all its logprobs."""
-    model, replies = expected
-    results = generate_with_logits(LLM(model, **settings), PROMPTS, GREEDY)
-    for (*reply, exact), (ours, logits) in zip(replies, results, strict=True):
-        assert [ours.prompt_tokens, ours.token_ids, ours.text] == reply
-        yield torch.tensor(ours.token_ids), (logits.log_softmax(-1) - exact).abs()
+def judge(request):
+    return Judge(request.param)
 
 
 @pytest.mark.parametrize("precision", ["auto", "fp32"])
-def test_greedy_tokens_and_logprobs_equal_transformers(expected, precision):
-    for _, error in errors(expected, precision=precision):
+def test_greedy_tokens_and_logprobs_equal_transformers(judge, precision):
+    for _, error in judge.errors(precision=precision):
         assert error.max() < 0.002
 
 
-def test_int16_arithmetic_keeps_the_greedy_tokens_and_their_logprobs(expected):
-    for tokens, error in errors(expected, arithmetic="int16"):
+def test_int16_arithmetic_keeps_the_greedy_tokens_and_their_logprobs(judge):
+    for tokens, error in judge.errors(arithmetic="int16"):
         assert error.gather(1, tokens[:, None]).max() < 0.02

@@ -1,9 +1,12 @@
 """Look inside an in-process engine, and ask transformers the same questions."""
 
+import functools
+
 import torch
 import transformers
 
 from minivllm import SamplingParams
+from tests.support.tiny import SMOL
 
 
 def greedy(count, **more):
@@ -40,6 +43,11 @@ def generate_with_logits(llm, prompts, params):
         (completion, torch.stack(rows[number][: len(completion.token_ids)]))
         for completion, number in zip(completions, latest, strict=True)
     ]
+
+
+@functools.cache
+def smol_oracle():
+    return oracle(SMOL), transformers.AutoTokenizer.from_pretrained(SMOL)
 
 
 def oracle(model):

@@ -50,11 +50,13 @@ class Client:
     def __init__(self, port):
         self.port = port
         self.url = f"http://127.0.0.1:{port}"
+        self.headers = {}
 
     def send(self, path, body=None, headers=None, method=None):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
         data = json.dumps(body).encode() if isinstance(body, dict) else body
-        connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
+        method = method or ("GET" if body is None else "POST")
+        connection.request(method, path, data, self.headers | (headers or {}))
         return connection
 
     def open(self, path, body=None, headers=None, method=None):

@@ -1,0 +1,128 @@
+"""Conversations as ids, against `apply_chat_template`."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import transformers
+
+from minivllm import RequestError
+from minivllm.api.bodies import ChatBody
+from minivllm.model.prepare import prepare
+from minivllm.tokenizer.encoder import Encoder
+from minivllm.wire.messages import ModelLoaded
+from tests.support import scripted
+from tests.support.scripted import WEATHER
+
+USER = {"role": "user", "content": "My dog"}
+SYSTEM = {"role": "system", "content": "Be brief."}
+FUNCTION = {"name": "weather", "arguments": {"city": "Tromsø"}}
+CALLED = {"id": "1", "type": "function", "function": FUNCTION}
+RESULT = {"role": "tool", "content": "3", "tool_call_id": "1"}
+NO_SYSTEM = "{% for m in messages %}{{ 1 / 0 if m.role == 'system' else m.content }}|{% endfor %}"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory, state_dir):
+    scripted.build(folder := tmp_path_factory.mktemp("chat"), scripted.HERMES)
+    return prepare(1, str(folder), None, state_dir), transformers.AutoTokenizer.from_pretrained(
+        folder
+    )
+
+
+def job(model, messages, template=scripted.HERMES, length=2000, **fields):
+    named = {"default": template} if isinstance(template, str) else template
+    manifest = model[0] if template == scripted.HERMES else replace(model[0], chat_templates=named)
+    request = ChatBody.check({"messages": messages, **fields}).message("a")
+    return next(Encoder(ModelLoaded(manifest, length), None).task(request).jobs())
+
+
+def text(model, *args, **fields):
+    return model[1].decode(job(model, *args, **fields).prompt)
+
+
+@pytest.mark.parametrize("template", [scripted.HERMES, scripted.LLAMA3], ids=["hermes", "llama3"])
+def test_one_bos_null_content_and_arguments_as_objects(model, template):
+    as_text = CALLED | {"function": FUNCTION | {"arguments": json.dumps(FUNCTION["arguments"])}}
+    sent = [USER, {"role": "assistant", "content": None, "tool_calls": [as_text]}, RESULT]
+    meant = [USER, {"role": "assistant", "content": "", "tool_calls": [CALLED]}, RESULT]
+    right = model[1].apply_chat_template(
+        meant, [WEATHER], chat_template=template, add_generation_prompt=True
+    )
+    found = job(model, sent, template, tools=[WEATHER])
+    assert found.prompt == right["input_ids"] and found.prompt.count(1) == 1
+    assert found.calling.style == ("hermes" if template == scripted.HERMES else "llama3")
+
+
+def test_what_transformers_gives_a_template(model):
+    template = (
+        "{% for m in messages %}\n  {% generation %}"
+        "{{ m | tojson(sort_keys=true) }}{% endgeneration %}"
+        "{% break %}{% endfor %}{{ eos_token }}{{ tools }}{{ mood }}{{ strftime_now('%%') }}"
+    )
+    turns = [USER | {"content": "<é>"}, USER]
+    right = model[1].apply_chat_template(turns, chat_template=template, mood="calm")
+    assert (
+        job(model, turns, template, chat_template_kwargs={"mood": "calm"}).prompt
+        == right["input_ids"]
+    )
+
+
+def test_the_plain_template_adds_a_bos_and_stops_at_the_next_turn(model):
+    found = job(model, [SYSTEM, USER], {})
+    assert found.prompt == model[1]("System: Be brief.\n\nUser: My dog\n\nAssistant:").input_ids
+    assert "\nUser:" in found.stop and not job(model, [USER]).stop
+
+
+def test_a_template_for_tools_is_used_only_with_tools(model):
+    both = {"default": "plain", "tool_use": scripted.HERMES}
+    assert (
+        text(model, [USER], both)
+        == text(model, [USER], both, tools=[WEATHER], tool_choice="none")
+        == "plain"
+    )
+    assert "[tools]" in text(model, [USER], both, tools=[WEATHER])
+
+
+def test_a_template_with_no_system_role_or_tools_gets_them_as_a_users_words(model):
+    turns = [SYSTEM, USER, {"role": "assistant", "tool_calls": [CALLED]}, RESULT, RESULT]
+    first, call, results, _ = text(model, turns, NO_SYSTEM, tools=[WEATHER]).split("|")
+    assert first.startswith("Be brief.") and "in °C" in first and first.endswith("My dog")
+    assert "Tromsø" in call and results.count("<tool_response>") == 2
+
+
+def test_auto_is_refused_for_a_format_that_we_cannot_read(model):
+    template = "[AVAILABLE_TOOLS]{{ tools }}"
+    with pytest.raises(RequestError, match="use required"):
+        job(model, [USER], template, tools=[WEATHER])
+    assert job(model, [USER], template, tools=[WEATHER], tool_choice="required").sampling.guided
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{% include 'config.json' %}", "no loader"),
+        ("{% for %}", "Expected an expression"),
+        ("{% for _ in range(99999) %}{{ 'a' * 9999 }}{% endfor %}", "wrote more than"),
+    ],
+)
+def test_a_template_that_fails_or_leaves_its_sandbox_refuses_the_request(model, template, cause):
+    with pytest.raises(RequestError, match=cause):
+        job(model, [USER], template)
+
+
+def test_truncation_drops_the_fewest_whole_turns_and_keeps_the_system_message(model):
+    rounds = [
+        [USER | {"content": str(n)}, {"role": "assistant", "tool_calls": [CALLED]}, RESULT]
+        for n in range(4)
+    ]
+    turns = [SYSTEM, *(turn for each in rounds for turn in each), USER]
+    for kept in (turns, [SYSTEM, *turns[7:]], [SYSTEM, USER]):
+        right = job(model, kept).prompt
+        found = job(model, turns, length=len(right) + 5, max_tokens=5, truncation="auto")
+        assert (found.prompt, found.dropped_messages) == (right, len(turns) - len(kept))
+    with pytest.raises(RequestError, match="maximum context length"):
+        job(model, turns, length=len(right), max_tokens=5, truncation="auto")
