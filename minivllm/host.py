@@ -1,5 +1,6 @@
 """What this process may use: cores and memory, which a container limits, and its Python."""
 
+import gc
 import math
 import os
 import sys
@@ -33,6 +34,11 @@ def available_memory(root: Path = ROOT) -> int:
             stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
             limits.append(limit - int(stats.get("anon", stats.get("total_rss", 0))))
     return max(0, int(min(limits)))
+
+
+def collect_less_often() -> None:
+    """A step makes thousands of small objects, and almost no cycles. Imports are quicker too."""
+    gc.set_threshold(50_000)
 
 
 def python_command(module: str) -> list[str]:

@@ -1,6 +1,5 @@
 """A reply as the events of a stream: one for each piece, and for OpenAI's a last one with usage."""
 
-from collections import Counter
 from typing import Any, cast
 
 from minivllm.api import logprobs, shapes
@@ -15,7 +14,8 @@ class Events:
         self._format, self._request, self._options = form, form.request, options
         self._chat = first if isinstance(first := form.request.prompts[0], Chat) else None
         self._head = form.head("chat.completion.chunk" if self._chat else "text_completion")
-        self._counts: Counter[int] = Counter()  # of each choice's tokens so far
+        self._counts: dict[int, int] = {}  # of each choice's tokens so far
+        self._several = form.request.choices > 1
         self._endings: dict[int, Ending] = {}
 
     @property
@@ -25,7 +25,7 @@ class Events:
     def of(self, index: int, piece: Piece, prompt_tokens: int) -> list[Any]:
         """`index` is the choice's; `prompt_tokens` counts the prompts that have started."""
         first = index not in self._counts
-        self._counts[index] += piece.token is not None
+        self._counts[index] = self._counts.get(index, 0) + (piece.token is not None)
         if piece.ending:
             self._endings[index] = piece.ending
         if self._format.native:
@@ -41,7 +41,7 @@ class Events:
         return usage(self._endings, self._request.n)
 
     def _so_far(self, prompt: int) -> shapes.Usage:
-        made = self._counts.total()
+        made = sum(self._counts.values())
         return {"prompt_tokens": prompt, "completion_tokens": made, "total_tokens": prompt + made}
 
     def _chunk(self, index: int, piece: Piece) -> shapes.Completion:
@@ -73,7 +73,7 @@ class Events:
             "index": None if piece.token is None else self._counts[index] - 1,
             "finish_reason": self._format.reason(piece.ending),
         }
-        if self._request.choices > 1:
+        if self._several:
             event["choice"] = index
         if piece.logprobs:
             event["logprobs"] = logprobs.for_chat(piece.logprobs)

@@ -6,6 +6,7 @@ from typing import Any
 
 import structlog
 
+from minivllm import host
 from minivllm.cli.startup import start_up
 from minivllm.errors import MinivllmError
 from minivllm.frontend.listener import listen
@@ -25,6 +26,7 @@ log = structlog.get_logger()
 def run(options: dict[str, Any]) -> int:
     stop, launcher, name = StopSignal(), Launcher(), options.pop("name")
     settings = start_up(Settings, options, warn=name == m.FRONTEND)
+    host.collect_less_often()
     folder = RunFolder(settings.port)
     with folder.claim(name), contextlib.ExitStack() as cleanup:
         # Before the inbox, so that the others never see a frontend whose port is taken.

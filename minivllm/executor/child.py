@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import structlog
 
+from minivllm import host
 from minivllm.errors import MinivllmError
 from minivllm.logs import configure_logs, route_library_logs
 from minivllm.settings import Settings, load_settings
@@ -34,6 +35,7 @@ def main() -> int:
     settings = load_settings(Settings, {})
     configure_logs(settings.log_level, settings.log_format)
     route_library_logs()
+    host.collect_less_often()
     folder = RunFolder(settings.port)
     post = Post(folder, order.child)
     threading.Thread(target=_die_with_executor, args=(folder, order.child), daemon=True).start()

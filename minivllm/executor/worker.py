@@ -138,7 +138,7 @@ class Worker:
 
     def _steer(self, step: Step, result: StepResult) -> None:
         """Penalties and grammars need the last sample on the host, so a GPU does wait for these."""
-        for job in (*step.decodes, *(chunk.id for chunk in step.prefills)):
+        for job in [*step.decodes, *[chunk.id for chunk in step.prefills]]:
             sequence = self._sequences[job]
             if sequence.follows_tokens and sequence.steerer and not sequence.failed:
                 self._land(leave=0)

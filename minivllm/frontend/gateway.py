@@ -34,6 +34,7 @@ class Gateway:
         self.stopping = False
         self._send, self._clock = send, clock
         self._stats, self._stats_at = m.Stats(False, {}), -math.inf
+        self._started: dict[str, tuple[Reply, int]] = {}  # by job: its reply and choice
         self._held_bytes = 0
 
     def status(self) -> str:
@@ -62,6 +63,8 @@ class Gateway:
             self.fail(reply, client_left())
             self.take(reply)
             del self.replies[request.id]
+            for job in reply.started:
+                del self._started[job]
             self._log(reply)
 
     def take(self, reply: Reply) -> list[tuple[int, Piece]]:
@@ -94,7 +97,7 @@ class Gateway:
 
     def fail(self, reply: Reply, error: RequestError) -> None:
         if not reply.over:
-            reply.error = error
+            reply.error, reply.over = error, True
             reply.wake()
             self._send(m.TOKENIZER, m.Abort(reply.request.id, reply.unfinished()))
 
@@ -107,7 +110,7 @@ class Gateway:
                     self.fail(reply, message.error())
             case m.Answer(request, content):
                 if reply := self._open(request):
-                    reply.answer = content
+                    reply.answer, reply.over = content, True
                     reply.wake()
             case m.Stats(serving):
                 self._stats, self._stats_at = message, self._clock()
@@ -128,12 +131,13 @@ class Gateway:
         for job, prompt_tokens in deltas.started.items():
             request, index = request_of(job)
             if reply := self._open(request):
-                reply.started = True
+                self._started[job] = (reply, index)
+                reply.started.append(job)
                 reply.prompt_tokens += 0 if index % reply.n else prompt_tokens
                 reply.wake()
         for piece in deltas.pieces:
-            request, index = request_of(piece.job)
-            if reply := self._open(request):
+            reply, index = self._started.get(piece.job) or (None, 0)
+            if reply and not reply.over:
                 self._hold(reply, index, piece, now)
         if self._held_bytes > BUFFER_BYTES:
             self._drop_stalled(now)
@@ -149,6 +153,7 @@ class Gateway:
         self._held_bytes += size
         if piece.ending:
             reply.endings[index] = piece.ending
+            reply.over = len(reply.endings) == reply.choices
             if piece.ending.early:
                 self._send(m.TOKENIZER, m.Abort(reply.request.id, [index]))
 
@@ -157,7 +162,7 @@ class Gateway:
         for reply in self.replies.values():
             if reply.held_bytes > share and now - reply.held_since > STALL_TIME:
                 self.take(reply)
-                reply.endings.clear()  # even a finished reply has now lost pieces
+                reply.over = False  # even a finished reply has now lost pieces
                 self.fail(
                     reply, RequestError("the client stopped reading", "slow_client", status=408)
                 )

@@ -20,29 +20,22 @@ def size_of(piece: Piece) -> int:
 class Reply:
     request: Asked
     arrived: float
-    started: bool = False
+    started: list[str] = field(default_factory=list)  # jobs
     prompt_tokens: int = 0  # of the prompts that have started
     first_token_at: float | None = None
-    pieces: list[tuple[int, Piece]] = field(
-        default_factory=list
-    )  # not yet taken, with their choices
+    pieces: list[tuple[int, Piece]] = field(default_factory=list)  # untaken, with their choices
     held_bytes: int = 0
     held_since: float = 0.0
     taken_bytes: int = 0
     endings: dict[int, Ending] = field(default_factory=dict)
     answer: dict[str, Any] | None = None  # the tokenizer's
     error: RequestError | None = None
+    over: bool = False  # every choice has ended, or it has its answer or an error
     _changed: asyncio.Event = field(default_factory=asyncio.Event)
 
     def __post_init__(self) -> None:
         asked = self.request
         self.choices, self.n = (asked.choices, asked.n) if isinstance(asked, Request) else (1, 1)
-
-    @property
-    def over(self) -> bool:
-        return (
-            len(self.endings) == self.choices or self.answer is not None or self.error is not None
-        )
 
     def unfinished(self) -> list[int]:
         return [index for index in range(self.choices) if index not in self.endings]

@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -23,7 +24,6 @@ SSE_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-# Escaped to ASCII: some SSE clients also split lines at U+2028 and U+0085.
 _ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 
@@ -40,8 +40,9 @@ def error_response(error: RequestError) -> Response:
     return response
 
 
-def _event(content: Mapping[str, Any]) -> str:
-    return f"data: {_ENCODER.encode(content)}\n\n"
+def _event(content: Mapping[str, Any]) -> bytes:
+    """Escaped to ASCII: some SSE clients also split lines at U+2028 and U+0085."""
+    return b"data: %b\n\n" % to_json(content, ensure_ascii=True)
 
 
 def _encode_gently(content: Mapping[str, Any]) -> Response:
@@ -99,9 +100,9 @@ class Exchange(Response):
             if reply.error:
                 lines.append(_event(error_json(reply.error)))
             elif over and self._call.path.startswith("/v1/"):
-                lines.append("data: [DONE]\n\n")
+                lines.append(b"data: [DONE]\n\n")
             if lines or time.monotonic() - sent_at >= KEEP_ALIVE:
-                body, sent_at = "".join(lines).encode() or b": waiting\n\n", time.monotonic()
+                body, sent_at = b"".join(lines) or b": waiting\n\n", time.monotonic()
                 await send({"type": "http.response.body", "body": body, "more_body": not over})
             if over:
                 return

@@ -87,7 +87,7 @@ class Batch:
         row = self.row_count - 1
         if top_k == 1 or top_p == 0:
             temperature = 0
-        key = position_key(stream, int(self.positions[row]) + 1)
+        key = position_key(stream, self.positions.item(row) + 1) if temperature else 0
         return self._draw(row, temperature, top_k, top_p, min_p, key)
 
     def add_score(self, row: int, scoring: Scoring) -> None:

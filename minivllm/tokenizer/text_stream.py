@@ -34,6 +34,8 @@ class TextStream:
         text = self._held + self._utf8.decode(spelled, final=reason is not None)
         self.characters += len(text) - len(self._held)
 
+        if not (reason or self._job.stop):
+            return text
         if (stop := self._find_stop(text)) is not None:
             text, reason = text[:stop], "stop_sequence"
         if reason:

@@ -287,7 +287,8 @@ class Deltas(Message):
     pieces: list[Piece]
 
     def __post_init__(self) -> None:
-        self.pieces = list(map(Piece._make, self.pieces))  # msgpack gives plain lists
+        if self.pieces and type(self.pieces[0]) is not Piece:  # msgpack gives plain lists
+            self.pieces = list(map(Piece._make, self.pieces))
 
 
 @dataclass

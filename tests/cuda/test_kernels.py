@@ -104,7 +104,8 @@ def test_rope_cache_and_attention(dtype, heads, kv_heads, size, deterministic):
             for count, start, blocks_of in zip(counts, known, tables, strict=True):
                 if count:
                     batch.add_prefill(tokens.integers(997, size=count), start, blocks_of)
-            batch.draws["row"], batch.draw_count = range(rows), batch.row_count
+            batch.kept[:] = batch.draws["kept"] = range(rows)
+            batch.kept_count = batch.draw_count = batch.row_count
             runner.start().wait()
             results.append(runner.logits())
             known += counts

@@ -75,6 +75,7 @@ def test_over_the_cap_only_a_stalled_client_is_ended(monkeypatch):
         gateway.exchange(request("s", "a")) as stalled,
         gateway.exchange(request("r", "a")) as reading,
     ):
+        gateway.handle(m.Deltas({"s/0": 1, "r/0": 1}, []))
         for now in range(100):  # noqa: B007
             gateway.handle(m.Deltas({}, [Piece("s/0", 1, "x"), Piece("r/0", 1, "y")]))
             read += [piece.text for _, piece in gateway.take(reading)]
