@@ -1,8 +1,10 @@
 """What this process may use: cores and memory, which a container limits, and its Python."""
 
+import contextlib
 import gc
 import math
 import os
+import resource
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -39,6 +41,13 @@ def available_memory(root: Path = ROOT) -> int:
 def collect_less_often() -> None:
     """A step makes thousands of small objects, and almost no cycles. Imports are quicker too."""
     gc.set_threshold(50_000)
+
+
+def allow_many_files() -> None:
+    """Each connection is one, and the usual soft limit is 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def python_command(module: str) -> list[str]:

@@ -1,17 +1,19 @@
 """The ring inside one process: the server's own stages, with a queue in place of the sockets."""
 
 import itertools
+import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any
 
 from minivllm.api.results import Choice, new_choices
-from minivllm.errors import MinivllmError, RequestError
+from minivllm.errors import MinivllmError, ModelError, RequestError
 from minivllm.executor.worker import Worker
 from minivllm.model.prepare import prepare
 from minivllm.scheduler.stage import SchedulerStage
-from minivllm.settings import EngineSettings
+from minivllm.settings import EngineSettings, Settings
 from minivllm.tokenizer.detokenizer import DetokenizerStage
 from minivllm.tokenizer.tokenizer import TokenizerStage
 from minivllm.wire import messages as m
@@ -19,6 +21,11 @@ from minivllm.wire.loop import Defer, Stage
 from minivllm.wire.parts import Message, Piece, request_of
 
 News = tuple[m.Request, Piece | RequestError, bool]  # the flag is set on a request's last
+
+
+def _without_deadlines(settings: EngineSettings) -> Settings:
+    waits: dict[str, Any] = {"batch_window_ms": 0, "queue_timeout_s": math.inf}
+    return Settings.model_construct(**dict(settings) | waits)
 
 
 class LocalRing:
@@ -35,8 +42,8 @@ class LocalRing:
         self._interrupted = False
         self._stages: dict[str, Stage] = {
             m.TOKENIZER: TokenizerStage(settings.max_output_tokens, self._at_once(m.TOKENIZER)),
-            m.SCHEDULER: SchedulerStage(settings, window=0, log_batches=False),
-            m.DETOKENIZER: DetokenizerStage(),
+            m.SCHEDULER: SchedulerStage(_without_deadlines(settings), in_process=True),
+            m.DETOKENIZER: DetokenizerStage(self._at_once(m.DETOKENIZER)),
         }
         self._settle()
 
@@ -125,7 +132,7 @@ class LocalRing:
             self._mail.extend(self._stages[receiver].handle(message, time.monotonic()))
             return
         match message:
-            case m.Step() | m.Compile() | m.Discard():
+            case _ if receiver not in (m.FRONTEND, m.EXECUTOR):
                 self._for_worker.append(message)
             case m.Deltas(_, pieces):
                 for piece in pieces:
@@ -134,12 +141,14 @@ class LocalRing:
                 self._listeners.get(request, deque()).append(message)
             case m.Prepare(_, instance, model, revision):
                 manifest = prepare(instance, model, revision, self._settings.state_dir)
-                self._mail.append((m.SCHEDULER, m.Prepared(manifest)))
+                self._mail.append((m.SCHEDULER, m.Prepared(manifest, weight_bytes=0)))
             case m.Spawn():
                 self.worker = Worker(message, self._settings)
                 self._mail.append((m.SCHEDULER, self.worker.ready))
-            case m.ModelLoaded():
+            case m.ModelLoaded() | m.Switch():
                 self._mail.append((m.TOKENIZER, message))
+            case m.Fatal(reason):
+                raise ModelError(reason)
 
     def _pass_on(self, piece: Piece) -> None:
         request, index = request_of(piece.job)

@@ -3,6 +3,7 @@ import os
 import hypothesis
 import openai
 import pytest
+import structlog
 import torch
 
 from tests.support import tiny
@@ -26,6 +27,14 @@ def state_dir(tmp_path_factory):
         patch.setenv("MINIVLLM_STATE_DIR", str(folder))
         patch.setenv("MINIVLLM_DEVICE", "cpu")
         yield folder
+
+
+@pytest.fixture
+def no_logs():
+    before = structlog.get_config()
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("critical"))
+    yield
+    structlog.configure(**before)
 
 
 @pytest.fixture(scope="session")

@@ -8,20 +8,37 @@ import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
 from collections.abc import Iterator
 from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPResponse
 from pathlib import Path
 from typing import Any
+
+from minivllm.wire.folder import RunFolder
+
+PATIENCE = 600  # seconds of silence after which a reply counts as lost
 
 
 @dataclass(frozen=True)
 class Served:
     port: int
+    pid: int
+
+    def open(self, method: str, path: str, body: Any = None, key: str = "") -> HTTPResponse:
+        """Closing the response closes its connection."""
+        connection = HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+        headers = {"Connection": "close", "Authorization": f"Bearer {key}"}
+        connection.request(method, path, body and json.dumps(body), headers)
+        return connection.getresponse()
 
     def stats(self) -> Any:
-        with urllib.request.urlopen(f"http://127.0.0.1:{self.port}/server/stats") as reply:
-            return json.load(reply)
+        return self.admin("GET", "/admin/stats")
+
+    def admin(self, method: str, path: str, body: Any = None) -> Any:
+        with self.open(method, path, body, RunFolder(self.port).admin_key() or "") as response:
+            if response.status != 200:
+                raise RuntimeError(f"{path} answered {response.read()!r}")
+            return json.load(response)
 
 
 @dataclass(frozen=True)
@@ -46,7 +63,7 @@ def serve(*flags: str) -> Iterator[Served]:
                 if process.poll() is not None:
                     raise RuntimeError(f"the server did not start:\n{log.read_text()[-3000:]}")
                 time.sleep(0.1)
-            yield Served(port)
+            yield Served(port, process.pid)
         finally:
             process.terminate()
 

@@ -10,7 +10,7 @@ from minivllm.api.conversation import Messages, ToolChoice, Tools, make_chat
 from minivllm.api.params import Count, Prompts, SamplingFields, Stops, TopCount
 from minivllm.errors import RequestError
 from minivllm.wire.messages import Detokenize, Request, Tokenize
-from minivllm.wire.parts import Chat
+from minivllm.wire.parts import HIGH, LOW, NORMAL, Chat
 
 # Features of other servers that we lack, each with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -20,7 +20,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "min_tokens": (0,),
     "stop_token_ids": ([],),
     "bad_words": ([],),
-    "priority": ("normal", 0),
     "functions": ([],),
     "function_call": ("none",),
     "modalities": (["text"],),
@@ -40,6 +39,18 @@ def refuse_unsupported(fields: Json, lacking: dict[str, tuple[Any, ...]]) -> Non
             raise RequestError(f"{name} is not supported here", "unsupported_parameter", name)
 
 
+def _priority_name(given: Any) -> Any:
+    """vLLM's clients send a number, where less is more urgent."""
+    if type(given) is int:
+        return "high" if given < 0 else "low" if given else "normal"
+    return given.lower() if isinstance(given, str) else given
+
+
+_Level = Literal["high", "normal", "low"]
+Priority = Annotated[_Level, BeforeValidator(_priority_name, json_schema_input_type=_Level | int)]
+PRIORITIES = {"high": HIGH, "normal": NORMAL, "low": LOW}
+
+
 class StreamOptions(Checked):
     include_usage: bool = False
     continuous_usage_stats: bool = False
@@ -49,10 +60,12 @@ class GenerationBody(SamplingFields):
     model: str | None = None
     max_completion_tokens: Count | None = Field(None, description="Overrides `max_tokens`.")
     stop_sequences: Stops | None = Field(None, description="Another name for `stop`.")
+    priority: Priority = "normal"
     stream: bool | None = None
     stream_options: StreamOptions = StreamOptions()
 
-    def _with_other_names(self, request: Request) -> Request:
+    def _with_own_fields(self, request: Request) -> Request:
+        request.priority = PRIORITIES[self.priority]
         if self.stop_sequences is not None:
             if self.stop is not None:
                 raise RequestError("give stop or stop_sequences, not both", "invalid_value", "stop")
@@ -75,7 +88,7 @@ class CompletionBody(GenerationBody):
 
     def message(self, request_id: str) -> Request:
         top = _top(self.logprobs is not None, max(self.logprobs or 0, self.top_logprobs))
-        return self._with_other_names(self.to_request(request_id, [*self.prompt], top, self.echo))
+        return self._with_own_fields(self.to_request(request_id, [*self.prompt], top, self.echo))
 
 
 class ChatBody(GenerationBody):
@@ -100,7 +113,7 @@ class ChatBody(GenerationBody):
 
     def message(self, request_id: str) -> Request:
         top = _top(self.logprobs, self.top_logprobs)
-        return self._with_other_names(self.to_request(request_id, [self.chat()], top))
+        return self._with_own_fields(self.to_request(request_id, [self.chat()], top))
 
 
 def _top(logprobs: bool, count: int) -> int | None:
@@ -114,12 +127,13 @@ class EmbeddingBody(Checked):
     input: Prompts
     encoding_format: Annotated[Literal["float", "base64"], ANY_CASE] = "float"
     dimensions: Annotated[int, Field(ge=1, le=checks.INT32_MAX), WHOLE] | None = None
+    priority: Priority = "normal"
 
     def message(self, request_id: str) -> Request:
         sampling = {"seed": 0, "repetition_penalty": 1}
-        return Request(
-            request_id, [*self.input], 1, 0, None, sampling, embed=True, dimensions=self.dimensions
-        )
+        request = Request(request_id, [*self.input], 1, 0, None, sampling, embed=True)
+        request.dimensions, request.priority = self.dimensions, PRIORITIES[self.priority]
+        return request
 
 
 class TokenizeBody(Checked):

@@ -25,7 +25,8 @@ class Job:
     ) -> None:
         """Checks that the results so far were made from these rows, in this way."""
         self._source, self._journal, self._defaults = source, journal, defaults
-        self._names, self._how = settings.names, [settings.model, settings.revision, defaults]
+        self._names = settings.names_of(settings.model)
+        self._how = [settings.model, settings.revision, defaults]
         self._open: dict[str, tuple[Json, Call]] = {}
         self.total, unmatched = 0, dict(journal.done)
         for row in read_rows(source):
@@ -39,7 +40,7 @@ class Job:
             )
 
     def run(self, ring: "LocalRing", report: Report) -> None:
-        at_once = 2 * ring.worker.ready.max_batch_size  # so that a free place is filled at once
+        at_once = 2 * ring.worker.ready.capacity.sequences  # so that a free place is filled at once
         for request, result in ring.gather(self._requests(report), at_once):
             head, call = self._open.pop(request.id)
             head["seed"] = None if request.embed else request.sampling["seed"]

@@ -1,10 +1,10 @@
 """The subcommands and their flags. Every setting is a flag too."""
 
-from argparse import ArgumentParser
+from argparse import SUPPRESS, ArgumentParser
 
 from minivllm import __version__
 from minivllm.cli.sampling import add_sampling
-from minivllm.settings import EngineSettings, NamedSettings, Settings
+from minivllm.settings import LIVE_SETTINGS, EngineSettings, NamedSettings, Settings
 from minivllm.wire.messages import STAGES
 
 
@@ -37,6 +37,8 @@ def build_parser() -> ArgumentParser:
     add_sampling(batch)
     _add_settings(batch, NamedSettings)
 
+    _add_admin(command("admin", "Change a running server. It answers when the change is done."))
+
     tap = command("tap", "Print the messages between a running server's processes.")
     tap.add_argument("--json", action="store_true", help="One JSON object a line, unabridged.")
     _add_settings(tap, Settings, "port")
@@ -45,6 +47,30 @@ def build_parser() -> ArgumentParser:
     stage.add_argument("name", choices=STAGES)
     _add_settings(stage, Settings)
     return parser
+
+
+def _add_admin(admin: ArgumentParser) -> None:
+    def add_server(parser: ArgumentParser) -> ArgumentParser:
+        parser.argument_default = SUPPRESS  # so that they may come before or after the action
+        parser.add_argument("--url", help="The server. Unset: the one at the settings' port.")
+        _add_settings(parser, Settings, "host", "port", "admin_key")
+        return parser
+
+    actions = add_server(admin).add_subparsers(dest="action", required=True, metavar="ACTION")
+
+    def action(name: str, summary: str) -> ArgumentParser:
+        return add_server(actions.add_parser(name, help=summary, description=summary))
+
+    action("status", "Print the statistics.")
+    action("workers", "Set the number of workers.").add_argument("count", type=int)
+    swap = action("model", "Swap the model.")
+    swap.add_argument("model", help="A hub name, a URL or a folder.")
+    swap.add_argument("--revision", help="A hub model's branch, tag or commit.")
+    action("config", "Change live settings, and print them all.").add_argument(
+        "changes", nargs="*", default=[], metavar="NAME=VALUE", help=", ".join(LIVE_SETTINGS)
+    )
+    action("save", "Save the prefix cache under a name.").add_argument("name")
+    action("load", "Restore a saved prefix cache.").add_argument("name")
 
 
 def _add_settings(parser: ArgumentParser, kind: type[EngineSettings], *only: str) -> None:

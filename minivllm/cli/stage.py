@@ -39,7 +39,7 @@ def run(options: dict[str, Any]) -> int:
 
                 from minivllm.frontend.server import Frontend
 
-                code = uvloop.run(Frontend(settings, post, launcher).run(listener, stop))
+                code = uvloop.run(Frontend(settings, post, launcher, folder).run(listener, stop))
             else:
                 code = run_stage(_build(name, settings, post, cleanup), post, stop, launcher)
         except MinivllmError:
@@ -60,11 +60,11 @@ def _build(name: str, settings: Settings, post: Post, cleanup: contextlib.ExitSt
     if name == m.SCHEDULER:
         from minivllm.scheduler.stage import SchedulerStage
 
-        return SchedulerStage(settings, settings.batch_window_ms / 1000, log_batches=True)
+        return SchedulerStage(settings)
     if name == m.DETOKENIZER:
         from minivllm.tokenizer.detokenizer import DetokenizerStage
 
-        return DetokenizerStage()
+        return DetokenizerStage(defer_to_threads(post, 1))
     from minivllm.executor.stage import ExecutorStage
 
     environment = os.environ | as_environment(settings)

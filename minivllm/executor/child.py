@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import structlog
 
@@ -21,14 +21,15 @@ from minivllm.wire.post import Post
 if TYPE_CHECKING:
     from minivllm.executor.worker import Worker
 
+REASONS = 99  # the descriptor that stdout moves to
 HEARTBEAT_INTERVAL = 0.5  # seconds
-GRAMMAR_THREADS = 2
+SIDE_THREADS = 3  # for grammars and snapshots
 
 log = structlog.get_logger()
 
 
 def main() -> int:
-    reasons = os.fdopen(os.dup(1), "w")
+    os.dup2(1, REASONS, inheritable=False)
     os.dup2(2, 1)  # whatever a library prints belongs in the log
     order = codec.decode(bytes.fromhex(sys.stdin.readline()))
     assert isinstance(order, m.Prepare | m.Spawn)
@@ -45,22 +46,26 @@ def main() -> int:
         else:
             _work(order, settings, post)
     except Exception as error:
-        if not isinstance(error, MinivllmError):
-            log.exception("unexpected error", child=order.child)
-            error = MinivllmError(f"{order.child} failed: {type(error).__name__}: {error}")
-        print(error, end="", file=reasons, flush=True)
-        return 1
-    finally:
-        post.close(linger=10)
-        folder.remove(order.child)
+        _fail(order.child, error)
+    post.close(linger=10)
     return 0
 
 
+def _fail(child: str, error: BaseException) -> NoReturn:
+    """From any thread. The executor passes the reason on to the scheduler."""
+    reason = str(error)
+    if not isinstance(error, MinivllmError):
+        log.error("unexpected error", child=child, exc_info=error)
+        reason = f"{child} failed: {type(error).__name__}: {error}"
+    os.write(REASONS, reason[:4000].encode(errors="replace"))
+    os._exit(1)
+
+
 def _prepare(order: m.Prepare, settings: Settings, post: Post) -> None:
-    from minivllm.model.prepare import prepare
+    from minivllm.model.prepare import prepare, weight_bytes
 
     manifest = prepare(order.instance, order.model, order.revision, settings.state_dir)
-    post.send(m.SCHEDULER, m.Prepared(manifest))
+    post.send(m.SCHEDULER, m.Prepared(manifest, weight_bytes(manifest, settings.precision)))
 
 
 def _work(order: m.Spawn, settings: Settings, post: Post) -> None:
@@ -69,20 +74,19 @@ def _work(order: m.Spawn, settings: Settings, post: Post) -> None:
     worker = Worker(order, settings)
     if isinstance(cause := worker.grammars.vocabulary, str):
         log.warning("structured output is off for this model", cause=cause)
-    defer = defer_to_threads(post, GRAMMAR_THREADS, m.SCHEDULER)
+    defer = defer_to_threads(post, SIDE_THREADS, m.SCHEDULER, lambda error: _fail(post.name, error))
     post.send(m.SCHEDULER, worker.ready)
     threading.Thread(target=_beat, args=(post, worker), daemon=True).start()
     while True:
         # While a GPU runs, this spins: the next step must be queued behind that one before it ends.
-        if post.inbox.poll(0) or not (worker.busy or worker.idle()):
+        if post.inbox.poll(0) or not (worker.stepper.busy or worker.idle()):
             worker.handle(codec.decode(post.inbox.recv()), defer)
         post.send_all((m.SCHEDULER, result) for result in worker.take_results())
 
 
 def _beat(post: Post, worker: "Worker") -> None:
     while True:
-        beat = m.Heartbeat(post.name, worker.runner.progress(), worker.kernels.gpu_memory())
-        post.send(m.SCHEDULER, beat)
+        post.send(m.SCHEDULER, worker.heartbeat())
         time.sleep(HEARTBEAT_INTERVAL)
 
 

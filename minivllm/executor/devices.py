@@ -14,14 +14,12 @@ def choose_kernels(settings: EngineSettings, worker_id: int) -> Kernels:
     """Each backend is imported only if it is chosen: Numba and Triton are slow, or absent."""
     interpreted = settings.device == "cuda" and settings.backend == "auto" and _interpreting()
     gpu = None if interpreted else choose_gpu(settings, worker_id)
-    threads = settings.threads or host.usable_cores()
     if settings.arithmetic == "int16" and (gpu or interpreted or settings.backend == "reference"):
         raise SettingsError("arithmetic = int16 needs device = cpu and backend = auto")
 
     if settings.backend == "reference":
         if settings.deterministic:
             raise SettingsError("the reference backend cannot be deterministic")
-        torch.set_num_threads(threads)
         return ReferenceKernels(gpu or torch.device("cpu"))
     if gpu or interpreted:
         from minivllm.kernels.cuda.backend import CudaKernels
@@ -30,7 +28,9 @@ def choose_kernels(settings: EngineSettings, worker_id: int) -> Kernels:
         return CudaKernels(Gpu(gpu) if gpu else Interpreter(), settings.deterministic)
     from minivllm.kernels.cpu.backend import CpuKernels
 
-    return CpuKernels(threads, settings.arithmetic, settings.state_dir)
+    return CpuKernels(
+        settings.threads or host.usable_cores(), settings.arithmetic, settings.state_dir
+    )
 
 
 def _interpreting() -> bool:

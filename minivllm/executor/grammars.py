@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minivllm.errors import RequestError
-from minivllm.wire.messages import Compiled, Refused
+from minivllm.wire.messages import Refused
 from minivllm.wire.parts import Grammar, Manifest
 
 KEPT_GRAMMARS = 8
@@ -57,13 +57,13 @@ class Grammars:
         self._by_request[request] = Future()
         return self._by_request[request]
 
-    def compile(self, request: str, grammar: Grammar, slot: Future[Guide]) -> Compiled:
+    def compile(self, request: str, grammar: Grammar, slot: Future[Guide]) -> Refused | None:
         try:
             if slot.set_running_or_notify_cancel():
                 slot.set_result(self._build(grammar))
         except RequestError as error:
-            return Compiled(request, Refused.because(request, error))
-        return Compiled(request, None)
+            return Refused.because(request, error)
+        return None
 
     def discard(self, request: str) -> None:
         self._by_request.pop(request).cancel()

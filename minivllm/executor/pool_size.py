@@ -34,11 +34,19 @@ def size_pool(
     block_bytes: int,
     free_bytes: int,
     default_prefix_mb: int | None,
+    neighbours: int = 1,
+    promised: bool = False,
 ) -> PoolSize:
-    blocks = _blocks(settings, sequences * -(-length // BLOCK_SIZE), block_bytes, free_bytes)
+    """`neighbours` counts the workers that share the memory. A `promised` length is not lowered."""
+    one, free = -(-length // BLOCK_SIZE), free_bytes // block_bytes
+    if settings.kv_cache_tokens is None:
+        share = int(settings.kv_cache_fraction * free_bytes / neighbours) // block_bytes
+        blocks = min(sequences * one, max(share, min(one, free) if promised else 0))
+    else:
+        blocks = _exactly(settings.kv_cache_tokens, block_bytes, free_bytes)
     tokens = blocks * BLOCK_SIZE
     if tokens < length:
-        if settings.max_model_len or not blocks:
+        if settings.max_model_len or promised or not blocks:
             raise SettingsError(
                 f"the KV pool holds {tokens} tokens, fewer than max_model_len ({length}); "
                 "lower that, or raise kv_cache_tokens or kv_cache_fraction"
@@ -49,13 +57,11 @@ def size_pool(
     return PoolSize(blocks, prefix_blocks, min(length, tokens))
 
 
-def _blocks(settings: EngineSettings, full_batch: int, block_bytes: int, free_bytes: int) -> int:
-    if settings.kv_cache_tokens is None:
-        return min(full_batch, int(settings.kv_cache_fraction * free_bytes) // block_bytes)
-    blocks = -(-settings.kv_cache_tokens // BLOCK_SIZE)
+def _exactly(tokens: int, block_bytes: int, free_bytes: int) -> int:
+    blocks = -(-tokens // BLOCK_SIZE)
     if blocks * block_bytes > free_bytes:
         raise SettingsError(
-            f"kv_cache_tokens = {settings.kv_cache_tokens} needs {blocks * block_bytes >> 20} MB, "
+            f"kv_cache_tokens = {tokens} needs {blocks * block_bytes >> 20} MB, "
             f"but {free_bytes >> 20} MB are available"
         )
     return blocks

@@ -1,75 +1,49 @@
-"""The worker: it holds the weights and the KV pool, and runs the steps that it is sent."""
+"""The worker: it holds the weights and the KV pool, and does what the scheduler sends."""
 
-import contextlib
+import functools
 import os
 import time
-from collections import deque
-from dataclasses import dataclass
 
-import numpy as np
+import psutil
 import structlog
-import torch
 
-from minivllm.errors import RequestError
+from minivllm import host
+from minivllm.errors import RequestError, SettingsError
 from minivllm.executor.devices import choose_kernels
 from minivllm.executor.grammars import Grammars
-from minivllm.executor.loading import load
-from minivllm.executor.resident import Collect, Resident
+from minivllm.executor.loading import Loaded
+from minivllm.executor.snapshot_file import Header
+from minivllm.executor.snapshots import Snapshots
+from minivllm.executor.stepper import Stepper
 from minivllm.kernels.batch import BLOCK_SIZE
-from minivllm.kernels.interface import MAX_RUNS, Run
+from minivllm.model.digests import fingerprint
 from minivllm.settings import EngineSettings
+from minivllm.wire import messages as m
 from minivllm.wire.loop import Defer
-from minivllm.wire.messages import (
-    Compile,
-    Discard,
-    Prefill,
-    Refused,
-    Spawn,
-    Step,
-    StepResult,
-    WorkerReady,
-)
-from minivllm.wire.parts import Message, request_of
+from minivllm.wire.parts import Message
 
-NO_MEMORY = "the GPU ran out of memory, even with this request alone"
+STAY_LEAN = 30.0  # seconds after giving memory back in which none is touched ahead of need
 
 log = structlog.get_logger()
 
 
-@dataclass(frozen=True)
-class Flight:
-    """A run that has started, and what to do with its outcome."""
-
-    run: Run
-    collectors: list[Collect]
-
-
 class Worker:
-    def __init__(self, order: Spawn, settings: EngineSettings) -> None:
-        began = time.monotonic()
+    def __init__(self, order: m.Spawn, settings: EngineSettings) -> None:
+        began, self.name, self._settings = time.monotonic(), order.child, settings
         self.kernels = choose_kernels(settings, order.worker_id)
-        loaded = load(order.manifest, settings, self.kernels)
-        self.runner, self._batch, self._pool = loaded.runner, loaded.batch, loaded.pool
-        self.grammars, self._pooling = Grammars(order.manifest), order.manifest.pooling
-        self._sequences: dict[str, Resident] = {}
-        self._flights: deque[tuple[Flight, StepResult]] = deque()
-        self._results: list[StepResult] = []
-        self._blocks_used = 0
-        self.ready = WorkerReady(
-            worker=order.child,
-            pid=os.getpid(),
-            blocks=loaded.size.blocks,
-            block_size=BLOCK_SIZE,
-            block_bytes=loaded.block_bytes,
-            prefix_blocks=loaded.size.prefix_blocks,
-            max_model_len=loaded.size.max_model_len,
-            max_batch_size=len(self._batch.spans),
-            max_batch_tokens=len(self._batch.tokens),
-            max_batch_draws=len(self._batch.draws),
-            steps_in_flight=self.kernels.steps_in_flight,
+        self._share_cores(order.workers)
+        self.loaded = Loaded(order, settings, self.kernels)
+        self.grammars = Grammars(order.manifest)
+        self.stepper = Stepper(
+            self.name, self.loaded, self.kernels, self.grammars, order.manifest.pooling
         )
+        self._snapshots = self._open_snapshots(order)
+        self._answers: list[Message] = []
+        self._lean_until = 0.0
+        self.ready = self._describe(order)
         log.info(
             "model loaded",
+            worker=self.name,
             model=order.manifest.name,
             on=self.kernels.describe(),
             kv_pool_tokens=self.ready.blocks * BLOCK_SIZE,
@@ -77,143 +51,84 @@ class Worker:
             seconds=round(time.monotonic() - began, 1),
         )
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._flights)
-
     def handle(self, message: Message, defer: Defer) -> None:
         """What a deferred job returns is for the scheduler."""
         match message:
-            case Step():
-                self.start(message)
-            case Compile(request, grammar):
-                slot = self.grammars.expect(request)
-                defer(lambda: self.grammars.compile(request, grammar, slot))
-            case Discard(request):
+            case m.Step():
+                self.stepper.start(message)
+            case m.Compile(request, grammar, ticket):
+                job = functools.partial(
+                    self.grammars.compile, request, grammar, self.grammars.expect(request)
+                )
+                defer(lambda: m.Compiled(self.name, request, ticket, job()))
+            case m.Discard(request):
                 self.grammars.discard(request)
+            case m.Share(workers):
+                self._share_cores(workers)
+            case m.GiveBack(blocks):
+                self.kernels.give_back(self.loaded.pool, blocks)
+                self._lean_until = time.monotonic() + STAY_LEAN
+            case m.Chore(order=m.BatchLimits()):
+                self.stepper.land()
+                self._answers.append(self._do(message))
+            case m.Chore():
+                defer(lambda: self._do(message))
             case _:
                 raise TypeError(f"a worker cannot handle {type(message).__name__}")
 
-    def start(self, step: Step) -> None:
-        """On a GPU this returns while the step, and perhaps the one before it, is still running."""
-        self._land(leave=MAX_RUNS - 1)
-        self._update(step)
-        result = StepResult(self.ready.worker, step.number)
-        self._steer(step, result)
-        decodes = [request for request in step.decodes if not self._sequences[request].failed]
-        prefills = self._not_failed(step.prefills)
-        if flight := self._attempt(prefills, decodes):
-            self._flights.append((flight, result))
-            return
-        self._land(leave=0)
-        lasts = [Prefill(name, len(self._sequences[name].tokens) - 1, 1) for name in decodes]
-        self._run_in_parts(lasts + prefills, result)
-        self._results.append(result)
+    def take_results(self, wait: bool = False) -> list[Message]:
+        """For the scheduler. With `wait`, the oldest step is waited for."""
+        answers, self._answers = self._answers, []
+        return [*self.stepper.take_results(wait), *answers]
 
-    def take_results(self, wait: bool = False) -> list[StepResult]:
-        """Those of the steps that have ended. With `wait`, the oldest step is waited for."""
-        self._land(leave=max(0, len(self._flights) - wait))
-        results, self._results = self._results, []
-        return results
+    def heartbeat(self) -> m.Heartbeat:
+        """Any thread may call it."""
+        progress = self.loaded.runner.progress() + self.stepper.progress
+        return m.Heartbeat(
+            self.name, progress, self.kernels.gpu_memory(), self.kernels.spare_memory()
+        )
 
     def idle(self) -> bool:
         """Do a little of the work that a later step would have to do. False if there is none."""
-        return self.kernels.warm_pool(self._pool, self._blocks_used)
+        lean = time.monotonic() < self._lean_until
+        return not lean and self.kernels.warm_pool(self.loaded.pool, self.stepper.blocks_used)
 
-    def run_decode(self, decodes: list[str]) -> Flight:
-        """One new token for each sequence, from its last token and its cached keys and values."""
-        return self._run(self._add_decodes(decodes), [])
+    def _share_cores(self, workers: int) -> None:
+        self.kernels.use_threads(self._settings.threads or max(1, host.usable_cores() // workers))
 
-    def run_prefill(self, prefills: list[Prefill], decodes: list[str]) -> Flight:
-        """Chunks of prompts. Decodes ride in the same pass, which reads the weights only once."""
-        draws, collectors = self._add_decodes(decodes), list[Collect]()
-        for chunk in prefills:
-            draw, others = self._sequences[chunk.id].add_prefill(
-                self._batch, chunk.start, chunk.length
-            )
-            collectors += others
-            if draw is not None:
-                draws[chunk.id] = draw
-        return self._run(draws, collectors)
+    def _do(self, chore: m.Chore) -> m.Done:
+        done = m.Done(self.name, chore.ticket)
+        try:
+            if isinstance(chore.order, m.BatchLimits):
+                done.capacity = self.loaded.limit_steps(chore.order)
+            else:
+                done.recipes = self._snapshots.do(chore.order)
+        except SettingsError as error:
+            done.refused = m.Refused("", str(error), "insufficient_memory", None, 409)
+        except RequestError as error:
+            done.refused = m.Refused.because("", error)
+        return done
 
-    def _steer(self, step: Step, result: StepResult) -> None:
-        """Penalties and grammars need the last sample on the host, so a GPU does wait for these."""
-        for job in [*step.decodes, *[chunk.id for chunk in step.prefills]]:
-            sequence = self._sequences[job]
-            if sequence.follows_tokens and sequence.steerer and not sequence.failed:
-                self._land(leave=0)
-                try:
-                    sequence.steerer.follow(sequence.tokens)
-                except RequestError as error:
-                    self._fail(job, error, result)
+    def _open_snapshots(self, order: m.Spawn) -> Snapshots:
+        model, loaded = order.manifest, self.loaded
+        made_by = (fingerprint(model), loaded.precision, self.kernels.numerics())
+        header = Header(model.name, *made_by, BLOCK_SIZE, loaded.block_bytes)
+        block = functools.partial(self.kernels.pool_block, loaded.pool)
+        return Snapshots(self._settings.state_dir / "snapshots", header, block)
 
-    def _fail(self, job: str, error: RequestError, result: StepResult) -> None:
-        self._sequences[job].failed = True
-        result.failed[job] = Refused.because(request_of(job)[0], error)
-
-    def _attempt(self, prefills: list[Prefill], decodes: list[str]) -> Flight | None:
-        """None if memory ran out, or if nothing is left to do."""
-        if not (prefills or decodes):
-            return None
-        self._batch.clear()
-        with contextlib.suppress(torch.OutOfMemoryError):
-            return self.run_prefill(prefills, decodes) if prefills else self.run_decode(decodes)
-        log.warning("out of memory in a step", rows=self._batch.row_count)
-        self.kernels.release_memory()  # only now has the error let go of the step's tensors
-        return None
-
-    def _run_in_parts(self, chunks: list[Prefill], result: StepResult) -> None:
-        """Try again, then in halves. A request fails only if one token of it cannot run alone."""
-        chunks = self._not_failed(chunks)
-        if flight := self._attempt(chunks, []):
-            _record(flight, result)
-        elif sum(chunk.length for chunk in chunks) > 1:
-            for half in _halves(chunks):
-                self._run_in_parts(half, result)
-        elif chunks:
-            self._fail(chunks[0].id, RequestError(NO_MEMORY, "out_of_memory", status=503), result)
-
-    def _not_failed(self, chunks: list[Prefill]) -> list[Prefill]:
-        return [chunk for chunk in chunks if not self._sequences[chunk.id].failed]
-
-    def _add_decodes(self, decodes: list[str]) -> dict[str, int]:
-        return {job: self._sequences[job].add_decode(self._batch) for job in decodes}
-
-    def _run(self, draws: dict[str, int], collectors: list[Collect]) -> Flight:
-        run = self.runner.start()
-        awaited = [self._sequences[job].await_draw(draw) for job, draw in draws.items()]
-        return Flight(run, collectors + awaited)
-
-    def _land(self, leave: int) -> None:
-        """Finish the flights that are over, and wait for others until `leave` are left."""
-        while len(self._flights) > leave or (self._flights and self._flights[0][0].run.done()):
-            flight, result = self._flights.popleft()
-            _record(flight, result)
-            self._results.append(result)
-
-    def _update(self, step: Step) -> None:
-        for request in step.forget:
-            del self._sequences[request]
-        for new in step.new:
-            self._sequences[new.id] = Resident(new, self.grammars, self._pooling)
-        for request, blocks in step.blocks.items():
-            sequence = self._sequences[request]
-            sequence.table = np.concatenate([sequence.table, blocks], dtype=np.int32)
-            self._blocks_used = max(self._blocks_used, max(blocks) + 1)
-
-
-def _record(flight: Flight, result: StepResult) -> None:
-    outcome = flight.run.wait()
-    for collect in flight.collectors:
-        collect(outcome, result)
-    result.padding += outcome.padding
-    result.seconds += outcome.seconds
-    result.sampled_at = time.time()
-
-
-def _halves(chunks: list[Prefill]) -> tuple[list[Prefill], list[Prefill]]:
-    if len(chunks) > 1:
-        return chunks[: len(chunks) // 2], chunks[len(chunks) // 2 :]
-    whole, half = chunks[0], chunks[0].length // 2
-    rest = Prefill(whole.id, whole.start + half, whole.length - half)
-    return [Prefill(whole.id, whole.start, half)], [rest]
+    def _describe(self, order: m.Spawn) -> m.WorkerReady:
+        size, memory = self.loaded.size, psutil.Process().memory_info()
+        return m.WorkerReady(
+            worker=self.name,
+            pid=os.getpid(),
+            blocks=size.blocks,
+            block_size=BLOCK_SIZE,
+            block_bytes=self.loaded.block_bytes,
+            prefix_blocks=size.prefix_blocks,
+            max_model_len=size.max_model_len,
+            capacity=self.loaded.limit_steps(order.limits),
+            steps_in_flight=self.kernels.steps_in_flight,
+            step_patience=self.kernels.step_patience,
+            private_bytes=memory.rss - getattr(memory, "shared", 0),
+            spare_bytes=self.kernels.spare_memory(),
+        )

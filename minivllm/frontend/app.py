@@ -1,5 +1,6 @@
 """The HTTP routes."""
 
+import asyncio
 import functools
 import time
 from typing import Any
@@ -14,6 +15,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from minivllm.api import shapes
+from minivllm.api.admin import ADMIN_ROUTES, accept_change
 from minivllm.api.bodies import GenerationBody
 from minivllm.api.checks import MAX_BODY_BYTES, parse_json
 from minivllm.api.endpoints import ENDPOINTS, accept, check_model, new_request_id
@@ -25,14 +27,19 @@ from minivllm.frontend.guards import BrowserGuard, check_key, guarded, refusal
 from minivllm.frontend.responses import Exchange, error_response, json_response
 from minivllm.settings import Settings
 
+AT_A_TIME = 32  # new requests in one turn of the event loop
+
 
 class Routes:
     def __init__(self, gateway: Gateway, settings: Settings) -> None:
         self._gateway, self._settings, self._created = gateway, settings, int(time.time())
 
     async def call(self, path: str, http: Request) -> Response:
-        fields = parse_json(await read_body(http))
-        call, events = accept(path, fields, http.scope["request_id"], self._settings.names), None
+        data = await read_body(http)
+        if self._gateway.admission.shedding:  # neither parsed nor logged, so that it is cheap
+            return error_response(self._gateway.admission.refusal())
+        call = accept(path, parse_json(data), http.scope["request_id"], self._gateway.names)
+        events = None
         if isinstance(body := call.body, GenerationBody):
             form = call.format()
             accepts_events = "text/event-stream" in http.headers.get("accept", "").lower()
@@ -40,11 +47,20 @@ class Routes:
                 events = Events(form, body.stream_options)
         return Exchange(self._gateway, call, events)
 
+    async def change(self, action: str, http: Request) -> Response:
+        asked = accept_change(action, parse_json(await read_body(http)), http.scope["request_id"])
+        try:
+            with self._gateway.exchange(asked) as reply:
+                await reply.start()
+                return json_response(reply.answer or {})
+        except RequestError as error:  # which the gateway has logged
+            return error_response(error)
+
     async def models(self, _: Request) -> Response:
         return json_response(shapes.Models(object="list", data=[self._card()]))
 
     async def model(self, http: Request) -> Response:
-        check_model(http.path_params["model"], self._settings.names)
+        check_model(http.path_params["model"], self._gateway.names)
         return json_response(self._card())
 
     async def health(self, _: Request) -> Response:
@@ -63,10 +79,10 @@ class Routes:
         return openapi.document(keyed=self._settings.api_key is not None)
 
     def _card(self) -> shapes.ModelCard:
-        name = self._settings.names[0]
+        name = self._gateway.names[0]
         card = shapes.ModelCard(id=name, object="model", created=self._created, owned_by="minivllm")
         if loaded := self._gateway.model:
-            card["root"], card["max_model_len"] = loaded.manifest.name, loaded.max_model_len
+            card["root"], card["max_model_len"] = loaded.model, loaded.max_model_len
         return card
 
 
@@ -87,7 +103,7 @@ async def read_body(request: Request) -> bytearray:
     return body
 
 
-def create_app(gateway: Gateway, settings: Settings, loopback: bool) -> ASGIApp:
+def create_app(gateway: Gateway, settings: Settings, loopback: bool, admin_key: str) -> ASGIApp:
     routes = Routes(gateway, settings)
     app: ASGIApp = Starlette(
         routes=[
@@ -95,6 +111,11 @@ def create_app(gateway: Gateway, settings: Settings, loopback: bool) -> ASGIApp:
                 Route(path, functools.partial(routes.call, path), methods=["POST"])
                 for path in ENDPOINTS
             ),
+            *(
+                Route(each.path, functools.partial(routes.change, action), methods=[each.method])
+                for action, each in ADMIN_ROUTES.items()
+            ),
+            Route("/admin/stats", routes.stats),
             Route("/v1/models", routes.models),
             Route("/v1/models/{model:path}", routes.model),
             Route("/health", routes.health),
@@ -105,7 +126,9 @@ def create_app(gateway: Gateway, settings: Settings, loopback: bool) -> ASGIApp:
     )
 
     def check_caller(scope: Scope, headers: Headers) -> None:
-        if scope["path"] != "/health":
+        if scope["path"].startswith("/admin/"):
+            check_key(headers.get("authorization", ""), admin_key, "admin")
+        elif scope["path"] != "/health":
             check_key(headers.get("authorization", ""), settings.api_key)
 
     app = guarded(app, check_caller)
@@ -118,7 +141,20 @@ def create_app(gateway: Gateway, settings: Settings, loopback: bool) -> ASGIApp:
             allow_private_network=True,
             expose_headers=["x-request-id", "retry-after"],
         )
-    return _with_request_ids(guarded(app, BrowserGuard(settings, loopback).check))
+    return _paced(_with_request_ids(guarded(app, BrowserGuard(settings, loopback).check)))
+
+
+def _paced(app: ASGIApp) -> ASGIApp:
+    """Lets a burst in a few at a time, so that /health and open streams get turns between them."""
+    turnstile = asyncio.Semaphore(AT_A_TIME)
+
+    async def paced(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] == "POST":
+            async with turnstile:
+                await asyncio.sleep(0)
+        await app(scope, receive, send)
+
+    return paced
 
 
 def _with_request_ids(app: ASGIApp) -> ASGIApp:

@@ -11,7 +11,9 @@ import structlog
 
 from minivllm.api.results import Choice, usage
 from minivllm.errors import RequestError
+from minivllm.frontend.admission import Admission
 from minivllm.frontend.reply import Reply, size_of
+from minivllm.settings import Settings
 from minivllm.wire import messages as m
 from minivllm.wire.parts import Message, Piece, request_of
 
@@ -26,13 +28,18 @@ log = structlog.get_logger()
 
 class Gateway:
     def __init__(
-        self, send: Callable[[str, Message], None], clock: Callable[[], float] = time.monotonic
+        self,
+        settings: Settings,
+        send: Callable[[str, Message], None],
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.model: m.ModelLoaded | None = None
+        self.model: m.Switch | None = None
+        self.names = settings.names_of(settings.model)
+        self.admission = Admission(settings.queue_high, settings.reopening_depth)
         self.replies: dict[str, Reply] = {}
         self.ready = asyncio.Event()  # set once, when every stage has the model
         self.stopping = False
-        self._send, self._clock = send, clock
+        self._settings, self._send, self._clock = settings, send, clock
         self._stats, self._stats_at = m.Stats(False, {}), -math.inf
         self._started: dict[str, tuple[Reply, int]] = {}  # by job: its reply and choice
         self._held_bytes = 0
@@ -48,19 +55,30 @@ class Gateway:
     def stats(self) -> dict[str, Any]:
         figures = self._stats.figures
         age = {"age_s": round(self._clock() - self._stats_at, 3)} if figures else {}
-        return {"status": self.status(), "open_replies": len(self.replies), **figures, **age}
+        door = {"overloaded": self.admission.shedding, "overload_refusals": self.admission.refused}
+        return {
+            "status": self.status(),
+            "open_replies": len(self.replies),
+            **door,
+            **figures,
+            **age,
+        }
 
     @contextlib.contextmanager
-    def exchange(self, request: m.Asked) -> Iterator[Reply]:
+    def exchange(self, request: m.Asked | m.Admin) -> Iterator[Reply]:
         """Leaving the block, for whatever reason, frees the request's work."""
         if self.stopping or not self.ready.is_set():
             raise RequestError(f"the server is {self.status()}", "unavailable", status=503)
+        if not (admin := isinstance(request, m.Admin)) and self.admission.shedding:
+            raise self.admission.refusal()
         self.replies[request.id] = reply = Reply(request, self._clock())
-        self._send(m.TOKENIZER, request)
+        self.admission.count(reply.queued)
+        self._send(m.SCHEDULER if admin else m.TOKENIZER, request)
         try:
             yield reply
         finally:
             self.fail(reply, client_left())
+            self._leave_queue(reply, reply.queued)
             self.take(reply)
             del self.replies[request.id]
             for job in reply.started:
@@ -114,10 +132,14 @@ class Gateway:
                     reply.wake()
             case m.Stats(serving):
                 self._stats, self._stats_at = message, self._clock()
+                if config := message.figures.get("config"):
+                    self.admission.set_marks(config["queue_high"], config["queue_low"])
                 if serving:
                     self.ready.set()
             case m.ModelLoaded():
-                self.model = message
+                self._send(m.TOKENIZER, message)
+            case m.Switch(model):
+                self.model, self.names = message, self._settings.names_of(model)
                 self._send(m.TOKENIZER, message)
             case _:
                 raise TypeError(f"the frontend cannot handle {type(message).__name__}")
@@ -126,6 +148,10 @@ class Gateway:
         reply = self.replies.get(request)
         return None if reply is None or reply.over else reply
 
+    def _leave_queue(self, reply: Reply, count: int) -> None:
+        reply.queued -= count
+        self.admission.count(-count)
+
     def _deliver(self, deltas: m.Deltas) -> None:
         now = self._clock()
         for job, prompt_tokens in deltas.started.items():
@@ -133,6 +159,7 @@ class Gateway:
             if reply := self._open(request):
                 self._started[job] = (reply, index)
                 reply.started.append(job)
+                self._leave_queue(reply, 1)
                 reply.prompt_tokens += 0 if index % reply.n else prompt_tokens
                 reply.wake()
         for piece in deltas.pieces:

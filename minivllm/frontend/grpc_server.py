@@ -64,8 +64,8 @@ class KeyCheck(grpc.aio.ServerInterceptor):  # type: ignore[misc]
 class Service:
     """Each method is given the class of its reply."""
 
-    def __init__(self, gateway: Gateway, settings: Settings) -> None:
-        self._gateway, self._settings = gateway, settings
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
 
     async def whole(self, path: str, kind: Any, request: Any, context: Any) -> Any:
         async with self._exchange(path, request, context) as (call, reply):
@@ -101,7 +101,7 @@ class Service:
         request_id, call = new_request_id(), None
         try:
             await context.send_initial_metadata((("x-request-id", request_id),))
-            call = accept(path, convert.to_body(request), request_id, self._settings.names)
+            call = accept(path, convert.to_body(request), request_id, self._gateway.names)
             with self._gateway.exchange(call.message) as reply:
                 yield call, reply
         except RequestError as error:
@@ -141,7 +141,7 @@ class GrpcServer:
             interceptors=[KeyCheck(settings.api_key)],
             options=[("grpc.max_receive_message_length", MAX_BODY_BYTES), ("grpc.so_reuseport", 0)],
         )
-        service, name = Service(gateway, settings), self._described.full_name
+        service, name = Service(gateway), self._described.full_name
         handlers = {method.name: _handler(service, method) for method in self._described.methods}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
         self._health = health.aio.HealthServicer()

@@ -18,14 +18,14 @@ from minivllm.settings import Settings
 log = structlog.get_logger()
 
 
-def check_key(authorization: str, key: str | None) -> None:
+def check_key(authorization: str, key: str | None, kind: str = "API") -> None:
     if key is None:
         return
     scheme, _, given = authorization.strip().partition(" ")
     # Digests, so that the time does not tell the key's length either.
     digests = (hashlib.sha256(text.encode()).digest() for text in (given.strip(), key))
     if not (hmac.compare_digest(*digests) and scheme.lower() == "bearer"):
-        cause = "the API key is wrong" if authorization else "an API key is required"
+        cause = f"the {kind} key is wrong" if authorization else f"an {kind} key is required"
         raise RequestError(
             f"{cause}; send Authorization: Bearer <key>", "invalid_api_key", status=401
         )

@@ -6,6 +6,7 @@ from pydantic import TypeAdapter
 
 from minivllm import __version__
 from minivllm.api import shapes
+from minivllm.api.admin import ADMIN_ROUTES
 from minivllm.api.checks import Json
 from minivllm.api.endpoints import ENDPOINTS
 
@@ -14,11 +15,14 @@ READS: dict[str, tuple[str, Any]] = {
     "/v1/models/{model}": ("Describe the served model.", shapes.ModelCard),
     "/health": ("200 if requests can be served now, else 503.", dict[str, str]),
     "/server/stats": ("The scheduler's latest figures.", dict[str, Any]),
+    "/admin/stats": ("The same, for the admin key.", dict[str, Any]),
 }
+ADMIN: Json = {"security": [{"admin_key": []}]}
 
 
 def document(keyed: bool) -> Json:
     kinds = [shapes.Error, *(kind for _, kind in READS.values())]
+    kinds += [route.body for route in ADMIN_ROUTES.values()]
     kinds += [kind for e in ENDPOINTS.values() for kind in (e.body, e.reply, e.event) if kind]
     found, shared = TypeAdapter.json_schemas(
         [(kind, "validation", TypeAdapter(kind)) for kind in dict.fromkeys(kinds)],
@@ -49,6 +53,10 @@ def document(keyed: bool) -> Json:
     for path, endpoint in ENDPOINTS.items():
         body = {"requestBody": {"required": True, "content": content(endpoint.body)}}
         paths[path] = {"post": operation(endpoint.summary, endpoint.reply, endpoint.event) | body}
+    for route in ADMIN_ROUTES.values():
+        body = {"requestBody": {"required": True, "content": content(route.body)}}
+        paths[route.path] = {route.method.lower(): operation(route.summary, Json) | body | ADMIN}
+    paths["/admin/stats"]["get"] |= ADMIN
     name = {"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}
     paths["/v1/models/{model}"]["parameters"] = [name]
     paths["/health"]["get"]["security"] = []
@@ -59,6 +67,8 @@ def document(keyed: bool) -> Json:
         "security": [{"key": []}] if keyed else [],
         "components": {
             "schemas": shared["$defs"],
-            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+            "securitySchemes": {
+                name: {"type": "http", "scheme": "bearer"} for name in ("key", "admin_key")
+            },
         },
     }

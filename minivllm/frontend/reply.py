@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from minivllm.errors import RequestError
-from minivllm.wire.messages import Asked, Request
+from minivllm.wire.messages import Admin, Asked, Request
 from minivllm.wire.parts import Ending, Piece
 
 PIECE_BYTES = 200  # what holding a token costs, apart from its text; likewise each logprob
@@ -18,7 +18,7 @@ def size_of(piece: Piece) -> int:
 
 @dataclass(eq=False)
 class Reply:
-    request: Asked
+    request: Asked | Admin
     arrived: float
     started: list[str] = field(default_factory=list)  # jobs
     prompt_tokens: int = 0  # of the prompts that have started
@@ -28,7 +28,7 @@ class Reply:
     held_since: float = 0.0
     taken_bytes: int = 0
     endings: dict[int, Ending] = field(default_factory=dict)
-    answer: dict[str, Any] | None = None  # the tokenizer's
+    answer: dict[str, Any] | None = None  # the tokenizer's, or to an admin change
     error: RequestError | None = None
     over: bool = False  # every choice has ended, or it has its answer or an error
     _changed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -36,6 +36,7 @@ class Reply:
     def __post_init__(self) -> None:
         asked = self.request
         self.choices, self.n = (asked.choices, asked.n) if isinstance(asked, Request) else (1, 1)
+        self.queued = 0 if isinstance(asked, Admin) else self.choices  # those not yet started
 
     def unfinished(self) -> list[int]:
         return [index for index in range(self.choices) if index not in self.endings]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import secrets
 import signal
 import socket
 import time
@@ -12,6 +13,7 @@ import structlog
 import uvicorn
 import zmq
 
+from minivllm import host
 from minivllm.errors import RequestError
 from minivllm.extras import require_extra
 from minivllm.frontend.app import create_app
@@ -19,6 +21,7 @@ from minivllm.frontend.gateway import Gateway
 from minivllm.frontend.listener import BACKLOG, on_loopback, url
 from minivllm.settings import Settings
 from minivllm.wire import messages as m
+from minivllm.wire.folder import RunFolder
 from minivllm.wire.launcher import Launcher
 from minivllm.wire.loop import CHECK_INTERVAL, StopSignal
 from minivllm.wire.post import Post
@@ -38,10 +41,13 @@ class _Http(uvicorn.Server):
 
 
 class Frontend:
-    def __init__(self, settings: Settings, post: Post, launcher: Launcher) -> None:
+    def __init__(
+        self, settings: Settings, post: Post, launcher: Launcher, folder: RunFolder
+    ) -> None:
+        self._folder, self._admin_key = folder, settings.admin_key or secrets.token_urlsafe(32)
         self._settings, self._post, self._launcher = settings, post, launcher
         self._lifelines = {name: post.watch(name) for name in m.STAGES if name != m.FRONTEND}
-        self._gateway = Gateway(post.send)
+        self._gateway = Gateway(settings, post.send)
         self._failure: str | None = None
         self._stop_at = float("inf")  # the end of the drain
         self._changed = asyncio.Event()
@@ -57,13 +63,15 @@ class Frontend:
         for lifeline in self._lifelines.values():
             _on_readable(lifeline.monitor, self._check_stages)
 
+        host.allow_many_files()
         loopback = on_loopback(listener)
         if not loopback and self._settings.api_key is None:
             log.warning("anyone who can reach this machine can use the server; set api_key")
         grpc, http = await self._start_grpc(), self._http(loopback)
         serving = asyncio.create_task(http.serve([listener]))
         announcing = asyncio.create_task(self._announce())
-        await self._until_stopped()
+        with self._folder.offer_admin_key(None if self._settings.admin_key else self._admin_key):
+            await self._until_stopped()
         announcing.cancel()
         exit_code = 1 if self._failure else 0
         self._end_replies()
@@ -72,6 +80,7 @@ class Frontend:
             await grpc.stop(FAREWELL)
         await serving
         await self._stop_stages(exit_code)
+        self._folder.sweep(self._lifelines)
         return exit_code
 
     async def _start_grpc(self) -> "GrpcServer | None":
@@ -86,7 +95,7 @@ class Frontend:
 
     def _http(self, loopback: bool) -> _Http:
         config = uvicorn.Config(
-            create_app(self._gateway, self._settings, loopback),
+            create_app(self._gateway, self._settings, loopback, self._admin_key),
             interface="asgi3",
             lifespan="off",
             ws="none",
@@ -139,13 +148,16 @@ class Frontend:
         """The first signal starts the drain, and a second ends it."""
         wait = 0 if self._gateway.stopping else self._settings.drain_timeout_s
         self._gateway.stopping, self._stop_at = True, time.monotonic() + wait
+        for reply in self._gateway.replies.values():
+            if isinstance(reply.request, m.Admin):  # no change outlives the server anyway
+                self._gateway.fail(reply, _shutting_down())
         if wait and self._gateway.replies:
             log.info("finishing open requests", count=len(self._gateway.replies), at_most_s=wait)
         self._changed.set()
 
     def _end_replies(self) -> None:
         self._gateway.stopping = True
-        error = RequestError("the server is shutting down", "shutting_down", status=503)
+        error = _shutting_down()
         if self._failure:
             log.error(self._failure)
             error = RequestError(f"the server failed: {self._failure}", "engine_failed", status=500)
@@ -159,6 +171,10 @@ class Frontend:
             if all(line.lost or not line.seen for line in self._lifelines.values()):
                 break
             await asyncio.sleep(0.01)
+
+
+def _shutting_down() -> RequestError:
+    return RequestError("the server is shutting down", "shutting_down", status=503)
 
 
 def _on_readable(source: "zmq.Socket[bytes]", drain: Callable[[], None]) -> None:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,11 @@ KVPool = Any
 Activation = Literal["gelu_tanh", "silu"]
 Forward = Callable[[Inputs, KVPool], tuple[Rows, Rows]]  # kept hidden states, and draws' logits
 
+# Gives the matrix or norm of this name. It calls the function only if it has none stored.
+Recall = Callable[[str, Callable[[], Any]], Any]
+Model = TypeVar("Model")
+
+GPU_STEP_PATIENCE = 120.0  # seconds; a GPU reports nothing until its step has ended
 MAX_RUNS = 2  # that may have started and not been waited for
 CPU_PREFIX_CACHE_MB = 2048  # the memory of a CPU machine is not ours alone
 
@@ -81,9 +86,19 @@ class Kernels(Protocol):
     prefix_cache_mb: int | None
 
     steps_in_flight: int  # how many steps the scheduler may send before the first returns
+    step_patience: float  # seconds that a run may take without its progress rising
 
     def describe(self) -> str:
         """For the log: the device, and whatever else decides the speed."""
+
+    def numerics(self) -> str:
+        """What decides the bits of keys and values, besides the weights. Snapshots carry it."""
+
+    def use_threads(self, count: int) -> None:
+        """From the next run on."""
+
+    def load_weights(self, key: str, build: Callable[[Recall], Model]) -> Model:
+        """`key` names the weights, for a backend that stores them. It may call `build` twice."""
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         """Take an [outputs, inputs] weight. A gated one has the gate's rows, then the values'."""
@@ -100,10 +115,19 @@ class Kernels(Protocol):
     def gpu_memory(self) -> dict[str, int] | None:
         """For the statistics. Any thread may call it."""
 
+    def spare_memory(self) -> int | None:
+        """Bytes that the host has left, if the pool is there. Any thread may call it."""
+
     def block_bytes(self, shape: AttentionShape) -> int: ...
 
     def kv_pool(self, shape: AttentionShape, blocks: int, rope: Tensor | None) -> KVPool:
         """`rope` is [position, head_size]: each position's cosines, then its sines."""
+
+    def pool_block(self, pool: KVPool, block: int) -> Tensor:
+        """A view of all that this block holds."""
+
+    def give_back(self, pool: KVPool, blocks: list[int]) -> None:
+        """Let the system have the memory of these unused blocks, if that can be done."""
 
     def warm_pool(self, pool: KVPool, blocks_used: int) -> bool:
         """Spend an idle moment on the blocks past those ever used. False if nothing is to do."""

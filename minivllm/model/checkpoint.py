@@ -7,20 +7,28 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from minivllm.errors import ModelError
+from minivllm.model.architectures import ARCHITECTURES
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Checkpoint:
-    def __init__(self, files: Sequence[str], prefix: str, precision: str) -> None:
+    def __init__(self, files: Sequence[str], architecture: str, precision: str) -> None:
+        self._names = ARCHITECTURES[architecture]
         self._dtype = PRECISIONS.get(precision)
         self._places: dict[str, tuple[str, str]] = {}  # our name: (file, its name there)
+        prefix = self._names.prefix
         for path in files:
             try:
                 with safe_open(path, "pt") as file:
                     self._places |= {key.removeprefix(prefix): (path, key) for key in file.keys()}  # noqa: SIM118
             except (SafetensorError, OSError) as error:
                 raise ModelError(f"{path} is not a readable safetensors file: {error}") from None
+
+    @property
+    def precision(self) -> str:
+        dtype = self._dtype or self._read(f"{self._names.embedding}.weight").dtype
+        return next(name for name, each in PRECISIONS.items() if each == dtype)
 
     def matrix(
         self, names: Sequence[str], outputs: int, inputs: int, transposed: bool = False

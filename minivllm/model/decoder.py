@@ -5,7 +5,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from minivllm.kernels.interface import AttentionShape, Inputs, Kernels, KVPool, Matrix, Norm, Rows
+from minivllm.kernels.interface import (
+    AttentionShape,
+    Inputs,
+    Kernels,
+    KVPool,
+    Matrix,
+    Norm,
+    Recall,
+    Rows,
+)
 from minivllm.model.architectures import ARCHITECTURES
 from minivllm.model.checkpoint import Checkpoint
 from minivllm.model.spec import DecoderSpec
@@ -23,12 +32,12 @@ class Layer:
 
 class Decoder:
     def __init__(
-        self, spec: DecoderSpec, files: list[str], precision: str, kernels: Kernels
+        self, spec: DecoderSpec, checkpoint: Checkpoint, kernels: Kernels, recall: Recall
     ) -> None:
         self.attention = AttentionShape(spec.layers, spec.heads, spec.kv_heads, spec.head_size)
-        self._spec, self._kernels = spec, kernels
+        self._spec, self._kernels, self._recall = spec, kernels, recall
         self._names = names = ARCHITECTURES[spec.architecture]
-        self._checkpoint = Checkpoint(files, names.prefix, precision)
+        self._checkpoint = checkpoint
 
         self._embedding = self._table(names.embedding, spec.vocab_size)
         self._positions = names.positions and self._table(names.positions, spec.context_length)
@@ -66,27 +75,43 @@ class Decoder:
         spec, names, hidden = self._spec, self._names, self._spec.hidden_size
         mixed, gated = spec.heads * spec.head_size, len(names.mlp_in) == 2
 
-        def linear(parts: tuple[str, ...], outputs: int, inputs: int, bias: bool) -> list[Tensor]:
+        def linear(
+            parts: tuple[str, ...], outputs: int, inputs: int, bias: bool, gated: bool = False
+        ) -> Matrix:
             full = [prefix + part for part in parts]
-            weight = self._checkpoint.matrix(full, outputs, inputs, names.transposed)
-            return [weight, self._checkpoint.vector(full, "bias", outputs)] if bias else [weight]
 
-        matrix, qkv_size = self._kernels.matrix, mixed + 2 * spec.kv_heads * spec.head_size
+            def read() -> Matrix:
+                weight = self._checkpoint.matrix(full, outputs, inputs, names.transposed)
+                shift = self._checkpoint.vector(full, "bias", outputs) if bias else None
+                return self._kernels.matrix(weight, shift, gated=gated)
+
+            return self._recall(full[0], read)
+
+        qkv_size = mixed + 2 * spec.kv_heads * spec.head_size
         mlp_in_size = len(names.mlp_in) * spec.mlp_size
         return Layer(
             self._norm(prefix + names.attention_norm),
-            matrix(*linear(names.qkv, qkv_size, hidden, spec.attention_bias)),
-            matrix(*linear((names.attention_out,), hidden, mixed, spec.attention_bias)),
+            linear(names.qkv, qkv_size, hidden, spec.attention_bias),
+            linear((names.attention_out,), hidden, mixed, spec.attention_bias),
             self._norm(prefix + names.mlp_norm),
-            matrix(*linear(names.mlp_in, mlp_in_size, hidden, spec.mlp_bias), gated=gated),
-            matrix(*linear((names.mlp_out,), hidden, spec.mlp_size, spec.mlp_bias)),
+            linear(names.mlp_in, mlp_in_size, hidden, spec.mlp_bias, gated),
+            linear((names.mlp_out,), hidden, spec.mlp_size, spec.mlp_bias),
         )
 
     def _table(self, name: str, rows: int) -> Matrix:
-        return self._kernels.matrix(self._checkpoint.matrix([name], rows, self._spec.hidden_size))
+        def read() -> Matrix:
+            return self._kernels.matrix(
+                self._checkpoint.matrix([name], rows, self._spec.hidden_size)
+            )
+
+        return self._recall(name, read)
 
     def _norm(self, name: str) -> Norm:
         size, centred = self._spec.hidden_size, self._names.layer_norm
-        weight = self._checkpoint.vector([name], "weight", size)
-        bias = self._checkpoint.vector([name], "bias", size) if centred else None
-        return self._kernels.norm(weight, bias, self._spec.norm_epsilon, centred=centred)
+
+        def read() -> Norm:
+            weight = self._checkpoint.vector([name], "weight", size)
+            bias = self._checkpoint.vector([name], "bias", size) if centred else None
+            return self._kernels.norm(weight, bias, self._spec.norm_epsilon, centred=centred)
+
+        return self._recall(name, read)

@@ -14,7 +14,9 @@ import structlog
 from minivllm.errors import ModelError
 from minivllm.model import pooling
 from minivllm.model.architectures import ARCHITECTURES
+from minivllm.model.digests import file_digest
 from minivllm.model.sources import Source, open_source
+from minivllm.model.spec import DecoderSpec
 from minivllm.wire.parts import Manifest
 
 EXTRAS = (
@@ -43,6 +45,7 @@ def prepare(instance: int, model: str, revision: str | None, state_dir: Path) ->
         files = _config(source, model) | _vocabulary(source, model) | _present(source, EXTRAS)
         folder = _described(files, state_dir / "prepared")
         weights = _weights(source, model)
+        config, *digests = (file_digest(p, state_dir) for p in (files["config.json"], *weights))
     except ModelError as error:
         raise ModelError(f"{error}{caveat}") from None
     except OSError as error:
@@ -51,9 +54,21 @@ def prepare(instance: int, model: str, revision: str | None, state_dir: Path) ->
         instance=instance,
         name=model,
         weight_files=[str(path) for path in weights],
+        weight_digests=digests,
+        config_digest=config,
         tokenizer_file=str(folder / "tokenizer.json"),
         **_read_json(folder / "description.json"),
     )
+
+
+def weight_bytes(manifest: Manifest, precision: str) -> int:
+    if precision == "auto":
+        return sum(Path(path).stat().st_size for path in manifest.weight_files)
+    spec = DecoderSpec(**manifest.decoder)
+    attention = 2 * (spec.heads + spec.kv_heads) * spec.head_size
+    mlp = (len(ARCHITECTURES[spec.architecture].mlp_in) + 1) * spec.mlp_size
+    rows = spec.layers * (attention + mlp) + (2 - spec.tied_embedding) * spec.vocab_size
+    return rows * spec.hidden_size * (4 if precision == "fp32" else 2)
 
 
 def _config(source: Source, model: str) -> Files:

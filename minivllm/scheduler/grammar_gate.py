@@ -1,31 +1,46 @@
-"""Hold a request back until its worker has compiled its grammar, so that no step waits for that."""
+"""Hold a sequence back until its worker has compiled its grammar, so no step waits for that."""
 
-from minivllm.wire.messages import Compile, Discard
-from minivllm.wire.parts import Grammar, Message, Task, request_of
+import itertools
+from dataclasses import dataclass, field
+
+from minivllm.scheduler.sequence import Sequence
+from minivllm.wire.loop import Tell
+from minivllm.wire.messages import Compile, Compiled, Discard
+
+
+@dataclass
+class _Entry:
+    ticket: int  # a request can leave a worker and come back while an old answer is on its way
+    compiled: bool = False
+    users: set[Sequence] = field(default_factory=set)
 
 
 class GrammarGate:
-    def __init__(self) -> None:
-        self.held: dict[str, Task] = {}
-        self.orders: list[Message] = []  # for the worker
-        self._users: dict[str, int] = {}  # by request: its jobs that have not been released
+    def __init__(self, tell: Tell) -> None:
+        self._tell, self._tickets = tell, itertools.count()
+        self._entries: dict[str, _Entry] = {}  # by request
 
-    def hold(self, task: Task, grammar: Grammar) -> None:
-        self.held[task.id] = task
-        self.orders.append(Compile(task.id, grammar))
+    def passes(self, sequence: Sequence) -> bool:
+        """The first call for a request orders its grammar."""
+        if sequence.grammar is None:
+            return True
+        if (entry := self._entries.get(sequence.request)) is None:
+            self._entries[sequence.request] = entry = _Entry(next(self._tickets))
+            self._tell(Compile(sequence.request, sequence.grammar, entry.ticket))
+        entry.users.add(sequence)
+        return entry.compiled
 
-    def let_through(self, request: str) -> Task | None:
-        if task := self.held.pop(request, None):
-            self._users[request] = len(task.prompts) * task.n
-        return task
+    def hear(self, answer: Compiled) -> None:
+        entry = self._entries.get(answer.request)
+        if entry and entry.ticket == answer.ticket:
+            entry.compiled = True
 
-    def drop(self, request: str) -> None:
-        if self.held.pop(request, None):
-            self.orders.append(Discard(request))
+    def release(self, sequence: Sequence) -> None:
+        if entry := self._entries.get(sequence.request):
+            entry.users.discard(sequence)
+            if not entry.users:
+                del self._entries[sequence.request]
+                self._tell(Discard(sequence.request))
 
-    def release(self, job: str) -> None:
-        if (request := request_of(job)[0]) in self._users:
-            self._users[request] -= 1
-            if not self._users[request]:
-                del self._users[request]
-                self.orders.append(Discard(request))
+    def compiling(self) -> set[Sequence]:
+        return {user for e in self._entries.values() if not e.compiled for user in e.users}

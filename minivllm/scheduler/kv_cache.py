@@ -6,18 +6,18 @@ prompt may begin with the same tokens. Idle blocks are evicted least recently us
 
 from collections import OrderedDict
 
-from minivllm.scheduler.sequence import Sequence
+from minivllm.scheduler.sequence import Sequence, block_name
 
 
 class KVCacheManager:
     def __init__(self, blocks: int, block_size: int, max_idle: int) -> None:
-        self.blocks, self.block_size, self._max_idle = blocks, block_size, max_idle
+        self.blocks, self.block_size, self.max_idle = blocks, block_size, max_idle
         self.evictions = 0
-        self._free = list(reversed(range(blocks)))  # a stack, so touched memory is reused first
+        self.unused = list(reversed(range(blocks)))  # a stack, so touched memory is reused first
         self._users: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()
-        self._by_hash: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
+        self._by_name: dict[bytes, int] = {}
+        self._labels: dict[int, tuple[bytes, bytes]] = {}  # a published block's name and recipe
         self._promised: dict[bytes, Sequence] = {}  # blocks that a prefill has yet to compute
 
     @property
@@ -30,28 +30,32 @@ class KVCacheManager:
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._idle)
+        return len(self.unused) + len(self._idle)
 
-    def prefix_is_coming(self, sequence: Sequence) -> bool:
-        """Whether another sequence is computing the next block that this one could reuse."""
-        hashes, hits = self._reusable(sequence), len(self._cached_prefix(sequence))
-        return hits < len(hashes) and hashes[hits] in self._promised
+    def maker_of_prefix(self, sequence: Sequence) -> Sequence | None:
+        """Another sequence that is computing the next block that this one could reuse."""
+        names, hits = self._reusable(sequence), len(self._cached_prefix(sequence))
+        return self._promised.get(names[hits]) if hits < len(names) else None
 
-    def allocate(self, sequence: Sequence, headroom: int = 0) -> int | None:
-        """Give blocks to all its tokens, and return how many tokens were cached already.
+    def reusable_tokens(self, sequence: Sequence) -> int:
+        """How many of its first tokens are cached here, or soon will be."""
+        names = self._reusable(sequence)
+        known = (name in self._by_name or name in self._promised for name in names)
+        return self.block_size * next((at for at, hit in enumerate(known) if not hit), len(names))
 
-        Returns None, and changes nothing, unless `headroom` blocks would be left over.
-        """
+    def need(self, sequence: Sequence) -> int:
+        """How many of the available blocks `allocate` would take."""
+        shared = sum(block in self._users for block in self._cached_prefix(sequence))
+        return self._blocks_for(len(sequence.tokens)) - shared
+
+    def allocate(self, sequence: Sequence) -> int:
+        """Give blocks to all its tokens, and return how many tokens were cached already."""
         hits = self._cached_prefix(sequence)
+        self.hold(hits)
         fresh = self._blocks_for(len(sequence.tokens)) - len(hits)
-        if fresh + sum(block in self._idle for block in hits) + headroom > self.available:
-            return None
-        for block in hits:
-            self._idle.pop(block, None)
-            self._users[block] = self._users.get(block, 0) + 1
-        sequence.blocks = hits + [self._take() for _ in range(fresh)]
+        sequence.blocks = hits + [self.take() for _ in range(fresh)]
         sequence.blocks_published = len(hits)
-        for name in sequence.block_hashes(self.block_size)[len(hits) :]:
+        for name in sequence.block_names(self.block_size)[len(hits) :]:
             self._promised.setdefault(name, sequence)
         return len(hits) * self.block_size
 
@@ -60,58 +64,78 @@ class KVCacheManager:
         while len(sequence.blocks) * self.block_size < length:
             if not self.available:
                 return False
-            sequence.blocks.append(self._take())
+            sequence.blocks.append(self.take())
         return True
 
     def publish(self, sequence: Sequence) -> None:
         """Let others reuse the blocks that it has filled."""
-        while sequence.blocks_published < sequence.computed // self.block_size:
-            index = sequence.blocks_published
-            name, block = sequence.block_hashes(self.block_size)[index], sequence.blocks[index]
-            self._promised.pop(name, None)
-            if name not in self._by_hash:
-                self._by_hash[name], self._hash_of[block] = block, name
+        while (index := sequence.blocks_published) < sequence.computed // self.block_size:
+            self._promised.pop(sequence.block_names(self.block_size)[index], None)
+            self.label(sequence.blocks[index], sequence.recipe(index, self.block_size))
             sequence.blocks_published += 1
 
     def free(self, sequence: Sequence) -> None:
-        for name in sequence.block_hashes(self.block_size)[sequence.blocks_published :]:
+        for name in sequence.block_names(self.block_size)[sequence.blocks_published :]:
             if self._promised.get(name) is sequence:
                 del self._promised[name]
-        for block in reversed(sequence.blocks):  # a prefix then outlives what follows it
+        self.let_go(sequence.blocks)
+        sequence.blocks = []
+
+    def find(self, recipe: bytes) -> int | None:
+        return self._by_name.get(block_name(recipe))
+
+    def contents(self) -> dict[bytes, int]:
+        """Every published block by its recipe, those that would be evicted last coming first."""
+        blocks = (*self._users, *reversed(self._idle))
+        return {self._labels[block][1]: block for block in blocks if block in self._labels}
+
+    def label(self, block: int, recipe: bytes) -> None:
+        if (name := block_name(recipe)) not in self._by_name:
+            self._by_name[name], self._labels[block] = block, (name, recipe)
+
+    def take(self) -> int:
+        if not self.unused:
+            self._evict()
+        block = self.unused.pop()
+        self._users[block] = 1
+        return block
+
+    def hold(self, blocks: list[int]) -> None:
+        for block in blocks:
+            self._idle.pop(block, None)
+            self._users[block] = self._users.get(block, 0) + 1
+
+    def let_go(self, blocks: list[int]) -> None:
+        for block in reversed(blocks):  # a prefix then outlives what follows it
             self._users[block] -= 1
             if not self._users[block]:
                 del self._users[block]
-                if block in self._hash_of:
+                if block in self._labels:
                     self._idle[block] = None
                 else:
-                    self._free.append(block)
-        sequence.blocks = []
-        while len(self._idle) > self._max_idle:
+                    self.unused.append(block)
+        self.trim()
+
+    def trim(self) -> None:
+        while len(self._idle) > self.max_idle:
             self._evict()
 
     def _reusable(self, sequence: Sequence) -> list[bytes]:
-        return sequence.block_hashes(self.block_size)[: sequence.wanted_from // self.block_size]
+        return sequence.block_names(self.block_size)[: sequence.wanted_from // self.block_size]
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
         hits = []
         for name in self._reusable(sequence):
-            if name not in self._by_hash:
+            if name not in self._by_name:
                 break
-            hits.append(self._by_hash[name])
+            hits.append(self._by_name[name])
         return hits
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
-    def _take(self) -> int:
-        if not self._free:
-            self._evict()
-        block = self._free.pop()
-        self._users[block] = 1
-        return block
-
     def _evict(self) -> None:
         block, _ = self._idle.popitem(last=False)
-        del self._by_hash[self._hash_of.pop(block)]
-        self._free.append(block)
+        del self._by_name[self._labels.pop(block)[0]]
+        self.unused.append(block)
         self.evictions += 1

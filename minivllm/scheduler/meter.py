@@ -5,8 +5,8 @@ from collections import deque
 
 import structlog
 
-from minivllm.scheduler.scheduler import Plan
-from minivllm.wire.messages import Started, StepResult
+from minivllm.scheduler.plan import Plan
+from minivllm.wire.messages import StepResult
 
 RATE_WINDOW = 5.0  # seconds that throughput is averaged over
 LOG_INTERVAL = 1.0  # seconds between batches logged at level info
@@ -18,18 +18,9 @@ class Meter:
     def __init__(self, log_batches: bool) -> None:
         names = ("steps", "prefill_tokens", "generated_tokens", "padding_rows", "busy_seconds")
         self.totals: dict[str, float] = dict.fromkeys(names, 0)
-        self._prompt_tokens = self._cached_tokens = 0
         self._recent: deque[tuple[float, int, int]] = deque()  # (time, prefilled, generated)
         self._log_at = 0.0 if log_batches else float("inf")
         self._debug = log.is_enabled_for(logging.DEBUG)
-
-    @property
-    def hit_rate(self) -> float:
-        return self._cached_tokens / max(1, self._prompt_tokens)
-
-    def count_start(self, started: Started) -> None:
-        self._prompt_tokens += len(started.job.prompt)
-        self._cached_tokens += started.cached_tokens
 
     def count_step(self, plan: Plan, result: StepResult, now: float) -> None:
         prefilled = plan.tokens - len(plan.step.decodes)
@@ -59,8 +50,9 @@ class Meter:
             self._recent.popleft()
 
 
-def _describe(plan: Plan, result: StepResult) -> dict[str, float]:
+def _describe(plan: Plan, result: StepResult) -> dict[str, float | str]:
     return {
+        "worker": result.worker,
         "step": plan.step.number,
         "size": len(plan.parts),
         "mean_length": round(plan.context / len(plan.parts), 1),

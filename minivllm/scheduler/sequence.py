@@ -1,46 +1,63 @@
-"""A request as the scheduler tracks it."""
+"""One choice of a request, as the scheduler tracks it."""
 
 import hashlib
-from array import array
+import struct
 from dataclasses import dataclass, field
 
-from minivllm.wire.messages import NewSequence
-from minivllm.wire.parts import Job
+from minivllm.wire.messages import NewSequence, Outputs, StepResult
+from minivllm.wire.parts import Grammar, Job, Task
+
+SUSPECT_AFTER = 2  # workers that died with it in hand, while it got no further
 
 
-@dataclass(eq=False)
+def block_name(recipe: bytes) -> bytes:
+    """A recipe is the previous block's name, or zeros, and then the tokens as int32."""
+    return hashlib.blake2b(recipe, digest_size=16).digest()
+
+
+@dataclass(eq=False, slots=True)
 class Sequence:
     """computed <= scheduled <= known. Running it means letting the first catch up with the last."""
 
+    id: str
+    request: str
     job: Job
+    grammar: Grammar | None
+    priority: int
+    serial: int  # the order of arrival
     arrived: float
+    served_at: float  # when it last got further
+    max_length: int
     tokens: list[int]  # the prompt, then what has been sampled
-    computed: int = 0  # tokens whose keys and values are in the pool
-    scheduled: int = 0  # tokens that will be, once the steps in flight return
-    prefill_end: int = 0  # tokens known on admission; those after it are decoded one by one
     scored: int = 0  # positions whose scores have been passed on
-    draws_in_flight: int = 0
-    steps_in_flight: int = 0
+    furthest: int = 0  # the most that `computed` has been
+    deaths: int = 0  # since then, of workers that had it in hand
+    deaths_alone: int = 0
     started: bool = False
     finished: bool = False
 
+    # On its present worker
+    computed: int = 0  # tokens whose keys and values are in the pool
+    scheduled: int = 0  # tokens that will be, once the steps in flight return
+    prefill_end: int = 0  # tokens known on admission; those after it are decoded one by one
+    draws_in_flight: int = 0
+    steps_in_flight: int = 0
     blocks: list[int] = field(default_factory=list)
     blocks_sent: int = 0  # how many of them the worker has been told
     blocks_published: int = 0  # how many have been offered to the prefix cache
-    _hashes: list[bytes] = field(default_factory=list)
 
-    @property
-    def id(self) -> str:
-        return self.job.id
+    _names: list[bytes] = field(default_factory=list)
+
+    @staticmethod
+    def of(job: Job, task: Task, serial: int, now: float) -> "Sequence":
+        order = (task.priority, serial, now, now)
+        longest = len(job.prompt) + job.max_tokens
+        return Sequence(job.id, task.id, job, task.grammar, *order, longest, list(job.prompt))
 
     @property
     def known(self) -> int:
         """Includes samples still in flight: the worker has them, though we do not yet."""
         return len(self.tokens) + self.draws_in_flight
-
-    @property
-    def max_length(self) -> int:
-        return len(self.job.prompt) + self.job.max_tokens
 
     @property
     def wanted_from(self) -> int:
@@ -55,20 +72,51 @@ class Sequence:
         return self.scheduled < self.prefill_end
 
     @property
-    def decoding(self) -> bool:
-        return not self.prefilling and self.known < self.max_length
+    def unscheduled(self) -> int:
+        return self.prefill_end - self.scheduled
 
-    def introduction(self) -> NewSequence:
+    @property
+    def decoding(self) -> bool:
+        return self.scheduled >= self.prefill_end and self.known < self.max_length
+
+    @property
+    def suspect(self) -> bool:
+        return self.deaths >= SUSPECT_AFTER
+
+    def introduce(self, cached: int) -> NewSequence:
+        """Begin on a worker that has its first `cached` tokens, whatever it had on another."""
+        self.computed = self.scheduled = cached
+        self.prefill_end = len(self.tokens)
+        self.draws_in_flight = self.steps_in_flight = self.blocks_sent = 0
         job, tokens = self.job, list(self.tokens)
         draws = job.max_tokens > 0
         return NewSequence(
             job.id, tokens, len(job.prompt), job.sampling, draws, self.wanted_from, job.dimensions
         )
 
-    def block_hashes(self, block_size: int) -> list[bytes]:
+    def advance(self, result: StepResult, outputs: Outputs, now: float) -> bool:
+        """Pass on what a step made for it. True if that was the last of it."""
+        if self.computed > self.furthest:
+            self.furthest, self.served_at = self.computed, now
+            self.deaths = self.deaths_alone = 0
+        if scores := result.scores.get(self.id):
+            self.scored += len(scores)
+            outputs.scores.setdefault(self.id, []).extend(scores)
+        if tokens := result.tokens.get(self.id):
+            self.draws_in_flight -= 1
+            self.tokens += tokens
+            outputs.tokens.setdefault(self.id, []).extend(tokens)
+            return len(self.tokens) >= self.max_length or tokens[-1] in self.job.end_tokens
+        if read := self.computed == self.max_length:
+            outputs.read[self.id] = result.embeddings.get(self.id)
+        return read
+
+    def block_names(self, block_size: int) -> list[bytes]:
         """For each full block, a name for its tokens and all before them."""
-        while (end := (len(self._hashes) + 1) * block_size) <= len(self.tokens):
-            before = self._hashes[-1] if self._hashes else b""
-            content = array("i", self.tokens[end - block_size : end]).tobytes()
-            self._hashes.append(hashlib.blake2b(before + content, digest_size=16).digest())
-        return self._hashes
+        while (len(self._names) + 1) * block_size <= len(self.tokens):
+            self._names.append(block_name(self.recipe(len(self._names), block_size)))
+        return self._names
+
+    def recipe(self, index: int, block_size: int) -> bytes:
+        tokens = self.tokens[index * block_size : (index + 1) * block_size]
+        return struct.pack(f"<16s{block_size}i", self._names[index - 1] if index else b"", *tokens)

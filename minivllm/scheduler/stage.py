@@ -1,103 +1,108 @@
-"""The scheduler's side of the ring: it brings the model up, feeds the worker and reports."""
+"""The scheduler's side of the ring: it hands each message to its owner, then feeds the workers."""
 
+from minivllm.scheduler.changes import Changes
+from minivllm.scheduler.cluster import Cluster
+from minivllm.scheduler.deployment import Deployment
 from minivllm.scheduler.meter import Meter
 from minivllm.scheduler.replica import Replica
-from minivllm.settings import EngineSettings
+from minivllm.scheduler.report import figures
+from minivllm.settings import Settings
 from minivllm.wire import messages as m
 from minivllm.wire.loop import Stage
-from minivllm.wire.parts import Manifest, Message
+from minivllm.wire.parts import Message
 
-BUSY_REPORT, IDLE_REPORT = 0.25, 1.0  # seconds between Stats
-WORKER_ID, INSTANCE = 0, 1
+TICK = 0.25  # seconds between looks at the deadlines, and between Stats while there is work
+IDLE_REPORT = 1.0  # seconds between Stats otherwise
+OWN_PAUSE = 1.5  # seconds between flushes that show that this process was itself held up
+
+FromWorker = m.StepResult | m.Heartbeat | m.Compiled | m.Done
 
 
 class SchedulerStage(Stage):
-    def __init__(self, settings: EngineSettings, window: float, log_batches: bool) -> None:
-        self._settings, self._window = settings, window
-        self._meter = Meter(log_batches)
-        self._asked = False
-        self._manifest: Manifest | None = None
-        self._replica: Replica | None = None
-        self._serving = False
+    def __init__(self, settings: Settings, in_process: bool = False) -> None:
+        self.cluster = Cluster(settings, watchful=not in_process)
+        self._changes, self._meter = Changes(self.cluster), Meter(log_batches=not in_process)
+        self._more_follow = False
+        self._roster: object = None  # the workers' statuses as last reported
         self._reported_at, self._report_after = 0.0, 0.0
 
     def handle(self, message: Message, now: float) -> list[m.Outgoing]:
-        match message, self._replica:
-            case m.StepResult() as result, Replica() as replica:
-                self._meter.count_step(replica.scheduler.apply(result), result, now)
-            case m.Admit(tasks, more_follow), Replica() as replica:
+        deployments = self.cluster.deployments
+        match message:
+            case m.StepResult() | m.Heartbeat() | m.Compiled() | m.Done():
+                if found := self.cluster.find(message.worker):
+                    self._from_worker(message, *found, now)
+            case m.Admit(tasks, more_follow):
+                self._more_follow = more_follow
                 for task in tasks:
-                    replica.add(task, now)
-                replica.scheduler.more_follow = more_follow
-            case m.Abort() as abort, Replica() as replica:
-                replica.abort(abort)
-            case m.Compiled(request, None), Replica() as replica:
-                replica.compiled(request, now)
-            case m.Compiled(request, m.Refused() as refused), Replica() as replica:
-                replica.gate.drop(request)
-                return [(m.DETOKENIZER, refused)]
-            case m.Heartbeat() as beat, Replica() as replica:
-                replica.heartbeat(beat, now)
-                return []
-            case m.Refused(), _:
-                return [(m.DETOKENIZER, message)]
+                    deployments[task.shared.instance].add(task, now)
+            case m.Abort():
+                for deployment in deployments.values():
+                    deployment.abort(message)
+            case m.Refused():
+                self.cluster.send(m.DETOKENIZER, message)
+            case m.Admin():
+                self._changes.ask(message)
+            case m.Spawned() | m.WorkerReady() | m.Exited():
+                self._changes.hear(message)
+                for deployment in deployments.values():
+                    deployment.fleet.hear(message, now)
+            case m.Prepared() | m.ModelLoaded() | m.Switch():
+                self._changes.hear(message)
             case _:
-                return self._bring_up(message, now)
-        self._report_after = min(self._report_after, BUSY_REPORT)
+                return super().handle(message, now)
+        if not isinstance(message, m.Heartbeat):
+            self._report_after = min(self._report_after, TICK)
         return []
 
     def flush(self, now: float) -> list[m.Outgoing]:
-        if not self._asked:
-            self._asked, settings = True, self._settings
-            return [
-                (m.EXECUTOR, m.Prepare("preparer", INSTANCE, settings.model, settings.revision))
-            ]
-        if self._replica is None:
-            return []
-        scheduler, out = self._replica.scheduler, list[m.Outgoing]()
-        while step := scheduler.plan(now):
-            out.append((self._replica.ready.worker, step))
-        if outputs := scheduler.take_outputs():
-            for started in outputs.started:
-                self._meter.count_start(started)
-            for job in outputs.released:
-                self._replica.gate.release(job)
-            out.append((m.DETOKENIZER, outputs))
-        orders, self._replica.gate.orders = self._replica.gate.orders, []
-        out += [(self._replica.ready.worker, order) for order in orders]
-        if now >= self._reported_at + self._report_after:
-            self._reported_at, self._report_after = now, IDLE_REPORT
-            out.append((m.DETOKENIZER, self._stats(self._replica, now)))
-        self.wake_at = self._reported_at + self._report_after
-        if now < (window_end := scheduler.window_end()):
-            self.wake_at = min(self.wake_at, window_end)
-        return out
+        cluster = self.cluster
+        if now - cluster.now > OWN_PAUSE:
+            for replica in cluster.replicas():
+                replica.excuse(now)
+        cluster.now, self.wake_at = now, now + TICK
+        answers = self._changes.advance()
+        for deployment in cluster.deployments.values():
+            self._serve(deployment, now)
+        self._report(now, at_once=bool(answers))  # so that an answer finds the figures up to date
+        mail, cluster.mail = cluster.mail, []
+        return mail + [
+            (m.FRONTEND if isinstance(a, m.Fatal) else m.DETOKENIZER, a) for a in answers
+        ]
 
-    def _bring_up(self, message: Message, now: float) -> list[m.Outgoing]:
+    def _from_worker(
+        self, message: FromWorker, deployment: Deployment, replica: Replica, now: float
+    ) -> None:
         match message:
-            case m.Prepared(manifest):
-                self._manifest = manifest
-                return [(m.EXECUTOR, m.Spawn(f"worker-{WORKER_ID}.1", WORKER_ID, manifest))]
-            case m.WorkerReady() if self._manifest:
-                self._replica = Replica(message, self._manifest, self._window, now)
-                return [(m.DETOKENIZER, m.ModelLoaded(self._manifest, message.max_model_len))]
-            case m.ModelLoaded():  # it has been round the ring
-                self._serving, self._report_after = True, 0
-                return []
-            case m.Exited(_, reason):
-                return [(m.FRONTEND, m.Fatal(reason))] if reason else []
-        return super().handle(message, now)
+            case m.StepResult():
+                self._meter.count_step(replica.apply(message, now), message, now)
+            case m.Heartbeat():
+                replica.heartbeat(message, now)
+            case m.Compiled(refused=m.Refused() as refused):
+                deployment.fail(message.request, refused.error())
+            case m.Compiled():
+                replica.scheduler.gate.hear(message)
+            case m.Done():
+                replica.done(message, now)
 
-    def _stats(self, replica: Replica, now: float) -> m.Stats:
-        status = "frozen" if replica.frozen(now) else "ready" if self._serving else "loading"
-        meter, figures = self._meter, replica.figures()
-        figures["cache"]["hit_rate"] = meter.hit_rate
-        worker = {"id": WORKER_ID, "pid": replica.ready.pid, "status": status}
-        figures |= {
-            "workers": [
-                worker | {"model": replica.manifest.name, "gpu_memory": replica.gpu_memory}
-            ],
-            "throughput": meter.throughput(now),
-            "totals": dict(meter.totals),
-        }
-        return m.Stats(status == "ready", figures)
+    def _serve(self, deployment: Deployment, now: float) -> None:
+        deployment.fleet.tend(now)
+        deployment.refuse_the_hopeless(now)
+        deployment.feed_workers(self._more_follow, now)
+        if outputs := deployment.ledger.take_outputs():
+            self.cluster.send(m.DETOKENIZER, outputs)
+            self._report_after = min(self._report_after, TICK)
+        for scheduler in deployment.schedulers if self._more_follow else ():
+            if now < (window_end := scheduler.window_end()):
+                self.wake_at = min(self.wake_at, window_end)
+
+    def _report(self, now: float, at_once: bool) -> None:
+        if not (current := self.cluster.current):
+            return
+        roster = [(slot.status, slot.pid) for slot in current.fleet.slots]
+        if at_once or roster != self._roster or now >= self._reported_at + self._report_after:
+            self._roster, self._reported_at, self._report_after = roster, now, IDLE_REPORT
+            rates = {"throughput": self._meter.throughput(now), "totals": dict(self._meter.totals)}
+            stats = m.Stats(bool(current.fleet.replicas), figures(self.cluster, current) | rates)
+            self.cluster.send(m.DETOKENIZER, stats)
+        self.wake_at = min(self.wake_at, self._reported_at + self._report_after)

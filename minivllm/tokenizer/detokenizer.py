@@ -2,13 +2,15 @@
 
 from minivllm.tokenizer.choice import ChoiceWriter
 from minivllm.tokenizer.spelling import Spelling
+from minivllm.tokenizer.staging import stage_model
 from minivllm.wire import messages as m
-from minivllm.wire.loop import Stage
-from minivllm.wire.parts import Message, Piece
+from minivllm.wire.loop import Defer, Stage
+from minivllm.wire.parts import Manifest, Message, Piece
 
 
 class DetokenizerStage(Stage):
-    def __init__(self) -> None:
+    def __init__(self, defer: Defer) -> None:
+        self._defer = defer
         self._spellings: dict[int, Spelling] = {}  # by model instance
         self._writers: dict[str, ChoiceWriter] = {}
 
@@ -20,11 +22,19 @@ class DetokenizerStage(Stage):
                 news: list[Message] = [m.Deltas(started, pieces)] if started or pieces else []
                 return [(m.FRONTEND, each) for each in (*news, *message.failed)]
             case m.ModelLoaded(manifest):
-                self._spellings[manifest.instance] = Spelling(manifest.tokenizer_file)
-                return [(m.FRONTEND, message)]
-            case m.Refused() | m.Stats():
+                stage_model(message, lambda: self._load(manifest), self._defer)
+                return []
+            case m.Staged(loaded):
+                return [(m.FRONTEND, loaded)]
+            case m.Unload(instance):
+                self._spellings.pop(instance, None)
+                return []
+            case m.Refused() | m.Stats() | m.Switch() | m.Answer():
                 return [(m.FRONTEND, message)]
         return super().handle(message, now)
+
+    def _load(self, manifest: Manifest) -> None:
+        self._spellings[manifest.instance] = Spelling(manifest.tokenizer_file)
 
     def _detokenize(self, outputs: m.Outputs) -> list[Piece]:
         pieces, writers = list[Piece](), self._writers

@@ -2,6 +2,7 @@
 
 from minivllm.errors import RequestError
 from minivllm.tokenizer.encoder import Encoder
+from minivllm.tokenizer.staging import stage_model
 from minivllm.wire import messages as m
 from minivllm.wire.loop import Defer, Stage
 from minivllm.wire.parts import Chat, Message, Prompt, Task
@@ -10,13 +11,16 @@ INLINE_SIZE = 1000  # characters or ids; below this, a thread would cost more th
 
 
 class TokenizerStage(Stage):
-    _encoder: Encoder  # the frontend sends no request before ModelLoaded has passed
+    _encoder: Encoder  # the frontend sends no request before a Switch has passed
+    _staged: Encoder  # the next model's
 
     def __init__(self, max_output_tokens: int | None, defer: Defer) -> None:
         self._max_output_tokens, self._defer = max_output_tokens, defer
         self._encoding: dict[str, bool] = {}  # on a thread: whether each is for the scheduler
         self._tasks: dict[str, Task] = {}
         self._promised_more = False
+        self._barrier: m.Switch | None = None
+        self._before_barrier: set[str] = set()  # the old model's requests that are on threads
 
     def handle(self, message: Message, now: float) -> list[m.Outgoing]:
         match message:
@@ -38,17 +42,28 @@ class TokenizerStage(Stage):
                     return []
                 return [] if self._tasks.pop(request, None) else [(m.SCHEDULER, message)]
             case m.ModelLoaded():
-                self._encoder = Encoder(message, self._max_output_tokens)
-                return [(m.SCHEDULER, message)]
+                stage_model(message, lambda: self._stage(message), self._defer)
+                return []
+            case m.Staged(loaded):
+                return [(m.SCHEDULER, loaded)]
+            case m.Switch():
+                self._encoder, self._barrier = self._staged, message
+                self._before_barrier = set(self._encoding)
+                return []
         return super().handle(message, now)
 
     def flush(self, now: float) -> list[m.Outgoing]:
-        more = any(self._encoding.values())
-        if not self._tasks and more == self._promised_more:
-            return []
-        admit = m.Admit(list(self._tasks.values()), more)
-        self._tasks, self._promised_more = {}, more
-        return [(m.SCHEDULER, admit)]
+        more, out = any(self._encoding.values()), list[m.Outgoing]()
+        if self._tasks or more != self._promised_more:
+            out.append((m.SCHEDULER, m.Admit(list(self._tasks.values()), more)))
+            self._tasks, self._promised_more = {}, more
+        if self._barrier and self._before_barrier.isdisjoint(self._encoding):
+            out.append((m.SCHEDULER, self._barrier))
+            self._barrier = None
+        return out
+
+    def _stage(self, loaded: m.ModelLoaded) -> None:
+        self._staged = Encoder(loaded, self._max_output_tokens)
 
     def _unless_aborted(self, encoder: Encoder, asked: m.Asked) -> m.Encoded:
         return m.Encoded(asked.id, _work(encoder, asked) if asked.id in self._encoding else None)

@@ -5,12 +5,13 @@ import fcntl
 import os
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from minivllm.errors import SettingsError
 
 MAX_BASE_BYTES = 50  # a socket's whole path must fit in 104 bytes
+ADMIN_KEY = "admin_key"
 
 
 class RunFolder:
@@ -26,6 +27,30 @@ class RunFolder:
 
     def tap(self, name: str) -> str:
         return f"ipc://{self.path / name}.tap"
+
+    def admin_key(self) -> str | None:
+        """The key that the server made for itself, if it did."""
+        with contextlib.suppress(FileNotFoundError):
+            self._check_private()
+            return (self.path / ADMIN_KEY).read_text().strip()
+        return None
+
+    @contextlib.contextmanager
+    def offer_admin_key(self, key: str | None) -> Iterator[None]:
+        (file := self.path / ADMIN_KEY).unlink(missing_ok=True)
+        if key:
+            file.touch(mode=0o600)
+            file.write_text(key + "\n")
+        try:
+            yield
+        finally:
+            file.unlink(missing_ok=True)
+
+    def sweep(self, names: Iterable[str]) -> None:
+        """Remove what those of these processes that were killed have left."""
+        for name in names:
+            with contextlib.suppress(SettingsError), self.claim(name):
+                pass
 
     def tapped(self) -> list[str]:
         """The processes that offer a tap now."""

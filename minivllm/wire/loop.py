@@ -18,6 +18,7 @@ CHECK_INTERVAL = 0.5  # seconds between looks at the launcher and at signals
 
 # Runs a slow job off the loop. The message that it returns comes to the stage's own `handle`.
 Defer = Callable[[Callable[[], Message]], None]
+Tell = Callable[[Message], None]  # sends to one receiver
 
 log = structlog.get_logger()
 
@@ -73,14 +74,24 @@ def run_stage(stage: Stage, post: Post, stop: StopSignal, launcher: Launcher) ->
             check_at = 0
 
 
-def defer_to_threads(post: Post, threads: int, receiver: str = "") -> Defer:
-    """A job's message goes to `receiver`, or else back to this process."""
+def defer_to_threads(
+    post: Post,
+    threads: int,
+    receiver: str = "",
+    fail: Callable[[BaseException], None] | None = None,
+) -> Defer:
+    """A job's message goes to `receiver`, or else back to this process.
+
+    Its error goes to `fail`, or else stops the server.
+    """
     pool = ThreadPoolExecutor(threads)
 
     def run(job: Callable[[], Message]) -> None:
         try:
             post.send(receiver or post.name, job())
         except BaseException as error:  # Rust panics are not Exceptions
+            if fail:
+                return fail(error)
             log.exception("a background job failed")
             post.send(FRONTEND, Fatal(f"the {post.name} failed: {type(error).__name__}"))
 

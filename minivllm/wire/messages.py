@@ -10,6 +10,7 @@ from typing import Any
 
 from minivllm.errors import RequestError
 from minivllm.wire.parts import (
+    NORMAL,
     Chat,
     Grammar,
     Job,
@@ -38,6 +39,15 @@ class ModelLoaded(Message):
     """Goes once round from the scheduler; its return means that every stage has the model."""
 
     manifest: Manifest
+    max_model_len: int
+    error: str | None = None  # why a stage could not load it
+
+
+@dataclass
+class Switch(Message):
+    """Goes once round after `ModelLoaded`. Requests that follow it are for that model."""
+
+    model: str
     max_model_len: int
 
 
@@ -92,6 +102,7 @@ class Request(Message):
     schema: Schema | None = None
     embed: bool = False
     dimensions: int | None = None
+    priority: int = NORMAL
 
     @property
     def choices(self) -> int:
@@ -116,6 +127,13 @@ Asked = Request | Tokenize | Detokenize
 
 
 @dataclass
+class Staged(Message):
+    """From one of the tokenizer's or the detokenizer's own threads."""
+
+    loaded: ModelLoaded
+
+
+@dataclass
 class Encoded(Message):
     """From one of the tokenizer's own threads."""
 
@@ -133,8 +151,33 @@ class Admit(Message):
 
 
 @dataclass
+class Admin(Message):
+    """Straight from the frontend. It is answered by way of the ring when the change has ended."""
+
+    id: str
+    action: str
+    fields: dict[str, Any]
+
+
+@dataclass
 class Prepared(Message):
     manifest: Manifest
+    weight_bytes: int  # about, once loaded
+
+
+@dataclass
+class Spawned(Message):
+    child: str
+    pid: int
+
+
+@dataclass
+class Capacity(Message):
+    """Of one step."""
+
+    sequences: int
+    tokens: int
+    draws: int  # rows whose logits it can compute
 
 
 @dataclass
@@ -146,10 +189,11 @@ class WorkerReady(Message):
     block_bytes: int
     prefix_blocks: int  # how many may stay cached with no user
     max_model_len: int
-    max_batch_size: int
-    max_batch_tokens: int
-    max_batch_draws: int  # rows whose logits a step can compute
+    capacity: Capacity
     steps_in_flight: int
+    step_patience: float = 0  # seconds that a step may run without counting any progress
+    private_bytes: int = 0  # of the host's memory, which another worker would need too
+    spare_bytes: int | None = None  # as in a heartbeat
 
 
 @dataclass
@@ -163,12 +207,26 @@ class StepResult(Message):
     padding: int = 0  # rows computed beyond those planned
     seconds: float = 0
     sampled_at: float = 0  # Unix time
+    short_of_memory: bool = False  # an allocation failed, though perhaps not for good
 
 
 @dataclass
 class Compiled(Message):
+    worker: str
     request: str
+    ticket: int
     refused: Refused | None
+
+
+@dataclass
+class Done(Message):
+    """A chore's end."""
+
+    worker: str
+    ticket: int
+    refused: Refused | None = None
+    capacity: Capacity | None = None  # after `BatchLimits`
+    recipes: list[bytes] = field(default_factory=list)  # after `CheckSnapshot`
 
 
 @dataclass
@@ -176,6 +234,7 @@ class Heartbeat(Message):
     worker: str
     progress: int
     gpu_memory: dict[str, int] | None = None
+    spare_bytes: int | None = None  # of the host's memory, if the KV pool is there
 
 
 @dataclass
@@ -198,10 +257,26 @@ class Prepare(Message):
 
 
 @dataclass
+class BatchLimits(Message):
+    """None is the device's default."""
+
+    max_batch_size: int | None
+    max_batch_tokens: int | None
+
+
+@dataclass
 class Spawn(Message):
     child: str  # "worker-<id>.<incarnation>", which is also the worker's address
     worker_id: int
     manifest: Manifest
+    workers: int  # that share the machine
+    limits: BatchLimits
+    max_model_len: int | None  # which it must offer; None leaves that to the settings
+
+
+@dataclass
+class Kill(Message):
+    child: str
 
 
 # To a worker
@@ -213,6 +288,7 @@ class Compile(Message):
 
     request: str
     grammar: Grammar
+    ticket: int
 
 
 @dataclass
@@ -220,6 +296,56 @@ class Discard(Message):
     """No later step needs this request's grammar."""
 
     request: str
+
+
+@dataclass
+class Share(Message):
+    """This many workers now share the cores."""
+
+    workers: int
+
+
+@dataclass
+class GiveBack(Message):
+    """Return the memory of these unused blocks to the system."""
+
+    blocks: list[int]
+
+
+@dataclass
+class SaveBlocks(Message):
+    name: str
+    blocks: list[tuple[bytes, int]]  # each with its recipe, which says what it holds
+    partial: str  # names the file until it is whole
+    first: bool  # of the workers that add to the snapshot in turn
+    last: bool
+
+
+@dataclass
+class CheckSnapshot(Message):
+    name: str
+
+
+@dataclass
+class LoadBlocks(Message):
+    name: str
+    blocks: list[tuple[bytes, int]]
+
+
+Order = BatchLimits | SaveBlocks | CheckSnapshot | LoadBlocks
+
+
+@dataclass
+class Chore(Message):
+    """Work besides the steps. The worker answers with `Done`."""
+
+    ticket: int
+    order: Order
+
+
+@dataclass
+class HangUp(Message):
+    """Never travels: it closes the socket to a receiver that is gone for good."""
 
 
 @dataclass
@@ -278,6 +404,11 @@ class Outputs(Message):
     released: list[str] = field(default_factory=list)  # each job's id comes here exactly once
 
 
+@dataclass
+class Unload(Message):
+    instance: int
+
+
 # To the frontend
 
 
@@ -293,7 +424,7 @@ class Deltas(Message):
 
 @dataclass
 class Answer(Message):
-    """Straight from the tokenizer, for a `Tokenize` or a `Detokenize`."""
+    """For an `Admin`, or straight from the tokenizer for a `Tokenize` or a `Detokenize`."""
 
     id: str
     content: dict[str, Any]

@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 FinishReason = Literal["stop", "length", "stop_sequence", "tool_calls"]
 CallStyle = Literal["hermes", "llama3"]  # how a model writes a tool call
 
+HIGH, NORMAL, LOW = range(3)  # priorities
+
 # A token's logprob, then the likeliest tokens and theirs.
 Score = tuple[float, list[int], list[float]]
 MAX_TOP_LOGPROBS = 20
@@ -32,6 +34,8 @@ class Manifest(Message):
     instance: int
     name: str
     weight_files: list[str]
+    weight_digests: list[str]  # of those files
+    config_digest: str
     tokenizer_file: str
     decoder: dict[str, Any]  # the fields of a `DecoderSpec`
     vocab_size: int
@@ -142,6 +146,7 @@ class Task(Message):
     prompts: list[tuple[list[int], int, str | None]]  # each with its `max_tokens` and `echo`
     n: int
     grammar: Grammar | None = None
+    priority: int = NORMAL
 
     def jobs(self) -> Iterator[Job]:
         """A prompt gets the choices that it would get alone; a repeat of it gets the next ones."""

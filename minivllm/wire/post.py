@@ -9,7 +9,7 @@ import zmq
 
 from minivllm.wire import codec
 from minivllm.wire.folder import RunFolder
-from minivllm.wire.messages import Outgoing
+from minivllm.wire.messages import HangUp, Outgoing
 from minivllm.wire.parts import Message
 
 TAP_BACKLOG = 10_000  # messages kept for a slow tap; it is told how many more were dropped
@@ -41,6 +41,10 @@ class Post:
         frame = codec.encode(message)
         with self._lock:
             if self._context.closed:
+                return
+            if isinstance(message, HangUp):
+                if outbox := self._outboxes.pop(receiver, None):
+                    outbox.close(linger=0)
                 return
             if receiver not in self._outboxes:
                 self._open(receiver).connect(self._folder.inbox(receiver))

@@ -30,6 +30,7 @@ class Tap:
         self._socket = self._context.socket(zmq.SUB)
         self._socket.subscribe(b"")
         self._attached: set[str] = set()
+        self._absent: set[str] = set()
         self._counts: dict[str, int] = {}
         self._scanned_at = -SCAN_INTERVAL
 
@@ -52,6 +53,11 @@ class Tap:
 
     def _scan(self) -> None:
         self._scanned_at = time.monotonic()
-        for name in set(self._folder.tapped()) - self._attached:
+        present = set(self._folder.tapped())
+        for name in present - self._attached:
             self._socket.connect(self._folder.tap(name))
-            self._attached.add(name)
+        for name in self._absent - present:  # by now its last messages have had time to be read
+            self._socket.disconnect(self._folder.tap(name))
+            self._attached.remove(name)
+        self._attached |= present
+        self._absent = set() if self._socket.poll(0) else self._attached - present

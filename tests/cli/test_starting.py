@@ -1,4 +1,6 @@
+import contextlib
 import os
+import select
 import shutil
 import socket
 import subprocess
@@ -86,17 +88,22 @@ def test_a_start_that_fails_says_why(tmp_path, flags, message):
         assert message in server.log()
 
 
-def test_health_tells_loading_frozen_and_ready_apart(tiny_llama):
-    def code():
-        return server.call("/health")[1].get("error", {}).get("code")
-
+def test_health_says_loading_and_a_worker_that_freezes_then_stops_the_start(tiny_llama):
     with Server("--model", tiny_llama) as server:
-        worker = eventually(lambda: server.find("worker-0.1"))
+        eventually(lambda: server.find("worker-0.1"), 120).suspend()
         eventually((server.folder / "frontend.inbox").exists)
-        assert code() == "loading"
+        assert server.call("/health")[1]["error"]["code"] == "loading"
         assert server.call("/generate", {"prompt": "My"})[0] == 503
-        server.wait_until_ready()
-        worker.suspend()
-        eventually(lambda: code() == "unresponsive")
-        worker.resume()
-        eventually(server.healthy)
+        assert server.assert_gone() == 1 and "worker-0.1 was frozen" in server.log()
+
+
+def test_health_stays_good_and_the_worker_alive_through_a_step_of_many_seconds(server):
+    before, workers = server.change("PATCH", "config"), server.stats()["workers"]
+    server.change("PATCH", "config", max_batch_tokens=4096)
+    body = {"prompt": [[100 + number] * 1000 for number in range(4)], "max_tokens": 1}
+    with contextlib.closing(server.send("/generate", body)) as long:
+        while not select.select([long.sock], [], [], 0.1)[0]:
+            assert server.healthy()
+        assert long.getresponse().status == 200
+    server.change("PATCH", "config", **before)
+    assert server.stats()["workers"][0]["pid"] == workers[0]["pid"]

@@ -1,7 +1,6 @@
 """However the server ends, its clients are told and nothing is left behind."""
 
 import contextlib
-import shutil
 import signal
 
 import pytest
@@ -51,7 +50,7 @@ def test_a_drain_that_is_cut_short_ends_streams_with_an_error(start, by):
     assert server.assert_gone() == 0
 
 
-@pytest.mark.parametrize("process", ["frontend", "preparer", "worker-0.1"])
+@pytest.mark.parametrize("process", ["frontend", "preparer.1", "worker-0.1"])
 def test_ctrl_c_while_loading(start, process):
     server = start()
     eventually(lambda: server.find(process))
@@ -66,15 +65,14 @@ def test_sigkill_of_the_parent(start, honcho):
     assert server.assert_gone() == -signal.SIGKILL
 
 
-@pytest.mark.parametrize("process", ["tokenizer", "scheduler", "executor", "worker-0.1"])
+@pytest.mark.parametrize("process", ["tokenizer", "scheduler", "executor"])
 def test_a_death_is_an_error_event_and_a_failing_exit(start, process):
     server = start()
     stream = begun(server)
     server.find(process).kill()
     error = list(stream)[-1]["error"]
     assert error["code"] == "engine_failed" and process in error["message"]
-    assert server.process.wait(60) == 1
-    shutil.rmtree(server.folder, ignore_errors=True)  # a killed stage cannot remove its sockets
+    assert server.assert_gone() == 1
 
 
 def test_a_restart_after_everything_was_killed_and_then_ctrl_c_while_idle(start):

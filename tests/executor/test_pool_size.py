@@ -29,3 +29,11 @@ def test_what_was_asked_for_and_cannot_fit_is_an_error():
         size(100, max_model_len=3200)
     with pytest.raises(SettingsError, match="needs 101 MB, but 100 MB"):
         size(100, kv_cache_tokens=101 * 32)
+
+
+def test_workers_divide_the_memory_but_each_keeps_a_promised_context():
+    def among(workers, promised):
+        return size_pool(EngineSettings(), 32, 3200, MB, 500 * MB, 0, workers, promised)
+
+    assert among(2, False) == among(2, True) == PoolSize(200, 0, 3200)
+    assert (among(8, False), among(8, True)) == (PoolSize(50, 0, 1600), PoolSize(100, 0, 3200))

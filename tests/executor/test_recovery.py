@@ -4,12 +4,11 @@ import pytest
 import torch
 
 from minivllm import LLM, RequestError, SamplingParams
-from minivllm.frontend.gateway import Gateway
 from minivllm.kernels.interface import Run
 from minivllm.wire import messages as m
 from minivllm.wire.parts import Piece
 from tests.support import tiny
-from tests.support.engine import request, scheduler_of
+from tests.support.engine import ready_gateway, request, scheduler_of
 
 PROMPTS = [tiny.ids(length, seed=length) for length in (1, 40, 70)]
 PARAMS = SamplingParams(max_tokens=12, seed=5, ignore_eos=True)
@@ -25,14 +24,14 @@ def short_of_memory(model, monkeypatch, fails):
     """`fails(batch, releases)` decides for each run."""
     llm, releases = LLM(model, max_batch_tokens=64), []
     worker = llm._ring.worker
-    start = worker.runner.start
+    start = worker.loaded.runner.start
 
     def start_or_fail() -> Run:
-        if fails(worker._batch, len(releases)):
+        if fails(worker.loaded.batch, len(releases)):
             raise torch.OutOfMemoryError("CUDA out of memory")
         return start()
 
-    monkeypatch.setattr(worker.runner, "start", start_or_fail)
+    monkeypatch.setattr(worker.loaded.runner, "start", start_or_fail)
     monkeypatch.setattr(worker.kernels, "release_memory", lambda: releases.append(1))
     return llm, releases
 
@@ -76,9 +75,14 @@ def test_blocks_that_a_failed_step_left_empty_are_not_reused(tiny_llama, monkeyp
 
 
 def test_a_stream_that_fails_keeps_its_tokens_and_gets_the_error():
-    gateway = Gateway(lambda *_: None)
-    gateway.handle(m.Stats(True, {}))
+    gateway = ready_gateway()
     with gateway.exchange(request("a", "My", PARAMS)) as reply:
         gateway.handle(m.Deltas({"a/0": 1}, [piece := Piece("a/0", 1, "dog")]))
         gateway.handle(m.Refused("a", "no room", "out_of_memory", None, 503))
         assert (gateway.take(reply), reply.error.status) == ([(0, piece)], 503)
+
+
+def test_a_failed_allocation_shrinks_later_batches(tiny_llama, monkeypatch):
+    llm, _ = short_of_memory(tiny_llama, monkeypatch, lambda _, released: not released)
+    llm.generate(PROMPTS, PARAMS)
+    assert scheduler_of(llm).limits.batch_tokens == 32

@@ -6,10 +6,9 @@ import socket
 import pytest
 
 from minivllm.frontend import gateway as limits
-from minivllm.frontend.gateway import Gateway
 from minivllm.wire import messages as m
 from minivllm.wire.parts import Piece
-from tests.support.engine import request
+from tests.support.engine import ready_gateway, request
 from tests.support.server import Server, events, eventually
 
 ENDLESS = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True}
@@ -68,8 +67,7 @@ def test_a_client_that_stalls_holds_up_nobody_and_loses_nothing(quick):
 def test_over_the_cap_only_a_stalled_client_is_ended(monkeypatch):
     monkeypatch.setattr(limits, "BUFFER_BYTES", 1000)
     sent, now = [], 0
-    gateway = Gateway(lambda _, message: sent.append(message), lambda: now)
-    gateway.handle(m.Stats(True, {}))
+    gateway = ready_gateway(lambda _, message: sent.append(message), lambda: now)
     read = []
     with (
         gateway.exchange(request("s", "a")) as stalled,

@@ -35,16 +35,17 @@ def test_a_full_batch_does_not_wait():
     assert prefilled(by_tokens.run().steps[0]) == ["a"]
 
 
-def test_a_latecomer_joins_the_next_step_and_decodes_go_first():
+def test_a_latecomer_joins_the_next_step_after_decodes_and_a_long_prompt_shares():
     sim = Simulator(tokens=5, depth=1, window=0.05).add(job("old", [1], 50))
     sim.plan()
     sim.finish_step()
     sim.scheduler.more_follow = True
     sim.add(job("long", range(1, 11)), job("short", [7, 7])).run()
-    assert [(step.decodes, step.prefills) for step in sim.steps[1:5]] == [
-        (["old"], [Prefill("long", 0, 4)]),
-        (["old"], [Prefill("long", 4, 4)]),
-        (["old"], [Prefill("long", 8, 2), Prefill("short", 0, 2)]),
+    assert [(step.decodes, step.prefills) for step in sim.steps[1:6]] == [
+        (["old"], [Prefill("short", 0, 2), Prefill("long", 0, 2)]),
+        (["old", "short"], [Prefill("long", 2, 3)]),
+        (["old", "short"], [Prefill("long", 5, 3)]),
+        (["old", "short"], [Prefill("long", 8, 2)]),
         (["old", "long", "short"], []),
     ]
 
@@ -62,7 +63,7 @@ def test_no_step_is_planned_past_max_tokens():
 def test_a_request_aborted_in_the_queue_never_starts():
     sim = Simulator(size=1).add(job("a", [1]), job("b", [2]))
     sim.plan()
-    sim.scheduler.abort("b")
+    sim.abort("b")
     sim.run()
     assert sim.released == {"a": 1, "b": 1}
     assert list(sim.cached) == ["a"]
@@ -93,7 +94,7 @@ def test_a_request_waiting_for_a_prefix_goes_on_when_its_maker_leaves():
     follower = job("follower", [5] * 21)
     sim = Simulator(tokens=6, depth=1).add(job("maker", [5] * 20), follower)
     sim.plan()
-    sim.scheduler.abort("maker")
+    sim.abort("maker")
     assert sim.run().outputs == {"follower": expected_tokens(follower)}
 
 

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.simulator import BLOCK, END, Simulator, expected_tokens, job, next_token
+from tests.support.simulator import BLOCK, END, Simulator, expected_scores, expected_tokens, job
 
 # Few distinct beginnings, so that prompts often share blocks.
 PROMPTS = st.builds(
@@ -36,7 +36,7 @@ def drive(sim, actions):
             sim.add(jobs[name])
         elif kind == "abort":
             aborted |= {str(arguments[0])} & jobs.keys()
-            sim.scheduler.abort(str(arguments[0]))
+            sim.abort(str(arguments[0]))
         elif kind == "plan":
             sim.plan()
         else:
@@ -56,14 +56,13 @@ def test_any_arrivals_aborts_and_pool(sim, actions):
     for name, each in jobs.items():
         tokens, right = sim.outputs.get(name, []), expected_tokens(each)
         assert tokens == (right[: len(tokens)] if name in aborted else right)
-        scores, whole = sim.scores.get(name, []), each.prompt + right
-        every = [next_token(whole[:end]) for end in range(1, len(whole))] * each.scores_prompt
+        scores, every = sim.scores.get(name, []), expected_scores(each)
         assert scores == (every[: len(scores)] if name in aborted else every)
         assert name in aborted or sim.read.count(name) == (each.max_tokens == 0)
 
     cache, limits = sim.cache, sim.scheduler.limits
     assert cache.used == 0 and not cache._promised
-    assert sorted([*cache._free, *cache._idle]) == list(range(cache.blocks))
+    assert sorted([*cache.unused, *cache._idle]) == list(range(cache.blocks))
     for step in sim.steps:
         assert len(step.decodes) + len(step.prefills) <= limits.batch_size
         assert len(step.decodes) + sum(c.length for c in step.prefills) <= limits.batch_tokens

@@ -1,11 +1,15 @@
 """Look inside an in-process engine, and ask transformers the same questions."""
 
 import functools
+import time
 
 import torch
 import transformers
 
 from minivllm import SamplingParams
+from minivllm.frontend.gateway import Gateway
+from minivllm.settings import Settings
+from minivllm.wire.messages import Admin, Stats
 from tests.support.tiny import SMOL
 
 
@@ -18,17 +22,41 @@ def request(name, prompt, params=None):
     return params.to_request(name, [prompt], params.logprobs, params.echo)
 
 
+def ready_gateway(send=lambda *_: None, clock=time.monotonic, **settings):
+    gateway = Gateway(Settings(**settings), send, clock)
+    gateway.handle(Stats(True, {}))
+    return gateway
+
+
+def change(llm, action, **fields):
+    """An admin change, which only a server offers to users. Returns its answer or refusal."""
+    ring, answers = llm._ring, []
+    deliver = ring._deliver
+
+    def spy(receiver, message):
+        if receiver == "frontend" and getattr(message, "id", None) == "admin":
+            answers.append(message)
+        deliver(receiver, message)
+
+    ring._deliver = spy
+    ring._mail.append(("scheduler", Admin("admin", action, fields)))
+    while not answers:
+        ring._turn()
+    del ring._deliver
+    return answers[0]
+
+
 def scheduler_of(llm):
-    return llm._ring._stages["scheduler"]._replica.scheduler
+    return llm._ring._stages["scheduler"].cluster.current.schedulers[0]
 
 
 def generate_with_logits(llm, prompts, params):
     """Each prompt's completion, with the logits that its tokens were drawn from."""
-    worker, rows = llm._ring.worker, {}
+    worker, rows = llm._ring.worker.stepper, {}
     run = worker._run
 
     def spy(draws, collectors):
-        flight, logits = run(draws, collectors), worker.runner.logits()
+        flight, logits = run(draws, collectors), llm._ring.worker.loaded.runner.logits()
         for job, draw in draws.items():
             rows.setdefault(int(job.removeprefix("req-").removesuffix("/0")), []).append(
                 logits[draw]

@@ -79,6 +79,17 @@ class Client:
             assert response.status == 200, response.read()
             yield from events(response)
 
+    def admin_headers(self):
+        return {"Authorization": f"Bearer {RunFolder(self.port).admin_key()}"}
+
+    def admin(self, method, path, body):
+        return self.call(f"/admin/{path}", body, method=method, headers=self.admin_headers())
+
+    def change(self, method, path, **fields):
+        status, reply = self.admin(method, path, fields)
+        assert status == 200, reply
+        return reply
+
     def stats(self):
         return self.call("/server/stats")[1]
 

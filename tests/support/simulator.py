@@ -2,18 +2,23 @@
 
 import zlib
 from collections import Counter, deque
+from types import SimpleNamespace
 
 from minivllm.scheduler.kv_cache import KVCacheManager
-from minivllm.scheduler.scheduler import Limits, Scheduler
+from minivllm.scheduler.ledger import Ledger
+from minivllm.scheduler.plan import Limits
+from minivllm.scheduler.queue import Queue
+from minivllm.scheduler.scheduler import Scheduler
 from minivllm.wire import messages as m
-from minivllm.wire.parts import Job, Sampling, Task
+from minivllm.wire.parts import NORMAL, Job, Sampling, Task
 
 BLOCK = 4
 END = 0
+AGING = 10
 
 
-def next_token(context):
-    return zlib.crc32(repr(list(context)).encode()) % 23
+def next_token(context, salt=""):
+    return zlib.crc32(bytes(context), zlib.crc32(salt.encode())) % 23
 
 
 def job(name, prompt, max_tokens=5, ends=(), scored=False):
@@ -21,21 +26,29 @@ def job(name, prompt, max_tokens=5, ends=(), scored=False):
     return Job(name, 1, list(prompt), max_tokens, sampling, [], list(ends), "" if scored else None)
 
 
-def task(name, prompt, max_tokens=5):
-    return Task(name, job("", []), [(list(prompt), max_tokens, None)], 1)
+def task(name, prompt, max_tokens=5, priority=NORMAL, n=1):
+    return Task(name, job("", []), [(list(prompt), max_tokens, None)], n, None, priority)
 
 
-def expected_tokens(job):
+def expected_tokens(job, salt=""):
     tokens = list(job.prompt)
     while len(tokens) < len(job.prompt) + job.max_tokens:
-        tokens.append(next_token(tokens))
+        tokens.append(next_token(tokens, salt))
         if tokens[-1] in job.end_tokens:
             break
     return tokens[len(job.prompt) :]
 
 
+def expected_scores(job, salt=""):
+    whole = job.prompt + expected_tokens(job, salt)
+    first = 1 if job.scores_prompt else len(job.prompt)
+    ends = range(first, len(whole)) if job.sampling.logprobs is not None else ()
+    return [next_token(whole[:end], salt) for end in ends]
+
+
 class PretendWorker:
-    def __init__(self):
+    def __init__(self, name="worker", salt=""):
+        self.name, self.salt = name, salt
         self.pool, self.tokens, self.tables, self.told = {}, {}, {}, {}
         self.computed = Counter()  # (request, position): how often
 
@@ -54,7 +67,7 @@ class PretendWorker:
             for at in range(start, start + length):
                 self.pool[self._slot(request, at)] = self.tokens[request][at]
                 self.computed[request, at] += 1
-        result, self.draws = m.StepResult("worker", step.number), 0
+        result, self.draws = m.StepResult(self.name, step.number), 0
         for request, start, length in spans:
             for at in range(max(start, self.told[request].wanted_from), start + length):
                 self._output(request, at, result)
@@ -66,7 +79,9 @@ class PretendWorker:
         if last and not told.draws:
             return
         self.draws += 1
-        token = next_token(self.pool[self._slot(request, each)] for each in range(at + 1))
+        table = self.tables[request]
+        held = [self.pool[table[each // BLOCK], each % BLOCK] for each in range(at + 1)]
+        token = next_token(held, self.salt)
         if told.sampling.logprobs is not None:
             result.scores.setdefault(request, []).append(token)
         if last:
@@ -80,16 +95,23 @@ class PretendWorker:
 class Simulator:
     def __init__(self, blocks=64, size=8, tokens=32, depth=2, window=0.0, max_idle=None, draws=8):
         self.cache = KVCacheManager(blocks, BLOCK, blocks if max_idle is None else max_idle)
-        self.scheduler = Scheduler(self.cache, Limits(size, tokens, draws, depth, window))
+        self.ledger, limits = Ledger(), Limits(size, tokens, draws, depth, window)
+        self.scheduler = Scheduler(self.cache, limits, Queue(AGING), self.ledger, tell=None)
         self.worker, self.now = PretendWorker(), 0.0
         self.sent, self.steps = deque(), []
         self.cached, self.outputs, self.released = {}, {}, Counter()
         self.scores, self.read = {}, []
 
-    def add(self, *jobs):
+    def add(self, *jobs, priority=NORMAL):
         for each in jobs:
-            self.scheduler.add(each, self.now)
+            alone = SimpleNamespace(id=each.id, grammar=None, priority=priority, jobs=[each].copy)
+            self.scheduler.waiting.add(*self.ledger.enter(alone, self.now))
         return self
+
+    def abort(self, name):
+        for sequence in list(self.ledger.open.get(name, {}).values()):
+            self.scheduler.withdraw(sequence)
+            self.ledger.release(sequence)
 
     def plan(self):
         while step := self.scheduler.plan(self.now):
@@ -99,7 +121,7 @@ class Simulator:
 
     def finish_step(self):
         if self.sent:
-            self.scheduler.apply(self.worker.run(self.sent.popleft()))
+            self.scheduler.apply(self.worker.run(self.sent.popleft()), self.now)
             assert self.worker.draws <= self.scheduler.limits.batch_draws
         self._collect()
 
@@ -112,7 +134,7 @@ class Simulator:
         return self
 
     def _collect(self):
-        if outputs := self.scheduler.take_outputs():
+        if outputs := self.ledger.take_outputs():
             for started in outputs.started:
                 assert started.job.id not in self.cached
                 self.cached[started.job.id] = started.cached_tokens

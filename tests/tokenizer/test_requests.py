@@ -18,6 +18,9 @@ def stage_for(model, state_dir, length=1000, max_output_tokens=None):
     deferred = []
     stage = TokenizerStage(max_output_tokens, deferred.append)
     stage.handle(m.ModelLoaded(prepare(1, str(model), None, state_dir), length), 0)
+    stage.handle(deferred.pop()(), 0)
+    stage.handle(m.Switch(str(model), length), 0)
+    stage.flush(0)
     return stage, deferred
 
 
@@ -112,3 +115,15 @@ def test_a_request_aborted_while_it_is_encoded_goes_no_further(tiny_llama, state
     submit(stage, LONG)
     assert stage.handle(m.Abort("a", [0]), 0) + stage.handle(deferred.pop()(), 0) == []
     assert stage.flush(0) == [(m.SCHEDULER, m.Admit([], False))]
+
+
+def test_a_switch_waits_behind_the_old_models_last_request(tiny_llama, state_dir):
+    stage, deferred = stage_for(tiny_llama, state_dir)
+    stage.handle(m.ModelLoaded(prepare(2, str(tiny_llama), None, state_dir), 1000), 0)
+    stage.handle(deferred.pop()(), 0)
+    submit(stage, LONG, "old")
+    stage.handle(switch := m.Switch("new", 1000), 0)
+    assert job_for(stage, "My").instance == 2
+    stage.handle(deferred.pop()(), 0)
+    [(_, admit), (_, barrier)] = stage.flush(0)
+    assert (admit.tasks[0].shared.instance, barrier) == (1, switch)

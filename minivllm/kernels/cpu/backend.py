@@ -1,12 +1,14 @@
 """The kernel interface on the CPU. Its operations only record; `CpuRunner` computes."""
 
+import hashlib
+import itertools
 import mmap
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import structlog
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -17,16 +19,27 @@ from minivllm.kernels.cpu import ops
 from minivllm.kernels.cpu.attention import page_floats
 from minivllm.kernels.cpu.compile_cache import enable_compile_cache
 from minivllm.kernels.cpu.fixed_point import row_words
-from minivllm.kernels.cpu.memory import HUGE_PAGE, Arena, address
-from minivllm.kernels.cpu.packing import PackedMatrix, pack_matrix, pack_vector
+from minivllm.kernels.cpu.memory import HUGE_PAGE, Arena, address, discard
+from minivllm.kernels.cpu.packing import Fields, pack_matrix, pack_vector
 from minivllm.kernels.cpu.recording import Rows
-from minivllm.kernels.cpu.runner import CpuRunner
+from minivllm.kernels.cpu.runner import CpuRunner, Threads
 from minivllm.kernels.cpu.vector import LANES, VNNI
-from minivllm.kernels.interface import CPU_PREFIX_CACHE_MB, Activation, AttentionShape, Forward
+from minivllm.kernels.cpu.weight_file import open_weights
+from minivllm.kernels.interface import (
+    CPU_PREFIX_CACHE_MB,
+    Activation,
+    AttentionShape,
+    Forward,
+    Model,
+    Recall,
+)
 
 ACTIVATIONS = {None: ops.IDENTITY, "gelu_tanh": ops.GELU_TANH, "silu": ops.SILU}
 WARM_BYTES = 192 << 20  # of unused pool kept touched: in a VM a first touch can cost 2 ms a MB
-Fields = dict[str, Any]
+NUMERICS_VERSION = 1  # raise it with any change to the bits or the layout of keys and values
+LAYOUT_SOURCES = ("packing.py", "fixed_point.py", "ops.py", "tile.py", "weight_file.py")
+
+log = structlog.get_logger()
 
 
 @dataclass
@@ -42,33 +55,58 @@ def _pages_per_block(shape: AttentionShape) -> int:
     return shape.layers * shape.kv_heads | 1
 
 
+def _for_op(matrix: Fields) -> Fields:
+    return {name: value for name, value in matrix.items() if name not in ("inputs", "outputs")}
+
+
 class CpuKernels:
     max_batch_size, max_batch_tokens = 32, 256
     prefix_cache_mb: int | None = CPU_PREFIX_CACHE_MB
-    steps_in_flight = 2
+    steps_in_flight, step_patience = 2, 0.0
 
     def __init__(self, threads: int, arithmetic: str, state_dir: Path) -> None:
-        self._arithmetic = arithmetic
-        self._threads = threads
+        self._arithmetic, self._state_dir = arithmetic, state_dir
+        self._threads = Threads(threads, threads)
         self._arena = Arena()
-        enable_compile_cache(state_dir)
+        self._mapped_bytes = 0
+        self._compile_lock = enable_compile_cache(state_dir)
 
     def describe(self) -> str:
         vectors = f"{32 * LANES}-bit vectors{' with VNNI' if VNNI else ''}"
-        return f"cpu, {self._threads} threads, {vectors}, {self._arithmetic} arithmetic"
+        return f"cpu, {self._threads.in_use} threads, {vectors}, {self._arithmetic} arithmetic"
 
-    def matrix(
-        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False
-    ) -> PackedMatrix:
-        return pack_matrix(self._arena, weight, bias, gated, self._arithmetic == "int16")
+    def numerics(self) -> str:
+        return f"cpu {NUMERICS_VERSION}, {32 * LANES}-bit vectors, {self._arithmetic} arithmetic"
+
+    def use_threads(self, count: int) -> None:
+        self._threads.in_use = min(count, self._threads.most)
+
+    def load_weights(self, key: str, build: Callable[[Recall], Model]) -> Model:
+        digest = hashlib.sha256(f"{key} {self.numerics()}".encode())
+        for source in LAYOUT_SOURCES:
+            digest.update(Path(__file__).with_name(source).read_bytes())
+        path = self._state_dir / "weights" / f"{digest.hexdigest()[:24]}.packed"
+        try:
+            file = open_weights(path, build)
+        except OSError as error:
+            log.warning("this worker keeps its own weights", file=str(path), cause=error.strerror)
+            return build(lambda _, make: make())
+        self._mapped_bytes = file.size
+        return build(file.recall)
+
+    def matrix(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Fields:
+        return pack_matrix(Arena(0), weight, bias, gated, self._arithmetic == "int16")
 
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, *, centred: bool) -> Fields:
-        scale, shift = (v if v is None else pack_vector(self._arena, v) for v in (weight, bias))
-        addresses = {"weight": address(scale), "bias": address(shift)}
-        return {**addresses, "epsilon": epsilon, "centred": centred}
+        scale, shift = (0 if v is None else pack_vector(self._arena, v) for v in (weight, bias))
+        return {"weight": scale, "bias": shift, "epsilon": epsilon, "centred": centred}
 
     def free_memory(self, trial: Callable[[], object]) -> int:
-        return host.available_memory()
+        return self.spare_memory()
+
+    def spare_memory(self) -> int:
+        """The system counts the mapped weights as available, but every step needs them."""
+        return max(0, host.available_memory() - self._mapped_bytes)
 
     def release_memory(self) -> None:
         """A step allocates nothing, so nothing is spare."""
@@ -84,6 +122,14 @@ class CpuKernels:
         pages = self._arena.zeros((blocks, _pages_per_block(shape), page_floats(shape.head_size)))
         return Pool(shape, pages, angles)
 
+    def pool_block(self, pool: Pool, block: int) -> Tensor:
+        return torch.from_numpy(pool.blocks[block])
+
+    def give_back(self, pool: Pool, blocks: list[int]) -> None:
+        for _, pairs in itertools.groupby(enumerate(blocks), lambda pair: pair[1] - pair[0]):
+            run = [block for _, block in pairs]
+            discard(pool.blocks[run[0] : run[-1] + 1])
+
     def warm_pool(self, pool: Pool, blocks_used: int) -> bool:
         floats, used = pool.blocks.reshape(-1), blocks_used * pool.blocks[0].size
         start = max(pool.touched, used)
@@ -91,10 +137,10 @@ class CpuKernels:
         floats[start : pool.touched : mmap.PAGESIZE // 4] = 0
         return pool.touched > start
 
-    def embed(self, batch: Batch, tokens: PackedMatrix, positions: PackedMatrix | None) -> Rows:
-        x = Rows(tokens.inputs, calls=[]).record(ops.EMBED, **tokens.fields)
+    def embed(self, batch: Batch, tokens: Fields, positions: Fields | None) -> Rows:
+        x = Rows(tokens["inputs"], calls=[]).record(ops.EMBED, **_for_op(tokens))
         if positions:
-            x.record(ops.EMBED, **positions.fields, by_position=True, accumulate=True)
+            x.record(ops.EMBED, **_for_op(positions), by_position=True, accumulate=True)
         return x
 
     def normalize(self, x: Rows, norm: Fields) -> Rows:
@@ -103,24 +149,24 @@ class CpuKernels:
     def linear(
         self,
         x: Rows,
-        matrix: PackedMatrix,
+        matrix: Fields,
         activation: Activation | None = None,
         add_to: Rows | None = None,
     ) -> Rows:
-        if matrix.fields["format"] == ops.INT16:
+        if matrix["format"] == ops.INT16:
             x = x.record(ops.ROUND, x.like(row_words(x.width)))
         return x.record(
             ops.LINEAR,
-            add_to or x.like(matrix.outputs),
+            add_to or x.like(matrix["outputs"]),
             accumulate=add_to is not None,
             activation=ACTIVATIONS[activation],
-            **matrix.fields,
+            **_for_op(matrix),
         )
 
     def attend(self, batch: Batch, qkv: Rows, pool: Pool, layer: int) -> Rows:
         shape = pool.shape
         fields: Fields = {
-            "kv": address(pool.blocks[0, layer * shape.kv_heads]),
+            "kv": pool.blocks[0, layer * shape.kv_heads],
             "block_stride": pool.blocks[0].size,
             "rope": address(pool.rope),
             "heads": shape.heads,
@@ -137,7 +183,8 @@ class CpuKernels:
         return kept.record(ops.GATHER, Rows(kept.width, kept.calls, ops.DRAWS))
 
     def bind(self, forward: Forward, batch: Batch, pool: Pool, allowed: Tensor) -> CpuRunner:
-        mask = pack_vector(self._arena, torch.where(allowed, 0, -torch.inf), padding=-np.inf)
+        arena = Arena()  # of its own, so that a runner that is replaced frees its memory
+        mask = pack_vector(arena, torch.where(allowed, 0, -torch.inf), padding=-np.inf)
         hidden, logits = forward(batch, pool)
-        logits.record(ops.SAMPLE, bias=address(mask))
-        return CpuRunner(hidden, logits, batch, self._arena, self._threads)
+        logits.record(ops.SAMPLE, bias=mask)
+        return CpuRunner(hidden, logits, batch, arena, self._threads, self._compile_lock)

@@ -2,10 +2,13 @@
 
 import hashlib
 import os
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import numba
 import structlog
+from filelock import FileLock
 
 from minivllm.kernels.cpu.program import work
 from minivllm.kernels.cpu.vector import LANES
@@ -13,18 +16,22 @@ from minivllm.kernels.cpu.vector import LANES
 log = structlog.get_logger()
 
 
-def enable_compile_cache(state_dir: Path) -> None:
-    """Numba keys its cache by CPU and by one source file; the folder's name covers the others."""
+def enable_compile_cache(state_dir: Path) -> AbstractContextManager[Any]:
+    """Numba keys its cache by CPU and by one source file; the folder's name covers the others.
+
+    Returns a lock to compile under, so that of several workers only the first does the work.
+    """
     if work.signatures:
-        return
+        return nullcontext()
     digest = hashlib.sha256(f"{numba.__version__} {LANES}".encode())
     for source in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(source.read_bytes())
     folder = state_dir / "kernels" / digest.hexdigest()[:16]
-    if not any(folder.rglob("*.nbc")):
+    if first := not any(folder.rglob("*.nbc")):
         log.info("compiling the CPU kernels; later starts reuse them")
     before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, os.fspath(folder)
     try:
         work.enable_caching()
     finally:
         numba.config.CACHE_DIR = before  # the program that imports us may use Numba too
+    return FileLock(folder / "lock") if first else nullcontext()

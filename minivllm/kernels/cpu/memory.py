@@ -15,11 +15,25 @@ ALIGNMENT = 128
 
 def reserve(size: int) -> NDArray[np.uint8]:
     """`size` bytes on huge pages where the system has them: streaming then misses no TLB."""
-    region = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    try:
+        region = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError:
+        raise MemoryError from None
     with contextlib.suppress(AttributeError, OSError):
         region.madvise(mmap.MADV_HUGEPAGE)
     whole = np.frombuffer(region, np.uint8)
     return whole[-whole.ctypes.data % HUGE_PAGE :][:size]
+
+
+def discard(part: NDArray[Any]) -> None:
+    """Give back the whole pages of this part of a `reserve`. They will read as zeros."""
+    whole: Any = part
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    start = part.ctypes.data - whole.ctypes.data
+    first = start + -start % mmap.PAGESIZE
+    if (length := (start + part.nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
+        whole.base.obj.madvise(mmap.MADV_DONTNEED, first, length)
 
 
 def address(array: NDArray[Any] | None) -> int:
@@ -29,14 +43,15 @@ def address(array: NDArray[Any] | None) -> int:
 class Arena:
     """Hands out arrays end to end, so that small ones share huge pages too."""
 
-    def __init__(self) -> None:
+    def __init__(self, chunk: int = CHUNK) -> None:
+        self._chunk = chunk
         self._rest = np.zeros(0, np.uint8)
         self._chunks: list[NDArray[np.uint8]] = []  # compiled code holds only addresses
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if size > len(self._rest):
-            self._rest = reserve(max(size, CHUNK))
+            self._rest = reserve(max(size, self._chunk))
             self._chunks.append(self._rest)
         taken, self._rest = self._rest[:size], self._rest[size + -size % ALIGNMENT :]
         return taken.view(dtype).reshape(shape)

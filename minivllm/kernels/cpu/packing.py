@@ -1,6 +1,5 @@
 """Weights in the layout that the kernels read. They keep their width, and are padded with zeros."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from minivllm.kernels.cpu import ops
 from minivllm.kernels.cpu.fixed_point import round_weights
-from minivllm.kernels.cpu.memory import Arena, address
+from minivllm.kernels.cpu.memory import Arena
 from minivllm.kernels.cpu.tile import PANEL
 from minivllm.kernels.cpu.vector import LANES
 
@@ -21,32 +20,29 @@ FORMATS = {
 }
 
 
-@dataclass(frozen=True)
-class PackedMatrix:
-    inputs: int
-    outputs: int
-    fields: dict[str, Any]  # of the operations that read it
+# Of the operations that read the weights. A matrix also has its "inputs" and "outputs".
+Fields = dict[str, Any]
 
 
 def pack_matrix(
     arena: Arena, weight: Tensor, bias: Tensor | None, gated: bool, fixed_point: bool
-) -> PackedMatrix:
+) -> Fields:
     outputs, inputs = weight.shape
-    fields = {"format": ops.INT16 if fixed_point else FORMATS[weight.dtype], "gated": gated}
+    fields: Fields = {"format": ops.INT16 if fixed_point else FORMATS[weight.dtype], "gated": gated}
     scales = None
     if fixed_point:
         rounded, scales = round_weights(weight)
         weight = rounded.view(torch.int32)  # a pair is one element of a panel
     for name, vector in (("bias", bias), ("scales", scales)):
         if vector is not None:
-            fields[name] = address(pack_vector(arena, _in_halves(vector[:, None], gated).flatten()))
+            fields[name] = pack_vector(arena, _in_halves(vector[:, None], gated).flatten())
 
     order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
     source = _in_halves(weight, gated).permute(order)
     panels = arena.zeros((len(source), weight.shape[1], PANEL), f"i{weight.itemsize}")
     torch.from_numpy(panels).view(weight.dtype).view(source.shape).copy_(source)
-    fields |= {"weight": address(panels), "panels": len(panels), "depth": weight.shape[1]}
-    return PackedMatrix(inputs, outputs // 2 if gated else outputs, fields)
+    fields |= {"weight": panels, "panels": len(panels), "depth": weight.shape[1]}
+    return fields | {"inputs": inputs, "outputs": outputs // 2 if gated else outputs}
 
 
 def pack_vector(arena: Arena, vector: Tensor, padding: float = 0) -> NDArray[np.float32]:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,8 +23,11 @@ class Rows:
     calls: list["Call"]
     extent: int = ops.TOKENS
 
-    def record(self, kind: int, out: "Rows | None" = None, **fields: float) -> "Rows":
-        """Note an operation that reads these rows, and return the rows that it writes."""
+    def record(self, kind: int, out: "Rows | None" = None, **fields: Any) -> "Rows":
+        """Note an operation that reads these rows, and return the rows that it writes.
+
+        An array stands for its address.
+        """
         out = out or self
         self.calls.append(Call(self, out, {"kind": kind, **fields}))
         return out
@@ -36,7 +40,7 @@ class Rows:
 class Call:
     x: Rows
     out: Rows
-    fields: dict[str, float] = field(default_factory=dict)
+    fields: dict[str, Any] = field(default_factory=dict)
 
 
 def assign_buffers(calls: list[Call], batch: Batch, arena: Arena) -> dict[Rows, Buffer]:
@@ -68,5 +72,5 @@ def build_table(calls: list[Call], buffers: dict[Rows, Buffer]) -> NDArray[np.vo
             op[name] = buffers[rows].ctypes.data
             op[f"{name}_stride"], op[f"{name}_width"] = buffers[rows].shape[1], rows.width
         for name, value in call.fields.items():
-            op[name] = value
+            op[name] = value.ctypes.data if isinstance(value, np.ndarray) else value
     return table

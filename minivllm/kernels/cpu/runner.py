@@ -3,8 +3,11 @@
 import queue
 import threading
 import weakref
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
+import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -17,18 +20,31 @@ from minivllm.kernels.cpu.recording import Rows, assign_buffers, build_table
 from minivllm.kernels.interface import Outcome, Run, run_now
 
 
+@dataclass
+class Threads:
+    most: int
+    in_use: int
+
+
 class CpuRunner:
     def __init__(
-        self, hidden: Rows, logits: Rows, batch: Batch, arena: Arena, threads: int
+        self,
+        hidden: Rows,
+        logits: Rows,
+        batch: Batch,
+        arena: Arena,
+        threads: Threads,
+        compile_lock: AbstractContextManager[Any],
     ) -> None:
         buffers = assign_buffers(logits.calls, batch, arena)
         table = build_table(logits.calls, buffers)
-        self._batch, self._arena = batch, arena
+        self._batch, self._arena, self._threads = batch, arena, threads
+        self._calls = logits.calls  # they hold the arrays whose addresses are in the table
         self._hidden, self._logits = (buffers[rows][:, : rows.width] for rows in (hidden, logits))
         self._extras = Extras(len(batch.draws))
         self._sampled = arena.zeros((len(batch.draws),), np.int32)
         self._counters = arena.zeros((program.COUNTERS,), np.int64)
-        self._step = self._describe(batch, threads, int(table["heads"].max()))
+        self._step = self._describe(batch, int(table["heads"].max()))
 
         floats = max(
             attention.scratch_floats(int(table["head_size"].max()), batch.max_length),
@@ -38,8 +54,10 @@ class CpuRunner:
         shared = (table, starts, self._step, batch.spans, batch.draws, self._extras.records)
         self._lead, *helping = [
             (*shared, self._counters.ctypes.data, arena.zeros((floats,)).ctypes.data, thread == 0)
-            for thread in range(threads)
+            for thread in range(threads.most)
         ]
+        with compile_lock:
+            program.work.compile(tuple(map(numba.typeof, self._lead)))
         self._alarms = [self._start_helper(arguments) for arguments in helping]
 
     def start(self) -> Run:
@@ -50,7 +68,8 @@ class CpuRunner:
         step["rows"], step["spans"] = batch.row_count, batch.span_count
         step["kept_count"], step["draws"] = batch.kept_count, batch.draw_count
         self._extras.fill(batch)
-        for alarm in self._alarms:
+        step["threads"] = threads = self._threads.in_use
+        for alarm in self._alarms[: threads - 1]:
             if alarm.empty():
                 alarm.put(True)
         program.work(*self._lead)
@@ -63,9 +82,9 @@ class CpuRunner:
     def progress(self) -> int:
         return int(self._counters[program.DONE])
 
-    def _describe(self, batch: Batch, threads: int, heads: int) -> Any:
+    def _describe(self, batch: Batch, heads: int) -> Any:
         step = np.zeros(1, ops.STEP)
-        step["threads"], step["table_stride"] = threads, batch.tables.shape[1]
+        step["table_stride"] = batch.tables.shape[1]
         for name in ("tokens", "positions", "owners", "kept", "tables"):
             step[name] = getattr(batch, name).ctypes.data
         step["sampled"] = self._sampled.ctypes.data

@@ -15,7 +15,15 @@ from minivllm.kernels.cuda.gpu import Device
 from minivllm.kernels.cuda.inputs import Inputs
 from minivllm.kernels.cuda.runner import OUTPUT_ALIGNMENT, CudaRunner
 from minivllm.kernels.cuda.tiling import Tiling
-from minivllm.kernels.interface import MAX_RUNS, Activation, AttentionShape, Forward
+from minivllm.kernels.interface import (
+    GPU_STEP_PATIENCE,
+    MAX_RUNS,
+    Activation,
+    AttentionShape,
+    Forward,
+    Model,
+    Recall,
+)
 
 LARGE_GPU = 30 << 30  # bytes
 
@@ -31,6 +39,7 @@ class Matrix:
 @dataclass(frozen=True)
 class Pool:
     shape: AttentionShape
+    whole: Tensor
     layers: list[tuple[Tensor, ...]]  # keys and values, each [block, KV head, slot, head_size]
     rope: Tensor | None
 
@@ -40,7 +49,7 @@ Norm = tuple[Tensor, Tensor | None, float, bool]
 
 class CudaKernels:
     prefix_cache_mb: int | None = None
-    steps_in_flight = MAX_RUNS
+    steps_in_flight, step_patience = MAX_RUNS, GPU_STEP_PATIENCE
     _dtype: torch.dtype  # the first matrix's
 
     def __init__(self, device: Device, deterministic: bool) -> None:
@@ -52,6 +61,16 @@ class CudaKernels:
     def describe(self) -> str:
         products = "deterministic" if self._deterministic else "cuBLAS"
         return f"{self._device.name}, {str(self._dtype).removeprefix('torch.')}, {products}"
+
+    def numerics(self) -> str:
+        exact = f"deterministic on {self._device.name.rpartition('(')[2].rstrip(')')}"
+        return f"cuda 1, {exact if self._deterministic else 'cuBLAS'}"
+
+    def use_threads(self, count: int) -> None:
+        """One thread launches everything."""
+
+    def load_weights(self, key: str, build: Callable[[Recall], Model]) -> Model:
+        return build(lambda _, make: make())
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         self._dtype = getattr(self, "_dtype", weight.dtype)
@@ -80,6 +99,9 @@ class CudaKernels:
     def gpu_memory(self) -> dict[str, int] | None:
         return device_memory.gpu_memory(self._device.place)
 
+    def spare_memory(self) -> None:
+        return None
+
     def block_bytes(self, shape: AttentionShape) -> int:
         return self._dtype.itemsize * shape.token_values * BLOCK_SIZE
 
@@ -87,7 +109,13 @@ class CudaKernels:
         size = (shape.layers, 2, blocks, shape.kv_heads, BLOCK_SIZE, shape.head_size)
         whole = torch.empty(size, dtype=self._dtype, device=self._device.place)
         angles = None if rope is None else self._on_device(rope)
-        return Pool(shape, [layer.unbind() for layer in whole], angles)
+        return Pool(shape, whole, [layer.unbind() for layer in whole], angles)
+
+    def pool_block(self, pool: Pool, block: int) -> Tensor:
+        return pool.whole[:, :, block]
+
+    def give_back(self, pool: Pool, blocks: list[int]) -> None:
+        """The pool is one allocation."""
 
     def warm_pool(self, pool: Pool, blocks_used: int) -> bool:
         return False

@@ -12,10 +12,13 @@ from minivllm.kernels import device_memory, logit_ops
 from minivllm.kernels.batch import BLOCK_SIZE, Batch
 from minivllm.kernels.interface import (
     CPU_PREFIX_CACHE_MB,
+    GPU_STEP_PATIENCE,
     Activation,
     AttentionShape,
     Forward,
+    Model,
     Outcome,
+    Recall,
     Run,
     run_now,
 )
@@ -46,7 +49,7 @@ class Pool:
 
 class ReferenceKernels:
     max_batch_size, max_batch_tokens = 32, 512
-    steps_in_flight = 2
+    steps_in_flight, step_patience = 2, GPU_STEP_PATIENCE  # one product can take long
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -55,6 +58,15 @@ class ReferenceKernels:
 
     def describe(self) -> str:
         return f"{self._device}, reference backend"
+
+    def numerics(self) -> str:
+        return f"reference 1, {self._device.type}"
+
+    def use_threads(self, count: int) -> None:
+        torch.set_num_threads(count)
+
+    def load_weights(self, key: str, build: Callable[[Recall], Model]) -> Model:
+        return build(lambda _, make: make())
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         return Matrix(weight.to(self._device), self._floats(bias), gated)
@@ -71,12 +83,21 @@ class ReferenceKernels:
     def gpu_memory(self) -> dict[str, int] | None:
         return device_memory.gpu_memory(self._device)
 
+    def spare_memory(self) -> int | None:
+        return device_memory.free_bytes(self._device) if self._device.type == "cpu" else None
+
     def block_bytes(self, shape: AttentionShape) -> int:
         return 4 * shape.token_values * BLOCK_SIZE
 
     def kv_pool(self, shape: AttentionShape, blocks: int, rope: Tensor | None) -> Pool:
         size = (shape.layers, 2, blocks * BLOCK_SIZE, shape.kv_heads, shape.head_size)
         return Pool(shape, torch.empty(size, device=self._device), self._floats(rope))
+
+    def pool_block(self, pool: Pool, block: int) -> Tensor:
+        return pool.slots[:, :, block * BLOCK_SIZE : (block + 1) * BLOCK_SIZE]
+
+    def give_back(self, pool: Pool, blocks: list[int]) -> None:
+        """The pool is one allocation."""
 
     def warm_pool(self, pool: Pool, blocks_used: int) -> bool:
         return False

@@ -1,19 +1,33 @@
-"""Every setting, and where its value comes from: flag, then environment, then TOML file."""
+"""Every setting, with its range and its default."""
 
-import difflib
 import os
 import re
-import tomllib
-from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+)
 
-from minivllm.errors import SettingsError
-
-PREFIX = "MINIVLLM_"
-CONFIG_VERSION = 1
+MAX_WORKERS = 64
+# Those that a running server can change.
+LIVE_SETTINGS = (
+    "max_batch_size",
+    "max_batch_tokens",
+    "batch_window_ms",
+    "routing",
+    "queue_high",
+    "queue_low",
+    "queue_timeout_s",
+    "queue_aging_s",
+    "min_free_memory_mb",
+)
 
 _ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
@@ -57,7 +71,10 @@ class EngineSettings(BaseModel):
         description="How the CPU multiplies by weights. `int16` is faster and less exact.",
     )
     threads: int | None = Field(
-        None, ge=1, le=1024, description="CPU threads. Unset: the cores that the process may use."
+        None,
+        ge=1,
+        le=1024,
+        description="A worker's CPU threads. Unset: its share of the usable cores.",
     )
     deterministic: bool = Field(
         False,
@@ -99,7 +116,7 @@ class EngineSettings(BaseModel):
     )
     state_dir: Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())] = Field(
         default_factory=_default_state_dir,
-        description="Compiled kernels, prepared tokenizers and URL downloads. "
+        description="Compiled kernels, packed weights, downloads and snapshots. "
         "Unset: `minivllm` in the user's cache folder.",
     )
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _ANY_CASE] = Field(
@@ -117,9 +134,9 @@ class NamedSettings(EngineSettings):
         None, description="The model's name in the API. Unset: the value of `model`."
     )
 
-    @property
-    def names(self) -> list[str]:
-        return [self.served_model_name or self.model, self.model]
+    def names_of(self, model: str) -> list[str]:
+        """Replies use the first."""
+        return [self.served_model_name or model, model]
 
 
 def _names(value: Any) -> Any:
@@ -134,6 +151,7 @@ Origin = Annotated[
     str, _matching(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]+", "like https://app.example")
 ]
 HostName = Annotated[str, _matching(r"\*|[\w.-]+", "a name with no scheme or port")]
+Routing = Literal["cache-aware", "round-robin", "least-loaded", "memory-aware"]
 Key = Annotated[str, _matching(r"[!-~]+", "printable ASCII with no spaces")]
 
 
@@ -146,11 +164,44 @@ class Settings(NamedSettings):
     api_key: Key | None = Field(
         None, repr=False, description="What clients must send as a bearer token. Unset: no check."
     )
+    admin_key: Key | None = Field(
+        None, repr=False, description="The key for /admin. Unset: one is made in the run folder."
+    )
     cors_origins: Annotated[tuple[Origin, ...], BeforeValidator(_names)] = Field(
         (), description="Origins whose web pages may call the server, with commas; * is any."
     )
     allowed_hosts: Annotated[tuple[HostName, ...], BeforeValidator(_names)] = Field(
         (), description="Names that the server answers to besides localhost, with commas."
+    )
+    workers: int = Field(1, ge=1, le=MAX_WORKERS, description="Processes that run the model.")
+    routing: Annotated[Routing, _ANY_CASE] = Field(
+        "cache-aware", description="Or `round-robin`, `least-loaded` or `memory-aware`."
+    )
+    queue_high: int = Field(
+        1000, ge=1, le=10**9, description="With this many choices unstarted, requests get 503."
+    )
+    queue_low: int | None = Field(
+        None,
+        ge=0,
+        le=10**9,
+        description="Under this many, the 503s end. Unset: half of queue_high.",
+    )
+    queue_timeout_s: float = Field(
+        30, gt=0, description="A request that has not started by then gets 408."
+    )
+    queue_aging_s: float = Field(
+        10,
+        gt=0,
+        description="After waiting this long, a request gains on those of higher priority.",
+    )
+    min_free_memory_mb: int = Field(
+        256,
+        ge=0,
+        le=10**9,
+        description="With less available, CPU workers shrink their batches and give cache back.",
+    )
+    load_timeout_s: float = Field(
+        600, gt=0, description="How long a worker may take to load before it is killed."
     )
     batch_window_ms: float = Field(
         50,
@@ -162,83 +213,13 @@ class Settings(NamedSettings):
         30, ge=0, description="How long running requests may take to finish after SIGTERM."
     )
 
+    @field_validator("queue_low")
+    @classmethod
+    def _under_queue_high(cls, low: int | None, info: ValidationInfo) -> int | None:
+        if low is not None and low > (high := info.data.get("queue_high", low)):
+            raise ValueError(f"It must not be above queue_high, which is {high}")
+        return low
 
-Kind = TypeVar("Kind", bound=EngineSettings)
-Sourced = dict[str, tuple[Any, str]]  # name: (value, where it was set)
-
-
-def load_settings(
-    kind: type[Kind], given: Mapping[str, Any], environ: Mapping[str, str] = os.environ
-) -> Kind:
-    """`given` holds flags or keyword arguments, with `config` for the file; None means unset."""
-    given = {name: value for name, value in given.items() if value is not None}
-    config = given.pop("config", None) or environ.get(PREFIX + "CONFIG")
-    _refuse_unknown(given, kind.model_fields, "")
-    values = _from_file(Path(config).expanduser()) if config else {}
-    for name in Settings.model_fields:
-        if value := environ.get(PREFIX + name.upper()):
-            values[name] = (value, f" in {PREFIX}{name.upper()}")
-    values |= {name: (value, "") for name, value in given.items()}
-    return _validate(kind, {name: values[name] for name in kind.model_fields if name in values})
-
-
-def as_environment(settings: EngineSettings) -> dict[str, str]:
-    """The variables that give a child process these same settings."""
-    chosen = settings.model_dump(exclude_none=True, exclude_unset=True)
-    texts = {n: ",".join(v) if isinstance(v, tuple) else str(v) for n, v in chosen.items()}
-    return {PREFIX + name.upper(): text for name, text in (texts | {"config": ""}).items()}
-
-
-def unknown_variables(environ: Mapping[str, str] = os.environ) -> list[str]:
-    """Likely typos. They are not errors, as Kubernetes makes such names for a service."""
-    known = {PREFIX + name.upper() for name in (*Settings.model_fields, "config")}
-    return sorted(name for name in environ if name.startswith(PREFIX) and name not in known)
-
-
-def _from_file(path: Path) -> Sourced:
-    try:
-        data = path.read_bytes()
-        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        table = tomllib.loads(data.decode(encoding))
-    except OSError as error:
-        raise SettingsError(f"cannot read the config file {path}: {error.strerror}") from error
-    except ValueError as error:
-        raise SettingsError(f"{path} is not valid TOML: {error}") from error
-    table = {name.lower().replace("-", "_"): value for name, value in table.items()}
-    if str(version := table.pop("version", CONFIG_VERSION)) != str(CONFIG_VERSION):
-        raise SettingsError(
-            f"{path} has version {version!r}; this minivllm reads version {CONFIG_VERSION}"
-        )
-    _refuse_unknown(table, Settings.model_fields, f" in {path}")
-    return {name: (value, f" in {path}") for name, value in table.items()}
-
-
-def _refuse_unknown(names: Iterable[str], known: Mapping[str, Any], where: str) -> None:
-    for name in names:
-        if name in known:
-            continue
-        if name in Settings.model_fields:
-            raise SettingsError(f"the setting {name} applies only to a server")
-        close = difflib.get_close_matches(name, list(known), n=1)
-        hint = f"; did you mean {close[0]}?" if close else ""
-        raise SettingsError(f"unknown setting {name!r}{where}{hint}")
-
-
-def _validate(kind: type[Kind], values: Sourced) -> Kind:
-    def invalid(name: str, why: str) -> SettingsError:
-        value, where = values[name]
-        shown = "" if name.endswith("_key") else f" {value!r}"
-        return SettingsError(f"invalid {name}{shown}{where}: {why[0].lower()}{why[1:]}")
-
-    plain = {name: value for name, (value, _) in values.items()}
-    for name, value in plain.items():
-        # pydantic would take it for 0 or 1
-        if isinstance(value, bool) and kind.model_fields[name].annotation is not bool:
-            raise invalid(name, "It is not a true-or-false setting")
-    if isinstance(plain.get("model"), os.PathLike):
-        plain["model"] = os.fspath(plain["model"])
-    try:
-        return kind(**plain)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise invalid(str(first["loc"][0]), first["msg"].removeprefix("Value error, ")) from None
+    @property
+    def reopening_depth(self) -> int:
+        return self.queue_high // 2 if self.queue_low is None else self.queue_low

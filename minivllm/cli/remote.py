@@ -1,0 +1,63 @@
+"""Call a running server over HTTP."""
+
+import contextlib
+import http.client
+import json
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import urlsplit
+
+from minivllm.errors import MinivllmError, RequestError, SettingsError
+
+Json = dict[str, Any]
+
+
+class Remote:
+    def __init__(self, base: str, key: str | None) -> None:
+        self._base, self._headers = base, {"Authorization": f"Bearer {key}"} if key else {}
+        try:
+            self._parts = parts = urlsplit(base)
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise ValueError
+        except ValueError:
+            raise SettingsError(f"--url must be like http://127.0.0.1:3000, not {base!r}") from None
+
+    def call(self, method: str, path: str, body: Json | None = None) -> Any:
+        with self._open(method, path, body) as response:
+            return json.load(response)
+
+    def events(self, path: str, body: Json) -> Iterator[Json]:
+        with self._open("POST", path, body | {"stream": True}) as response:
+            for line in response:
+                if line.startswith(b"data: "):
+                    yield (event := _unless_error(json.loads(line[6:])))
+                    if event["finish_reason"]:
+                        return
+            raise ConnectionError("the reply was cut off")
+
+    @contextlib.contextmanager
+    def _open(
+        self, method: str, path: str, body: Json | None
+    ) -> Iterator[http.client.HTTPResponse]:
+        parts, data = self._parts, None if body is None else json.dumps(body)
+        secure = parts.scheme == "https"
+        kind = http.client.HTTPSConnection if secure else http.client.HTTPConnection
+        target = parts.path.rstrip("/").removesuffix("/v1") + path
+        try:
+            with contextlib.closing(kind(parts.netloc)) as connection:
+                connection.request(method, target, data, self._headers)
+                with connection.getresponse() as response:
+                    if response.status != 200:
+                        _unless_error(json.load(response))
+                    yield response
+        except (OSError, ValueError, KeyError, TypeError, http.client.HTTPException) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise MinivllmError(
+                f"no good answer from {self._base} ({cause}); is `minivllm serve` running?"
+            ) from None
+
+
+def _unless_error(content: Json) -> Json:
+    if "error" in content:
+        raise RequestError(content["error"]["message"])
+    return content

@@ -1,0 +1,99 @@
+"""Packed weights in a file that every worker maps, so that they are in memory once.
+
+The file has the arrays, then a JSON index of them, then the index's length.
+"""
+
+import contextlib
+import json
+import mmap
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from filelock import FileLock
+
+from minivllm.kernels.cpu.memory import ALIGNMENT, HUGE_PAGE
+from minivllm.kernels.cpu.packing import Fields
+from minivllm.kernels.interface import Recall
+
+UNUSED_DAYS = 14  # after which a file is deleted to make room for a new one
+
+
+class WeightFile:
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as file:
+            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        with contextlib.suppress(AttributeError, OSError):
+            self._map.madvise(mmap.MADV_HUGEPAGE)
+        self.size = len(self._map)
+        length = int.from_bytes(self._map[-8:], "little")
+        self._index = json.loads(self._map[max(0, self.size - 8 - length) : -8])
+        # Touched now, so that no request waits for the disk.
+        np.frombuffer(self._map, np.uint8)[:: mmap.PAGESIZE].max()
+
+    def recall(self, name: str, _: Callable[[], Fields]) -> Fields:
+        return {
+            key: np.frombuffer(self._map, *value) if isinstance(value, list) else value
+            for key, value in self._index[name].items()
+        }
+
+
+def open_weights(path: Path, pack: Callable[[Recall], object]) -> WeightFile:
+    """If there is no such file, or only part of one, `pack` is run to make it."""
+    if whole := _open_if_whole(path):
+        return whole
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):
+        if whole := _open_if_whole(path):  # another worker was making it
+            return whole
+        _prune(path.parent)
+        partial = path.with_suffix(".partial")
+        try:
+            with partial.open("wb") as file:
+                _write(file, pack)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        return WeightFile(path)
+
+
+def _open_if_whole(path: Path) -> WeightFile | None:
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        return WeightFile(path)
+    return None
+
+
+def _write(file: BinaryIO, pack: Callable[[Recall], object]) -> None:
+    index: dict[str, Fields] = {}
+
+    def place(array: np.ndarray) -> list[Any]:
+        start = file.seek(-file.tell() % ALIGNMENT, os.SEEK_CUR)
+        file.write(array.data)
+        return [array.dtype.str, array.size, start]
+
+    def keep(name: str, make: Callable[[], Fields]) -> Fields:
+        index[name] = {k: place(v) if isinstance(v, np.ndarray) else v for k, v in make().items()}
+        return index[name]
+
+    pack(keep)
+    file.seek(-file.tell() % HUGE_PAGE + mmap.PAGESIZE, os.SEEK_CUR)
+    text = json.dumps(index).encode()
+    file.write(text + len(text).to_bytes(8, "little"))
+    file.flush()
+    os.fsync(file)
+    # Read back through the map, the file comes in huge pages where the system has them.
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _prune(folder: Path) -> None:
+    """A worker that has one mapped keeps it regardless."""
+    for path in (*folder.glob("*.packed"), *folder.glob("*.partial")):
+        with contextlib.suppress(FileNotFoundError):
+            if time.time() - path.stat().st_mtime > UNUSED_DAYS * 86400:
+                path.unlink()

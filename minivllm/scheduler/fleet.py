@@ -1,0 +1,174 @@
+"""Keep a number of workers alive for one model: start them, watch them, and start them again."""
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import structlog
+
+from minivllm.scheduler.ledger import Ledger
+from minivllm.scheduler.replica import Replica
+from minivllm.settings import Settings
+from minivllm.wire import messages as m
+from minivllm.wire.parts import Manifest, Message
+
+FIRST_DELAY, LONGEST_DELAY = 0.5, 30.0  # seconds before a second restart in a row, and at most
+STEADY_AFTER = 10.0  # seconds; a worker that lasts this long, or does a step, ends the back-off
+FAILED_LOADS = 3  # in a row, by every worker, before requests stop waiting for one
+
+log = structlog.get_logger()
+
+
+@dataclass(eq=False)
+class Slot:
+    """A worker's id, which outlives its incarnations."""
+
+    id: int
+    status: Literal["loading", "ready", "frozen", "restarting", "stopping"] = "restarting"
+    due: float = 0  # when to start it, or to give up on its loading
+    order: m.Spawn | None = None  # of the process that it has now
+    pid: int | None = None
+    replica: Replica | None = None
+    restarts: int = 0
+    setbacks: int = 0  # in a row
+    failed_loads: int = 0  # in a row
+    error: str | None = None  # the last
+
+
+@dataclass(frozen=True)
+class Site:
+    """What the fleets of all models share."""
+
+    send: Callable[[str, Message], None]
+    incarnations: Counter[int]
+    watchful: bool  # false in one process, where no worker has a heartbeat
+
+
+class Fleet:
+    def __init__(
+        self,
+        manifest: Manifest,
+        settings: Settings,
+        site: Site,
+        ledger: Ledger,
+        on_loss: Callable[[Replica, bool], None],  # also told whether it crashed
+    ) -> None:
+        self.manifest, self.settings = manifest, settings
+        self.slots: list[Slot] = []
+        self.leaving: list[Slot] = []  # until their processes have ended
+        self.replicas: dict[str, Replica] = {}
+        self.max_model_len: int | None = None  # once it is promised, every worker must offer it
+        self._site, self._ledger, self._on_loss = site, ledger, on_loss
+        self._manned_at = 0.0  # when it last had a worker
+
+    def grow(self, count: int) -> list[Slot]:
+        taken = {slot.id for slot in self.slots}
+        unused = (number for number in itertools.count() if number not in taken)
+        added = [Slot(number) for number in itertools.islice(unused, count)]
+        self.slots = sorted(self.slots + added, key=lambda slot: slot.id)
+        return added
+
+    def dismiss(self, slots: list[Slot]) -> None:
+        """Their sequences go on elsewhere, as after a crash."""
+        self.slots = [slot for slot in self.slots if slot not in slots]
+        for slot in slots:
+            if slot.order:
+                self._cut_off(slot, "the worker was removed", crashed=False)
+                slot.status = "stopping"
+                self.leaving.append(slot)
+        self._share_cores()
+
+    def hear(self, message: m.Spawned | m.WorkerReady | m.Exited, now: float) -> None:
+        child = message.worker if isinstance(message, m.WorkerReady) else message.child
+        for slot in (*self.slots, *self.leaving):
+            if slot.order and slot.order.child == child:
+                if isinstance(message, m.Spawned):
+                    slot.pid = message.pid
+                elif isinstance(message, m.Exited):
+                    self._exited(slot, message.reason or f"{child} exited", now)
+                elif slot.status == "loading":
+                    self._enlist(slot, slot.order, message, now)
+
+    def tend(self, now: float) -> None:
+        for slot in self.slots:
+            if slot.replica:
+                self._manned_at = now
+                slot.replica.ease_memory(now)
+                if self._site.watchful and (symptom := slot.replica.symptom(now)):
+                    self._frozen(slot, symptom, now)
+            elif slot.status == "restarting" and now >= slot.due:
+                self._spawn(slot, now)
+            elif slot.status == "loading" and now >= slot.due and self._site.watchful:
+                self._frozen(slot, f"did not load in {self.settings.load_timeout_s:g} s", now)
+
+    def outage(self, now: float) -> str | None:
+        """Why requests should wait no longer for a worker, if so. Restarts go on regardless."""
+        if self.replicas or not self.slots:
+            return None
+        failing = all(slot.failed_loads >= FAILED_LOADS for slot in self.slots)
+        if failing or now - self._manned_at > self.settings.load_timeout_s:
+            return self.slots[0].error or "it is still loading"
+        return None
+
+    def _spawn(self, slot: Slot, now: float) -> None:
+        self._site.incarnations[slot.id] += 1
+        child = f"worker-{slot.id}.{self._site.incarnations[slot.id]}"
+        shape = (len(self.slots), self._batch_limits(), self.max_model_len)
+        slot.order = m.Spawn(child, slot.id, self.manifest, *shape)
+        slot.status, slot.due = "loading", now + self.settings.load_timeout_s
+        self._site.send(m.EXECUTOR, slot.order)
+
+    def _batch_limits(self) -> m.BatchLimits:
+        return m.BatchLimits(self.settings.max_batch_size, self.settings.max_batch_tokens)
+
+    def _enlist(self, slot: Slot, order: m.Spawn, ready: m.WorkerReady, now: float) -> None:
+        tell = functools.partial(self._site.send, ready.worker)
+        slot.replica = Replica(ready, self.settings, self._ledger, tell, now)
+        slot.status, slot.pid, slot.failed_loads = "ready", ready.pid, 0
+        self.replicas[ready.worker], self._manned_at = slot.replica, now
+        if order.limits != self._batch_limits():  # they changed while it loaded
+            slot.replica.ask(self._batch_limits(), now)
+        self._share_cores()
+
+    def _share_cores(self) -> None:
+        for replica in self.replicas.values():
+            replica.tell(m.Share(len(self.slots)))
+
+    def _frozen(self, slot: Slot, symptom: str, now: float) -> None:
+        """It is replaced only once it has ended, so that its memory is free."""
+        assert slot.order
+        self._failed(slot, f"{slot.order.child} {symptom}", now)
+        slot.status = "frozen"
+
+    def _exited(self, slot: Slot, reason: str, now: float) -> None:
+        if slot.status == "stopping":
+            self.leaving.remove(slot)
+            return
+        if slot.status != "frozen":
+            self._failed(slot, reason, now)
+        slot.status, slot.order, slot.pid = "restarting", None, None
+        slot.restarts += 1
+
+    def _failed(self, slot: Slot, reason: str, now: float) -> None:
+        replica, slot.error = slot.replica, reason
+        if replica is None:
+            slot.failed_loads += 1
+        elif replica.steps or now - replica.since >= STEADY_AFTER:
+            slot.setbacks = 0
+        delay = slot.setbacks and min(FIRST_DELAY * 2 ** min(slot.setbacks - 1, 16), LONGEST_DELAY)
+        slot.setbacks, slot.due = slot.setbacks + 1, now + delay
+        if replica or slot.restarts:  # a first load's failure is reported to whoever asked for it
+            log.error("lost a worker", cause=reason, restart_in_s=delay)
+        self._cut_off(slot, reason, crashed=True)
+
+    def _cut_off(self, slot: Slot, reason: str, crashed: bool) -> None:
+        assert slot.order
+        self._site.send(m.EXECUTOR, m.Kill(slot.order.child))
+        if replica := self.replicas.pop(slot.order.child, None):
+            slot.replica = None
+            replica.give_up_errands(reason)
+            replica.tell(m.HangUp())
+            self._on_loss(replica, crashed)

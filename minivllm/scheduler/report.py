@@ -1,0 +1,68 @@
+"""The cluster as the figures of /server/stats."""
+
+from typing import Any
+
+from minivllm.scheduler.cluster import Cluster
+from minivllm.scheduler.deployment import Deployment
+from minivllm.scheduler.fleet import Slot
+from minivllm.settings import LIVE_SETTINGS
+
+
+def live_config(cluster: Cluster) -> dict[str, Any]:
+    """The values in force, where a setting leaves them to a default."""
+    settings = cluster.settings
+    config = {name: getattr(settings, name) for name in LIVE_SETTINGS}
+    config["queue_low"] = settings.reopening_depth
+    for replica in cluster.replicas()[-1:]:
+        config["max_batch_size"] = replica.capacity.sequences
+        config["max_batch_tokens"] = replica.capacity.tokens
+    return config
+
+
+def figures(cluster: Cluster, current: Deployment) -> dict[str, Any]:
+    deployments = cluster.deployments.values()
+    schedulers = [scheduler for each in deployments for scheduler in each.schedulers]
+    lost = cluster.past_preemptions + sum(each.lost_preemptions for each in deployments)
+    unplaced = sum(len(each.unplaced) for each in deployments)
+    return {
+        "queue_depth": unplaced + sum(len(each.waiting) for each in schedulers),
+        "active_requests": sum(len(each.running) for each in schedulers),
+        "active_batches": sum(len(each.in_flight) for each in schedulers),
+        "preemptions": lost + sum(each.preemptions for each in schedulers),
+        "workers": [
+            _worker(slot, each.manifest.name)
+            for each in deployments
+            for slot in (*each.fleet.slots, *each.fleet.leaving)
+        ],
+        "cache": _cache(current),
+        "config": live_config(cluster),
+    }
+
+
+def _worker(slot: Slot, model: str) -> dict[str, Any]:
+    replica = slot.replica
+    return {
+        "id": slot.id,
+        "pid": slot.pid,
+        "status": slot.status,
+        "model": model,
+        "restarts": slot.restarts,
+        "last_error": slot.error,
+        "active_requests": len(replica.scheduler.running) if replica else 0,
+        "steps": replica.steps if replica else 0,
+        "memory_pressure": replica.pressure.level if replica else 0,
+        "gpu_memory": replica.beat.gpu_memory if replica else None,
+    }
+
+
+def _cache(deployment: Deployment) -> dict[str, Any]:
+    pools = [(r.scheduler.cache, r.ready.block_bytes) for r in deployment.fleet.replicas.values()]
+    running = [sequence for each in deployment.schedulers for sequence in each.running.values()]
+    return {
+        "hit_rate": deployment.ledger.hit_rate,
+        "used_bytes": sum((cache.used + cache.idle) * size for cache, size in pools),
+        "total_bytes": sum(cache.blocks * size for cache, size in pools),
+        "evictions": deployment.lost_evictions + sum(cache.evictions for cache, _ in pools),
+        "active_tokens": sum(sequence.computed for sequence in running),
+        "active_blocks": sum(cache.used for cache, _ in pools),
+    }

@@ -1,0 +1,29 @@
+"""Every setting, and where its value comes from."""
+
+from minivllm.settings.sources import (
+    Kind,
+    as_environment,
+    changed_settings,
+    load_settings,
+    unknown_variables,
+)
+from minivllm.settings.table import (
+    LIVE_SETTINGS,
+    MAX_WORKERS,
+    EngineSettings,
+    NamedSettings,
+    Settings,
+)
+
+__all__ = [
+    "LIVE_SETTINGS",
+    "MAX_WORKERS",
+    "EngineSettings",
+    "Kind",
+    "NamedSettings",
+    "Settings",
+    "as_environment",
+    "changed_settings",
+    "load_settings",
+    "unknown_variables",
+]

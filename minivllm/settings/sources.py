@@ -1,0 +1,101 @@
+"""Where a setting's value comes from: flag, then environment, then TOML file."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from minivllm.errors import SettingsError
+from minivllm.settings.table import EngineSettings, Settings
+
+PREFIX = "MINIVLLM_"
+CONFIG_VERSION = 1
+
+Kind = TypeVar("Kind", bound=EngineSettings)
+Sourced = dict[str, tuple[Any, str]]  # name: (value, where it was set)
+
+
+def load_settings(
+    kind: type[Kind], given: Mapping[str, Any], environ: Mapping[str, str] = os.environ
+) -> Kind:
+    """`given` holds flags or keyword arguments, with `config` for the file; None means unset."""
+    given = {name: value for name, value in given.items() if value is not None}
+    config = given.pop("config", None) or environ.get(PREFIX + "CONFIG")
+    _refuse_unknown(given, kind.model_fields, "")
+    values = _from_file(Path(config).expanduser()) if config else {}
+    for name in Settings.model_fields:
+        if value := environ.get(PREFIX + name.upper()):
+            values[name] = (value, f" in {PREFIX}{name.upper()}")
+    values |= {name: (value, "") for name, value in given.items()}
+    return _validate(kind, {name: values[name] for name in kind.model_fields if name in values})
+
+
+def changed_settings(settings: Settings, changes: Mapping[str, Any]) -> Settings:
+    values = settings.model_dump(exclude_unset=True) | dict(changes)
+    return _validate(Settings, {name: (value, "") for name, value in values.items()})
+
+
+def as_environment(settings: EngineSettings) -> dict[str, str]:
+    """The variables that give a child process these same settings."""
+    chosen = settings.model_dump(exclude_none=True, exclude_unset=True)
+    texts = {n: ",".join(v) if isinstance(v, tuple) else str(v) for n, v in chosen.items()}
+    return {PREFIX + name.upper(): text for name, text in (texts | {"config": ""}).items()}
+
+
+def unknown_variables(environ: Mapping[str, str] = os.environ) -> list[str]:
+    """Likely typos. They are not errors, as Kubernetes makes such names for a service."""
+    known = {PREFIX + name.upper() for name in (*Settings.model_fields, "config")}
+    return sorted(name for name in environ if name.startswith(PREFIX) and name not in known)
+
+
+def _from_file(path: Path) -> Sourced:
+    try:
+        data = path.read_bytes()
+        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        table = tomllib.loads(data.decode(encoding))
+    except OSError as error:
+        raise SettingsError(f"cannot read the config file {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise SettingsError(f"{path} is not valid TOML: {error}") from error
+    table = {name.lower().replace("-", "_"): value for name, value in table.items()}
+    if str(version := table.pop("version", CONFIG_VERSION)) != str(CONFIG_VERSION):
+        raise SettingsError(
+            f"{path} has version {version!r}; this minivllm reads version {CONFIG_VERSION}"
+        )
+    _refuse_unknown(table, Settings.model_fields, f" in {path}")
+    return {name: (value, f" in {path}") for name, value in table.items()}
+
+
+def _refuse_unknown(names: Iterable[str], known: Mapping[str, Any], where: str) -> None:
+    for name in names:
+        if name in known:
+            continue
+        if name in Settings.model_fields:
+            raise SettingsError(f"the setting {name} applies only to a server")
+        close = difflib.get_close_matches(name, list(known), n=1)
+        hint = f"; did you mean {close[0]}?" if close else ""
+        raise SettingsError(f"unknown setting {name!r}{where}{hint}")
+
+
+def _validate(kind: type[Kind], values: Sourced) -> Kind:
+    def invalid(name: str, why: str) -> SettingsError:
+        value, where = values[name]
+        shown = "" if name.endswith("_key") else f" {value!r}"
+        return SettingsError(f"invalid {name}{shown}{where}: {why[0].lower()}{why[1:]}")
+
+    plain = {name: value for name, (value, _) in values.items()}
+    for name, value in plain.items():
+        # pydantic would take it for 0 or 1
+        if isinstance(value, bool) and kind.model_fields[name].annotation is not bool:
+            raise invalid(name, "It is not a true-or-false setting")
+    if isinstance(plain.get("model"), os.PathLike):
+        plain["model"] = os.fspath(plain["model"])
+    try:
+        return kind(**plain)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise invalid(str(first["loc"][0]), first["msg"].removeprefix("Value error, ")) from None

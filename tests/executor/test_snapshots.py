@@ -1,0 +1,87 @@
+import struct
+
+import pytest
+
+from minivllm import LLM
+from minivllm.executor import snapshot_file
+from minivllm.scheduler.sequence import block_name
+from minivllm.wire import messages as m
+from tests.support import tiny
+from tests.support.engine import change, greedy
+from tests.support.server import ROOT
+
+PROMPT = tiny.ids(70)
+
+
+@pytest.fixture(scope="module")
+def saved(tiny_llama, state_dir):
+    llm = LLM(tiny_llama)
+    llm.generate(PROMPT, greedy(1))
+    assert change(llm, "save", name="sound").content == {"name": "sound", "tokens": 64}
+    return state_dir / "snapshots/sound.kv"
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_a_restored_cache_is_hit_and_gives_the_same_logprobs(tiny_llama, backend):
+    first, second = (LLM(tiny_llama, backend=backend) for _ in range(2))
+    first.generate(PROMPT, greedy(1))
+    change(first, "save", name=backend)
+    second.generate(tiny.ids(50, seed=1), greedy(1))  # so that the blocks land elsewhere
+    assert change(second, "load", name=backend).content["tokens"] == 64
+    [ours], [right] = (llm.generate(PROMPT, greedy(9, logprobs=3)) for llm in (second, first))
+    assert (ours.cached_tokens, ours.logprobs) == (64, right.logprobs)
+
+
+def test_a_small_pool_takes_the_beginning(tiny_llama, saved):
+    llm = LLM(tiny_llama, kv_cache_tokens=32)
+    counts = change(llm, "load", name="sound").content
+    assert (counts["tokens"], counts["saved_tokens"]) == (32, 64)
+
+
+def test_any_damage_is_refused_and_leaves_the_cache_alone(tiny_llama, saved):
+    llm, whole = LLM(tiny_llama), saved.read_bytes()
+    places = [*range(40), *range(40, len(whole), 997), *range(len(whole) - 12, len(whole))]
+    damaged = [whole[:at] for at in places] + [whole + b"\0"]
+    damaged += [whole[:at] + bytes([whole[at] ^ 0x40]) + whole[at + 1 :] for at in places]
+    for content in damaged:
+        saved.with_name("damaged.kv").write_bytes(content)
+        assert change(llm, "load", name="damaged").code == "snapshot_damaged"
+    saved.with_name("damaged.kv").write_bytes(whole.replace(b"-kv 1", b"-kv 2", 1))
+    assert "has version 2" in change(llm, "load", name="damaged").message
+    assert llm.generate(PROMPT, greedy(1))[0].cached_tokens == 0
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "cause"),
+    [
+        ({"rms_norm_eps": 0.1}, {}, "of another model"),
+        ({}, {"precision": "bf16"}, "has the precision fp32, and the server has bf16"),
+        ({}, {"arithmetic": "int16"}, "computed in another way"),
+        ({}, {"precision": "fp32"}, None),
+    ],
+)
+def test_only_the_same_numbers_may_load_it(saved, tmp_path, config, settings, cause):
+    model = tiny.build(tmp_path, max_position_embeddings=8192, **config)
+    answer = change(LLM(model, **settings), "load", name="sound")
+    assert cause in answer.message if cause else isinstance(answer, m.Answer)
+
+
+def test_a_save_that_fails_leaves_the_old_file(tiny_llama, saved, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    before, llm = saved.read_bytes(), LLM(tiny_llama)
+    monkeypatch.setattr(snapshot_file, "finish", full)
+    assert "No space left" in change(llm, "save", name="sound").message
+    assert saved.read_bytes() == before and saved.stat().st_mode & 0o777 == 0o600
+
+
+def test_version_1_still_opens():
+    with (ROOT / "tests/samples/snapshot-v1.kv").open("rb") as file:
+        header = snapshot_file.read_header(file)
+        recipes = [recipe for recipe, _ in snapshot_file.read_blocks(file, header)]
+    assert (header.model, header.precision, header.block_size) == ("tiny", "fp32", 32)
+    assert [struct.unpack("<16s32i", recipe) for recipe in recipes] == [
+        (bytes(16), *range(3, 35)),
+        (block_name(recipes[0]), *range(35, 67)),
+    ]

@@ -1,0 +1,170 @@
+"""Thousands of seeded schedules of arrivals, aborts, kills, freezes, swaps and resizes."""
+
+from collections import Counter
+
+import pytest
+
+from minivllm.scheduler.routing import COSTS
+from minivllm.wire import messages as m
+from minivllm.wire.parts import HIGH, LOW, NORMAL, Grammar, Task
+from tests.support.simulator import END, expected_scores, expected_tokens, job
+from tests.support.world import POISON, World
+
+SEEDS_EACH, EVENTS = 500, 20
+pytestmark = pytest.mark.usefixtures("no_logs")
+
+
+def random_task(name, pick):
+    prompts = []
+    for _ in range(pick.choice([1, 1, 1, 2])):
+        prompt = [pick.randint(1, 2)] * pick.randint(0, 17) + pick.choices([1, 2, 3], k=2)
+        if pick.random() < 0.02:
+            prompt[pick.randrange(len(prompt))] = POISON
+        prompts.append((prompt, pick.randint(0, 14), pick.choice([None, None, ""])))
+    text = pick.choices([None, "good", "bad", "deadly"], [75, 21, 3, 1])[0]
+    shared = job("", [], ends=[END] * pick.randint(0, 1), scored=pick.random() < 0.3)
+    shared.sampling.guided = bool(text)
+    priority = pick.choice([HIGH, NORMAL, NORMAL, LOW])
+    return Task(name, shared, prompts, pick.choice([1, 1, 3]), text and Grammar(text, ""), priority)
+
+
+class Schedule:
+    def __init__(self, seed):
+        self.tasks, self.aborted, self.outages = {}, set(), 0
+        self.world = world = World(seed, 12 + seed % 30, workers=1 + seed % 3, queue_aging_s=0.05)
+        events = {self.arrive: 40, self.abort: 8, self.kill: 7, self.freeze: 2, self.resize: 4}
+        events |= {self.swap: 3, self.configure: 4, self.snapshot: 3, self.squeeze: 2}
+        events |= {self.break_loading: 0.5, self.pause: 3}
+        for event in world.random.choices(list(events), events.values(), k=EVENTS):
+            event(world.random)
+            for _ in range(world.random.randint(0, 12)):
+                world.act()
+        world.can_load = True
+        for process in world.living:
+            process.spare = 1 << 40
+        world.finish()
+
+    def arrive(self, pick):
+        self.tasks[name] = random_task(name := f"r{len(self.tasks)}", pick)
+        self.world.submit(self.tasks[name])
+
+    def abort(self, pick):
+        for task in pick.sample(list(self.tasks.values())[-4:], bool(self.tasks)):
+            choices = [at for at, _ in enumerate(task.jobs()) if pick.random() < 0.8]
+            self.aborted |= {f"{task.id}/{at}" for at in choices}
+            self.world.from_tokenizer.append(m.Abort(task.id, choices))
+
+    def kill(self, pick):
+        for process in self.some_worker(pick):
+            self.world.kill(process)
+
+    def freeze(self, pick):
+        for process in self.some_worker(pick):
+            process.frozen = process.loaded
+            self.world.killers.append(None)
+
+    def squeeze(self, pick):
+        for process in self.some_worker(pick):
+            process.spare = pick.choice([0, 1 << 40])
+
+    def resize(self, pick):
+        self.world.admin("workers", count=pick.randint(1, 4))
+
+    def swap(self, pick):
+        models = ["first", "second", "third", "missing", "unloadable", "unspellable", "huge"]
+        self.world.admin("model", model=pick.choices(models, [3, 3, 3, 1, 1, 1, 1])[0])
+
+    def configure(self, pick):
+        values = {
+            "max_batch_size": pick.randint(1, 8),
+            "max_batch_tokens": pick.randint(1, 24),
+            "routing": pick.choice(list(COSTS)),
+            "queue_timeout_s": pick.choice([0.05, 30]),
+        }
+        self.world.admin("config", **dict(pick.sample(list(values.items()), 2)))
+
+    def snapshot(self, pick):
+        self.world.admin(pick.choice(["save", "load"]), name="a")
+
+    def break_loading(self, _):
+        self.world.can_load, self.outages = False, 1
+
+    def pause(self, pick):
+        self.world.wait(pick.choice([0.3, 2]))
+
+    def some_worker(self, pick):
+        return pick.sample(self.world.living, bool(self.world.living))
+
+
+def check_endings(schedule):
+    world = schedule.world
+    assert world.released == dict.fromkeys(world.jobs, 1)
+    for name, each in world.jobs.items():
+        request = name.partition("/")[0]
+        salt, cut = world.models[request], name in schedule.aborted or request in world.errors
+        for found, right in (
+            (world.tokens[name], expected_tokens(each, salt)),
+            (world.scores[name], expected_scores(each, salt)),
+        ):
+            assert found == (right[: len(found)] if cut else right)
+
+
+def check_errors(schedule):
+    """No request fails for another's fault."""
+    world = schedule.world
+    for name, error in world.errors.items():
+        task = schedule.tasks[name]
+        grammar = task.grammar and task.grammar.text
+        guilty = grammar == "deadly" or any(POISON in prompt for prompt, *_ in task.prompts)
+        assert {
+            "queue_timeout": not any(each.id in world.started for each in task.jobs()),
+            "invalid_schema": grammar == "bad",
+            "no_worker": schedule.outages or world.killers.count(None) >= 3,
+            "request_failed": guilty or world.killers.count(None) >= 2,
+        }[error.code], (name, error)
+
+
+def check_nothing_is_left(world):
+    def whole():
+        slots = world.cluster.current.fleet.slots
+        calm = all(not (each.frozen or each.inbox or each.sent) for each in world.living)
+        return calm and all(slot.replica and not slot.replica.pressure.level for slot in slots)
+
+    world.run_until(lambda: whole() and not world.from_executor)
+    [deployment] = world.cluster.deployments.values()
+    assert world.spellings == {deployment.manifest.instance} == {world.model.instance}
+    assert len(world.living) == len(deployment.schedulers) == world.cluster.settings.workers
+    assert not (deployment.ledger.open or deployment.ledger._unstarted or deployment.unplaced)
+    assert not any(process.grammars for process in world.living)
+    for scheduler in deployment.schedulers:
+        cache, waiting = scheduler.cache, scheduler.waiting
+        assert not (scheduler.running or scheduler.in_flight or scheduler.gate._entries)
+        assert len(waiting) == waiting.tokens == waiting.max_tokens == 0
+        assert cache.used == 0 and not cache._promised
+        assert sorted([*cache.unused, *cache._idle]) == list(range(cache.blocks))
+        assert scheduler.limits.batch_size == (world.cluster.settings.max_batch_size or 4)
+
+
+@pytest.mark.parametrize("first", range(0, 4 * SEEDS_EACH, SEEDS_EACH))
+def test_every_request_ends_once_and_rightly_and_nothing_leaks(first):
+    seen = Counter()
+    for seed in range(first, first + SEEDS_EACH):
+        try:
+            schedule = Schedule(seed)
+            check_endings(schedule)
+            check_errors(schedule)
+            check_nothing_is_left(schedule.world)
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+        world = schedule.world
+        seen.update(error.code for error in world.errors.values())
+        seen.update(getattr(answer, "code", "changed") for answer in world.answers.values())
+        seen["preempted"] += world.stats.figures["preemptions"]
+    assert all(
+        seen[name]
+        for name in (
+            *("queue_timeout", "invalid_schema", "no_worker", "request_failed", "preempted"),
+            *("changed", "load_failed", "insufficient_memory", "worker_lost"),
+        )
+    ), seen

@@ -1,0 +1,237 @@
+"""The scheduler stage with several pretend workers: routing, crashes, pressure and changes."""
+
+import itertools
+from collections import Counter
+
+import pytest
+
+from minivllm.wire import messages as m
+from minivllm.wire.parts import HIGH, LOW, Grammar
+from tests.support.simulator import expected_tokens, task
+from tests.support.world import POISON, World
+
+pytestmark = pytest.mark.usefixtures("no_logs")
+
+
+def place(world, *tasks):
+    """The worker that each task's first choice began on."""
+    world.submit(*tasks)
+    jobs = [f"{each.id}/0" for each in tasks]
+    world.run_until(lambda: all(world.tokens[name] for name in jobs))
+    told = {name: p.order.worker_id for p in world.processes.values() for name in p.model.told}
+    return [told[name] for name in jobs]
+
+
+def assert_whole(world, *requests):
+    for name, each in world.jobs.items():
+        if (request := name.partition("/")[0]) in requests:
+            assert world.tokens[name] == expected_tokens(each, world.models[request])
+
+
+def statuses(world):
+    return [worker["status"] for worker in world.stats.figures["workers"]]
+
+
+def test_round_robin():
+    world = World(workers=3, routing="round-robin")
+    assert place(world, *(task(str(n), [1] * 9) for n in range(6))) == [0, 1, 2] * 2
+
+
+def test_least_loaded_counts_batches_and_then_tokens():
+    world = World(workers=2, routing="least-loaded", max_batch_size=2)
+    sizes = {"long": 30, "a": 1, "b": 1, "c": 1, "d": 1}
+    world.submit(*(task(name, [1] * size) for name, size in sizes.items()))
+    world.stage.handle(world.from_tokenizer.pop(), world.now)
+    world.flush()
+    workers = world.cluster.current.schedulers
+    assert [{s.request for s in (*w.running.values(), *w.waiting)} for w in workers] == [
+        {"long", "d"},
+        {"a", "b", "c"},
+    ]
+
+
+def test_memory_aware_counts_what_requests_may_yet_need():
+    world = World(workers=2, routing="memory-aware")
+    first, *others = place(world, task("big", [1], 45), *(task(n, [2] * 5, 2) for n in "abc"))
+    assert others == [1 - first] * 3
+
+
+def test_cache_aware_follows_a_prefix_until_that_worker_is_too_busy(monkeypatch):
+    monkeypatch.setattr("minivllm.scheduler.routing.TOKENS_PER_NEIGHBOUR", 8)
+    world = World(workers=3, blocks=64, max_batch_size=8)
+    homes = []
+    for number in range(6):
+        homes += place(world, task(str(number), [number % 2 + 1] * 21))
+        world.finish()
+    assert homes == homes[:2] * 3 and homes[0] != homes[1]
+    crowd = Counter(place(world, *(task(f"c{n}", [1] * 21) for n in range(6))))
+    assert crowd.most_common(1)[0][0] == homes[0] and len(crowd) == 3
+
+
+def test_a_new_worker_takes_over_part_of_the_queue_most_urgent_first():
+    world = World(max_batch_size=1)
+    world.submit(task("first", [1], 45), task("low", [2], priority=LOW), task("next", [3], 45))
+    world.run_until(lambda: world.started)
+    world.living[0].frozen = True
+    world.change("workers", count=2)
+    world.run_until(lambda: len(world.started) == 2)
+    assert list(world.started) == ["first/0", "next/0"] and len(world.living) == 2
+
+
+def test_a_high_one_goes_to_a_worker_that_can_make_room():
+    world = World(workers=2, max_batch_size=1, routing="round-robin")
+    homes = place(world, task("a", [1], 45, HIGH), task("b", [2], 45))
+    assert place(world, task("c", [3], 5, HIGH)) == homes[1:]
+    assert "a/0" not in world.released
+
+
+def test_only_a_request_that_has_not_begun_times_out():
+    world = World(max_batch_size=1, queue_timeout_s=1)
+    world.submit(task("begun", [1], 20, n=2), task("queued", [2]))
+    world.run_until(lambda: world.started)
+    world.living[0].frozen = True
+    world.finish()
+    assert {name: error.status for name, error in world.errors.items()} == {"queued": 408}
+    assert_whole(world, "begun")
+
+
+@pytest.mark.parametrize("heart", ["stops", "beats on"])
+def test_a_frozen_worker_is_cut_off_within_five_seconds_and_killed_before_it_is_replaced(heart):
+    world = World()
+    place(world, task("a", [1], 40))
+    [worker], since = world.living, world.now
+    worker.frozen, worker.handle = heart == "stops", lambda *_: None
+    world.run_until(lambda: worker.dead)
+    assert 3 < world.now - since <= 5
+    assert (world.stats.serving, statuses(world), world.living) == (False, ["frozen"], [])
+    world.finish()
+    assert_whole(world, "a")
+
+
+def test_a_long_step_and_a_pause_of_the_whole_machine_are_no_freeze():
+    world = World()
+    place(world, task("a", [1], 40))
+    [worker] = world.living
+    worker.handle = lambda *_: None
+    for _ in range(60):
+        worker.progress += 1
+        world.wait(1)
+    world.now += 3600
+    world.flush()
+    assert world.living == [worker]
+
+
+def test_restarts_back_off_clients_get_an_error_and_a_recovered_worker_rejoins():
+    world = World()
+    place(world, task("a", [1], 40))
+    world.can_load = False
+    world.kill(world.living[0])
+    world.finish()
+    assert (world.errors["a"].code, len(world.spawned_at)) == ("no_worker", 4)
+    world.wait(130)
+    gaps = [after - before for before, after in itertools.pairwise(world.spawned_at[1:])]
+    assert gaps == pytest.approx([0.5, 1, 2, 4, 8, 16, 30, 30, 30], abs=0.6)
+    world.can_load = True
+    world.run_until(lambda: world.stats.serving)
+    place(world, task("b", [2]))
+
+
+def test_a_worker_that_never_finishes_loading_is_no_hang():
+    world = World(load_timeout_s=20)
+    place(world, task("a", [1], 40))
+    world.kill(world.living[0])
+    world.run_until(lambda: world.living)
+    world.living[0].frozen = True
+    world.finish()
+    assert world.errors["a"].code == "no_worker"
+    world.run_until(lambda: world.stats.serving)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("by", ["its prompt", "its grammar"])
+def test_a_request_that_keeps_killing_workers_fails_alone(workers, by):
+    world, killer = World(workers=workers), task("killer", [1] * 20 + [POISON], n=2)
+    if by == "its grammar":
+        killer = task("killer", [1])
+        killer.grammar = Grammar("deadly", "")
+    world.submit(task("a", [2], 30), killer, task("b", [3], 30), task("c", [4], 30))
+    world.finish()
+    assert {name: error.code for name, error in world.errors.items()} == {
+        "killer": "request_failed"
+    }
+    assert_whole(world, "a", "b", "c")
+
+
+def test_a_request_that_gets_further_outlives_any_number_of_workers():
+    world = World()
+    world.submit(task("a", [1], 45))
+    for count in range(1, 40, 3):
+        world.run_until(lambda count=count: len(world.tokens["a/0"]) >= count and world.living)
+        world.kill(world.living[0])
+    world.finish()
+    assert_whole(world, "a")
+
+
+def test_under_pressure_batches_shrink_and_the_cache_goes_back_and_then_they_recover():
+    world = World(max_batch_size=8)
+    place(world, task("a", [1] * 20))
+    [worker], [scheduler] = world.living, world.cluster.current.schedulers
+    world.finish()
+    worker.spare = 0
+    world.wait(5)
+    assert (scheduler.limits.batch_size, scheduler.cache.idle, worker.model.pool) == (1, 0, {})
+    place(world, task("b", [1] * 20, n=3))
+    worker.spare = 1 << 40
+    world.wait(10)
+    assert (scheduler.limits.batch_size, scheduler.cache.max_idle) == (8, 32)
+    assert_whole(world, "b")
+
+
+def test_a_swap_lets_old_requests_finish_and_starts_the_statistics_afresh():
+    world = World(max_batch_size=1)
+    world.submit(task("old", [1] * 9, 30, n=6))
+    asked = world.admin("model", model="second")
+    world.run_until(lambda: world.model.name == "second")
+    assert len(world.released) < 6
+    world.submit(task("new", [1] * 9))
+    world.finish()
+    assert world.answers[asked].content == {"model": "second", "previous": "first"}
+    assert world.started["old/1"][1] == 8 and world.started["new/0"][1] == 0
+    assert world.stats.figures["cache"]["hit_rate"] == 0
+    assert [each.order.manifest.name for each in world.living] == ["second"]
+    assert_whole(world, "old", "new")
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        ("missing", "no such model"),
+        ("unloadable", "was killed"),
+        ("unspellable", "no tokenizer"),
+        ("huge", "MB are available"),
+    ],
+)
+def test_a_failed_swap_changes_nothing_and_says_why(model, cause):
+    world = World(workers=2)
+    before = world.living
+    assert cause in world.change("model", model=model).message
+    assert (world.living, world.model.name, statuses(world)) == (before, "first", ["ready"] * 2)
+
+
+def test_a_failed_resize_changes_nothing():
+    world = World()
+    before, world.can_load = world.living, False
+    assert isinstance(world.change("workers", count=3), m.Refused)
+    assert (world.living, statuses(world)) == (before, ["ready"])
+
+
+def test_a_snapshot_has_every_workers_blocks_and_gives_them_to_each():
+    world, prompts = World(workers=2, routing="round-robin"), [[1] * 9, [2] * 9]
+    place(world, task("a", prompts[0], 1), task("b", prompts[1], 1))
+    assert world.change("save", name="x").content["tokens"] == 16
+    world.change("model", model="first")
+    assert world.change("load", name="x").content["tokens"] == 16
+    place(world, *(task(str(n), prompts[n // 2]) for n in range(4)))
+    world.finish()
+    assert [world.started[f"{n}/0"][1] for n in range(4)] == [8] * 4
+    assert_whole(world, *"0123")

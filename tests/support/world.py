@@ -1,0 +1,241 @@
+"""The real scheduler stage among pretend processes, with every delivery and delay up to a seed."""
+
+import random
+from collections import Counter, defaultdict, deque
+from types import SimpleNamespace
+
+from minivllm.scheduler.stage import SchedulerStage
+from minivllm.settings import Settings
+from minivllm.wire import messages as m
+from tests.support.simulator import BLOCK, PretendWorker
+
+POISON = 99  # computing this token kills a worker
+CONTEXT = 48
+
+
+class Process:
+    """A pretend worker's. Its `sent` messages arrive in order, even after it has died."""
+
+    def __init__(self, order, blocks):
+        self.order, self.name, self.blocks = order, order.child, blocks
+        self.model = PretendWorker(order.child, salt=order.manifest.name)
+        self.inbox, self.sent = deque(), deque()
+        self.loaded = self.frozen = self.dead = False
+        self.grammars, self.progress, self.spare = set(), 0, 1 << 40
+        self.most = m.Capacity(0, 0, 0)
+
+    def capacity(self, limits):
+        asked = m.Capacity(limits.max_batch_size or 4, limits.max_batch_tokens or 16, 8)
+        self.most = m.Capacity(*map(max, vars(asked).values(), vars(self.most).values()))
+        return asked
+
+    def load(self):
+        self.loaded, pool = True, (self.blocks, BLOCK, 100, self.blocks, CONTEXT)
+        capacity = self.capacity(self.order.limits)
+        self.sent.append(m.WorkerReady(self.name, 1, *pool, capacity, 2, 0, 1 << 20, self.spare))
+
+    def handle(self, message, snapshots):
+        """Returns the request that kills it, if one does."""
+        match message:
+            case m.Step():
+                return self._step(message)
+            case m.Compile(request, grammar, ticket):
+                self.grammars.add(request)
+                refused = m.Refused(request, "bad", "invalid_schema", None)
+                answer = m.Compiled(self.name, request, ticket, refused)
+                answer.refused = refused if grammar.text == "bad" else None
+                if grammar.text == "deadly":
+                    return request
+                self.sent.append(answer)
+            case m.Discard(request):
+                self.grammars.remove(request)
+            case m.GiveBack(blocks):
+                self.model.pool = {k: v for k, v in self.model.pool.items() if k[0] not in blocks}
+            case m.Chore(ticket, order):
+                self.sent.append(m.Done(self.name, ticket, **self._chore(order, snapshots)))
+
+    def _step(self, step):
+        assert len(step.decodes) + len(step.prefills) <= self.most.sequences
+        assert len(step.decodes) + sum(c.length for c in step.prefills) <= self.most.tokens
+        for new in step.new:
+            assert not new.sampling.guided or new.id.partition("/")[0] in self.grammars
+        result = self.model.run(step)
+        self.progress += 1
+        for chunk in step.prefills:
+            if POISON in self.model.tokens[chunk.id][chunk.start : chunk.start + chunk.length]:
+                return chunk.id.partition("/")[0]
+        self.sent.append(result)
+
+    def _chore(self, order, snapshots):
+        pool, model = self.model.pool, self.order.manifest.name
+        if isinstance(order, m.BatchLimits):
+            return {"capacity": self.capacity(order)}
+        if isinstance(order, m.SaveBlocks):
+            partial = snapshots["partial"] = {} if order.first else snapshots["partial"]
+            partial |= {r: [pool[at, slot] for slot in range(BLOCK)] for r, at in order.blocks}
+            if order.last:
+                snapshots[model, order.name] = partial
+            return {}
+        if (model, order.name) not in snapshots:
+            return {"refused": m.Refused("", "none", "snapshot_not_found", None, 404)}
+        saved = snapshots[model, order.name]
+        for recipe, at in getattr(order, "blocks", ()):
+            pool |= {(at, slot): value for slot, value in enumerate(saved[recipe])}
+        return {"recipes": list(saved)}
+
+
+class World:
+    def __init__(self, seed=0, blocks=32, **settings):
+        self.random, self.blocks, self.now = random.Random(seed), blocks, 100.0
+        self.stage = SchedulerStage(Settings(**{"model": "first", "batch_window_ms": 0} | settings))
+        self.processes, self.spawned_at, self.snapshots = {}, [], {}
+        self.from_tokenizer, self.from_executor, self.to_frontend = deque(), deque(), deque()
+        self.can_load, self.model, self.staged, self.stats = True, None, None, None
+        self.spellings, self.hung_up, self.killers = set(), set(), []
+        self.jobs, self.models, self.answers, self.errors = {}, {}, {}, {}
+        self.started, self.released = {}, Counter()  # by job, as are the next two
+        self.tokens, self.scores = defaultdict(list), defaultdict(list)
+        self.flush()
+        self.run_until(lambda: self.model and not self.from_tokenizer)
+
+    @property
+    def living(self):
+        return [process for process in self.processes.values() if not process.dead]
+
+    @property
+    def cluster(self):
+        return self.stage.cluster
+
+    def submit(self, *tasks):
+        for task in tasks:
+            task.shared.instance = self.model.instance
+            self.jobs |= {job.id: job for job in task.jobs()}
+            self.models[task.id] = self.model.name
+        self.from_tokenizer.append(m.Admit(list(tasks), False))
+
+    def admin(self, action, **fields):
+        self.answers[name := f"admin-{len(self.answers)}"] = None
+        self.stage.handle(m.Admin(name, action, fields), self.now)
+        return name
+
+    def change(self, action, **fields):
+        name = self.admin(action, **fields)
+        self.run_until(lambda: self.answers[name])
+        return self.answers[name]
+
+    def kill(self, process, killer=None):
+        if not process.dead:
+            process.dead = True
+            self.killers.append(killer)
+            self.from_executor.append(m.Exited(process.name, f"{process.name} was killed"))
+
+    def run_until(self, condition, seconds=300):
+        give_up = self.now + seconds
+        while not condition():
+            assert self.now < give_up, "no end"
+            self.act()
+
+    def finish(self):
+        self.run_until(lambda: len(self.released) == len(self.jobs) and all(self.answers.values()))
+
+    def wait(self, seconds):
+        end = self.now + seconds
+        self.run_until(lambda: self.now >= end, seconds + 1)
+
+    def act(self):
+        """One thing that could happen next happens."""
+        queues = [self.from_tokenizer, self.from_executor]
+        queues += [process.sent for process in self.processes.values() if process.sent]
+        options = [(self._deliver, queue) for queue in queues if queue]
+        running = [each for each in self.living if not each.frozen]
+        options += [(self._work, each) for each in running if each.inbox or not each.loaded]
+        options += [(self._go_round, self.to_frontend)] * bool(self.to_frontend)
+        if options:
+            action, subject = self.random.choice(options)
+            action(subject)
+        self._pass(0.001 if options else 0.5, running)
+        if not options or self.random.random() < 0.7:
+            self.flush()
+
+    def flush(self):
+        for receiver, message in self.stage.flush(self.now):
+            assert receiver != m.FRONTEND and receiver not in self.hung_up, message
+            if receiver == m.EXECUTOR:
+                self._execute(message)
+            elif receiver == m.DETOKENIZER:
+                self._detokenize(message)
+            elif isinstance(message, m.HangUp):
+                self.hung_up.add(receiver)
+            else:
+                self.processes[receiver].inbox.append(message)
+
+    def _pass(self, seconds, running):
+        before, self.now = self.now, self.now + seconds
+        for each in running if int(2 * before) != int(2 * self.now) else ():
+            if each.loaded and not each.dead:
+                each.sent.append(m.Heartbeat(each.name, each.progress, None, each.spare))
+
+    def _deliver(self, queue):
+        assert self.stage.handle(queue.popleft(), self.now) == []
+
+    def _work(self, process):
+        if process.loaded:
+            if killer := process.handle(process.inbox.popleft(), self.snapshots):
+                self.kill(process, killer)
+        elif self.can_load and process.order.manifest.name != "unloadable":
+            process.load()
+        else:
+            self.kill(process, "loading")
+
+    def _execute(self, order):
+        match order:
+            case m.Prepare(child, _, "missing"):
+                self.from_executor.append(m.Exited(child, "no such model"))
+            case m.Prepare(_, instance, name):
+                manifest = SimpleNamespace(instance=instance, name=name, context_length=CONTEXT)
+                self.from_executor.append(m.Prepared(manifest, 1 << (50 if name == "huge" else 20)))
+            case m.Spawn(child):
+                assert child not in self.processes
+                self.processes[child] = Process(order, self.blocks)
+                self.spawned_at.append(self.now)
+            case m.Kill(child):
+                self.kill(self.processes[child], "the scheduler")
+
+    def _go_round(self, queue):
+        match message := queue.popleft():
+            case m.ModelLoaded(manifest):
+                self.staged = manifest
+                message.error = "no tokenizer" if manifest.name == "unspellable" else None
+            case m.Switch():
+                self.model = self.staged
+        self.from_tokenizer.append(message)
+
+    def _detokenize(self, message):
+        match message:
+            case m.Outputs():
+                self._take(message)
+            case m.Stats():
+                self.stats = message
+            case m.Answer(name) | m.Refused(name):
+                assert self.answers[name] is None
+                self.answers[name] = message
+            case m.Unload(instance):
+                self.spellings.discard(instance)
+            case m.ModelLoaded(manifest):
+                self.spellings.add(manifest.instance)
+                self.to_frontend.append(message)
+            case _:
+                self.to_frontend.append(message)
+
+    def _take(self, outputs):
+        for started in outputs.started:
+            assert started.job.id not in self.started and started.job.instance in self.spellings
+            self.started[started.job.id] = (self.now, started.cached_tokens)
+        for record, news in ((self.tokens, outputs.tokens), (self.scores, outputs.scores)):
+            for job, items in news.items():
+                assert job in self.started and job not in self.released
+                record[job] += items
+        for failure in outputs.failed:
+            assert failure.id not in self.errors
+            self.errors[failure.id] = failure
+        self.released.update(outputs.released)
