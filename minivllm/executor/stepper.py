@@ -46,6 +46,9 @@ class Stepper:
     def busy(self) -> bool:
         return bool(self._flights)
 
+    def note_use(self, blocks: list[int]) -> None:
+        self.blocks_used = max(self.blocks_used, max(blocks, default=-1) + 1)
+
     def start(self, step: Step) -> None:
         """On a GPU this returns while the step, and perhaps the one before it, is still running."""
         self.land(leave=MAX_RUNS - 1)
@@ -152,7 +155,7 @@ class Stepper:
         for request, blocks in step.blocks.items():
             sequence = self._sequences[request]
             sequence.table = np.concatenate([sequence.table, blocks], dtype=np.int32)
-            self.blocks_used = max(self.blocks_used, max(blocks) + 1)
+            self.note_use(blocks)
 
 
 def _record(flight: Flight, result: StepResult) -> None:

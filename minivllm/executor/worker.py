@@ -71,7 +71,9 @@ class Worker:
             case m.Chore(order=m.BatchLimits()):
                 self.stepper.land()
                 self._answers.append(self._do(message))
-            case m.Chore():
+            case m.Chore(order=order):
+                if isinstance(order, m.LoadBlocks):  # or `idle` would write over them
+                    self.stepper.note_use([block for _, block in order.blocks])
                 defer(lambda: self._do(message))
             case _:
                 raise TypeError(f"a worker cannot handle {type(message).__name__}")

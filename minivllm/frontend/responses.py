@@ -35,6 +35,8 @@ def error_response(error: RequestError) -> Response:
     response = json_response(error_json(error), error.status)
     if error.status == 503:
         response.headers["retry-after"] = "1"
+    if error.code == "request_failed":  # or the openai SDK would send it to kill more workers
+        response.headers["x-should-retry"] = "false"
     if error.status == 401:
         response.headers["www-authenticate"] = "Bearer"
     return response

@@ -97,6 +97,17 @@ def test_health_says_loading_and_a_worker_that_freezes_then_stops_the_start(tiny
         assert server.assert_gone() == 1 and "worker-0.1 was frozen" in server.log()
 
 
+def test_health_answers_while_a_huge_prompt_is_tokenized(server):
+    with contextlib.closing(server.send("/tokenize", {"prompt": "a b " * 500_000})) as huge:
+        tokenizer = server.find("tokenizer")
+        tokenizer.suspend()  # however quick this machine is, it is then still at work
+        try:
+            assert server.healthy()
+        finally:
+            tokenizer.resume()
+        assert huge.getresponse().status == 200
+
+
 def test_health_stays_good_and_the_worker_alive_through_a_step_of_many_seconds(server):
     before, workers = server.change("PATCH", "config"), server.stats()["workers"]
     server.change("PATCH", "config", max_batch_tokens=4096)

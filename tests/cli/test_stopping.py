@@ -13,7 +13,7 @@ LONG = {"max_tokens": 8000, "ignore_eos": True}
 @pytest.fixture
 def start(tiny_llama):
     with contextlib.ExitStack() as cleanup:
-        env = {"MINIVLLM_MODEL": str(tiny_llama)}
+        env = {"MINIVLLM_MODEL": str(tiny_llama), "MINIVLLM_KV_CACHE_TOKENS": "8192"}
         yield lambda *flags, **more: cleanup.enter_context(Server(*flags, env=env, **more))
 
 

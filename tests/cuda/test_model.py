@@ -11,6 +11,7 @@ from minivllm.api.bodies import EmbeddingBody
 from tests.support import tiny
 from tests.support.cuda import DTYPES, ON_GPU
 from tests.support.engine import (
+    change,
     generate_with_logits,
     greedy,
     logprob_error,
@@ -129,6 +130,21 @@ def test_steering_scores_and_pooling_share_steps_with_plain_draws(llama, expecte
     for found, exact in zip(ours["scored"].logprobs, right["scored"].logprobs, strict=True):
         assert found.logprob == pytest.approx(exact.logprob, abs=0.002)
         assert [token for token, *_ in found.top] == [token for token, *_ in exact.top]
+
+
+def test_a_snapshot_and_a_larger_batch_in_the_middle_of_a_stream(llama):
+    first, prompt = on_cuda(llama, max_batch_size=1, max_batch_tokens=40), PROMPTS[2][:33]
+    stream = first._ring.run([request("a", prompt, greedy(4))])
+    pieces = [next(stream)[1]]
+    change(first, "save", name="cuda")
+    change(first, "config", max_batch_size=2, max_batch_tokens=48)
+    pieces += [piece for _, piece, _ in stream]
+    second = on_cuda(llama, max_batch_size=1, max_batch_tokens=8)
+    assert change(second, "load", name="cuda").content["tokens"] == 32
+    [restored] = second.generate(prompt, greedy(4))
+    [right] = LLM(llama, backend="reference").generate(prompt, greedy(4))
+    assert [piece.token for piece in pieces] == restored.token_ids == right.token_ids
+    assert restored.cached_tokens == 32
 
 
 def test_behind_the_real_processes(llama):

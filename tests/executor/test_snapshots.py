@@ -32,6 +32,15 @@ def test_a_restored_cache_is_hit_and_gives_the_same_logprobs(tiny_llama, backend
     assert (ours.cached_tokens, ours.logprobs) == (64, right.logprobs)
 
 
+def test_warming_the_pool_spares_restored_blocks(tiny_llama, saved):
+    llm = LLM(tiny_llama, kv_cache_tokens=128)
+    change(llm, "load", name="sound")
+    while llm._ring.worker.idle():
+        pass
+    ours, right = (e.generate(PROMPT, greedy(3, logprobs=3))[0] for e in (llm, LLM(tiny_llama)))
+    assert (ours.cached_tokens, ours.logprobs) == (64, right.logprobs)
+
+
 def test_a_small_pool_takes_the_beginning(tiny_llama, saved):
     llm = LLM(tiny_llama, kv_cache_tokens=32)
     counts = change(llm, "load", name="sound").content

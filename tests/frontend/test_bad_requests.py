@@ -69,12 +69,12 @@ def refusal(server, path, body=None, **more):
 @pytest.fixture
 def bystander(server):
     """A stream beside the bad requests ends with its usual text, on the same worker."""
-    worker, stream = server.stats()["workers"], server.stream("Once", **GOOD)
+    pid, stream = server.stats()["workers"][0]["pid"], server.stream("Once", **GOOD)
     first = next(stream)
     yield
     text = "".join(event["token"] for event in [first, *stream])
     assert text == server.generate("Once", **GOOD)["text"]
-    assert server.stats()["workers"] == worker
+    assert server.stats()["workers"][0]["pid"] == pid
 
 
 @pytest.mark.parametrize("path", ["/generate", "/v1/completions"])

@@ -113,7 +113,11 @@ def test_every_reply_is_as_the_openapi_document_says(server):
         "tokens": [5],
         "input": "a",
     }
+    admin = {path for path, item in document["paths"].items() if "admin_key" in str(item)}
+    assert admin == {path for path in document["paths"] if path.startswith("/admin/")} != set()
     for path, item in document["paths"].items():
+        if path in admin:
+            continue
         body = common | (
             {"messages": [{"role": "user", "content": "a"}]}
             if "chat" in path

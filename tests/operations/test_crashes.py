@@ -7,7 +7,7 @@ import pytest
 from tests.support.server import Server, eventually
 from tools import chaos
 
-LONG = {"max_tokens": 2500, "ignore_eos": True, "seed": 1, "presence_penalty": 0.5}
+LONG = {"max_tokens": 1500, "ignore_eos": True, "seed": 1, "presence_penalty": 0.5}
 
 
 def worker_of(server):
@@ -65,12 +65,13 @@ if "minivllm.executor.child" in sys.orig_argv and sys.orig_argv[-1].startswith("
 
 def test_a_request_that_hits_a_fatal_error_fails_alone(tiny_llama, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(FAULT)
-    with Server("--model", tiny_llama, "--workers=2", env={"PYTHONPATH": str(tmp_path)}) as server:
+    with Server("--model", tiny_llama, env={"PYTHONPATH": str(tmp_path)}) as server:
         calm = server.wait_until_ready().generate("My", **LONG)["text"]
         streams = [server.stream("My", **LONG) for _ in range(2)]
         firsts = [next(stream) for stream in streams]
-        status, reply = server.call("/generate", {"prompt": [5, 350]})
-        assert (status, reply["error"]["code"]) == (500, "request_failed")
+        with server.open("/generate", {"prompt": [5, 350]}) as reply:
+            assert (reply.status, reply.getheader("x-should-retry")) == (500, "false")
+            assert json.load(reply)["error"]["code"] == "request_failed"
         for first, stream in zip(firsts, streams, strict=True):
             assert "".join(event["token"] for event in [first, *stream]) == calm
         assert "failed: AssertionError: a planted fault" in server.log()

@@ -7,7 +7,7 @@ import pytest
 from minivllm import LLM, SamplingParams
 from minivllm.cli import main
 from tests.support import tiny
-from tests.support.server import eventually
+from tests.support.server import describe_now, eventually
 from tools.overload import crowd
 
 LONG = {"max_tokens": 8000, "ignore_eos": True, "seed": 1}
@@ -153,13 +153,15 @@ def test_a_swap_lets_a_stream_end_on_the_old_model_and_tokenizer(own, model, tmp
     other, words = tiny.build(tmp_path, "gpt2"), tiny.tokenizer()
     words.add_tokens(["My dog"])
     words.save_pretrained(other)
+    describe_now(other)
     status, reply = own.admin("PUT", "model", {"model": str(tmp_path / "absent")})
     assert status == 400 and "absent" in reply["error"]["message"]
 
-    old_tokens, calm = tokens(), own.generate("My", **LONG)["text"]
+    brief = LONG | {"max_tokens": 3000}
+    old_tokens, calm = tokens(), own.generate("My", **brief)["text"]
     own.change("POST", "cache/save", name="old")
-    with configured(own, max_batch_size=1):
-        stream = own.stream("My", priority="low", **LONG)
+    with configured(own, max_batch_size=1, queue_aging_s=600):
+        stream = own.stream("My", priority="low", **brief)
         first = next(stream)
         with own.open(
             "/generate", {"prompt": "My", "stream": True, "n": 100, "priority": "high"} | LONG

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from minivllm.model.prepare import prepare
 from minivllm.wire.folder import RunFolder
 
 ROOT = Path(__file__).parents[2]
@@ -44,6 +45,11 @@ def events(response):
     for line in response:
         if line.startswith(b"data: "):
             yield "[DONE]" if line.strip() == b"data: [DONE]" else json.loads(line[6:])
+
+
+def describe_now(model):
+    """Here transformers is imported already, which saves a server the seconds that it takes."""
+    prepare(1, str(model), None, Path(os.environ["MINIVLLM_STATE_DIR"]))
 
 
 class Client:
@@ -114,6 +120,8 @@ class Server(Client):
     def __init__(self, *flags, honcho=False, env=None, port=None, before=(), cwd=None):
         super().__init__(port or free_port())
         self.folder = RunFolder(self.port).path
+        for model in (flag for flag in flags if isinstance(flag, Path)):
+            describe_now(model)
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self._known = set()
         serve = [sys.executable, "-m", "minivllm", "serve", *flags]
