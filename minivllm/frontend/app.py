@@ -160,6 +160,7 @@ def _paced(app: ASGIApp) -> ASGIApp:
 def _with_request_ids(app: ASGIApp) -> ASGIApp:
     async def identified(scope: Scope, receive: Receive, send: Send) -> None:
         scope["request_id"] = request_id = new_request_id()
+        scope["send_body"] = send  # for streams, past the layers that touch only headers
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":

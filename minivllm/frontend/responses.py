@@ -19,6 +19,7 @@ from minivllm.frontend.gateway import LARGE_REPLY, Gateway, client_left
 from minivllm.frontend.reply import Reply
 
 KEEP_ALIVE = 10.0  # seconds of silence before a comment, so that proxies keep the stream open
+SSE_START: dict[str, Any] = {"type": "http.response.start", "status": 200}
 SSE_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -68,7 +69,8 @@ class Exchange(Response):
                 try:
                     await reply.start()  # no status line before that, so a refusal is a real status
                     if self._events:
-                        return await self._send_events(reply, self._events, send)
+                        await send(SSE_START | {"headers": list(SSE_HEADERS)})
+                        return await self._send_events(reply, self._events, scope["send_body"])
                     await (await self._whole(reply))(scope, receive, send)
                 finally:
                     watcher.cancel()
@@ -94,7 +96,6 @@ class Exchange(Response):
         return json_response(self._call.reply(choices))
 
     async def _send_events(self, reply: Reply, events: Events, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": SSE_HEADERS})
         sent_at = time.monotonic()
         while True:
             pieces, over = self._gateway.take(reply), reply.over

@@ -104,3 +104,14 @@ def test_eviction_takes_the_least_recently_used():
         sim.add(job(str(name), [token] * 5, 1)).run()
     assert list(sim.cached.values()) == [0, 0, 4, 0, 4, 0]
     assert sim.cache.evictions == 2
+
+
+def test_blocks_are_freed_only_when_their_last_step_has_returned():
+    sim = Simulator().add(job("a", [1, 2, 3]))
+    sim.plan()
+    sim.abort("a")
+    used = [sim.cache.used]
+    while sim.sent:
+        sim.finish_step()
+        used.append(sim.cache.used)
+    assert used == [1, 1, 0]
