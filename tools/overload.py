@@ -21,6 +21,7 @@ from minivllm.host import allow_many_files
 from tools.harness import Served, serve
 
 PROBE_SECONDS = 10
+IDLE_SECONDS = 3  # an idle worker touches some of its pool ahead of need
 PREFIX_CACHE_MB = 256
 
 
@@ -95,6 +96,7 @@ def measure_memory(server: Served, count: int) -> dict[str, list[int]]:
         while not server.stats()["cache"]["evictions"]:
             list(clients.map(one, random.sample(range(count, 1 << 40), 256)))
         for part in range(6):
+            time.sleep(IDLE_SECONDS)
             for process in psutil.Process(server.pid).children(recursive=True):
                 if "-m" in (command := process.cmdline()) and "serve" not in command:
                     found.setdefault(command[-1], []).append(process.memory_info().rss >> 20)

@@ -177,8 +177,9 @@ class Changes:
     def _check_memory(self, workers: int, weight_bytes: int) -> None:
         """Linux would kill a process rather than fail an allocation. A GPU's load fails cleanly."""
         for replica in self._cluster.replicas()[:1]:
-            floor = self._cluster.settings.min_free_memory_mb << 20
-            need = weight_bytes + workers * replica.ready.private_bytes + floor
+            need = (
+                weight_bytes + workers * replica.ready.private_bytes + (replica.min_free_mb << 20)
+            )
             if (spare := replica.beat.spare_bytes) is not None and need > spare:
                 message = (
                     f"it needs about {need >> 20} MB with min_free_memory_mb, "

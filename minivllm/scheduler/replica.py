@@ -17,6 +17,7 @@ from minivllm.wire import messages as m
 from minivllm.wire.loop import Tell
 
 FROZEN_AFTER = 4.0  # seconds with no heartbeat, or with work in hand and no progress
+MIN_FREE_MB = 256
 
 log = structlog.get_logger()
 
@@ -44,6 +45,13 @@ class Replica:
         self._heard_at = self._moved_at = now
         self._errands: dict[int, Errand] = {}
         self._tickets = itertools.count()
+
+    @property
+    def min_free_mb(self) -> int:
+        """The default is lower on a small machine, where a full pool alone would pass it."""
+        if (chosen := self._settings.min_free_memory_mb) is not None:
+            return chosen
+        return min(MIN_FREE_MB, (self.ready.spare_bytes or 0) // 10 >> 20)
 
     def configure(self, settings: Settings) -> None:
         self._settings = settings
@@ -78,8 +86,7 @@ class Replica:
         if beat.progress != self.beat.progress or not self.scheduler.in_flight:
             self._moved_at = now
         self.beat, self._heard_at = beat, now
-        floor = self._settings.min_free_memory_mb << 20
-        if beat.spare_bytes is not None and beat.spare_bytes < floor:
+        if beat.spare_bytes is not None and beat.spare_bytes < self.min_free_mb << 20:
             self.pressure.note_shortage(now)
 
     def excuse(self, now: float) -> None:

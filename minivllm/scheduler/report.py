@@ -16,6 +16,7 @@ def live_config(cluster: Cluster) -> dict[str, Any]:
     for replica in cluster.replicas()[-1:]:
         config["max_batch_size"] = replica.capacity.sequences
         config["max_batch_tokens"] = replica.capacity.tokens
+        config["min_free_memory_mb"] = replica.min_free_mb
     return config
 
 

@@ -194,11 +194,12 @@ class Settings(NamedSettings):
         gt=0,
         description="After waiting this long, a request gains on those of higher priority.",
     )
-    min_free_memory_mb: int = Field(
-        256,
+    min_free_memory_mb: int | None = Field(
+        None,
         ge=0,
         le=10**9,
-        description="With less available, CPU workers shrink their batches and give cache back.",
+        description="With less available, CPU workers shrink their batches and give cache back. "
+        "Unset: 256, or a tenth of what was available at the start if that is less.",
     )
     load_timeout_s: float = Field(
         600, gt=0, description="How long a worker may take to load before it is killed."
