@@ -121,6 +121,8 @@ class Replica:
 
     def _limits(self) -> Limits:
         most, level = self.capacity, self.pressure.level
-        size, tokens = max(1, most.sequences >> level), max(1, most.tokens >> level)
+        size, tokens = most.sequences, max(1, most.tokens >> level)
+        if self.ready.spare_bytes is not None:  # on a GPU, preempting would free nothing
+            size = max(1, size >> level)
         window = self._settings.batch_window_ms / 1000
         return Limits(size, tokens, most.draws, self.ready.steps_in_flight, window)
