@@ -37,5 +37,5 @@ def _change(text: str) -> tuple[str, Any]:
         raise SettingsError(f"{text!r} must be like queue_high=200")
     name = name.strip().lower().replace("-", "_")
     with contextlib.suppress(ValueError):
-        return name, int(value) if value.strip().isdecimal() else float(value)
+        return name, int(value) if value.strip(" -").isdecimal() else float(value)
     return name, value.strip()
