@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, create_model
 
-from minivllm.api.checks import WHOLE, Checked, Text
+from minivllm.api.checks import WHOLE, Checked, Text, as_object
 from minivllm.errors import RequestError
 from minivllm.settings import LIVE_SETTINGS, MAX_WORKERS, Settings
 from minivllm.wire.messages import Admin
@@ -54,9 +54,7 @@ ADMIN_ROUTES = {
 
 
 def accept_change(action: str, fields: Any, request_id: str) -> Admin:
-    if not isinstance(fields, dict):
-        raise RequestError("the body must be a JSON object", "invalid_json")
-    body = ADMIN_ROUTES[action].body
+    fields, body = as_object(fields), ADMIN_ROUTES[action].body
     for name in fields.keys() - body.model_fields.keys():
         shown, known = ascii(name[:100])[1:-1], ", ".join(body.model_fields)
         raise RequestError(

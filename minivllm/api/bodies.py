@@ -5,10 +5,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from minivllm.api import checks
-from minivllm.api.checks import ANY_CASE, WHOLE, Checked, Json, JsonObject, Text, invalid
+from minivllm.api.checks import WHOLE, Checked, Json, JsonObject, Text, invalid
 from minivllm.api.conversation import Messages, ToolChoice, Tools, make_chat
 from minivllm.api.params import Count, Prompts, SamplingFields, Stops, TopCount
 from minivllm.errors import RequestError
+from minivllm.settings.table import ANY_CASE
 from minivllm.wire.messages import Detokenize, Request, Tokenize
 from minivllm.wire.parts import HIGH, LOW, NORMAL, Chat
 

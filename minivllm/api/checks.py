@@ -39,6 +39,12 @@ def parse_json(data: bytes | bytearray | str, what: str = "the body") -> Any:
     return value
 
 
+def as_object(body: Any) -> Json:
+    if not isinstance(body, dict):
+        raise RequestError("the body must be a JSON object", "invalid_json")
+    return body
+
+
 def check_depth(value: Any) -> None:
     level = [value]
     for _ in range(MAX_DEPTH + 1):
@@ -88,7 +94,6 @@ def token_ids(value: Any) -> list[int]:
 
 # A field's bounds go before WHOLE, or they would be missing from the OpenAPI document.
 WHOLE = BeforeValidator(_whole)
-ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Text = Annotated[str, AfterValidator(encodable)]
 JsonObject = Annotated[Json, AfterValidator(_plain_json)]
 

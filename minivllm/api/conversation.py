@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from minivllm.api import checks
-from minivllm.api.checks import ANY_CASE, Checked, Json, JsonObject, Text, json_text
+from minivllm.api.checks import Checked, Json, JsonObject, Text, json_text
 from minivllm.errors import RequestError
+from minivllm.settings.table import ANY_CASE
 from minivllm.wire import parts
 
 

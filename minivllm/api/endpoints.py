@@ -7,6 +7,7 @@ from typing import Any
 
 from minivllm.api import bodies, shapes
 from minivllm.api.bodies import Body, ChatBody, CompletionBody, EmbeddingBody
+from minivllm.api.checks import as_object
 from minivllm.api.formats import Format
 from minivllm.api.results import Choice
 from minivllm.errors import RequestError
@@ -106,9 +107,7 @@ def new_request_id() -> str:
 
 def accept(path: str, fields: Any, request_id: str, names: list[str]) -> Call:
     """`names` are the model's; replies use the first."""
-    if not isinstance(fields, dict):
-        raise RequestError("the body must be a JSON object", "invalid_json")
-    endpoint = ENDPOINTS[path]
+    fields, endpoint = as_object(fields), ENDPOINTS[path]
     bodies.refuse_unsupported(fields, bodies.UNSUPPORTED)
     bodies.refuse_unsupported(fields, endpoint.lacks)
     body = endpoint.body.check(fields)

@@ -14,7 +14,8 @@ from pydantic import (
 )
 
 from minivllm.api import checks
-from minivllm.api.checks import ANY_CASE, INT32_MAX, WHOLE, Checked, JsonObject, encodable, invalid
+from minivllm.api.checks import INT32_MAX, WHOLE, Checked, JsonObject, encodable, invalid
+from minivllm.settings.table import ANY_CASE
 from minivllm.wire.messages import Request
 from minivllm.wire.parts import MAX_TOP_LOGPROBS, Prompt, Schema
 

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
+from minivllm.api.checks import Json
 from minivllm.errors import MinivllmError, RequestError, SettingsError
-
-Json = dict[str, Any]
 
 
 class Remote:

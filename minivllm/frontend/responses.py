@@ -19,7 +19,6 @@ from minivllm.frontend.gateway import LARGE_REPLY, Gateway, client_left
 from minivllm.frontend.reply import Reply
 
 KEEP_ALIVE = 10.0  # seconds of silence before a comment, so that proxies keep the stream open
-SSE_START: dict[str, Any] = {"type": "http.response.start", "status": 200}
 SSE_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -69,8 +68,7 @@ class Exchange(Response):
                 try:
                     await reply.start()  # no status line before that, so a refusal is a real status
                     if self._events:
-                        await send(SSE_START | {"headers": list(SSE_HEADERS)})
-                        return await self._send_events(reply, self._events, scope["send_body"])
+                        return await self._send_events(reply, self._events, scope, send)
                     await (await self._whole(reply))(scope, receive, send)
                 finally:
                     watcher.cancel()
@@ -95,8 +93,9 @@ class Exchange(Response):
             return await asyncio.to_thread(lambda: _encode_gently(self._call.reply(choices)))
         return json_response(self._call.reply(choices))
 
-    async def _send_events(self, reply: Reply, events: Events, send: Send) -> None:
-        sent_at = time.monotonic()
+    async def _send_events(self, reply: Reply, events: Events, scope: Scope, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": SSE_HEADERS})
+        send, sent_at = scope["send_body"], time.monotonic()
         while True:
             pieces, over = self._gateway.take(reply), reply.over
             lines = [_event(e) for each in pieces for e in events.of(*each, reply.prompt_tokens)]

@@ -59,6 +59,11 @@ class Run:
     wait: Callable[[], Outcome]
 
 
+def read_afresh(_: str, read: Callable[[], Any]) -> Any:
+    """The `Recall` of a backend that has no weights stored."""
+    return read()
+
+
 def run_now(compute: Callable[[], Outcome]) -> Run:
     """For a backend that computes on the caller's thread."""
     began = time.perf_counter()

@@ -11,7 +11,7 @@ from minivllm.errors import RequestError, SettingsError
 from minivllm.scheduler import snapshots
 from minivllm.scheduler.cluster import Cluster
 from minivllm.scheduler.deployment import Deployment
-from minivllm.scheduler.fleet import Fleet, Slot
+from minivllm.scheduler.fleet import Fleet, Slot, batch_limits
 from minivllm.scheduler.report import live_config
 from minivllm.scheduler.waiting import Waiting, outcome, until
 from minivllm.settings import changed_settings
@@ -168,7 +168,7 @@ class Changes:
     def _set_batch_limits(self) -> Waiting[list[m.Refused]]:
         """A worker that is lost meanwhile is no obstacle: its successor starts with them."""
         cluster = self._cluster
-        limits = m.BatchLimits(cluster.settings.max_batch_size, cluster.settings.max_batch_tokens)
+        limits = batch_limits(cluster.settings)
         refusals = []
         for errand in [replica.ask(limits, cluster.now) for replica in cluster.replicas()]:
             refusals.append((yield from outcome(errand)).refused)

@@ -22,6 +22,10 @@ FAILED_LOADS = 3  # in a row, by every worker, before requests stop waiting for 
 log = structlog.get_logger()
 
 
+def batch_limits(settings: Settings) -> m.BatchLimits:
+    return m.BatchLimits(settings.max_batch_size, settings.max_batch_tokens)
+
+
 @dataclass(eq=False)
 class Slot:
     """A worker's id, which outlives its incarnations."""
@@ -116,21 +120,18 @@ class Fleet:
     def _spawn(self, slot: Slot, now: float) -> None:
         self._site.incarnations[slot.id] += 1
         child = f"worker-{slot.id}.{self._site.incarnations[slot.id]}"
-        shape = (len(self.slots), self._batch_limits(), self.max_model_len)
+        shape = (len(self.slots), batch_limits(self.settings), self.max_model_len)
         slot.order = m.Spawn(child, slot.id, self.manifest, *shape)
         slot.status, slot.due = "loading", now + self.settings.load_timeout_s
         self._site.send(m.EXECUTOR, slot.order)
-
-    def _batch_limits(self) -> m.BatchLimits:
-        return m.BatchLimits(self.settings.max_batch_size, self.settings.max_batch_tokens)
 
     def _enlist(self, slot: Slot, order: m.Spawn, ready: m.WorkerReady, now: float) -> None:
         tell = functools.partial(self._site.send, ready.worker)
         slot.replica = Replica(ready, self.settings, self._ledger, tell, now)
         slot.status, slot.pid, slot.failed_loads = "ready", ready.pid, 0
         self.replicas[ready.worker], self._manned_at = slot.replica, now
-        if order.limits != self._batch_limits():  # they changed while it loaded
-            slot.replica.ask(self._batch_limits(), now)
+        if order.limits != batch_limits(self.settings):  # they changed while it loaded
+            slot.replica.ask(batch_limits(self.settings), now)
         self._share_cores()
 
     def _share_cores(self) -> None:

@@ -29,7 +29,7 @@ LIVE_SETTINGS = (
     "min_free_memory_mb",
 )
 
-_ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
 def _matching(pattern: str, description: str) -> AfterValidator:
@@ -56,17 +56,17 @@ class EngineSettings(BaseModel):
         description="A hub name, the HTTP(S) URL of a model folder, or a local folder.",
     )
     revision: str | None = Field(None, description="A hub model's branch, tag or commit.")
-    device: Annotated[Literal["auto", "cpu", "cuda"], _ANY_CASE] = Field(
+    device: Annotated[Literal["auto", "cpu", "cuda"], ANY_CASE] = Field(
         "auto", description="`auto` is CUDA if there is a GPU, else the CPU."
     )
-    backend: Annotated[Literal["auto", "reference"], _ANY_CASE] = Field(
+    backend: Annotated[Literal["auto", "reference"], ANY_CASE] = Field(
         "auto",
         description="`auto` is the fastest kernels for the device; `reference` is plain torch.",
     )
-    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], _ANY_CASE] = Field(
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], ANY_CASE] = Field(
         "auto", description="The width of the weights. `auto` keeps the checkpoint's."
     )
-    arithmetic: Annotated[Literal["float32", "int16"], _ANY_CASE] = Field(
+    arithmetic: Annotated[Literal["float32", "int16"], ANY_CASE] = Field(
         "float32",
         description="How the CPU multiplies by weights. `int16` is faster and less exact.",
     )
@@ -119,10 +119,10 @@ class EngineSettings(BaseModel):
         description="Compiled kernels, packed weights, downloads and snapshots. "
         "Unset: `minivllm` in the user's cache folder.",
     )
-    log_level: Annotated[Literal["debug", "info", "warning", "error"], _ANY_CASE] = Field(
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], ANY_CASE] = Field(
         "info", description="`debug` logs every batch; `info` logs one a second."
     )
-    log_format: Annotated[Literal["text", "json"], _ANY_CASE] = Field(
+    log_format: Annotated[Literal["text", "json"], ANY_CASE] = Field(
         "text", description="`json` writes one object a line."
     )
 
@@ -174,7 +174,7 @@ class Settings(NamedSettings):
         (), description="Names that the server answers to besides localhost, with commas."
     )
     workers: int = Field(1, ge=1, le=MAX_WORKERS, description="Processes that run the model.")
-    routing: Annotated[Routing, _ANY_CASE] = Field(
+    routing: Annotated[Routing, ANY_CASE] = Field(
         "cache-aware", description="Or `round-robin`, `least-loaded` or `memory-aware`."
     )
     queue_high: int = Field(

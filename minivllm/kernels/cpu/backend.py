@@ -32,6 +32,7 @@ from minivllm.kernels.interface import (
     Forward,
     Model,
     Recall,
+    read_afresh,
 )
 
 ACTIVATIONS = {None: ops.IDENTITY, "gelu_tanh": ops.GELU_TANH, "silu": ops.SILU}
@@ -90,7 +91,7 @@ class CpuKernels:
             file = open_weights(path, build)
         except OSError as error:
             log.warning("this worker keeps its own weights", file=str(path), cause=error.strerror)
-            return build(lambda _, make: make())
+            return build(read_afresh)
         self._mapped_bytes = file.size
         return build(file.recall)
 

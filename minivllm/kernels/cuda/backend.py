@@ -23,6 +23,7 @@ from minivllm.kernels.interface import (
     Forward,
     Model,
     Recall,
+    read_afresh,
 )
 
 LARGE_GPU = 30 << 30  # bytes
@@ -70,7 +71,7 @@ class CudaKernels:
         """One thread launches everything."""
 
     def load_weights(self, key: str, build: Callable[[Recall], Model]) -> Model:
-        return build(lambda _, make: make())
+        return build(read_afresh)
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         self._dtype = getattr(self, "_dtype", weight.dtype)

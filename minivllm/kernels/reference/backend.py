@@ -20,6 +20,7 @@ from minivllm.kernels.interface import (
     Outcome,
     Recall,
     Run,
+    read_afresh,
     run_now,
 )
 from minivllm.kernels.reference.sampling import sample
@@ -66,7 +67,7 @@ class ReferenceKernels:
         torch.set_num_threads(count)
 
     def load_weights(self, key: str, build: Callable[[Recall], Model]) -> Model:
-        return build(lambda _, make: make())
+        return build(read_afresh)
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         return Matrix(weight.to(self._device), self._floats(bias), gated)
