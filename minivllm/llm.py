@@ -44,6 +44,7 @@ class Completion:
     seed: int
     logprobs: list[TokenLogprob] | None = None  # with `echo`, the prompt's come first
     tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning_content: str = ""
 
 
 class LLM:
@@ -153,4 +154,5 @@ def _completion(request: Request, choice: Choice) -> Completion:
     end, asked = choice.ending, request.sampling
     counts = (end.prompt_tokens, end.cached_tokens, asked["seed"])
     logprobs = scores if "logprobs" in asked else None
-    return Completion(choice.text, choice.tokens, end.reason, *counts, logprobs, choice.calls)
+    extras = (logprobs, choice.calls, choice.reasoning)
+    return Completion(choice.text, choice.tokens, end.reason, *counts, *extras)

@@ -140,7 +140,9 @@ class LocalRing:
             case m.Refused(request):
                 self._listeners.get(request, deque()).append(message)
             case m.Prepare(_, instance, model, revision):
-                manifest = prepare(instance, model, revision, self._settings.state_dir)
+                manifest = prepare(
+                    instance, model, revision, self._settings.state_dir, self._settings.draft_model
+                )
                 self._mail.append((m.SCHEDULER, m.Prepared(manifest, weight_bytes=0)))
             case m.Spawn():
                 self.worker = Worker(message, self._settings)

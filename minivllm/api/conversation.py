@@ -60,6 +60,7 @@ class ChatMessage(Checked):
     name: Text | None = None
     tool_calls: Annotated[list[PastCall], Field(max_length=checks.MAX_TOOLS, fail_fast=True)] = []
     tool_call_id: Text | None = None
+    reasoning_content: Text | None = None
 
     def for_template(self) -> Json:
         """Templates ask whether a key is there, so what is absent must not be."""

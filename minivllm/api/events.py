@@ -50,7 +50,9 @@ class Events:
 
     def _chat_chunk(self, index: int, piece: Piece, first: bool) -> shapes.ChatChunk:
         delta: shapes.Delta = {"role": "assistant"} if first else {}
-        if piece.text or not (self._chat and self._chat.tools):
+        if piece.reasoning:
+            delta["reasoning_content"] = piece.reasoning
+        if piece.text or not (piece.reasoning or (self._chat and self._chat.tools)):
             delta["content"] = piece.text
         if piece.calls:
             delta["tool_calls"] = _call_parts(piece)
@@ -75,6 +77,8 @@ class Events:
         }
         if self._several:
             event["choice"] = index
+        if piece.reasoning:
+            event["reasoning_content"] = piece.reasoning
         if piece.logprobs:
             event["logprobs"] = logprobs.for_chat(piece.logprobs)
         if piece.calls:

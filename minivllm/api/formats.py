@@ -98,6 +98,8 @@ class Format:
 
     def _chat_choice(self, index: int, choice: Choice) -> shapes.ChatChoice:
         message: shapes.AssistantMessage = {"role": "assistant", "content": choice.text}
+        if choice.reasoning:
+            message["reasoning_content"] = choice.reasoning
         if choice.calls:
             message["content"] = choice.text or None
             message["tool_calls"] = [

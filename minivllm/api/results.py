@@ -28,6 +28,7 @@ class Choice:
     logprobs: list[Logprob] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
     embedding: bytes = b""
+    reasoning: str = ""
 
     @property
     def text(self) -> str:
@@ -38,6 +39,7 @@ class Choice:
 
     def add(self, piece: Piece) -> None:
         self.texts.append(piece.text)
+        self.reasoning += piece.reasoning
         if piece.token is not None:
             self.tokens.append(piece.token)
         self.logprobs += piece.logprobs or ()

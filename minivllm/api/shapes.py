@@ -99,6 +99,7 @@ class ToolCallPart(TypedDict):
 class AssistantMessage(TypedDict):
     role: Literal["assistant"]
     content: str | None
+    reasoning_content: NotRequired[str]
     tool_calls: NotRequired[list[ToolCall]]
 
 
@@ -119,6 +120,7 @@ class ChatCompletion(Head):
 class Delta(TypedDict, total=False):
     role: Literal["assistant"]
     content: str
+    reasoning_content: str
     tool_calls: list[ToolCallPart]
 
 
@@ -141,6 +143,7 @@ class NativeEvent(TypedDict):
     index: int | None
     finish_reason: Reason | None
     choice: NotRequired[int]
+    reasoning_content: NotRequired[str]
     logprobs: NotRequired[list[TokenLogprob]]
     tool_calls: NotRequired[list[ToolCallPart]]
     usage: NotRequired[Usage]

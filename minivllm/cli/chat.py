@@ -54,9 +54,15 @@ def _lines() -> Iterator[str]:
 
 
 def _answer(client: Remote, body: Json) -> str:
-    text, event = "", Json()
+    """Reasoning goes to stderr, so that a pipe gets the answer alone."""
+    text, event, thought = "", Json(), False
     with contextlib.suppress(KeyboardInterrupt):
         for event in client.events("/chat", body):
+            if reasoning := event.get("reasoning_content"):
+                thought = True
+                print(printable(reasoning, keep="\n\t"), end="", file=sys.stderr, flush=True)
+            if thought and event["token"] and not text:
+                print("\n", file=sys.stderr)
             text += event["token"]
             show(event["token"])
     print()

@@ -62,9 +62,12 @@ def _fail(child: str, error: BaseException) -> NoReturn:
 
 
 def _prepare(order: m.Prepare, settings: Settings, post: Post) -> None:
-    from minivllm.model.prepare import prepare, weight_bytes
+    from minivllm.model.prepare import prepare
+    from minivllm.model.sizes import weight_bytes
 
-    manifest = prepare(order.instance, order.model, order.revision, settings.state_dir)
+    manifest = prepare(
+        order.instance, order.model, order.revision, settings.state_dir, settings.draft_model
+    )
     post.send(m.SCHEDULER, m.Prepared(manifest, weight_bytes(manifest, settings.precision)))
 
 

@@ -6,6 +6,7 @@ from minivllm import host
 from minivllm.errors import SettingsError
 from minivllm.executor.gpus import choose_gpu
 from minivllm.kernels.interface import Kernels
+from minivllm.kernels.quantized import BITS
 from minivllm.kernels.reference.backend import ReferenceKernels
 from minivllm.settings import EngineSettings
 
@@ -14,6 +15,7 @@ def choose_kernels(settings: EngineSettings, worker_id: int) -> Kernels:
     """Each backend is imported only if it is chosen: Numba and Triton are slow, or absent."""
     interpreted = settings.device == "cuda" and settings.backend == "auto" and _interpreting()
     gpu = None if interpreted else choose_gpu(settings, worker_id)
+    quantized = settings.precision in BITS
     if settings.arithmetic == "int16" and (gpu or interpreted or settings.backend == "reference"):
         raise SettingsError("arithmetic = int16 needs device = cpu and backend = auto")
 
@@ -25,12 +27,12 @@ def choose_kernels(settings: EngineSettings, worker_id: int) -> Kernels:
         from minivllm.kernels.cuda.backend import CudaKernels
         from minivllm.kernels.cuda.gpu import Gpu, Interpreter
 
-        return CudaKernels(Gpu(gpu) if gpu else Interpreter(), settings.deterministic)
+        cache = settings.state_dir if quantized else None
+        return CudaKernels(Gpu(gpu) if gpu else Interpreter(), settings.deterministic, cache)
     from minivllm.kernels.cpu.backend import CpuKernels
 
-    return CpuKernels(
-        settings.threads or host.usable_cores(), settings.arithmetic, settings.state_dir
-    )
+    arithmetic = settings.arithmetic.replace("auto", "int8" if quantized else "float32")
+    return CpuKernels(settings.threads or host.usable_cores(), arithmetic, settings.state_dir)
 
 
 def _interpreting() -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from minivllm.executor.grammars import Grammars
 from minivllm.executor.pooler import Pooler
 from minivllm.executor.steerer import Steerer, follows_tokens
-from minivllm.kernels.batch import Batch, Scoring, earlier_draw
+from minivllm.kernels.batch import Batch, Scoring, Steering, earlier_draw
 from minivllm.kernels.interface import Outcome
 from minivllm.kernels.noise import stream_key
 from minivllm.wire.messages import NewSequence, StepResult
@@ -38,7 +38,7 @@ class Resident:
     def add_decode(self, batch: Batch) -> int:
         """Returns the index of its draw."""
         batch.add_decode(self.tokens[-1], len(self.tokens) - 1, self.table)
-        return self._add_draw(batch)
+        return self.add_draw(batch, self.steering())
 
     def add_prefill(
         self, batch: Batch, start: int, length: int
@@ -54,27 +54,35 @@ class Resident:
             for at in range(wanted.start, min(end, known - 1)):
                 batch.add_score(batch.row_count - end + at, Scoring(top, self.tokens[at + 1]))
             others.append(partial(self._take_scores, range(first, batch.draw_count)))
-        return self._add_draw(batch) if end == known and self._new.draws else None, others
+        return self.add_draw(
+            batch, self.steering()
+        ) if end == known and self._new.draws else None, others
 
     def await_draw(self, draw: int) -> Collect:
         """The run has started. Until it is done, later runs find the token on the device."""
         self.tokens.append(earlier_draw(draw))
-        return partial(self._take_draw, draw, len(self.tokens) - 1)
+        return partial(self.take_draws, range(draw, draw + 1), len(self.tokens) - 1)
 
-    def _add_draw(self, batch: Batch) -> int:
+    def steering(self) -> Steering | None:
+        return self.steerer.steering() if self.steerer else None
+
+    def add_draw(
+        self, batch: Batch, steering: Steering | None, back: int = 0, scored: bool = True
+    ) -> int:
         how = self._new.sampling
-        draw = batch.add_draw(how.temperature, how.top_k, how.top_p, self._stream, how.min_p)
-        if self.steerer:
-            batch.steering[draw] = self.steerer.steering()
-        if how.logprobs is not None:
+        draw = batch.add_draw(how.temperature, how.top_k, how.top_p, self._stream, how.min_p, back)
+        if steering:
+            batch.steering[draw] = steering
+        if scored and how.logprobs is not None:
             batch.scoring[draw] = Scoring(how.logprobs)
         return draw
 
-    def _take_draw(self, draw: int, position: int, outcome: Outcome, result: StepResult) -> None:
-        self.tokens[position] = token = outcome.tokens[draw]
-        result.tokens[self.id] = [token]
-        if draw in outcome.scores:
-            self._take_scores(range(draw, draw + 1), outcome, result)
+    def take_draws(self, draws: range, position: int, outcome: Outcome, result: StepResult) -> None:
+        """They are its tokens from `position` on."""
+        result.tokens[self.id] = tokens = outcome.tokens[draws.start : draws.stop]
+        self.tokens[position : position + len(tokens)] = tokens
+        if draws.start in outcome.scores:
+            self._take_scores(draws, outcome, result)
 
     def _take_scores(self, draws: range, outcome: Outcome, result: StepResult) -> None:
         for draw in draws:

@@ -1,5 +1,7 @@
 """One sequence's penalties, biases and grammar, kept up to date with its tokens."""
 
+import copy
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -31,13 +33,22 @@ class Steerer:
 
     def follow(self, tokens: list[int]) -> None:
         """Catch up with the sequence. Raises `RequestError` if its grammar cannot go on."""
-        new, self._seen = tokens[self._seen :], len(tokens)
+        self.take(tokens[self._seen :])
+
+    def take(self, new: list[int]) -> None:
+        self._seen += len(new)
         if self._guide and (new or self._mask is None):
             self._mask = self._guide.mask_after(new)
         for token in new:
             if token not in self._place:
                 self._add(token)
             self._counts[self._place[token]] += 1
+
+    def copy(self) -> "Steerer":
+        other = copy.copy(self)
+        other._guide = self._guide and self._guide.copy()
+        other._place, other._counts = dict(self._place), self._counts.copy()
+        return other
 
     def steering(self) -> Steering:
         how, used = self._how, self._counts > 0

@@ -11,12 +11,14 @@ import torch
 
 from minivllm.errors import RequestError
 from minivllm.executor.grammars import Grammars
-from minivllm.executor.loading import Loaded
+from minivllm.executor.loading import Seated
 from minivllm.executor.resident import Collect, Resident
+from minivllm.executor.speculation.guess import Guess, Guesser
 from minivllm.kernels.interface import MAX_RUNS, Kernels, Run
 from minivllm.wire.messages import Prefill, Refused, Step, StepResult
-from minivllm.wire.parts import request_of
+from minivllm.wire.parts import Manifest, request_of
 
+Guesses = dict[str, Guess]  # by job
 NO_MEMORY = "the worker ran out of memory, even with this request alone"
 
 log = structlog.get_logger()
@@ -32,12 +34,19 @@ class Flight:
 
 class Stepper:
     def __init__(
-        self, name: str, loaded: Loaded, kernels: Kernels, grammars: Grammars, pooling: list[str]
+        self,
+        name: str,
+        seated: Seated,
+        kernels: Kernels,
+        grammars: Grammars,
+        model: Manifest,
+        guesser: Guesser | None,
     ) -> None:
         self.blocks_used = 0  # no later block has been touched
         self.progress = 0  # rises with the host's work on a step, as the runner's does with its own
-        self._name, self._loaded, self._kernels = name, loaded, kernels
-        self._grammars, self._pooling = grammars, pooling
+        self._name, self._seated, self._kernels = name, seated, kernels
+        self._grammars, self._model, self._guesser = grammars, model, guesser
+        self._guessed = False  # in the last step, so that its sequences' lengths are open
         self._sequences: dict[str, Resident] = {}
         self._flights: deque[tuple[Flight, StepResult]] = deque()
         self._results: list[StepResult] = []
@@ -51,13 +60,15 @@ class Stepper:
 
     def start(self, step: Step) -> None:
         """On a GPU this returns while the step, and perhaps the one before it, is still running."""
-        self.land(leave=MAX_RUNS - 1)
+        self.land(leave=0 if self._guessed or step.guesses else MAX_RUNS - 1)
         self._update(step)
         result = StepResult(self._name, step.number)
         self._steer(step, result)
         decodes = [request for request in step.decodes if not self._sequences[request].failed]
         prefills = self._not_failed(step.prefills)
-        if flight := self._attempt(prefills, decodes, result):
+        guesses = self._guess(step, result)
+        self._guessed = bool(guesses)
+        if flight := self._attempt(prefills, decodes, guesses, result):
             self._flights.append((flight, result))
             return
         self.land()
@@ -71,16 +82,16 @@ class Stepper:
         results, self._results = self._results, []
         return results
 
-    def run_decode(self, decodes: list[str]) -> Flight:
-        """One new token for each sequence, from its last token and its cached keys and values."""
-        return self._run(self._add_decodes(decodes), [])
+    def run_decode(self, decodes: list[str], guesses: Guesses) -> Flight:
+        """New tokens for each sequence, from its last token and its cached keys and values."""
+        return self._run(*self._add_decodes(decodes, guesses))
 
-    def run_prefill(self, prefills: list[Prefill], decodes: list[str]) -> Flight:
+    def run_prefill(self, prefills: list[Prefill], decodes: list[str], guesses: Guesses) -> Flight:
         """Chunks of prompts. Decodes ride in the same pass, which reads the weights only once."""
-        draws, collectors = self._add_decodes(decodes), list[Collect]()
+        draws, collectors = self._add_decodes(decodes, guesses)
         for chunk in prefills:
             draw, others = self._sequences[chunk.id].add_prefill(
-                self._loaded.batch, chunk.start, chunk.length
+                self._seated.batch, chunk.start, chunk.length
             )
             collectors += others
             if draw is not None:
@@ -99,28 +110,42 @@ class Stepper:
                 except RequestError as error:
                     self._fail(job, error, result)
 
+    def _guess(self, step: Step, result: StepResult) -> Guesses:
+        """Those that have found candidates."""
+        if not (self._guesser and step.guesses):
+            return {}
+        began, ends = time.perf_counter(), self._model.eos_tokens
+        asked = ((self._sequences[job], room) for job, room in step.guesses.items())
+        guesses = [Guess(sequence, room, ends) for sequence, room in asked if not sequence.failed]
+        with contextlib.suppress(torch.OutOfMemoryError, MemoryError):
+            self._guesser.propose(guesses)
+        result.guessing_seconds = time.perf_counter() - began
+        return {guess.sequence.id: guess for guess in guesses if guess.tokens}
+
     def _fail(self, job: str, error: RequestError, result: StepResult) -> None:
         self._sequences[job].failed = True
         result.failed[job] = Refused.because(request_of(job)[0], error)
 
     def _attempt(
-        self, prefills: list[Prefill], decodes: list[str], result: StepResult
+        self, prefills: list[Prefill], decodes: list[str], guesses: Guesses, result: StepResult
     ) -> Flight | None:
         """None if memory ran out, or if nothing is left to do."""
         if not (prefills or decodes):
             return None
-        self._loaded.batch.clear()
+        self._seated.batch.clear()
         with contextlib.suppress(torch.OutOfMemoryError, MemoryError):
-            return self.run_prefill(prefills, decodes) if prefills else self.run_decode(decodes)
+            if prefills:
+                return self.run_prefill(prefills, decodes, guesses)
+            return self.run_decode(decodes, guesses)
         result.short_of_memory = True
-        log.warning("out of memory in a step", rows=self._loaded.batch.row_count)
+        log.warning("out of memory in a step", rows=self._seated.batch.row_count)
         self._kernels.release_memory()  # only now has the error let go of the step's tensors
         return None
 
     def _run_in_parts(self, chunks: list[Prefill], result: StepResult) -> None:
         """Try again, then in halves. A request fails only if one token of it cannot run alone."""
         chunks = self._not_failed(chunks)
-        if flight := self._attempt(chunks, [], result):
+        if flight := self._attempt(chunks, [], {}, result):
             _record(flight, result)
         elif sum(chunk.length for chunk in chunks) > 1:
             for half in _halves(chunks):
@@ -131,12 +156,15 @@ class Stepper:
     def _not_failed(self, chunks: list[Prefill]) -> list[Prefill]:
         return [chunk for chunk in chunks if not self._sequences[chunk.id].failed]
 
-    def _add_decodes(self, decodes: list[str]) -> dict[str, int]:
-        batch = self._loaded.batch
-        return {job: self._sequences[job].add_decode(batch) for job in decodes}
+    def _add_decodes(
+        self, decodes: list[str], guesses: Guesses
+    ) -> tuple[dict[str, int], list[Collect]]:
+        batch, plain = self._seated.batch, [job for job in decodes if job not in guesses]
+        draws = {job: self._sequences[job].add_decode(batch) for job in plain}
+        return draws, [guess.add_to(batch) for guess in guesses.values()]
 
     def _run(self, draws: dict[str, int], collectors: list[Collect]) -> Flight:
-        run = self._loaded.runner.start()
+        run = self._seated.runner.start()
         awaited = [self._sequences[job].await_draw(draw) for job, draw in draws.items()]
         return Flight(run, collectors + awaited)
 
@@ -151,7 +179,7 @@ class Stepper:
         for request in step.forget:
             del self._sequences[request]
         for new in step.new:
-            self._sequences[new.id] = Resident(new, self._grammars, self._pooling)
+            self._sequences[new.id] = Resident(new, self._grammars, self._model.pooling)
         for request, blocks in step.blocks.items():
             sequence = self._sequences[request]
             sequence.table = np.concatenate([sequence.table, blocks], dtype=np.int32)

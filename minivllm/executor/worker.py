@@ -14,13 +14,17 @@ from minivllm.executor.grammars import Grammars
 from minivllm.executor.loading import Loaded
 from minivllm.executor.snapshot_file import Header
 from minivllm.executor.snapshots import Snapshots
+from minivllm.executor.speculation.draft import DraftGuesser
+from minivllm.executor.speculation.guess import Guesser
+from minivllm.executor.speculation.ngram import NgramGuesser
 from minivllm.executor.stepper import Stepper
 from minivllm.kernels.batch import BLOCK_SIZE
 from minivllm.model.digests import fingerprint
+from minivllm.model.sizes import weight_bytes
 from minivllm.settings import EngineSettings
 from minivllm.wire import messages as m
 from minivllm.wire.loop import Defer
-from minivllm.wire.parts import Message
+from minivllm.wire.parts import Manifest, Message
 
 STAY_LEAN = 30.0  # seconds after giving memory back in which none is touched ahead of need
 
@@ -34,8 +38,9 @@ class Worker:
         self._share_cores(order.workers)
         self.loaded = Loaded(order, settings, self.kernels)
         self.grammars = Grammars(order.manifest)
+        self._guesser = self._choose_guesser()
         self.stepper = Stepper(
-            self.name, self.loaded, self.kernels, self.grammars, order.manifest.pooling
+            self.name, self.loaded.main, self.kernels, self.grammars, order.manifest, self._guesser
         )
         self._snapshots = self._open_snapshots(order)
         self._answers: list[Message] = []
@@ -66,8 +71,7 @@ class Worker:
             case m.Share(workers):
                 self._share_cores(workers)
             case m.GiveBack(blocks):
-                self.kernels.give_back(self.loaded.pool, blocks)
-                self._lean_until = time.monotonic() + STAY_LEAN
+                self._give_back(blocks)
             case m.Chore(order=m.BatchLimits()):
                 self.stepper.land()
                 self._answers.append(self._do(message))
@@ -85,7 +89,9 @@ class Worker:
 
     def heartbeat(self) -> m.Heartbeat:
         """Any thread may call it."""
-        progress = self.loaded.runner.progress() + self.stepper.progress
+        progress = (
+            sum(each.runner.progress() for each in self.loaded.models) + self.stepper.progress
+        )
         return m.Heartbeat(
             self.name, progress, self.kernels.gpu_memory(), self.kernels.spare_memory()
         )
@@ -93,7 +99,25 @@ class Worker:
     def idle(self) -> bool:
         """Do a little of the work that a later step would have to do. False if there is none."""
         lean = time.monotonic() < self._lean_until
-        return not lean and self.kernels.warm_pool(self.loaded.pool, self.stepper.blocks_used)
+        return not lean and self.kernels.warm_pool(self.loaded.main.pool, self.stepper.blocks_used)
+
+    def _choose_guesser(self) -> Guesser | None:
+        if self.loaded.draft:
+            return DraftGuesser(self.loaded.draft)
+        return NgramGuesser() if self._settings.speculation == "ngram" else None
+
+    def _guessing(self, model: Manifest) -> m.Guessing:
+        """A decode reads every weight once, so a draft costs by its size."""
+        precision = self.loaded.main.precision
+        draft = weight_bytes(model.draft, precision) if model.draft else 0
+        return m.Guessing(self.kernels.cheap_rows, draft / (weight_bytes(model, precision) - draft))
+
+    def _give_back(self, blocks: list[int]) -> None:
+        for each in self.loaded.models:
+            self.kernels.give_back(each.pool, blocks)
+        if self._guesser:
+            self._guesser.forget(blocks)
+        self._lean_until = time.monotonic() + STAY_LEAN
 
     def _share_cores(self, workers: int) -> None:
         self.kernels.use_threads(self._settings.threads or max(1, host.usable_cores() // workers))
@@ -112,7 +136,7 @@ class Worker:
         return done
 
     def _open_snapshots(self, order: m.Spawn) -> Snapshots:
-        model, loaded = order.manifest, self.loaded
+        model, loaded = order.manifest, self.loaded.main
         made_by = (fingerprint(model), loaded.precision, self.kernels.numerics())
         header = Header(model.name, *made_by, BLOCK_SIZE, loaded.block_bytes)
         block = functools.partial(self.kernels.pool_block, loaded.pool)
@@ -133,4 +157,5 @@ class Worker:
             step_patience=self.kernels.step_patience,
             private_bytes=memory.rss - getattr(memory, "shared", 0),
             spare_bytes=self.kernels.spare_memory(),
+            guessing=self._guessing(order.manifest) if self._guesser else None,
         )

@@ -63,6 +63,7 @@ def _plain(message: Any) -> Json:
 def whole_choice(index: int, choice: Choice) -> Json:
     calls = [{"index": at, **vars(call)} for at, call in enumerate(choice.calls)]
     made = {"text": choice.text, "token_ids": choice.tokens, "tool_calls": calls}
+    made["reasoning_content"] = choice.reasoning
     return made | _common(index, choice.logprobs, choice.ending)
 
 
@@ -70,6 +71,7 @@ def part_of_choice(index: int, piece: Piece) -> Json:
     calls = [vars(c) | {"id": c.name and call_id(piece.job, c.index)} for c in piece.calls or ()]
     tokens = [] if piece.token is None else [piece.token]
     made = {"text": piece.text, "token_ids": tokens, "tool_calls": calls}
+    made["reasoning_content"] = piece.reasoning
     return made | _common(index, piece.logprobs or [], piece.ending)
 
 

@@ -34,6 +34,16 @@ class Steering:
     shifts: NDArray[np.float32]
     mask: NDArray[np.int32] | None  # a bit for each token, set if it may be drawn
 
+    def allows(self, token: int) -> bool:
+        return self.mask is None or bool(self.mask[token // 32] >> token % 32 & 1)
+
+    def resized(self, vocabulary: int) -> "Steering":
+        """For a model whose vocabulary is padded to another size."""
+        kept, mask, words = self.tokens < vocabulary, self.mask, -(-vocabulary // 32)
+        if mask is not None and len(mask) != words:
+            mask = np.pad(mask, (0, words))[:words]
+        return Steering(self.tokens[kept], self.penalties[kept], self.shifts[kept], mask)
+
 
 @dataclass(frozen=True)
 class Scoring:
@@ -81,10 +91,16 @@ class Batch:
         self._add_span(1, position, table)
 
     def add_draw(
-        self, temperature: float, top_k: int, top_p: float, stream: int, min_p: float = 0
+        self,
+        temperature: float,
+        top_k: int,
+        top_p: float,
+        stream: int,
+        min_p: float = 0,
+        back: int = 0,
     ) -> int:
-        """Ask for the token that follows the last row added. Returns the draw's index."""
-        row = self.row_count - 1
+        """Ask for the token after the last row added, or one `back` from it. Returns its index."""
+        row = self.row_count - 1 - back
         if top_k == 1 or top_p == 0:
             temperature = 0
         key = position_key(stream, self.positions.item(row) + 1) if temperature else 0
@@ -100,6 +116,11 @@ class Batch:
         self.kept[place] = np.arange(self.row_count - count, self.row_count)
         self.kept_count, self.pools = place.stop, True
         return place
+
+    def indices(self) -> tuple[NDArray[np.integer], ...]:
+        """The tokens, their positions, the kept rows, and which of those each draw is from."""
+        rows, drawn = self.row_count, self.draws["kept"][: self.draw_count]
+        return self.tokens[:rows], self.positions[:rows], self.kept[: self.kept_count], drawn
 
     def _draw(self, row: int, *how: float) -> int:
         self.kept[self.kept_count] = row

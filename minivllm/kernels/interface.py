@@ -6,10 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from minivllm.kernels.batch import Batch
+from minivllm.kernels.quantized import Quantized
 from minivllm.wire.parts import Score
 
 # Each backend has its own form of these; the decoder only hands them back.
@@ -26,7 +28,7 @@ Forward = Callable[[Inputs, KVPool], tuple[Rows, Rows]]  # kept hidden states, a
 Recall = Callable[[str, Callable[[], Any]], Any]
 Model = TypeVar("Model")
 
-GPU_STEP_PATIENCE = 120.0  # seconds; a GPU reports nothing until its step has ended
+SILENT_STEP_PATIENCE = 120.0  # seconds, for a step that reports nothing until it has ended
 MAX_RUNS = 2  # that may have started and not been waited for
 CPU_PREFIX_CACHE_MB = 2048  # the memory of a CPU machine is not ours alone
 
@@ -42,6 +44,35 @@ class AttentionShape:
     def token_values(self) -> int:
         """The numbers that the pool holds for one token."""
         return self.layers * 2 * self.kv_heads * self.head_size
+
+
+@dataclass(frozen=True)
+class Attention:
+    """How one layer attends."""
+
+    layer: int
+    scale: float
+    window: int = 0  # the positions that a query sees, its own included; 0 is all
+    softcap: float = 0  # scores become softcap * tanh(score / softcap)
+    rope: int = 0  # which of the pool's, if it has any
+
+
+@dataclass(frozen=True)
+class TorchStep:
+    """A step, for layers that are written in torch. Its tensors are on the backend's device."""
+
+    attend: Callable[[Tensor, Attention], Tensor]  # as `Kernels.attend`; call it layer by layer
+    tokens: Tensor
+    positions: Tensor
+    kept: Tensor  # rows
+    drawn: Tensor  # for each draw, an index into `kept`
+
+
+@dataclass(frozen=True)
+class TorchLayers:
+    forward: Callable[[TorchStep], tuple[Tensor, Tensor]]  # returns what a `Forward` does
+    attention: list[Attention]
+    hidden_size: int
 
 
 @dataclass(frozen=True)
@@ -92,6 +123,8 @@ class Kernels(Protocol):
 
     steps_in_flight: int  # how many steps the scheduler may send before the first returns
     step_patience: float  # seconds that a run may take without its progress rising
+    cheap_rows: int  # up to here, a step takes little longer than reading the weights
+    place: torch.device
 
     def describe(self) -> str:
         """For the log: the device, and whatever else decides the speed."""
@@ -105,7 +138,9 @@ class Kernels(Protocol):
     def load_weights(self, key: str, build: Callable[[Recall], Model]) -> Model:
         """`key` names the weights, for a backend that stores them. It may call `build` twice."""
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+    def matrix(
+        self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False
+    ) -> Matrix:
         """Take an [outputs, inputs] weight. A gated one has the gate's rows, then the values'."""
 
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, *, centred: bool) -> Norm:
@@ -125,8 +160,8 @@ class Kernels(Protocol):
 
     def block_bytes(self, shape: AttentionShape) -> int: ...
 
-    def kv_pool(self, shape: AttentionShape, blocks: int, rope: Tensor | None) -> KVPool:
-        """`rope` is [position, head_size]: each position's cosines, then its sines."""
+    def kv_pool(self, shape: AttentionShape, blocks: int, ropes: list[Tensor]) -> KVPool:
+        """A rope has each position's cosines, then its sines. It turns that much of a head."""
 
     def pool_block(self, pool: KVPool, block: int) -> Tensor:
         """A view of all that this block holds."""
@@ -137,9 +172,16 @@ class Kernels(Protocol):
     def warm_pool(self, pool: KVPool, blocks_used: int) -> bool:
         """Spend an idle moment on the blocks past those ever used. False if nothing is to do."""
 
-    def embed(self, inputs: Inputs, tokens: Matrix, positions: Matrix | None) -> Rows: ...
+    def embed(
+        self, inputs: Inputs, tokens: Matrix, positions: Matrix | None, scale: float = 1
+    ) -> Rows:
+        """`scale` multiplies the tokens' rows."""
 
-    def normalize(self, x: Rows, norm: Norm) -> Rows: ...
+    def normalize(self, x: Rows, norm: Norm, add_to: Rows | None = None) -> Rows:
+        """`add_to` may be overwritten with the result."""
+
+    def normalize_heads(self, qkv: Rows, norm: Norm, shape: AttentionShape) -> Rows:
+        """Each query and key by itself, perhaps in place. `norm` has weights for them all."""
 
     def linear(
         self,
@@ -150,7 +192,7 @@ class Kernels(Protocol):
     ) -> Rows:
         """`add_to` may be overwritten with the result."""
 
-    def attend(self, inputs: Inputs, qkv: Rows, pool: KVPool, layer: int) -> Rows:
+    def attend(self, inputs: Inputs, qkv: Rows, pool: KVPool, how: Attention) -> Rows:
         """Rotate queries and keys, store keys and values, and attend causally over the pool."""
 
     def keep(self, inputs: Inputs, x: Rows) -> Rows:
@@ -161,3 +203,11 @@ class Kernels(Protocol):
 
     def bind(self, forward: Forward, batch: Batch, pool: KVPool, allowed: Tensor) -> Runner:
         """`allowed` is a boolean per logit: false for ids that must never be drawn."""
+
+    def torch_dtype(self, wanted: torch.dtype | None, stored: torch.dtype) -> torch.dtype:
+        """What torch layers are to compute in. Call it before making their pool."""
+
+    def bind_torch(
+        self, layers: TorchLayers, batch: Batch, pool: KVPool, allowed: Tensor
+    ) -> Runner:
+        """As `bind`, for layers that use nothing of the backend but its attention."""

@@ -1,5 +1,6 @@
 """Let transformers read a model's config and tokenizer, since it knows their old forms."""
 
+import hashlib
 import json
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -10,8 +11,10 @@ import transformers
 from minivllm.api.params import SamplingParams
 from minivllm.errors import ModelError, RequestError
 from minivllm.model.architectures import ARCHITECTURES
+from minivllm.model.borrowed.spec import borrowed_spec, refusal
+from minivllm.model.configs import Unsupported
 from minivllm.model.pooling import read_pooling
-from minivllm.model.spec import DecoderSpec
+from minivllm.model.spec import BorrowedSpec, DecoderSpec
 
 BUILT_IN_SAMPLING = {
     "temperature": 1.0,
@@ -25,9 +28,8 @@ BUILT_IN_SAMPLING = {
 def describe(folder: Path, tokenizer_file: Path) -> dict[str, Any]:
     """Write the tokenizer as `AutoTokenizer` builds it, and return the manifest's other fields."""
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        spec = ARCHITECTURES[config.model_type].read_config(config)
-        _check_sizes(spec)
+        config = _config(folder)
+        spec = _spec(config)
     except ModelError:
         raise
     except Exception as error:
@@ -45,12 +47,13 @@ def describe(folder: Path, tokenizer_file: Path) -> dict[str, Any]:
     generation = json.loads(path.read_text()) if path.exists() else {}
     ends: tuple[Any, ...] = (
         generation.get("eos_token_id"),
-        config.eos_token_id,
+        getattr(config, "eos_token_id", None),
+        getattr(config.get_text_config(), "eos_token_id", None),
         wrapper.eos_token_id,
         [],
     )
     eos = next(tokens for tokens in ends if tokens is not None)
-    templates = wrapper.chat_template or {}
+    templates, vocabulary = wrapper.chat_template or {}, tokenizer.get_vocab()
     # An embedding model may be saved with no head. Its embedding then stands in, never read.
     headless = not spec.tied_embedding and _saved_without_head(config)
     return {
@@ -59,7 +62,8 @@ def describe(folder: Path, tokenizer_file: Path) -> dict[str, Any]:
         "vocab_size": spec.vocab_size,
         "context_length": spec.context_length,
         "eos_tokens": eos if isinstance(eos, list) else [eos],
-        "missing_tokens": sorted(set(range(spec.vocab_size)) - set(tokenizer.get_vocab().values())),
+        "missing_tokens": sorted(set(range(spec.vocab_size)) - set(vocabulary.values())),
+        "vocabulary_digest": hashlib.sha256(repr(sorted(vocabulary.items())).encode()).hexdigest(),
         "sampling": _sampling_defaults(generation),
         "chat_templates": {"default": templates} if isinstance(templates, str) else templates,
         "special_tokens": {
@@ -67,6 +71,25 @@ def describe(folder: Path, tokenizer_file: Path) -> dict[str, Any]:
         },
         **read_pooling(folder),
     }
+
+
+def _config(folder: Path) -> Any:
+    kind = json.loads((folder / "config.json").read_text())["model_type"]
+    if kind not in transformers.CONFIG_MAPPING:
+        version = transformers.__version__
+        raise refusal(kind, f"transformers {version} does not know it, and its own code never runs")
+    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def _spec(config: Any) -> DecoderSpec | BorrowedSpec:
+    if config.model_type not in ARCHITECTURES:
+        return borrowed_spec(config, "it is not in the table of architectures")
+    try:
+        spec = ARCHITECTURES[config.model_type].read_config(config)
+    except Unsupported as error:
+        return borrowed_spec(config, f"it has {error}")
+    _check_sizes(spec)
+    return spec
 
 
 def _saved_without_head(config: Any) -> bool:

@@ -13,10 +13,8 @@ import structlog
 
 from minivllm.errors import ModelError
 from minivllm.model import pooling
-from minivllm.model.architectures import ARCHITECTURES
 from minivllm.model.digests import file_digest
 from minivllm.model.sources import Source, open_source
-from minivllm.model.spec import DecoderSpec
 from minivllm.wire.parts import Manifest
 
 EXTRAS = (
@@ -36,7 +34,22 @@ Files = dict[str, Path]
 log = structlog.get_logger()
 
 
-def prepare(instance: int, model: str, revision: str | None, state_dir: Path) -> Manifest:
+def prepare(
+    instance: int, model: str, revision: str | None, state_dir: Path, draft: str | None = None
+) -> Manifest:
+    manifest = _prepare(instance, model, revision, state_dir)
+    if draft:
+        manifest.draft = _prepare(instance, draft, None, state_dir, drafts_for=manifest)
+    return manifest
+
+
+def _prepare(
+    instance: int,
+    model: str,
+    revision: str | None,
+    state_dir: Path,
+    drafts_for: Manifest | None = None,
+) -> Manifest:
     caveat = ""
     try:
         source = open_source(model, revision, state_dir)
@@ -44,6 +57,9 @@ def prepare(instance: int, model: str, revision: str | None, state_dir: Path) ->
         # Small files first, so that a model we cannot run is refused before its weights come.
         files = _config(source, model) | _vocabulary(source, model) | _present(source, EXTRAS)
         folder = _described(files, state_dir / "prepared")
+        description = _read_json(folder / "description.json")
+        if drafts_for:
+            _check_draft(model, description, drafts_for)
         weights = _weights(source, model)
         config, *digests = (file_digest(p, state_dir) for p in (files["config.json"], *weights))
     except ModelError as error:
@@ -57,18 +73,18 @@ def prepare(instance: int, model: str, revision: str | None, state_dir: Path) ->
         weight_digests=digests,
         config_digest=config,
         tokenizer_file=str(folder / "tokenizer.json"),
-        **_read_json(folder / "description.json"),
+        **description,
     )
 
 
-def weight_bytes(manifest: Manifest, precision: str) -> int:
-    if precision == "auto":
-        return sum(Path(path).stat().st_size for path in manifest.weight_files)
-    spec = DecoderSpec(**manifest.decoder)
-    attention = 2 * (spec.heads + spec.kv_heads) * spec.head_size
-    mlp = (len(ARCHITECTURES[spec.architecture].mlp_in) + 1) * spec.mlp_size
-    rows = spec.layers * (attention + mlp) + (2 - spec.tied_embedding) * spec.vocab_size
-    return rows * spec.hidden_size * (4 if precision == "fp32" else 2)
+def _check_draft(draft: str, description: dict[str, Any], target: Manifest) -> None:
+    if description["vocabulary_digest"] != target.vocabulary_digest:
+        raise ModelError(
+            f"the draft_model {draft} has another vocabulary than {target.name}; "
+            "use a smaller model of the same family, or speculation = ngram"
+        )
+    if cause := description["cannot_generate"]:
+        raise ModelError(f"the draft_model {draft} cannot generate: {cause}")
 
 
 def _config(source: Source, model: str) -> Files:
@@ -76,11 +92,10 @@ def _config(source: Source, model: str) -> Files:
     if path is None:
         raise ModelError(f"{model} has no config.json, so it is not a model folder")
     config = _read_json(path)
-    if not isinstance(kind := config.get("model_type"), str) or kind not in ARCHITECTURES:
-        known = ", ".join(ARCHITECTURES)
-        raise ModelError(f"{model} has the model_type {kind!r}; minivllm runs {known}")
+    if not isinstance(config.get("model_type"), str):
+        raise ModelError(f"the config.json of {model} names no model_type")
     if config.get("quantization_config"):
-        raise ModelError(f"{model} is quantized; use its fp32, bf16 or fp16 original")
+        raise ModelError(f"{model} is quantized; use its original, with precision = int8 or int4")
     return {"config.json": path}
 
 
@@ -121,7 +136,7 @@ def _present(source: Source, names: tuple[str, ...] | list[str]) -> Files:
 def _described(files: Files, cache: Path) -> Path:
     """Importing transformers takes seconds, so its reading of the files is kept, by their hash."""
     digest = hashlib.sha256(version("transformers").encode())
-    for path in (*files.values(), *sorted(Path(__file__).parent.glob("*.py"))):
+    for path in (*files.values(), *sorted(Path(__file__).parent.rglob("*.py"))):
         digest.update(hashlib.sha256(path.name.encode() + path.read_bytes()).digest())
     folder = cache / digest.hexdigest()[:16]
     if not folder.exists():

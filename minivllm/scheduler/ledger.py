@@ -3,6 +3,7 @@
 import itertools
 from collections import OrderedDict
 
+from minivllm.scheduler.gain import Gain
 from minivllm.scheduler.sequence import Sequence
 from minivllm.wire.messages import Outputs, Started
 from minivllm.wire.parts import Task
@@ -12,6 +13,7 @@ class Ledger:
     def __init__(self) -> None:
         self.open: dict[str, dict[str, Sequence]] = {}  # by request, then by job
         self.outputs = Outputs()
+        self.gain = Gain()
         self._unstarted: OrderedDict[str, float] = OrderedDict()  # requests, with their arrivals
         self._serials = itertools.count()
         self._prompt_tokens = self._cached_tokens = 0

@@ -23,7 +23,7 @@ class Meter:
         self._debug = log.is_enabled_for(logging.DEBUG)
 
     def count_step(self, plan: Plan, result: StepResult, now: float) -> None:
-        prefilled = plan.tokens - len(plan.step.decodes)
+        prefilled = plan.prefill_tokens
         generated = sum(map(len, result.tokens.values()))
         self.totals["steps"] += 1
         self.totals["prefill_tokens"] += prefilled
@@ -56,7 +56,7 @@ def _describe(plan: Plan, result: StepResult) -> dict[str, float | str]:
         "step": plan.step.number,
         "size": len(plan.parts),
         "mean_length": round(plan.context / len(plan.parts), 1),
-        "prefill_tokens": plan.tokens - len(plan.step.decodes),
+        "prefill_tokens": plan.prefill_tokens,
         "decode_tokens": len(plan.step.decodes),
         "padding": round(result.padding / (plan.tokens + result.padding), 3),
         "ms": round(1000 * result.seconds, 1),

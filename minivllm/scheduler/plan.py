@@ -42,6 +42,19 @@ class Plan:
         if prefilling:
             self._share(prefilling)
 
+    def add_guess(self, sequence: Sequence, count: int) -> None:
+        """Let one of the decodes have this many candidates. It must have the blocks for them."""
+        self.step.guesses[sequence.id] = count
+        sequence.scheduled += count
+        sequence.draws_in_flight += count
+        self._send_blocks(sequence)
+        self.tokens += count
+        self.draws += count
+
+    @property
+    def prefill_tokens(self) -> int:
+        return sum(chunk.length for chunk in self.step.prefills)
+
     def _share(self, prefilling: list[Sequence]) -> None:
         """The most urgent and then the shortest go first, but half is kept for the oldest."""
         oldest = prefilling[0]
@@ -65,10 +78,14 @@ class Plan:
         sequence.steps_in_flight += 1
         if sequence.scheduled == sequence.known < sequence.max_length:
             sequence.draws_in_flight += 1
-        if sequence.blocks_sent < len(sequence.blocks):
-            self.step.blocks[sequence.id] = sequence.blocks[sequence.blocks_sent :]
-            sequence.blocks_sent = len(sequence.blocks)
+        self._send_blocks(sequence)
         self.parts.append((sequence, count))
         self.tokens += count
         self.draws += count if sequence.job.scores_prompt else 1
         self.context += sequence.scheduled
+
+    def _send_blocks(self, sequence: Sequence) -> None:
+        if sequence.blocks_sent < len(sequence.blocks):
+            new = sequence.blocks[sequence.blocks_sent :]
+            self.step.blocks.setdefault(sequence.id, []).extend(new)
+            sequence.blocks_sent = len(sequence.blocks)

@@ -12,6 +12,7 @@ from minivllm.scheduler.plan import Limits, Plan
 from minivllm.scheduler.pressure import Pressure
 from minivllm.scheduler.queue import Queue
 from minivllm.scheduler.scheduler import Scheduler
+from minivllm.scheduler.speculation import Speculation
 from minivllm.settings import Settings
 from minivllm.wire import messages as m
 from minivllm.wire.loop import Tell
@@ -42,6 +43,8 @@ class Replica:
         self.scheduler = Scheduler(
             cache, self._limits(), Queue(settings.queue_aging_s), ledger, tell
         )
+        if terms := ready.guessing:
+            self.scheduler.speculation = Speculation(terms, settings.min_acceptance, ledger.gain)
         self._heard_at = self._moved_at = now
         self._errands: dict[int, Errand] = {}
         self._tickets = itertools.count()
@@ -56,6 +59,8 @@ class Replica:
     def configure(self, settings: Settings) -> None:
         self._settings = settings
         self.scheduler.limits, self.scheduler.waiting.aging = self._limits(), settings.queue_aging_s
+        if self.scheduler.speculation:
+            self.scheduler.speculation.min_acceptance = settings.min_acceptance
 
     def apply(self, result: m.StepResult, now: float) -> Plan:
         self.steps += 1

@@ -36,6 +36,7 @@ def figures(cluster: Cluster, current: Deployment) -> dict[str, Any]:
             for slot in (*each.fleet.slots, *each.fleet.leaving)
         ],
         "cache": _cache(current),
+        "speculation": current.ledger.gain.figures(),
         "config": live_config(cluster),
     }
 

@@ -14,6 +14,7 @@ from minivllm.scheduler.ledger import Ledger
 from minivllm.scheduler.plan import Limits, Plan
 from minivllm.scheduler.queue import Queue
 from minivllm.scheduler.sequence import Sequence
+from minivllm.scheduler.speculation import Speculation
 from minivllm.wire.loop import Tell
 from minivllm.wire.messages import Step, StepResult
 from minivllm.wire.parts import HIGH
@@ -27,6 +28,7 @@ class Scheduler:
         self.gate = GrammarGate(tell)
         self.running: dict[str, Sequence] = {}  # in the order of their admission
         self.in_flight: deque[Plan] = deque()
+        self.speculation: Speculation | None = None
         self.preemptions = 0
         self.more_follow = False  # whether requests are known to be on their way
         self._short_of_blocks = False  # for the next in the queue
@@ -62,6 +64,7 @@ class Scheduler:
         else:
             self._admit(plan, now)
             plan.fill(self.running.values())
+            self._speculate(plan)
         if not plan.parts:
             return None
         plan.step.number, self._forget = next(self._numbers), []
@@ -71,17 +74,22 @@ class Scheduler:
     def apply(self, result: StepResult, now: float) -> Plan:
         """Take the result of the oldest step in flight, and return that step's plan."""
         plan, outputs = self.in_flight.popleft(), self._ledger.outputs
+        if self.speculation:
+            self.speculation.note(plan, result)
         for sequence, count in plan.parts:
             sequence.steps_in_flight -= 1
             sequence.computed += count
+            if candidates := plan.step.guesses.get(sequence.id):
+                sequence.settle(candidates, result)
             if sequence.finished:  # the step was planned before we knew; its sample is dropped
                 self._free_if_done(sequence)
                 continue
             if failure := result.failed.get(sequence.id):  # its blocks were not filled
                 outputs.failed.append(failure)
             else:
+                ended = sequence.advance(result, outputs, now)
                 self.cache.publish(sequence)
-            if failure or sequence.advance(result, outputs, now):
+            if failure or ended:
                 self.withdraw(sequence)
                 self._ledger.release(sequence)
         return plan
@@ -100,6 +108,13 @@ class Scheduler:
         if len(waiting) >= limits.seats or waiting.tokens >= limits.batch_tokens:
             return -math.inf
         return min(sequence.arrived for sequence in waiting) + limits.window
+
+    def _speculate(self, plan: Plan) -> None:
+        """Only with blocks to spare: a guess is never worth a preemption."""
+        if self.speculation and self.cache.available > len(self.running):
+            for sequence, count in self.speculation.offers(plan):
+                if self.cache.append(sequence, sequence.scheduled + count):
+                    plan.add_guess(sequence, count)
 
     def _make_room(self) -> bool:
         """Preempt until each decode has a slot, and each urgent sequence a seat and its blocks.

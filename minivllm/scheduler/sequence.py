@@ -4,6 +4,7 @@ import hashlib
 import struct
 from dataclasses import dataclass, field
 
+from minivllm.scheduler.acceptance import Acceptance
 from minivllm.wire.messages import NewSequence, Outputs, StepResult
 from minivllm.wire.parts import Grammar, Job, Task
 
@@ -35,12 +36,13 @@ class Sequence:
     deaths_alone: int = 0
     started: bool = False
     finished: bool = False
+    acceptance: Acceptance = field(default_factory=Acceptance)
 
     # On its present worker
     computed: int = 0  # tokens whose keys and values are in the pool
     scheduled: int = 0  # tokens that will be, once the steps in flight return
     prefill_end: int = 0  # tokens known on admission; those after it are decoded one by one
-    draws_in_flight: int = 0
+    draws_in_flight: int = 0  # like `scheduled`, it takes every candidate for right
     steps_in_flight: int = 0
     blocks: list[int] = field(default_factory=list)
     blocks_sent: int = 0  # how many of them the worker has been told
@@ -93,6 +95,13 @@ class Sequence:
         return NewSequence(
             job.id, tokens, len(job.prompt), job.sampling, draws, self.wanted_from, job.dimensions
         )
+
+    def settle(self, candidates: int, result: StepResult) -> None:
+        """A step had room for these. Count the right ones as computed, and take back the rest."""
+        right = result.verdict(self.id)[0] if self.id in result.guessed else 0
+        self.computed += right
+        self.scheduled -= candidates - right
+        self.draws_in_flight -= candidates
 
     def advance(self, result: StepResult, outputs: Outputs, now: float) -> bool:
         """Pass on what a step made for it. True if that was the last of it."""

@@ -92,10 +92,14 @@ def _validate(kind: type[Kind], values: Sourced) -> Kind:
         # pydantic would take it for 0 or 1
         if isinstance(value, bool) and kind.model_fields[name].annotation is not bool:
             raise invalid(name, "It is not a true-or-false setting")
-    if isinstance(plain.get("model"), os.PathLike):
-        plain["model"] = os.fspath(plain["model"])
+    for name in ("model", "draft_model"):
+        if isinstance(plain.get(name), os.PathLike):
+            plain[name] = os.fspath(plain[name])
     try:
-        return kind(**plain)
+        settings = kind(**plain)
     except ValidationError as error:
         first = error.errors()[0]
         raise invalid(str(first["loc"][0]), first["msg"].removeprefix("Value error, ")) from None
+    if conflict := settings.conflict():
+        raise SettingsError(conflict)
+    return settings

@@ -27,7 +27,10 @@ LIVE_SETTINGS = (
     "queue_timeout_s",
     "queue_aging_s",
     "min_free_memory_mb",
+    "min_acceptance",
 )
+
+Precision = Literal["auto", "fp32", "bf16", "fp16", "int8", "int4"]
 
 ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
@@ -63,12 +66,22 @@ class EngineSettings(BaseModel):
         "auto",
         description="`auto` is the fastest kernels for the device; `reference` is plain torch.",
     )
-    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], ANY_CASE] = Field(
+    precision: Annotated[Precision, ANY_CASE] = Field(
         "auto", description="The width of the weights. `auto` keeps the checkpoint's."
     )
-    arithmetic: Annotated[Literal["float32", "int16"], ANY_CASE] = Field(
-        "float32",
-        description="How the CPU multiplies by weights. `int16` is faster and less exact.",
+    arithmetic: Annotated[Literal["auto", "float32", "int16"], ANY_CASE] = Field(
+        "auto",
+        description="How the CPU multiplies by weights. `auto` is `float32`, or 8 bits for "
+        "quantized weights; `int16` is faster and less exact than `float32`.",
+    )
+    speculation: Annotated[Literal["off", "ngram", "draft"], ANY_CASE] = Field(
+        "off", description="Guess tokens ahead, from the text so far or with `draft_model`."
+    )
+    draft_model: str | None = Field(
+        None, min_length=1, description="A small model with the same vocabulary, named as `model`."
+    )
+    min_acceptance: float = Field(
+        0.5, ge=0, le=1, description="Speculation pauses where fewer guesses than this are right."
     )
     threads: int | None = Field(
         None,
@@ -125,6 +138,16 @@ class EngineSettings(BaseModel):
     log_format: Annotated[Literal["text", "json"], ANY_CASE] = Field(
         "text", description="`json` writes one object a line."
     )
+
+    def conflict(self) -> str | None:
+        """Why settings that are each valid cannot stand together."""
+        if self.speculation == "draft" and not self.draft_model:
+            return "speculation = draft needs a draft_model"
+        if self.draft_model and self.speculation != "draft":
+            return f"draft_model needs speculation = draft, and that is {self.speculation}"
+        if self.precision in ("int8", "int4") and self.arithmetic != "auto":
+            return f"precision = {self.precision} has its own arithmetic; leave that at auto"
+        return None
 
 
 class NamedSettings(EngineSettings):

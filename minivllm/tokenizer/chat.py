@@ -4,9 +4,10 @@ import json
 from typing import Any
 
 from minivllm.errors import RequestError
+from minivllm.tokenizer.reasoning import thinking_after
 from minivllm.tokenizer.template import Json, Template
 from minivllm.tokenizer.tool_calls import CLOSE, OPEN
-from minivllm.wire.parts import Calling, Chat, Manifest, Tool
+from minivllm.wire.parts import Calling, Chat, Manifest, Thinking, Tool
 
 PLAIN_TEMPLATE = (
     "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content | trim }}\n\n{% endfor %}"
@@ -42,6 +43,9 @@ class ChatWriter:
         if not template.takes_system:
             turns = _with_system_as_user(turns)
         return template.render(turns, **variables)
+
+    def thinking(self, prompt: str) -> Thinking:
+        return thinking_after(prompt) if self._default.thinks else "no"
 
     def calling(self, chat: Chat) -> Calling | None:
         if not chat.tools or chat.tool_choice == "none":

@@ -1,8 +1,9 @@
-"""One job's pieces: its echoed prompt, then for each token the text, logprobs and tool calls."""
+"""One job's pieces: its echoed prompt, then each token's text, reasoning, logprobs and calls."""
 
 from collections import deque
 from collections.abc import Iterator
 
+from minivllm.tokenizer.reasoning import ReasoningReader
 from minivllm.tokenizer.spelling import Spelling
 from minivllm.tokenizer.text_stream import TextStream, Utf8Decoder
 from minivllm.tokenizer.tool_calls import CallReader
@@ -16,6 +17,8 @@ class ChoiceWriter:
         self._job, self._spelling = started.job, spelling
         self._stream = TextStream(started, spelling)
         self._calls = CallReader(self._job.calling) if self._job.calling else None
+        thinking = self._job.thinking
+        self._reasoning = None if thinking == "no" else ReasoningReader(thinking)
         self._scores: deque[Score] = deque()
         self._unscored = len(self._job.prompt) - 1 if self._job.scores_prompt else 0
         self._prompt_offsets = self._offsets()
@@ -42,6 +45,9 @@ class ChoiceWriter:
             logprobs = [self._logprob(token, self._scores.popleft(), offset)]
         text = self._stream.push(token)
         piece = Piece(self._job.id, token, text, self._stream.ending, logprobs)
+        if self._reasoning:
+            reasoning, text = self._reasoning.read(text, last=piece.ending is not None)
+            piece = piece._replace(text=text, reasoning=reasoning)
         if self._calls:
             piece = self._with_calls(piece, self._calls)
         self.ended = piece.ending is not None

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from minivllm.errors import RequestError
 from minivllm.tokenizer.chat import PLAIN_STOPS, ChatWriter, beginning_at, shortenings
-from minivllm.tokenizer.grammar import schema_grammar, tools_grammar
+from minivllm.tokenizer.grammar import after_reasoning, schema_grammar, tools_grammar
 from minivllm.wire.messages import Answer, Detokenize, ModelLoaded, Request, Tokenize
 from minivllm.wire.parts import Chat, Grammar, Job, Prompt, Sampling, Task
 
@@ -42,8 +42,6 @@ class Encoder:
             param = "messages"
             task.shared.calling = self._chat.calling(chat)
             task.shared.stop = request.stop + PLAIN_STOPS * self._chat.plain
-        task.grammar = self._grammar(request, task.shared)
-        task.shared.sampling.guided = task.grammar is not None
         copies = request.n * (2 + (task.shared.sampling.logprobs or 0) if request.echo else 1)
         total = 0
         for prompt in request.prompts:
@@ -57,6 +55,10 @@ class Encoder:
                 (tokens, max_tokens, self._echo(encoding) if request.echo else None)
             )
             task.shared.dropped_messages = encoding.dropped_messages
+            if isinstance(prompt, Chat) and encoding.text:
+                task.shared.thinking = self._chat.thinking(encoding.text)
+        task.grammar = self._grammar(request, task.shared)
+        task.shared.sampling.guided = task.grammar is not None
         return task
 
     def tokenize(self, asked: Tokenize) -> Answer:
@@ -143,6 +145,8 @@ class Encoder:
         if grammar and request.ignore_eos:
             message = "ignore_eos: a reply that follows a schema must be able to end"
             raise RequestError(message, "invalid_value", "ignore_eos")
+        if grammar and job.thinking != "no":
+            grammar = after_reasoning(grammar, job.thinking == "begun", self._added_tokens)
         return Grammar(grammar, "tools" if job.calling else "response_format") if grammar else None
 
     def _check_ids(self, tokens: list[int], param: str) -> None:

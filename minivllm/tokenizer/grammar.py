@@ -1,8 +1,10 @@
 """Write the grammar for a request's schema and tools, in llguidance's dialect of Lark."""
 
 import json
+import re
 from typing import Any
 
+from minivllm.tokenizer.reasoning import END_THINK, THINK
 from minivllm.tokenizer.tool_calls import CLOSE, OPEN
 from minivllm.wire.parts import CallStyle, Chat, Schema, Tool
 
@@ -37,12 +39,22 @@ def tools_grammar(
     return "\n".join(f"{name}: {body}" for name, body in rules.items())
 
 
+def after_reasoning(grammar: str, begun: bool, added_tokens: dict[str, int]) -> str:
+    """Let the model think freely first: the grammar then holds for the content alone."""
+    opener, closer = (_tag(tag, added_tokens) for tag in (THINK, END_THINK))
+    thought = "thought" if END_THINK in added_tokens else "thought[lazy]"
+    first = "thought GAP?" if begun else f"({opener} thought GAP?)?"
+    rules = [f"start: {first} reply", f"{thought}: /(?s:.*)/ {closer}", r"GAP: /\n\n?/"]
+    return "\n".join([*rules, re.sub("^start:", "reply:", grammar, flags=re.MULTILINE)])
+
+
+def _tag(tag: str, added_tokens: dict[str, int]) -> str:
+    return f"<[{added_tokens[tag]}]>" if tag in added_tokens else _literal(tag)
+
+
 def _hermes(several: bool, added_tokens: dict[str, int]) -> dict[str, str]:
     """Its `start` lets free text come first."""
-    opener, closer = (
-        f"<[{added_tokens[tag]}]>" if tag in added_tokens else _literal(tag)
-        for tag in (OPEN, CLOSE)
-    )
+    opener, closer = (_tag(tag, added_tokens) for tag in (OPEN, CLOSE))
     rules = {
         "inside": f'"\\n" call "\\n" {closer}',
         "rest": f'inside ("\\n" {opener} inside)*' if several else "inside",

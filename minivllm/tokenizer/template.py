@@ -10,6 +10,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from minivllm.errors import RequestError
+from minivllm.tokenizer.reasoning import END_THINK, THINK
 from minivllm.wire.parts import CallStyle
 
 Json = dict[str, Any]
@@ -54,6 +55,7 @@ class Template:
         self.takes_tools = self._shows(
             [_QUESTION], tools=[{"type": "function", "function": function}]
         )
+        self.thinks = THINK in source or END_THINK in source
         self.takes_calls = self._shows([_QUESTION, caller])
 
     @property

@@ -2,6 +2,7 @@
 
 import codecs
 
+from minivllm.tokenizer.reasoning import END_THINK, THINK
 from minivllm.tokenizer.spelling import Spelling
 from minivllm.tokenizer.tool_calls import CLOSE, OPEN
 from minivllm.wire.messages import Started
@@ -15,6 +16,8 @@ class TextStream:
         self.ending: Ending | None = None
         self._job, self._cached, self._spelling = started.job, started.cached_tokens, spelling
         self.characters = 0  # so far, those that are held included
+        self._tags = (OPEN, CLOSE) * bool(self._job.calling)
+        self._tags += (THINK, END_THINK) * (self._job.thinking != "no")
         self._count = 0
         self._held = ""  # text that may turn out to begin a stop string
         self._at_start = not any(map(spelling.within, self._job.prompt))
@@ -53,9 +56,9 @@ class TextStream:
 
     def _spell(self, token: int) -> bytes:
         spelled = self._spelling.within(token)
-        if not spelled and self._job.calling:  # the tags round a call may be special tokens
+        if not spelled:  # the tags that we read may be special tokens
             shown = self._spelling.shown(token)
-            return shown if shown.decode() in (OPEN, CLOSE) else b""
+            return shown if shown.decode() in self._tags else b""
         if self._at_start and spelled:
             self._at_start = False
             return self._spelling.at_start(token)

@@ -181,6 +181,14 @@ class Capacity(Message):
 
 
 @dataclass
+class Guessing(Message):
+    """What speculation costs on a worker."""
+
+    cheap_rows: int  # a step of this many takes little longer than one of a single row
+    cost: float  # of making a candidate, as a share of a step
+
+
+@dataclass
 class WorkerReady(Message):
     worker: str
     pid: int
@@ -194,6 +202,7 @@ class WorkerReady(Message):
     step_patience: float = 0  # seconds that a step may run without counting any progress
     private_bytes: int = 0  # of the host's memory, which another worker would need too
     spare_bytes: int | None = None  # as in a heartbeat
+    guessing: Guessing | None = None
 
 
 @dataclass
@@ -208,6 +217,13 @@ class StepResult(Message):
     seconds: float = 0
     sampled_at: float = 0  # Unix time
     short_of_memory: bool = False  # an allocation failed, though perhaps not for good
+    guessed: dict[str, int] = field(default_factory=dict)  # candidates, for each job that had any
+    guessing_seconds: float = 0
+
+    def verdict(self, job: str) -> tuple[int, int]:
+        """Its candidates that were accepted, and judged: those after a wrong one are not."""
+        accepted = len(self.tokens[job]) - 1
+        return accepted, min(accepted + 1, self.guessed[job])
 
 
 @dataclass
@@ -380,6 +396,7 @@ class Step(Message):
     blocks: dict[str, list[int]]  # to append to each block table
     decodes: list[str]
     prefills: list[Prefill]
+    guesses: dict[str, int] = field(default_factory=dict)  # the most candidates a decode may have
 
 
 # To the detokenizer

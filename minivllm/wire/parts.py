@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 FinishReason = Literal["stop", "length", "stop_sequence", "tool_calls"]
 CallStyle = Literal["hermes", "llama3"]  # how a model writes a tool call
+Thinking = Literal["no", "may", "begun"]  # whether a reply begins with reasoning
 
 HIGH, NORMAL, LOW = range(3)  # priorities
 
@@ -37,7 +38,7 @@ class Manifest(Message):
     weight_digests: list[str]  # of those files
     config_digest: str
     tokenizer_file: str
-    decoder: dict[str, Any]  # the fields of a `DecoderSpec`
+    decoder: dict[str, Any]  # the fields of a `DecoderSpec` or a `BorrowedSpec`
     vocab_size: int
     context_length: int
     eos_tokens: list[int]
@@ -48,6 +49,8 @@ class Manifest(Message):
     pooling: list[str]  # the modes whose vectors are joined into an embedding
     cannot_embed: str = ""  # why, if it cannot
     cannot_generate: str = ""
+    vocabulary_digest: str = ""
+    draft: "Manifest | None" = None  # the model that drafts for it
 
 
 # A request, as its sender wrote it
@@ -125,6 +128,7 @@ class Job(Message):
     calling: Calling | None = None
     dimensions: int = 0  # of its embedding, if it asks for one
     dropped_messages: int = 0
+    thinking: Thinking = "no"
 
     @property
     def scores_prompt(self) -> bool:
@@ -207,3 +211,4 @@ class Piece(NamedTuple):
     logprobs: list[Logprob] | None = None
     calls: list[CallPart] | None = None
     embedding: bytes | None = None  # little-endian float32
+    reasoning: str = ""

@@ -72,7 +72,7 @@ def test_replayed_graphs_give_the_bits_of_eager_launches(llama):
     with strict_device():
         llm = on_cuda(llama, prefix_cache_mb=0)
     replayed = generate_with_logits(llm, PROMPTS, SEEDED)
-    llm._ring.worker.loaded.runner._graphs.clear()
+    llm._ring.worker.loaded.main.runner._graphs.clear()
     assert_same_bits(replayed, generate_with_logits(llm, PROMPTS, SEEDED))
 
 

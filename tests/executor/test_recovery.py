@@ -24,14 +24,14 @@ def short_of_memory(model, monkeypatch, fails):
     """`fails(batch, releases)` decides for each run."""
     llm, releases = LLM(model, max_batch_tokens=64), []
     worker = llm._ring.worker
-    start = worker.loaded.runner.start
+    start = worker.loaded.main.runner.start
 
     def start_or_fail() -> Run:
-        if fails(worker.loaded.batch, len(releases)):
+        if fails(worker.loaded.main.batch, len(releases)):
             raise torch.OutOfMemoryError("CUDA out of memory")
         return start()
 
-    monkeypatch.setattr(worker.loaded.runner, "start", start_or_fail)
+    monkeypatch.setattr(worker.loaded.main.runner, "start", start_or_fail)
     monkeypatch.setattr(worker.kernels, "release_memory", lambda: releases.append(1))
     return llm, releases
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from minivllm import LLM
+from minivllm.model.prepare import prepare
 from tests.support import tiny
 from tests.support.engine import generate_with_logits, greedy, logprob_error, oracle
 
@@ -30,6 +31,17 @@ CASES = {
     "biases, gelu": {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu_new"},
     "one KV head for 16": {"hidden_size": 48, "num_attention_heads": 16, "num_key_value_heads": 1},
     "wide": {"hidden_size": 210, "intermediate_size": 401, "head_dim": 80},
+    "mistral": {"kind": "mistral", "dtype": torch.bfloat16},
+    "qwen2": {"kind": "qwen2", "tie_word_embeddings": True},
+    "qwen3": {"kind": "qwen3", "head_dim": 22} | rope("yarn", factor=8.0, **ORIGINAL),
+    "phi": {"kind": "phi", "dtype": torch.float16},
+    "phi, tied, with head norms": {
+        "kind": "phi",
+        "tie_word_embeddings": True,
+        "qk_layernorm": True,
+    },
+    "gemma 3": {"kind": "gemma3_text", "dtype": torch.bfloat16},
+    "gemma 3 with eyes": {"kind": "gemma3"},
 }
 
 
@@ -41,8 +53,9 @@ def worst_error(folder, reference, **settings):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_logprobs_match_on_every_backend(case, tmp_path):
+def test_logprobs_match_on_every_backend(case, tmp_path, state_dir):
     reference = oracle(tiny.build(tmp_path, **CASES[case]))
+    assert "config" not in prepare(1, str(tmp_path), None, state_dir).decoder  # so not borrowed
     assert worst_error(tmp_path, reference) < 0.002
     assert worst_error(tmp_path, reference, backend="reference") < 0.002
 

@@ -56,7 +56,7 @@ def generate_with_logits(llm, prompts, params):
     run = worker._run
 
     def spy(draws, collectors):
-        flight, logits = run(draws, collectors), llm._ring.worker.loaded.runner.logits()
+        flight, logits = run(draws, collectors), llm._ring.worker.loaded.main.runner.logits()
         for job, draw in draws.items():
             rows.setdefault(int(job.removeprefix("req-").removesuffix("/0")), []).append(
                 logits[draw]
@@ -78,8 +78,8 @@ def smol_oracle():
     return oracle(SMOL), transformers.AutoTokenizer.from_pretrained(SMOL)
 
 
-def oracle(model):
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+def oracle(model, **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **options)
 
 
 @torch.no_grad()

@@ -16,9 +16,7 @@ def bind(kernels, table, batch, allowed, operation=lambda rows: rows):
         kept = kernels.keep(inputs, kernels.embed(inputs, table, None))
         return kept, operation(kernels.keep_drawn(inputs, kept))
 
-    return kernels.bind(
-        forward, batch, kernels.kv_pool(AttentionShape(1, 1, 1, 2), 1, None), allowed
-    )
+    return kernels.bind(forward, batch, kernels.kv_pool(AttentionShape(1, 1, 1, 2), 1, []), allowed)
 
 
 def apply(kernels, table, rows, width, operation):

@@ -1,5 +1,6 @@
 """Tiny random checkpoints, built by transformers. Odd sizes, and no weight left trivial."""
 
+import copy
 import json
 import string
 
@@ -20,6 +21,27 @@ LLAMA = {
     "max_position_embeddings": 256,
 }
 GPT2 = {"n_embd": 39, "n_inner": 70, "n_layer": 2, "n_head": 3, "n_positions": 256}
+# Each window is shorter than the tests' prompts, and ends inside a block.
+MIXED_WINDOWS = {"sliding_window": 41, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA3 = LLAMA | MIXED_WINDOWS | {"query_pre_attn_scalar": 7, "pad_token_id": 0}
+GEMMA3["rope_parameters"] = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
+}
+EYES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+KINDS = {
+    "gpt2": GPT2,
+    "mistral": LLAMA | {"sliding_window": 19},
+    "qwen2": LLAMA | MIXED_WINDOWS | {"use_sliding_window": True},
+    "qwen3": LLAMA | MIXED_WINDOWS | {"use_sliding_window": True},
+    "phi": LLAMA | {"hidden_size": 90, "head_dim": 15, "partial_rotary_factor": 0.4},
+    "gemma3_text": GEMMA3,
+    "gemma3": {"text_config": GEMMA3 | {"vocab_size": VOCAB_SIZE}, "vision_config": EYES},
+    "gemma2": LLAMA
+    | MIXED_WINDOWS
+    | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0},
+    "gpt_neox": LLAMA | {"hidden_size": 96, "head_dim": 16},
+}
 
 
 def tokenizer():
@@ -38,7 +60,7 @@ def tokenizer():
 
 def build(folder, kind="llama", dtype=torch.float32, generation=None, shard="1GB", **config):
     torch.manual_seed(0)
-    sizes = {"llama": LLAMA, "gpt2": GPT2}[kind]
+    sizes = copy.deepcopy(KINDS.get(kind, LLAMA))
     common = {"vocab_size": VOCAB_SIZE, "bos_token_id": 1, "eos_token_id": 2}
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(kind, **common | sizes | config)

@@ -3,7 +3,7 @@
 A *page* is one block's part for one layer and KV head: its keys as [head_size, BLOCK_SIZE], then
 its values as [BLOCK_SIZE, padded head_size]. Both are then panels for `multiply`. A *query* is one
 head of one token; the queries that share a KV head are taken in tiles. A query's sums always run
-from position 0 upwards, and positions after its own add exact zeros, so its tile does not matter.
+in order of position, and positions that it cannot see add exact zeros, so its tile does not matter.
 """
 
 from typing import Any
@@ -41,22 +41,29 @@ def _padded(head_size: int) -> int:
 
 
 @kernel
-def _page(op: Op, step: Step, span: int, block: int, kv_head: int) -> int:
-    """The address of a page, by the sequence's own numbering of its blocks."""
-    physical = int32s(step.tables)[span * step.table_stride + block]
+def _blocks(step: Step, span: int) -> Pointer:
+    return advance(int32s(step.tables), span * step.table_stride)
+
+
+@kernel
+def _first_seen(op: Op, position: int) -> int:
+    return max(0, position + 1 - op.window) if op.window else 0
+
+
+@kernel
+def _page(op: Op, block: int, kv_head: int) -> int:
+    """Its address."""
     size = BLOCK_SIZE * (op.head_size + _padded(op.head_size))
-    return op.kv + 4 * (physical * op.block_stride + kv_head * size)
+    return op.kv + 4 * (block * op.block_stride + kv_head * size)
 
 
 @kernel
 def _rotate(op: Op, head: Pointer, position: int, scale: float, out: Pointer) -> None:
-    """Copy a head, scaled, and turned by its position if the model has rope."""
-    factor, half = np.float32(scale), op.head_size // 2
-    if not op.rope:
-        for i in range(op.head_size):
-            out[i] = head[i] * factor
-        return
-    angles = advance(floats(op.rope), position * op.head_size)
+    """Copy a head, scaled, and turned by its position as far as the rope reaches."""
+    factor, half = np.float32(scale), op.rope_size // 2
+    for i in range(op.rope_size, op.head_size):
+        out[i] = head[i] * factor
+    angles = advance(floats(op.rope), position * op.rope_size)
     for i in range(half):
         out[i] = (head[i] * angles[i] - head[half + i] * angles[half + i]) * factor
     for i in range(half):
@@ -67,7 +74,7 @@ def _rotate(op: Op, head: Pointer, position: int, scale: float, out: Pointer) ->
 def store_kv(op: Op, step: Step, row: int, kv_head: int, scratch: Pointer) -> None:
     position, size = int32s(step.positions)[row], op.head_size
     span, slot = int32s(step.owners)[row], position % BLOCK_SIZE
-    page = floats(_page(op, step, span, position // BLOCK_SIZE, kv_head))
+    page = floats(_page(op, _blocks(step, span)[position // BLOCK_SIZE], kv_head))
     key = advance(floats(op.x), row * op.x_stride + (op.heads + kv_head) * size)
     _rotate(op, key, position, 1.0, scratch)
     for i in range(size):
@@ -99,7 +106,9 @@ def attend(op: Op, step: Step, item: int, scratch: Pointer) -> None:
     span, first, height = tile[0], tile[1], tile[2]
     group, size, width = op.heads // op.kv_heads, op.head_size, _padded(op.head_size)
     positions = int32s(step.positions)
-    length = positions[(first + height - 1) // group] + 1
+    skipped = _first_seen(op, positions[first // group]) // BLOCK_SIZE  # whole blocks
+    origin, blocks = skipped * BLOCK_SIZE, advance(_blocks(step, span), skipped)
+    length = positions[(first + height - 1) // group] + 1 - origin
     # An odd number of vectors, so that the rows spread over the cache's sets.
     stride = -(-length // BLOCK_SIZE) * BLOCK_SIZE | LANES
     queries, mixed = scratch, advance(scratch, TILE_ROWS * width)
@@ -109,12 +118,16 @@ def attend(op: Op, step: Step, item: int, scratch: Pointer) -> None:
     for i in range(height):
         row, head = (first + i) // group, kv_head * group + (first + i) % group
         query = advance(floats(op.x), row * op.x_stride + head * size)
-        _rotate(op, query, positions[row], 1 / np.sqrt(size), advance(queries, i * width))
-    _score(op, step, span, kv_head, height, length, queries, scores, stride)
+        _rotate(op, query, positions[row], op.scale, advance(queries, i * width))
+    _score(op, blocks, kv_head, height, length, queries, scores, stride)
     for i in range(height):
-        visible = positions[(first + i) // group] + 1
-        totals[i] = _exponentiate(advance(scores, i * stride), visible, length)
-    _mix(op, step, span, kv_head, height, length, scores, stride, mixed)
+        own, position = advance(scores, i * stride), positions[(first + i) // group]
+        if op.softcap:
+            _cap(own, length, op.softcap)
+        for at in range(_first_seen(op, position) - origin):
+            own[at] = -np.inf
+        totals[i] = _exponentiate(own, position + 1 - origin, length)
+    _mix(op, blocks, kv_head, height, length, scores, stride, mixed)
     for i in range(height):
         row, head = (first + i) // group, kv_head * group + (first + i) % group
         out, scale = advance(floats(op.out), row * op.out_stride + head * size), 1 / totals[i]
@@ -125,8 +138,7 @@ def attend(op: Op, step: Step, item: int, scratch: Pointer) -> None:
 @kernel
 def _score(
     op: Op,
-    step: Step,
-    span: int,
+    blocks: Pointer,
     kv_head: int,
     height: int,
     length: int,
@@ -135,13 +147,21 @@ def _score(
     stride: int,
 ) -> None:
     last, size, width = (length - 1) // BLOCK_SIZE, op.head_size, _padded(op.head_size)
-    first_values = _page(op, step, span, 0, kv_head) + 4 * size * BLOCK_SIZE
+    first_values = _page(op, blocks[0], kv_head) + 4 * size * BLOCK_SIZE
     for block in range(last + 1):
-        page = _page(op, step, span, block, kv_head)
-        ahead = (_page(op, step, span, block + 1, kv_head) if block < last else first_values) - page
+        page = _page(op, blocks[block], kv_head)
+        ahead = (_page(op, blocks[block + 1], kv_head) if block < last else first_values) - page
         for slot in range(0, BLOCK_SIZE, PANEL):
             keys, out = advance(floats(page), slot), advance(scores, block * BLOCK_SIZE + slot)
             multiply(height, queries, width, keys, BLOCK_SIZE, size, out, stride, False, ahead)
+
+
+@kernel
+def _cap(scores: Pointer, length: int, cap: float) -> None:
+    """cap * tanh(score / cap)"""
+    for at in range(0, length, LANES):
+        falling = exp(splat(-2) * maximum(load(scores, at) * splat(1 / cap), splat(-20)))
+        store(scores, at, splat(cap) * (splat(1) - falling) / (splat(1) + falling))
 
 
 @kernel
@@ -166,8 +186,7 @@ def _exponentiate(scores: Pointer, visible: int, length: int) -> np.float32:
 @kernel
 def _mix(
     op: Op,
-    step: Step,
-    span: int,
+    blocks: Pointer,
     kv_head: int,
     height: int,
     length: int,
@@ -177,8 +196,8 @@ def _mix(
 ) -> None:
     last, width = (length - 1) // BLOCK_SIZE, _padded(op.head_size)
     for block in range(last + 1):
-        page = _page(op, step, span, block, kv_head)
-        ahead = _page(op, step, span, min(block + 1, last), kv_head) - page
+        page = _page(op, blocks[block], kv_head)
+        ahead = _page(op, blocks[min(block + 1, last)], kv_head) - page
         weights = advance(scores, block * BLOCK_SIZE)
         depth = min(BLOCK_SIZE, length - block * BLOCK_SIZE)  # later slots hold stale values
         for at in range(0, width, PANEL):

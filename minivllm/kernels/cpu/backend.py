@@ -1,6 +1,5 @@
 """The kernel interface on the CPU. Its operations only record; `CpuRunner` computes."""
 
-import hashlib
 import itertools
 import mmap
 from collections.abc import Callable
@@ -8,46 +7,49 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import structlog
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from minivllm import host
 from minivllm.kernels.batch import Batch
-from minivllm.kernels.cpu import ops
+from minivllm.kernels.cpu import narrow, ops
 from minivllm.kernels.cpu.attention import page_floats
 from minivllm.kernels.cpu.compile_cache import enable_compile_cache
 from minivllm.kernels.cpu.fixed_point import row_words
-from minivllm.kernels.cpu.memory import HUGE_PAGE, Arena, address, discard
-from minivllm.kernels.cpu.packing import Fields, pack_matrix, pack_vector
-from minivllm.kernels.cpu.recording import Rows
-from minivllm.kernels.cpu.runner import CpuRunner, Threads
+from minivllm.kernels.cpu.memory import Arena, discard
+from minivllm.kernels.cpu.packing import pack_matrix, pack_vector
+from minivllm.kernels.cpu.recording import Call, Rows
+from minivllm.kernels.cpu.runner import CpuRunner, TorchRunner
+from minivllm.kernels.cpu.table import Table
+from minivllm.kernels.cpu.team import Team
 from minivllm.kernels.cpu.vector import LANES, VNNI
-from minivllm.kernels.cpu.weight_file import open_weights
 from minivllm.kernels.interface import (
     CPU_PREFIX_CACHE_MB,
+    SILENT_STEP_PATIENCE,
     Activation,
+    Attention,
     AttentionShape,
     Forward,
     Model,
     Recall,
+    TorchLayers,
     read_afresh,
 )
+from minivllm.kernels.quantized import Quantized
+from minivllm.kernels.weight_file import HUGE_PAGE, Fields, open_weights
 
 ACTIVATIONS = {None: ops.IDENTITY, "gelu_tanh": ops.GELU_TANH, "silu": ops.SILU}
 WARM_BYTES = 192 << 20  # of unused pool kept touched: in a VM a first touch can cost 2 ms a MB
 NUMERICS_VERSION = 1  # raise it with any change to the bits or the layout of keys and values
-LAYOUT_SOURCES = ("packing.py", "fixed_point.py", "ops.py", "tile.py", "weight_file.py")
-
-log = structlog.get_logger()
+LAYOUT_SOURCES = ("packing.py", "fixed_point.py", "narrow.py", "ops.py", "tile.py")
 
 
 @dataclass
 class Pool:
     shape: AttentionShape
     blocks: NDArray[np.float32]  # [block, layer and KV head, page]
-    rope: NDArray[np.float32] | None
+    ropes: list[NDArray[np.float32]]
     touched: int = 0  # floats, from the start, that are backed by memory
 
 
@@ -57,45 +59,43 @@ def _pages_per_block(shape: AttentionShape) -> int:
 
 
 def _for_op(matrix: Fields) -> Fields:
-    return {name: value for name, value in matrix.items() if name not in ("inputs", "outputs")}
+    return {
+        name: value for name, value in matrix.items() if name not in ("inputs", "outputs", "gains")
+    }
 
 
 class CpuKernels:
-    max_batch_size, max_batch_tokens = 32, 256
+    max_batch_size, max_batch_tokens, cheap_rows = 32, 256, 8
+    place = torch.device("cpu")
     prefix_cache_mb: int | None = CPU_PREFIX_CACHE_MB
     steps_in_flight, step_patience = 2, 0.0
 
     def __init__(self, threads: int, arithmetic: str, state_dir: Path) -> None:
         self._arithmetic, self._state_dir = arithmetic, state_dir
-        self._threads = Threads(threads, threads)
+        self._team = Team(threads, enable_compile_cache(state_dir))
         self._arena = Arena()
         self._mapped_bytes = 0
-        self._compile_lock = enable_compile_cache(state_dir)
 
     def describe(self) -> str:
         vectors = f"{32 * LANES}-bit vectors{' with VNNI' if VNNI else ''}"
-        return f"cpu, {self._threads.in_use} threads, {vectors}, {self._arithmetic} arithmetic"
+        return f"cpu, {self._team.in_use} threads, {vectors}, {self._arithmetic} arithmetic"
 
     def numerics(self) -> str:
         return f"cpu {NUMERICS_VERSION}, {32 * LANES}-bit vectors, {self._arithmetic} arithmetic"
 
     def use_threads(self, count: int) -> None:
-        self._threads.in_use = min(count, self._threads.most)
+        self._team.in_use = min(count, self._team.size)
 
     def load_weights(self, key: str, build: Callable[[Recall], Model]) -> Model:
-        digest = hashlib.sha256(f"{key} {self.numerics()}".encode())
-        for source in LAYOUT_SOURCES:
-            digest.update(Path(__file__).with_name(source).read_bytes())
-        path = self._state_dir / "weights" / f"{digest.hexdigest()[:24]}.packed"
-        try:
-            file = open_weights(path, build)
-        except OSError as error:
-            log.warning("this worker keeps its own weights", file=str(path), cause=error.strerror)
+        layout = [Path(__file__).with_name(name) for name in LAYOUT_SOURCES]
+        if not (file := open_weights(self._state_dir, f"{key} {self.numerics()}", layout, build)):
             return build(read_afresh)
-        self._mapped_bytes = file.size
+        self._mapped_bytes += file.size
         return build(file.recall)
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Fields:
+    def matrix(
+        self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False
+    ) -> Fields:
         return pack_matrix(Arena(0), weight, bias, gated, self._arithmetic == "int16")
 
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, *, centred: bool) -> Fields:
@@ -118,10 +118,9 @@ class CpuKernels:
     def block_bytes(self, shape: AttentionShape) -> int:
         return 4 * _pages_per_block(shape) * page_floats(shape.head_size)
 
-    def kv_pool(self, shape: AttentionShape, blocks: int, rope: Tensor | None) -> Pool:
-        angles = None if rope is None else pack_vector(self._arena, rope.flatten())
+    def kv_pool(self, shape: AttentionShape, blocks: int, ropes: list[Tensor]) -> Pool:
         pages = self._arena.zeros((blocks, _pages_per_block(shape), page_floats(shape.head_size)))
-        return Pool(shape, pages, angles)
+        return Pool(shape, pages, [rope.contiguous().numpy() for rope in ropes])
 
     def pool_block(self, pool: Pool, block: int) -> Tensor:
         return torch.from_numpy(pool.blocks[block])
@@ -138,14 +137,21 @@ class CpuKernels:
         floats[start : pool.touched : mmap.PAGESIZE // 4] = 0
         return pool.touched > start
 
-    def embed(self, batch: Batch, tokens: Fields, positions: Fields | None) -> Rows:
-        x = Rows(tokens["inputs"], calls=[]).record(ops.EMBED, **_for_op(tokens))
+    def embed(
+        self, batch: Batch, tokens: Fields, positions: Fields | None, scale: float = 1
+    ) -> Rows:
+        x = Rows(tokens["inputs"], calls=[]).record(ops.EMBED, **_for_op(tokens), scale=scale)
         if positions:
-            x.record(ops.EMBED, **_for_op(positions), by_position=True, accumulate=True)
+            x.record(ops.EMBED, **_for_op(positions), scale=1, by_position=True, accumulate=True)
         return x
 
-    def normalize(self, x: Rows, norm: Fields) -> Rows:
-        return x.record(ops.NORMALIZE, x.like(x.width), **norm)
+    def normalize(self, x: Rows, norm: Fields, add_to: Rows | None = None) -> Rows:
+        out = add_to or x.like(x.width)
+        return x.record(ops.NORMALIZE, out, accumulate=add_to is not None, **norm)
+
+    def normalize_heads(self, qkv: Rows, norm: Fields, shape: AttentionShape) -> Rows:
+        heads = shape.heads + shape.kv_heads
+        return qkv.record(ops.NORMALIZE, heads=heads, head_size=shape.head_size, **norm)
 
     def linear(
         self,
@@ -155,7 +161,10 @@ class CpuKernels:
         add_to: Rows | None = None,
     ) -> Rows:
         if matrix["format"] == ops.INT16:
-            x = x.record(ops.ROUND, x.like(row_words(x.width)))
+            x = x.record(ops.ROUND, x.like(row_words(x.width)), format=ops.INT16)
+        elif matrix["format"] in (ops.INT8, ops.INT4):
+            rounded, gains = x.like(narrow.row_words(x.width)), matrix.get("gains", 0)
+            x = x.record(ops.ROUND, rounded, format=matrix["format"], scales=gains)
         return x.record(
             ops.LINEAR,
             add_to or x.like(matrix["outputs"]),
@@ -164,16 +173,20 @@ class CpuKernels:
             **_for_op(matrix),
         )
 
-    def attend(self, batch: Batch, qkv: Rows, pool: Pool, layer: int) -> Rows:
+    def attend(self, batch: Batch, qkv: Rows, pool: Pool, how: Attention) -> Rows:
         shape = pool.shape
         fields: Fields = {
-            "kv": pool.blocks[0, layer * shape.kv_heads],
+            "kv": pool.blocks[0, how.layer * shape.kv_heads],
             "block_stride": pool.blocks[0].size,
-            "rope": address(pool.rope),
             "heads": shape.heads,
             "kv_heads": shape.kv_heads,
             "head_size": shape.head_size,
+            "scale": how.scale,
+            "window": how.window,
+            "softcap": how.softcap,
         }
+        if pool.ropes:
+            fields |= {"rope": pool.ropes[how.rope], "rope_size": pool.ropes[how.rope].shape[1]}
         qkv.record(ops.STORE_KV, **fields)
         return qkv.record(ops.ATTEND, qkv.like(shape.heads * shape.head_size), **fields)
 
@@ -184,8 +197,20 @@ class CpuKernels:
         return kept.record(ops.GATHER, Rows(kept.width, kept.calls, ops.DRAWS))
 
     def bind(self, forward: Forward, batch: Batch, pool: Pool, allowed: Tensor) -> CpuRunner:
-        arena = Arena()  # of its own, so that a runner that is replaced frees its memory
-        mask = pack_vector(arena, torch.where(allowed, 0, -torch.inf), padding=-np.inf)
         hidden, logits = forward(batch, pool)
-        logits.record(ops.SAMPLE, bias=mask)
-        return CpuRunner(hidden, logits, batch, arena, self._threads, self._compile_lock)
+        return CpuRunner(Table(hidden, logits, batch, allowed, self._team), batch)
+
+    def torch_dtype(self, wanted: torch.dtype | None, stored: torch.dtype) -> torch.dtype:
+        self.step_patience = SILENT_STEP_PATIENCE  # torch's products count no progress
+        return wanted or torch.float32
+
+    def bind_torch(
+        self, layers: TorchLayers, batch: Batch, pool: Pool, allowed: Tensor
+    ) -> CpuRunner:
+        shape, calls = pool.shape, list[Call]()
+        for how in layers.attention:
+            qkv = Rows((shape.heads + 2 * shape.kv_heads) * shape.head_size, calls)
+            self.attend(batch, qkv.record(ops.GIVEN), pool, how)
+        hidden = Rows(layers.hidden_size, calls, ops.KEPT).record(ops.GIVEN)
+        logits = Rows(len(allowed), calls, ops.DRAWS).record(ops.GIVEN)
+        return TorchRunner(Table(hidden, logits, batch, allowed, self._team), batch, layers)

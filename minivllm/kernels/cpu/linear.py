@@ -14,6 +14,8 @@ from minivllm.kernels.cpu.machine import (
     kernel,
     prefetch,
 )
+from minivllm.kernels.cpu.narrow import group_words
+from minivllm.kernels.cpu.narrow_tile import multiply_narrow
 from minivllm.kernels.cpu.ops import Op
 from minivllm.kernels.cpu.tile import CACHE_LINE, PANEL, TILE_ROWS, multiply
 from minivllm.kernels.cpu.vector import LANES, Vector, exp, fma, load, maximum, splat, store
@@ -27,6 +29,8 @@ _GELU_SCALE = 2 * np.sqrt(2 / np.pi)
 
 @kernel
 def _panel_bytes(op: Op) -> int:
+    if op.format >= ops.INT8:
+        return 4 * op.depth * group_words(op.format)
     return op.depth * PANEL * (2 if op.format in (ops.BF16, ops.F16) else 4)
 
 
@@ -74,7 +78,9 @@ def linear(op: Op, rows: int, threads: int, item: int, scratch: Pointer) -> None
 def _product(op: Op, row: int, height: int, panel: int, sums: Pointer) -> None:
     x, at = advance(floats(op.x), row * op.x_stride), op.weight + panel * _panel_bytes(op)
     stride, depth = op.x_stride, op.depth
-    if op.format == ops.INT16:
+    if op.format >= ops.INT8:
+        multiply_narrow(op.format, height, x, stride, int32s(at), depth, sums, READ_AHEAD)
+    elif op.format == ops.INT16:
         for start in range(0, depth, GROUP // 2):
             pairs, count = advance(int32s(at), start * PANEL), min(GROUP // 2, depth - start)
             group = advance(x, start // (GROUP // 2) * GROUP_WORDS + 1)

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-HUGE_PAGE = 2 << 20
+from minivllm.kernels.weight_file import ALIGNMENT, HUGE_PAGE
+
 CHUNK = 64 << 20
-ALIGNMENT = 128
 
 
 def reserve(size: int) -> NDArray[np.uint8]:

@@ -7,9 +7,9 @@ import numpy as np
 Op = Any  # one record of OP
 Step = Any  # one record of STEP
 
-EMBED, NORMALIZE, ROUND, LINEAR, STORE_KV, ATTEND, GATHER, SAMPLE = range(8)  # Op.kind
+EMBED, NORMALIZE, ROUND, LINEAR, STORE_KV, ATTEND, GATHER, SAMPLE, GIVEN = range(9)  # Op.kind
 TOKENS, KEPT, DRAWS = range(3)  # Op.extent: what it has a row for
-F32, BF16, F16, INT16 = range(4)  # Op.format
+F32, BF16, F16, INT16, INT8, INT4 = range(6)  # Op.format
 IDENTITY, GELU_TANH, SILU = range(3)  # Op.activation
 
 
@@ -24,13 +24,13 @@ OP = _record(
     "kind extent"
     " x x_stride x_width out out_stride out_width accumulate"
     " weight format depth panels scales bias gated activation centred by_position"
-    " kv block_stride rope heads kv_heads head_size",
-    floats="epsilon",
+    " kv block_stride rope rope_size heads kv_heads head_size window",
+    floats="epsilon scale softcap",
 )
 
 # The counts of the present step, and the addresses of the `Batch` and of working memory.
 STEP = _record(
-    "rows spans kept_count draws threads"
+    "rows spans kept_count draws threads first_op end_op"
     " tokens positions owners kept tables table_stride"
     " query_tiles query_tile_count sampled"
 )

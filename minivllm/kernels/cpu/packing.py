@@ -1,7 +1,5 @@
 """Weights in the layout that the kernels read. They keep their width, and are padded with zeros."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -10,8 +8,11 @@ from torch import Tensor
 from minivllm.kernels.cpu import ops
 from minivllm.kernels.cpu.fixed_point import round_weights
 from minivllm.kernels.cpu.memory import Arena
+from minivllm.kernels.cpu.narrow import GROUP_WORDS, QUADS
 from minivllm.kernels.cpu.tile import PANEL
 from minivllm.kernels.cpu.vector import LANES
+from minivllm.kernels.quantized import Quantized
+from minivllm.kernels.weight_file import Fields
 
 FORMATS = {
     torch.float32: ops.F32,
@@ -20,13 +21,12 @@ FORMATS = {
 }
 
 
-# Of the operations that read the weights. A matrix also has its "inputs" and "outputs".
-Fields = dict[str, Any]
-
-
 def pack_matrix(
-    arena: Arena, weight: Tensor, bias: Tensor | None, gated: bool, fixed_point: bool
+    arena: Arena, weight: Tensor | Quantized, bias: Tensor | None, gated: bool, fixed_point: bool
 ) -> Fields:
+    """The fields of the operations that read it, and its "inputs", "outputs" and "gains"."""
+    if isinstance(weight, Quantized):
+        return _pack_quantized(arena, weight, bias, gated)
     outputs, inputs = weight.shape
     fields: Fields = {"format": ops.INT16 if fixed_point else FORMATS[weight.dtype], "gated": gated}
     scales = None
@@ -45,8 +45,30 @@ def pack_matrix(
     return fields | {"inputs": inputs, "outputs": outputs // 2 if gated else outputs}
 
 
+def _pack_quantized(arena: Arena, weight: Quantized, bias: Tensor | None, gated: bool) -> Fields:
+    """The layout that `narrow` describes."""
+    kind, (outputs, groups) = ops.INT8 if weight.bits == 8 else ops.INT4, weight.scales.shape
+    scales = _in_halves(weight.scales, gated).permute(0, 3, 2, 1)
+    codes = _in_halves(weight.codes, gated)
+    if kind == ops.INT4:
+        codes = codes[:, :1] | codes[:, 1:] << 4
+    quads = codes.view(torch.int32).unflatten(3, (groups, QUADS)).permute(0, 3, 4, 1, 2)
+    panels = arena.zeros((len(quads), groups, GROUP_WORDS[kind - ops.INT8]), np.int32)
+    words = torch.from_numpy(panels)
+    words[:, :, :LANES].view(torch.bfloat16).view(scales.shape).copy_(scales)
+    words[:, :, LANES:].view(quads.shape).copy_(quads)
+    fields: Fields = {"format": kind, "gated": gated, "weight": panels}
+    if bias is not None:
+        fields["bias"] = pack_vector(arena, _in_halves(bias[:, None], gated).flatten())
+    if weight.gains is not None:
+        fields["gains"] = pack_vector(arena, weight.gains)
+    fields |= {"panels": len(panels), "depth": groups}
+    return fields | {"inputs": weight.inputs, "outputs": outputs // 2 if gated else outputs}
+
+
 def pack_vector(arena: Arena, vector: Tensor, padding: float = 0) -> NDArray[np.float32]:
-    packed = arena.zeros((len(vector) + -len(vector) % PANEL,))
+    """A vector may be read from any of its elements on."""
+    packed = arena.zeros((len(vector) + -len(vector) % PANEL + LANES,))
     packed[: len(vector)], packed[len(vector) :] = vector.float().numpy(), padding
     return packed
 

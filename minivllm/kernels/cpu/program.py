@@ -7,7 +7,9 @@ waits for a thread as such, so one that is late or has lost its core only does f
 
 from typing import Any
 
+import numpy as np
 from numba import njit
+from numpy.typing import NDArray
 
 from minivllm.kernels.cpu import ops
 from minivllm.kernels.cpu.attention import attend, list_query_tiles, store_kv
@@ -26,15 +28,22 @@ from minivllm.kernels.cpu.machine import (
     pause,
     yield_core,
 )
+from minivllm.kernels.cpu.narrow import narrow_row
 from minivllm.kernels.cpu.ops import Op, Step
 from minivllm.kernels.cpu.rowwise import copy_row, embed, normalize
 from minivllm.kernels.cpu.sampling import padded, sample
 
 # Counters of items, each on cache lines of its own.
 OFFERED, CLAIMED, DONE, COUNTERS = 0, 16, 32, 48
+RECALLED = OFFERED + 1  # not 0 while the helpers are wanted for another table
 ROWS_PER_ITEM = 16
 SPINS_BEFORE_YIELD = 200
 IDLE_YIELDS = 2000  # about a millisecond: a helper stays awake from one step to the next
+
+
+def new_counters() -> NDArray[np.int64]:
+    """Apart from any arena, since a helper may read them after its table is gone."""
+    return np.zeros(COUNTERS, np.int64)
 
 
 @kernel
@@ -47,6 +56,8 @@ def _rows(op: Op, step: Step) -> int:
 @kernel
 def _items(op: Op, step: Step) -> int:
     rows = _rows(op, step)
+    if op.kind == ops.GIVEN:  # the host writes these rows
+        return 0
     if op.kind == ops.LINEAR:
         return linear_items(op, rows, step.threads)
     if op.kind == ops.ATTEND:
@@ -71,8 +82,10 @@ def _do(op: Op, step: Step, draws: Any, extras: Any, item: int, scratch: int) ->
         for row in range(first, min(first + ROWS_PER_ITEM, rows)):
             if op.kind == ops.NORMALIZE:
                 normalize(op, row)
-            elif op.kind == ops.ROUND:
+            elif op.kind == ops.ROUND and op.format == ops.INT16:
                 round_row(op, row)
+            elif op.kind == ops.ROUND:
+                narrow_row(op, row, floats(scratch))
             elif op.kind == ops.STORE_KV:
                 store_kv(op, step, row, item // bands, floats(scratch))
             elif op.kind == ops.EMBED:
@@ -115,7 +128,8 @@ def _offer(table: Any, starts: Any, step: Step, spans: Any, counters: int) -> No
     offered = advance(int64s(counters), OFFERED)
     starts[0] = atomic_read(offered)
     for index in range(len(table)):
-        starts[index + 1] = starts[index] + _items(table[index], step)
+        wanted = step.first_op <= index < step.end_op
+        starts[index + 1] = starts[index] + (_items(table[index], step) if wanted else 0)
     atomic_add(offered, starts[len(table)] - starts[0])
 
 
@@ -141,6 +155,8 @@ def work(
         if item >= atomic_read(advance(int64s(counters), OFFERED)):
             idle += 1
             if not lead:
+                if atomic_read(advance(int64s(counters), RECALLED)):
+                    return
                 yield_core()
         elif compare_and_swap(advance(int64s(counters), CLAIMED), item, item + 1):
             # The step cannot end while we hold an item of it, so `starts` and `step` hold still.

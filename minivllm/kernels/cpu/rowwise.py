@@ -3,7 +3,16 @@
 import numpy as np
 
 from minivllm.kernels.cpu import ops
-from minivllm.kernels.cpu.machine import advance, bfloat16s, float16s, floats, int32s, kernel
+from minivllm.kernels.cpu.machine import (
+    Pointer,
+    advance,
+    bfloat16s,
+    float16s,
+    floats,
+    int32s,
+    kernel,
+)
+from minivllm.kernels.cpu.narrow import narrow_weight
 from minivllm.kernels.cpu.ops import Op, Step
 from minivllm.kernels.cpu.tile import PANEL, widen
 from minivllm.kernels.cpu.vector import LANES, first_lanes, fma, lane, lane_sum, load, splat, store
@@ -15,12 +24,14 @@ def embed(op: Op, step: Step, row: int) -> None:
     index = int32s(step.positions if op.by_position else step.tokens)[row]
     out = advance(floats(op.out), row * op.out_stride)
     for depth in range(op.out_width):
-        value = _weight(op, index, depth)
+        value = _weight(op, index, depth) * np.float32(op.scale)
         out[depth] = out[depth] + value if op.accumulate else value
 
 
 @kernel
 def _weight(op: Op, output: int, depth: int) -> np.float32:
+    if op.format == ops.INT8:
+        return narrow_weight(op, output, depth)
     start, column = output // PANEL * op.depth * PANEL, output % PANEL
     if op.format == ops.INT16:
         pair = int32s(op.weight)[start + depth // 2 * PANEL + column]
@@ -36,7 +47,15 @@ def _weight(op: Op, output: int, depth: int) -> np.float32:
 
 @kernel
 def normalize(op: Op, row: int) -> None:
-    x, width = advance(floats(op.x), row * op.x_stride), op.x_width
+    """The whole row, or its first `op.heads` heads each by itself."""
+    x, out = advance(floats(op.x), row * op.x_stride), advance(floats(op.out), row * op.out_stride)
+    width = op.head_size if op.heads else op.x_width
+    for start in range(0, max(1, op.heads) * width, width):
+        _normalize(op, advance(x, start), advance(out, start), start, width)
+
+
+@kernel
+def _normalize(op: Op, x: Pointer, out: Pointer, start: int, width: int) -> None:
     mean = splat(0)
     if op.centred:
         for at in range(0, width, LANES):
@@ -47,10 +66,17 @@ def normalize(op: Op, row: int) -> None:
         deviation = first_lanes(load(x, at) - mean, width - at, 0)
         squares = fma(deviation, deviation, squares)
     scale = splat(1 / np.sqrt(lane_sum(squares) / width + op.epsilon))
-    out = advance(floats(op.out), row * op.out_stride)
     for at in range(0, width, LANES):
-        value = (load(x, at) - mean) * scale * load(floats(op.weight), at)
-        store(out, at, value + load(floats(op.bias), at) if op.bias else value)
+        value = (load(x, at) - mean) * scale * load(floats(op.weight), start + at)
+        if op.bias:
+            value = value + load(floats(op.bias), start + at)
+        if op.accumulate:
+            value = value + load(out, at)
+        if width - at >= LANES:
+            store(out, at, value)
+        else:  # the next head follows at once
+            for index in range(width - at):
+                out[at + index] = lane(value, index)
 
 
 @kernel

@@ -40,7 +40,7 @@ CACHE_LINE = 64
 PAIR = types.int32  # two int16 values, of successive depths
 
 
-def _emit_weights(builder: Any, pointer: Any, element: Any) -> list[Any]:
+def emit_weights(builder: Any, pointer: Any, element: Any) -> list[Any]:
     """One depth of a panel, as two vectors: of pairs if it holds pairs, else of float32."""
     if element == BFLOAT16:
         # Word c holds column c in its low half and column c + LANES in its high half.
@@ -61,13 +61,13 @@ def widen(_: Any, pointer: Any) -> Any:
     result = types.UniTuple(VECTOR, 2)
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return context.make_tuple(builder, result, _emit_weights(builder, args[0], pointer.dtype))
+        return context.make_tuple(builder, result, emit_weights(builder, args[0], pointer.dtype))
 
     return result(pointer), emit
 
 
 @contextlib.contextmanager
-def _rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
+def rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
     """LLVM would unroll the loop, hoist its loads, and so push the sums out of the registers."""
     with cgutils.for_range(builder, count) as loop:
         yield loop.index
@@ -99,11 +99,11 @@ def _emit_tile(builder: Any, rows: int, element: Any, args: Any) -> None:
             for total, cell in zip(sums, cells, strict=True):
                 builder.store(builder.load(place(*cell), align=4), total)
 
-    with _rolled_loop(builder, depth) as index:
+    with rolled_loop(builder, depth) as index:
         source = builder.gep(panel, [builder.mul(index, panel_stride)])
         for line in range(0, PANEL * element.bitwidth // 8, CACHE_LINE):
             emit_prefetch(builder, source, builder.add(ahead, I64(line)))
-        weights = _emit_weights(builder, source, element)
+        weights = emit_weights(builder, source, element)
         step, kind = (emit_pair_fma, I32) if paired else (emit_fma, ir.FloatType())
         for total, (row, half) in zip(sums, cells, strict=True):
             updated = step(builder, factor(row, index, kind), weights[half], builder.load(total))

@@ -21,7 +21,7 @@ LANES = 16 if AVX512 else 8  # LLVM splits a vector that is wider than the host'
 FLOATS, INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
 
 SHORTS = ir.VectorType(ir.IntType(16), LANES)
-_ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which is then in the lowest bits
+ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which is then in the lowest bits
 
 Vector = Any
 
@@ -100,16 +100,22 @@ def store(_: Any, pointer: Any, offset: Any, value: Any) -> Any:
     return types.void(pointer, types.int64, VECTOR), _emitter(emit)
 
 
-@intrinsic
-def store_int16(_: Any, pointer: Any, offset: Any, value: Any, factor: Any) -> Any:
-    """Store `value * factor`, rounded. `offset` counts the pointer's own elements."""
+def _rounding_store(bits: int) -> Callable[..., None]:
+    """Stores `value * factor`, rounded. `offset` counts the pointer's own elements."""
+    kind = ir.VectorType(ir.IntType(bits), LANES)
 
     def emit(builder: Any, pointer: Any, offset: Any, value: Any, factor: Any) -> None:
-        rounded = emit_fma(builder, value, factor, FLOATS([_ROUNDER] * LANES))
-        shorts = builder.trunc(builder.bitcast(rounded, INTS), SHORTS)
-        builder.store(shorts, emit_address(builder, pointer, offset, SHORTS), align=2)
+        rounded = emit_fma(builder, value, factor, FLOATS([ROUNDER] * LANES))
+        narrow = builder.trunc(builder.bitcast(rounded, INTS), kind)
+        builder.store(narrow, emit_address(builder, pointer, offset, kind), align=1)
 
-    return types.void(pointer, types.int64, VECTOR, VECTOR), _emitter(emit)
+    def define(_: Any, pointer: Any, offset: Any, value: Any, factor: Any) -> Any:
+        return types.void(pointer, types.int64, VECTOR, VECTOR), _emitter(emit)
+
+    return intrinsic(define)
+
+
+store_int16, store_int8 = _rounding_store(16), _rounding_store(8)
 
 
 @intrinsic
@@ -141,6 +147,22 @@ def if_at_least(_: Any, vector: Any, floor: Any, value: Any) -> Any:
         return builder.select(builder.fcmp_ordered(">=", vector, floor), value, FLOATS(None))
 
     return VECTOR(VECTOR, VECTOR, VECTOR), _emitter(emit)
+
+
+@intrinsic
+def hadamard(_: Any, vector: Any) -> Any:
+    """The lanes times a Hadamard matrix."""
+
+    def emit(builder: Any, vector: Any) -> Any:
+        for span in (1, 2, 4, 8)[: LANES.bit_length() - 1]:
+            partners = builder.shuffle_vector(
+                vector, vector, INTS([i ^ span for i in range(LANES)])
+            )
+            signs = FLOATS([-1.0 if i & span else 1.0 for i in range(LANES)])
+            vector = emit_fma(builder, vector, signs, partners)
+        return vector
+
+    return VECTOR(VECTOR), _emitter(emit)
 
 
 @intrinsic
@@ -189,8 +211,8 @@ _LOG2_E = 1 / np.log(2)
 @kernel
 def exp(x: Vector) -> Vector:
     """e**x for x up to 88, to about 2e-7. Zero below EXP_FLOOR, and for NaN."""
-    rounded = fma(x, splat(_LOG2_E), splat(_ROUNDER))
-    n = rounded - splat(_ROUNDER)
+    rounded = fma(x, splat(_LOG2_E), splat(ROUNDER))
+    n = rounded - splat(ROUNDER)
     r = fma(n, splat(-_LN2_LOW), fma(n, splat(-_LN2_HIGH), x))
     series = fma(splat(1 / 720), r, splat(1 / 120))
     series = fma(fma(series, r, splat(1 / 24)), r, splat(1 / 6))

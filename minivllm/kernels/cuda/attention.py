@@ -14,20 +14,21 @@ from torch import Tensor
 from minivllm.kernels.batch import BLOCK_SIZE
 from minivllm.kernels.cuda.inputs import Inputs
 from minivllm.kernels.cuda.tiling import Grid
-from minivllm.kernels.interface import AttentionShape
+from minivllm.kernels.interface import Attention, AttentionShape
 
 RUN_BYTES = 16 << 10  # of keys read at once; with values and prefetching, it fits an RTX 3060
 PAGE = tl.constexpr(BLOCK_SIZE)
+LOG2_E = math.log2(math.e)  # scores are in base 2
 
 
 def attend(
-    inputs: Inputs, qkv: Tensor, keys: Tensor, values: Tensor, shape: AttentionShape
+    inputs: Inputs, qkv: Tensor, keys: Tensor, values: Tensor, shape: AttentionShape, how: Attention
 ) -> Tensor:
     """`keys` and `values` are [block, KV head, slot, head_size], and hold this step's already."""
     out = qkv.new_empty(inputs.rows, shape.heads * shape.head_size)
     for name, grid in (("narrow", inputs.narrow), ("wide", inputs.wide)):
         if grid.tiles:
-            _launch(inputs.parts, name, grid, qkv, keys, values, shape, out)
+            _launch(inputs.parts, name, grid, qkv, keys, values, shape, how, out)
     return out
 
 
@@ -39,6 +40,7 @@ def _launch(
     keys: Tensor,
     values: Tensor,
     shape: AttentionShape,
+    how: Attention,
     out: Tensor,
 ) -> None:
     width = max(16, triton.next_power_of_2(shape.head_size))
@@ -54,7 +56,9 @@ def _launch(
     step = [parts[key] for key in (f"count_{name}_tiles", f"{name}_tiles", "positions", "tables")]
     _attend[grid.tiles, shape.kv_heads, grid.splits](
         *(qkv, qkv.stride(0), keys, values, sums, scales, *step),
-        math.log2(math.e) / math.sqrt(shape.head_size),
+        LOG2_E * how.scale,
+        WINDOW=how.window,
+        CAP=LOG2_E * how.softcap,
         **sizes,
         KV_HEADS=shape.kv_heads,
         QUERIES=grid.queries,
@@ -81,6 +85,8 @@ def _attend(
     positions: tl.tensor,
     tables: tl.tensor,
     scale: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CAP: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -103,7 +109,10 @@ def _attend(
     top = tl.full([QUERIES], -1e30, tl.float32)  # finite, for a split in which a query sees no key
     total, mixed = tl.zeros([QUERIES], tl.float32), tl.zeros([QUERIES, WIDTH], tl.float32)
     splits = tl.num_programs(2)
-    for begin in range(split * RUN, start + tokens, splits * RUN):
+    origin = split * RUN
+    if WINDOW:  # whole rounds are skipped, so that each run stays with its split
+        origin += tl.maximum(start + 1 - WINDOW, 0) // (splits * RUN) * (splits * RUN)
+    for begin in range(origin, start + tokens, splits * RUN):
         seen = begin + tl.arange(0, RUN)
         stored = seen < start + tokens  # later slots hold stale bits
         block = tl.load(table + seen // PAGE, stored, other=0).to(tl.int64)
@@ -111,7 +120,13 @@ def _attend(
         k = tl.load(keys + at, stored[:, None] & (column < SIZE), other=0)
         v = tl.load(values + at, stored[:, None] & (column < SIZE), other=0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-        scores = tl.where(seen[None, :] <= (start + token)[:, None], scores, -float("inf"))
+        if CAP > 0:  # CAP * tanh(scores / CAP)
+            scores = CAP * (2 * tl.sigmoid(tl.maximum(scores * (2 / CAP), -60)) - 1)
+        age = (start + token)[:, None] - seen[None, :]
+        visible = age >= 0
+        if WINDOW:
+            visible &= age < WINDOW
+        scores = tl.where(visible, scores, -float("inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
         top, total = higher, total * shrink + tl.sum(weights, 1)

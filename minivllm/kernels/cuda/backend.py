@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -10,31 +11,30 @@ from torch.nn.functional import pad
 from minivllm.errors import SettingsError
 from minivllm.kernels import device_memory
 from minivllm.kernels.batch import BLOCK_SIZE, Batch
-from minivllm.kernels.cuda import attention, product, rope, rowwise
+from minivllm.kernels.cuda import attention, narrow, product, rope, rowwise
 from minivllm.kernels.cuda.gpu import Device
 from minivllm.kernels.cuda.inputs import Inputs
+from minivllm.kernels.cuda.matrix import Matrix, load_cached
+from minivllm.kernels.cuda.narrow import Narrow
+from minivllm.kernels.cuda.rowwise import Norm
 from minivllm.kernels.cuda.runner import OUTPUT_ALIGNMENT, CudaRunner
 from minivllm.kernels.cuda.tiling import Tiling
 from minivllm.kernels.interface import (
-    GPU_STEP_PATIENCE,
     MAX_RUNS,
+    SILENT_STEP_PATIENCE,
     Activation,
+    Attention,
     AttentionShape,
     Forward,
     Model,
     Recall,
+    TorchLayers,
+    TorchStep,
     read_afresh,
 )
+from minivllm.kernels.quantized import Quantized
 
 LARGE_GPU = 30 << 30  # bytes
-
-
-@dataclass(frozen=True)
-class Matrix:
-    weight: Tensor  # with rows of zeros added, up to OUTPUT_ALIGNMENT; the bias likewise
-    bias: Tensor | None
-    outputs: int
-    gated: bool
 
 
 @dataclass(frozen=True)
@@ -42,22 +42,21 @@ class Pool:
     shape: AttentionShape
     whole: Tensor
     layers: list[tuple[Tensor, ...]]  # keys and values, each [block, KV head, slot, head_size]
-    rope: Tensor | None
-
-
-Norm = tuple[Tensor, Tensor | None, float, bool]
+    ropes: list[Tensor]
 
 
 class CudaKernels:
     prefix_cache_mb: int | None = None
-    steps_in_flight, step_patience = MAX_RUNS, GPU_STEP_PATIENCE
-    _dtype: torch.dtype  # the first matrix's
+    steps_in_flight, step_patience = MAX_RUNS, SILENT_STEP_PATIENCE
+    _dtype: torch.dtype
 
-    def __init__(self, device: Device, deterministic: bool) -> None:
+    def __init__(self, device: Device, deterministic: bool, cache: Path | None = None) -> None:
+        """`cache` is the state folder, if the weights are to be quantized."""
         self._device, self._deterministic = device, deterministic
-        self._multiply = product.in_fixed_order if deterministic else product.by_cublas
+        self._cache, self.place = cache, device.place
         large = device.total_bytes >= LARGE_GPU
         self.max_batch_size, self.max_batch_tokens = (256, 4096) if large else (64, 1024)
+        self.cheap_rows = self.max_batch_size // 2
 
     def describe(self) -> str:
         products = "deterministic" if self._deterministic else "cuBLAS"
@@ -71,16 +70,23 @@ class CudaKernels:
         """One thread launches everything."""
 
     def load_weights(self, key: str, build: Callable[[Recall], Model]) -> Model:
-        return build(read_afresh)
+        if self._cache is None:
+            return build(read_afresh)
+        model = load_cached(self._cache, key, build, self.place, self._adopt)
+        self.release_memory()
+        return model
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        self._dtype = getattr(self, "_dtype", weight.dtype)
-        if self._dtype == torch.bfloat16 and not self._device.has_bf16:
-            raise SettingsError(f"{self._device.name} has no bf16; set precision to fp16 or fp32")
-        extra = -len(weight) % OUTPUT_ALIGNMENT
-        padded = self._on_device(pad(weight, (0, 0, 0, extra)) if extra else weight, self._dtype)
-        shift = None if bias is None else self._on_device(pad(bias, (0, extra)), self._dtype)
-        return Matrix(padded, shift, len(weight), gated)
+    def matrix(
+        self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False
+    ) -> Matrix:
+        dtype = self._adopt(weight.dtype)
+        outputs = len(weight.codes if isinstance(weight, Quantized) else weight)
+        extra = -outputs % OUTPUT_ALIGNMENT
+        shift = None if bias is None else self._on_device(pad(bias, (0, extra)), dtype)
+        if isinstance(weight, Quantized):
+            return Matrix(Narrow.of(weight, extra, self.place), shift, outputs, gated, dtype)
+        padded = self._on_device(pad(weight, (0, 0, 0, extra)) if extra else weight, dtype)
+        return Matrix(padded, shift, outputs, gated, dtype)
 
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, *, centred: bool) -> Norm:
         shift = None if bias is None else self._on_device(bias)
@@ -89,16 +95,16 @@ class CudaKernels:
     def free_memory(self, trial: Callable[[], object]) -> int:
         self.release_memory()
         held = trial()  # its graphs, its buffers, and the working memory of its largest step
-        free = device_memory.free_bytes(self._device.place)
+        free = device_memory.free_bytes(self.place)
         del held
         self.release_memory()
         return free
 
     def release_memory(self) -> None:
-        device_memory.release(self._device.place)
+        device_memory.release(self.place)
 
     def gpu_memory(self) -> dict[str, int] | None:
-        return device_memory.gpu_memory(self._device.place)
+        return device_memory.gpu_memory(self.place)
 
     def spare_memory(self) -> None:
         return None
@@ -106,11 +112,12 @@ class CudaKernels:
     def block_bytes(self, shape: AttentionShape) -> int:
         return self._dtype.itemsize * shape.token_values * BLOCK_SIZE
 
-    def kv_pool(self, shape: AttentionShape, blocks: int, rope: Tensor | None) -> Pool:
+    def kv_pool(self, shape: AttentionShape, blocks: int, ropes: list[Tensor]) -> Pool:
         size = (shape.layers, 2, blocks, shape.kv_heads, BLOCK_SIZE, shape.head_size)
-        whole = torch.empty(size, dtype=self._dtype, device=self._device.place)
-        angles = None if rope is None else self._on_device(rope)
-        return Pool(shape, whole, [layer.unbind() for layer in whole], angles)
+        whole = torch.empty(size, dtype=self._dtype, device=self.place)
+        return Pool(
+            shape, whole, [layer.unbind() for layer in whole], list(map(self._on_device, ropes))
+        )
 
     def pool_block(self, pool: Pool, block: int) -> Tensor:
         return pool.whole[:, :, block]
@@ -121,11 +128,18 @@ class CudaKernels:
     def warm_pool(self, pool: Pool, blocks_used: int) -> bool:
         return False
 
-    def embed(self, inputs: Inputs, tokens: Matrix, positions: Matrix | None) -> Tensor:
-        return rowwise.embed(inputs, tokens.weight, positions.weight if positions else None)
+    def embed(
+        self, inputs: Inputs, tokens: Matrix, positions: Matrix | None, scale: float = 1
+    ) -> Tensor:
+        by_position = positions.weight if positions else None
+        return rowwise.embed(inputs, tokens.weight, by_position, scale, self._dtype)
 
-    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
-        return rowwise.normalize(x, *norm)
+    def normalize(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
+        out = x.new_empty(x.shape) if add_to is None else add_to
+        return rowwise.normalize(x, norm, out, x.shape[1], accumulate=add_to is not None)
+
+    def normalize_heads(self, qkv: Tensor, norm: Norm, shape: AttentionShape) -> Tensor:
+        return rowwise.normalize(qkv, norm, qkv, shape.head_size)
 
     def linear(
         self,
@@ -134,20 +148,18 @@ class CudaKernels:
         activation: Activation | None = None,
         add_to: Tensor | None = None,
     ) -> Tensor:
-        size, bias = matrix.outputs, matrix.bias
         plain = not (activation or matrix.gated)
         if plain and add_to is not None:  # the product adds the residual itself
-            return self._multiply(
-                x, matrix.weight[:size], bias if bias is None else bias[:size], add_to
-            )
-        y = self._multiply(x, matrix.weight, bias, None)[:, :size]
+            return self._multiply(x, matrix, add_to)
+        y = self._multiply(x, matrix, None)[:, : matrix.outputs]
         y = y if plain else rowwise.activate(y, activation, matrix.gated)
         return y if add_to is None else add_to.add_(y)
 
-    def attend(self, inputs: Inputs, qkv: Tensor, pool: Pool, layer: int) -> Tensor:
-        keys, values = pool.layers[layer]
-        rope.rotate_and_store(inputs, qkv, keys, values, pool.rope, pool.shape)
-        return attention.attend(inputs, qkv, keys, values, pool.shape)
+    def attend(self, inputs: Inputs, qkv: Tensor, pool: Pool, how: Attention) -> Tensor:
+        keys, values = pool.layers[how.layer]
+        angles = pool.ropes[how.rope] if pool.ropes else None
+        rope.rotate_and_store(inputs, qkv, keys, values, angles, pool.shape)
+        return attention.attend(inputs, qkv, keys, values, pool.shape, how)
 
     def keep(self, inputs: Inputs, x: Tensor) -> Tensor:
         return x.index_select(0, inputs.parts["kept"][: inputs.kept])
@@ -155,11 +167,55 @@ class CudaKernels:
     def keep_drawn(self, inputs: Inputs, kept: Tensor) -> Tensor:
         return kept.index_select(0, inputs.parts["drawn"][: inputs.draws])
 
-    def bind(self, forward: Forward, batch: Batch, pool: Pool, allowed: Tensor) -> CudaRunner:
+    def bind(
+        self, forward: Forward, batch: Batch, pool: Pool, allowed: Tensor, graphs: bool = True
+    ) -> CudaRunner:
         tiling = Tiling(pool.shape, len(batch.spans), self._device.processors, self._deterministic)
         return CudaRunner(
-            self._device, lambda inputs: forward(inputs, pool), batch, tiling, allowed, self._dtype
+            self._device,
+            lambda inputs: forward(inputs, pool),
+            batch,
+            tiling,
+            allowed,
+            self._dtype,
+            graphs,
         )
 
+    def torch_dtype(self, wanted: torch.dtype | None, stored: torch.dtype) -> torch.dtype:
+        return self._adopt(wanted or stored)
+
+    def bind_torch(
+        self, layers: TorchLayers, batch: Batch, pool: Pool, allowed: Tensor
+    ) -> CudaRunner:
+        """Without graphs, since such layers may wait for the device or branch on its results."""
+
+        def forward(inputs: Inputs, _: Pool) -> tuple[Tensor, Tensor]:
+            def attend(qkv: Tensor, how: Attention) -> Tensor:
+                return self.attend(inputs, qkv.to(self._dtype), pool, how)
+
+            hidden, logits = layers.forward(TorchStep(attend, *inputs.indices()))
+            return hidden, logits.to(self._dtype).contiguous()
+
+        return self.bind(forward, batch, pool, allowed, graphs=False)
+
+    def _multiply(self, x: Tensor, matrix: Matrix, add_to: Tensor | None) -> Tensor:
+        weight, bias = matrix.weight, matrix.bias
+        if isinstance(weight, Narrow):
+            return narrow.multiply(x, weight, bias, add_to, self._deterministic)
+        if add_to is not None:
+            weight, bias = (
+                weight[: matrix.outputs],
+                bias if bias is None else bias[: matrix.outputs],
+            )
+        multiply = product.in_fixed_order if self._deterministic else product.by_cublas
+        return multiply(x, weight, bias, add_to)
+
+    def _adopt(self, dtype: torch.dtype) -> torch.dtype:
+        """The first that is offered holds for everything."""
+        self._dtype = getattr(self, "_dtype", dtype)
+        if self._dtype == torch.bfloat16 and not self._device.has_bf16:
+            raise SettingsError(f"{self._device.name} has no bf16; set precision to fp16 or fp32")
+        return self._dtype
+
     def _on_device(self, tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        return tensor.contiguous().to(self._device.place, dtype)
+        return tensor.contiguous().to(self.place, dtype)

@@ -31,6 +31,18 @@ class Inputs:
     parts: dict[str, Tensor]
     sampled: Tensor  # the previous step's tokens, until this step's replace them
 
+    def indices(self) -> tuple[Tensor, ...]:
+        """As a batch's, with the tokens that only the device has filled in."""
+        counts = {
+            "tokens": self.rows,
+            "positions": self.rows,
+            "kept": self.kept,
+            "drawn": self.draws,
+        }
+        tokens, *others = (self.parts[name][:count].long() for name, count in counts.items())
+        earlier = self.sampled[(-1 - tokens).clamp(min=0)]
+        return torch.where(tokens < 0, earlier, tokens), *others
+
 
 class InputBuffer:
     """The host's copies and the device's have the same layout."""

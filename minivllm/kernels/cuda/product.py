@@ -52,10 +52,23 @@ def _product(
         a = tl.load(x + row * x_stride + across, (row < rows) & (across < INPUTS), other=0)
         b = tl.load(weight + column * INPUTS + down, (column < OUTPUTS) & (down < INPUTS), other=0)
         sums = tl.dot(a, b, sums, input_precision="ieee")
-    place, live = out + row * out_stride + column, (row < rows) & (column < OUTPUTS)
+    place = out + row * out_stride + column
+    write_sums(sums, bias, column, column < OUTPUTS, place, row < rows, ACCUMULATE)
+
+
+@triton.jit
+def write_sums(
+    sums: tl.tensor,
+    bias: tl.tensor,
+    column: tl.tensor,
+    real_column: tl.tensor,
+    place: tl.tensor,
+    real_row: tl.tensor,
+    ACCUMULATE: tl.constexpr,
+) -> None:
     if bias is not None:
-        sums += tl.load(bias + column, column < OUTPUTS).to(tl.float32)
+        sums += tl.load(bias + column, real_column).to(tl.float32)
     if ACCUMULATE:
-        sums += tl.load(place, live).to(tl.float32)
+        sums += tl.load(place, real_row & real_column).to(tl.float32)
         tl.debug_barrier()  # no thread may write before all have read
-    tl.store(place, sums, live)
+    tl.store(place, sums, real_row & real_column)

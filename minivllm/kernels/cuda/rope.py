@@ -26,6 +26,7 @@ def rotate_and_store(
         HEADS=shape.heads,
         KV_HEADS=shape.kv_heads,
         SIZE=shape.head_size,
+        TURNED=0 if rope is None else rope.shape[1],
         HALF_WIDTH=triton.next_power_of_2(triton.cdiv(shape.head_size, 2)),
         GROUP=HEADS_PER_PROGRAM,
     )
@@ -44,6 +45,7 @@ def _rotate_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    TURNED: tl.constexpr,
     HALF_WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
@@ -53,26 +55,30 @@ def _rotate_and_store(
     position, block = tl.load(positions + row), tl.load(blocks + row).to(tl.int64)
     head = (tl.program_id(1) * GROUP + tl.arange(0, GROUP))[:, None]
     column, half = tl.arange(0, HALF_WIDTH)[None, :], (SIZE + 1) // 2
-    in_first, in_second = column < half, column < SIZE // 2
+    in_first, in_second, turned = column < half, column < SIZE // 2, column < TURNED // 2
+    first, second = column, column + half
+    if TURNED % SIZE:  # the part that is turned is cut in two, and so is the rest
+        first = tl.where(turned, column, column + TURNED // 2)
+        second = tl.where(turned, column + TURNED // 2, column + half)
     is_query, is_head = head < HEADS, head < HEADS + 2 * KV_HEADS
     is_value = is_head & (head >= HEADS + KV_HEADS)
     is_key = is_head & ~is_query & ~is_value
 
-    source = qkv + row * qkv_stride + head * SIZE + column
-    a = tl.load(source, is_head & in_first, other=0).to(tl.float32)
-    b = tl.load(source + half, is_head & in_second, other=0).to(tl.float32)
+    source = qkv + row * qkv_stride + head * SIZE
+    a = tl.load(source + first, is_head & in_first, other=0).to(tl.float32)
+    b = tl.load(source + second, is_head & in_second, other=0).to(tl.float32)
     if rope is not None:
-        angles = rope + position * SIZE + column
-        cos = tl.where(is_value, 1.0, tl.load(angles, in_first, other=0))
-        sin = tl.where(is_value, 0.0, tl.load(angles + half, in_first, other=0))
+        angles = rope + position * TURNED + column
+        cos = tl.where(is_value, 1.0, tl.load(angles, turned, other=1))
+        sin = tl.where(is_value, 0.0, tl.load(angles + TURNED // 2, turned, other=0))
         a, b = a * cos - b * sin, b * cos + a * sin
         tl.debug_barrier()  # with small heads several threads hold one element, and one writes it
-        tl.store(source, a, is_query & in_first)
-        tl.store(source + half, b, is_query & in_second)
+        tl.store(source + first, a, is_query & in_first)
+        tl.store(source + second, b, is_query & in_second)
 
     kv_head = head - tl.where(is_value, HEADS + KV_HEADS, HEADS)
-    at = ((block * KV_HEADS + kv_head) * PAGE + position % PAGE) * SIZE + column
-    tl.store(keys + at, a, is_key & in_first)
-    tl.store(keys + at + half, b, is_key & in_second)
-    tl.store(values + at, a, is_value & in_first)
-    tl.store(values + at + half, b, is_value & in_second)
+    at = ((block * KV_HEADS + kv_head) * PAGE + position % PAGE) * SIZE
+    tl.store(keys + at + first, a, is_key & in_first)
+    tl.store(keys + at + second, b, is_key & in_second)
+    tl.store(values + at + first, a, is_value & in_first)
+    tl.store(values + at + second, b, is_value & in_second)

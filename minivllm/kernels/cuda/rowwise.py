@@ -2,56 +2,88 @@
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from minivllm.kernels.cuda.inputs import Inputs
+from minivllm.kernels.cuda.narrow import GROUP, Narrow, widen_scales
 from minivllm.kernels.interface import Activation
+
+Norm = tuple[Tensor, Tensor | None, float, bool]  # weight, bias, epsilon, and whether centred
 
 COLUMNS = tl.constexpr(1024)  # for each program, where a row needs no sum
 GELU_SCALE = tl.constexpr(2 * math.sqrt(2 / math.pi))
 
 
-def embed(inputs: Inputs, by_token: Tensor, by_position: Tensor | None) -> Tensor:
-    width, parts = by_token.shape[1], inputs.parts
-    out = by_token.new_empty(inputs.rows, width)
+def embed(
+    inputs: Inputs,
+    by_token: Tensor | Narrow,
+    by_position: Tensor | Narrow | None,
+    scale: float,
+    dtype: torch.dtype,
+) -> Tensor:
+    width = by_token.inputs if isinstance(by_token, Narrow) else by_token.shape[1]
+    out, parts = inputs.sampled.new_empty(inputs.rows, width, dtype=dtype), inputs.parts
     _embed[inputs.rows, triton.cdiv(width, COLUMNS.value)](
-        by_token, by_position, parts["tokens"], inputs.sampled, parts["positions"], out, width
+        *(*_table(by_token), *_table(by_position)),
+        *(parts["tokens"], inputs.sampled, parts["positions"], out, width, float(scale)),
     )
     return out
+
+
+def _table(table: Tensor | Narrow | None) -> tuple[Tensor | None, Tensor | None]:
+    return (table.codes, table.scales) if isinstance(table, Narrow) else (table, None)
 
 
 @triton.jit
 def _embed(
     by_token: tl.tensor,
+    token_scales: tl.tensor,
     by_position: tl.tensor,
+    position_scales: tl.tensor,
     tokens: tl.tensor,
     sampled: tl.tensor,
     positions: tl.tensor,
     out: tl.tensor,
     SIZE: tl.constexpr,
+    SCALE: tl.constexpr,
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     token = tl.load(tokens + row)
     if token < 0:  # the host does not have it yet
         token = tl.load(sampled + (-1 - token))
-    x = tl.load(by_token + token.to(tl.int64) * SIZE + column, column < SIZE).to(tl.float32)
+    x = _look_up(by_token, token_scales, token.to(tl.int64), column, SIZE) * SCALE
     if by_position is not None:
         position = tl.load(positions + row).to(tl.int64)
-        x += tl.load(by_position + position * SIZE + column, column < SIZE).to(tl.float32)
+        x += _look_up(by_position, position_scales, position, column, SIZE)
     tl.store(out + row * SIZE + column, x, column < SIZE)
 
 
-def normalize(
-    x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, centred: bool
-) -> Tensor:
-    out, width = x.new_empty(x.shape), triton.next_power_of_2(x.shape[1])
-    _normalize[(len(x),)](
-        *(x, x.stride(0), weight, bias, out, epsilon),
-        SIZE=x.shape[1],
+@triton.jit
+def _look_up(
+    table: tl.tensor, scales: tl.tensor, index: tl.tensor, column: tl.tensor, SIZE: tl.constexpr
+) -> tl.tensor:
+    """A table with scales has 8-bit codes."""
+    if scales is None:
+        x = tl.load(table + index * SIZE + column, column < SIZE).to(tl.float32)
+    else:
+        at = index * ((SIZE + GROUP - 1) // GROUP * GROUP) + column
+        scale = widen_scales(tl.load(scales + at // GROUP, column < SIZE))
+        x = (tl.load(table + at, column < SIZE).to(tl.float32) - 128) * scale
+    return x
+
+
+def normalize(x: Tensor, norm: Norm, out: Tensor, size: int, accumulate: bool = False) -> Tensor:
+    """Each run of `size` columns by itself, as far as the norm has weights."""
+    (weight, bias, epsilon, centred), width = norm, triton.next_power_of_2(size)
+    _normalize[len(x), len(weight) // size](
+        *(x, x.stride(0), weight, bias, out, out.stride(0), epsilon),
+        SIZE=size,
         WIDTH=width,
         CENTRED=centred,
+        ACCUMULATE=accumulate,
         num_warps=min(16, max(1, width // 256)),
     )
     return out
@@ -64,19 +96,25 @@ def _normalize(
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    out_stride: tl.constexpr,
     epsilon: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     CENTRED: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
-    x = tl.load(rows + row * stride + column, column < SIZE, other=0).to(tl.float32)
+    row, real = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH) < SIZE
+    column = tl.program_id(1) * SIZE + tl.arange(0, WIDTH)
+    x = tl.load(rows + row * stride + column, real, other=0).to(tl.float32)
     if CENTRED:
-        x = tl.where(column < SIZE, x - tl.sum(x, 0) / SIZE, 0)
-    x *= tl.rsqrt(tl.sum(x * x, 0) / SIZE + epsilon) * tl.load(weight + column, column < SIZE)
+        x = tl.where(real, x - tl.sum(x, 0) / SIZE, 0)
+    x *= tl.rsqrt(tl.sum(x * x, 0) / SIZE + epsilon) * tl.load(weight + column, real)
     if bias is not None:
-        x += tl.load(bias + column, column < SIZE)
-    tl.store(out + row * SIZE + column, x, column < SIZE)
+        x += tl.load(bias + column, real)
+    if ACCUMULATE:
+        x += tl.load(out + row * out_stride + column, real).to(tl.float32)
+        tl.debug_barrier()  # no thread may write before all have read
+    tl.store(out + row * out_stride + column, x, real)
 
 
 def activate(x: Tensor, activation: Activation | None, gated: bool) -> Tensor:

@@ -46,6 +46,7 @@ class CudaRunner:
         tiling: Tiling,
         allowed: Tensor,
         dtype: torch.dtype,
+        graphs: bool = True,
     ) -> None:
         self._device, self._forward, self._batch, self._tiling = device, forward, batch, tiling
         self._progress = 0
@@ -62,7 +63,7 @@ class CudaRunner:
             ]
         )
 
-        self._buckets = bucket_sizes(len(batch.tokens), len(batch.spans))
+        self._buckets = bucket_sizes(len(batch.tokens), len(batch.spans)) if graphs else []
         works: list[Work] = [functools.partial(self._compute, n) for n in reversed(self._buckets)]
         self._graphs = dict(zip(reversed(self._buckets), device.capture(works), strict=True))
         if len(batch.tokens) not in self._graphs:

@@ -4,22 +4,27 @@ The file has the arrays, then a JSON index of them, then the index's length.
 """
 
 import contextlib
+import hashlib
 import json
 import mmap
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+import structlog
 from filelock import FileLock
 
-from minivllm.kernels.cpu.memory import ALIGNMENT, HUGE_PAGE
-from minivllm.kernels.cpu.packing import Fields
 from minivllm.kernels.interface import Recall
 
 UNUSED_DAYS = 14  # after which a file is deleted to make room for a new one
+ALIGNMENT, HUGE_PAGE = 128, 2 << 20
+
+Fields = dict[str, Any]  # of one matrix or norm: numbers, and flat arrays
+
+log = structlog.get_logger()
 
 
 class WeightFile:
@@ -41,7 +46,22 @@ class WeightFile:
         }
 
 
-def open_weights(path: Path, pack: Callable[[Recall], object]) -> WeightFile:
+def open_weights(
+    state_dir: Path, key: str, layout: Iterable[Path], pack: Callable[[Recall], object]
+) -> WeightFile | None:
+    """`layout` names the sources that decide the bytes. None if no file can be kept."""
+    digest = hashlib.sha256(key.encode())
+    for source in (*layout, Path(__file__), Path(__file__).with_name("quantized.py")):
+        digest.update(source.read_bytes())
+    path = state_dir / "weights" / f"{digest.hexdigest()[:24]}.packed"
+    try:
+        return _open_or_make(path, pack)
+    except OSError as error:
+        log.warning("this worker keeps its own weights", file=str(path), cause=error.strerror)
+        return None
+
+
+def _open_or_make(path: Path, pack: Callable[[Recall], object]) -> WeightFile:
     """If there is no such file, or only part of one, `pack` is run to make it."""
     if whole := _open_if_whole(path):
         return whole

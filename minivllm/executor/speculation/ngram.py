@@ -1,0 +1,41 @@
+"""Guess that the text goes on as it did when its last tokens came before."""
+
+import sys
+from weakref import WeakKeyDictionary
+
+from minivllm.executor.resident import Resident
+from minivllm.executor.speculation.guess import Guess
+
+# Lengths of a match, each with the most candidates that it earns.
+MATCHES = ((6, 16), (3, 4), (2, 2))
+
+
+class NgramGuesser:
+    def __init__(self) -> None:
+        # A character for each token, since nothing in Python searches faster than `str`.
+        self._texts: WeakKeyDictionary[Resident, str] = WeakKeyDictionary()
+
+    def propose(self, guesses: list[Guess]) -> None:
+        for guess in guesses:
+            tokens, text = guess.sequence.tokens, self._texts.get(guess.sequence, "")
+            text += "".join(chr(token % sys.maxunicode) for token in tokens[len(text) :])
+            self._texts[guess.sequence] = text
+            start, count = _continuation(text)
+            for index in range(count):
+                # A match that runs into the end of the text is a loop, so it goes round.
+                if not guess.offer(tokens[start + index % (len(tokens) - start)]):
+                    break
+
+    def forget(self, blocks: list[int]) -> None:
+        """It keeps nothing in blocks."""
+
+
+def _continuation(text: str) -> tuple[int, int]:
+    """Where the latest of the longest matches ends, and how many tokens to take from there."""
+    found, end = (0, 0), len(text) - 1
+    for length, count in reversed(MATCHES):
+        if (at := text.rfind(text[-length:], 0, end)) < 0:
+            break
+        end = at + length  # no longer match ends later
+        found = (end, count)
+    return found

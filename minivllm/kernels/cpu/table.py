@@ -1,0 +1,69 @@
+"""A recorded pass, ending in its sampling, with the working memory that runs it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from minivllm.kernels.batch import Batch
+from minivllm.kernels.cpu import attention, ops, program, sampling
+from minivllm.kernels.cpu.extras import Extras
+from minivllm.kernels.cpu.memory import Arena, address
+from minivllm.kernels.cpu.packing import pack_vector
+from minivllm.kernels.cpu.recording import Buffer, Rows, assign_buffers, build_table
+from minivllm.kernels.cpu.team import Task, Team
+
+
+class Table:
+    def __init__(
+        self, hidden: Rows, logits: Rows, batch: Batch, allowed: Tensor, team: Team
+    ) -> None:
+        self._batch, self.team = batch, team
+        self._arena = arena = Arena()  # of its own, so that a table that is replaced frees it
+        mask = pack_vector(arena, torch.where(allowed, 0, -torch.inf), padding=-np.inf)
+        self.calls = logits.record(ops.SAMPLE, bias=mask).calls  # they hold the table's arrays
+        self._buffers = assign_buffers(self.calls, batch, arena)
+        table = build_table(self.calls, self._buffers)
+        self.hidden, self.logits = self.buffer(hidden), self.buffer(logits)
+        self.extras = Extras(len(batch.draws))
+        self.sampled = arena.zeros((len(batch.draws),), np.int32)
+        self._step = self._describe(int(table["heads"].max()))
+
+        floats = max(
+            attention.scratch_floats(int(table["head_size"].max()), batch.max_length),
+            sampling.scratch_floats(logits.width),
+            int(table["x_stride"].max()),
+        )
+        starts, counters = np.zeros(len(table) + 1, np.int64), program.new_counters()
+        shared = (table, starts, self._step, batch.spans, batch.draws, self.extras.records)
+        each = [
+            (*shared, address(counters), address(arena.zeros((floats,))), thread == 0)
+            for thread in range(team.size)
+        ]
+        self._task = Task(each, counters)
+        team.compile(self._task)
+
+    @property
+    def progress(self) -> int:
+        return int(self._task.counters[program.DONE])
+
+    def buffer(self, rows: Rows) -> Buffer:
+        return self._buffers[rows][:, : rows.width]
+
+    def run(self, first: int, end: int) -> None:
+        """These of its calls, on the batch as it stands."""
+        batch, step = self._batch, self._step[0]
+        step["rows"], step["spans"] = batch.row_count, batch.span_count
+        step["kept_count"], step["draws"] = batch.kept_count, batch.draw_count
+        step["threads"], step["first_op"], step["end_op"] = self.team.in_use, first, end
+        self.team.run(self._task)
+
+    def _describe(self, heads: int) -> Any:
+        batch, step = self._batch, np.zeros(1, ops.STEP)
+        step["table_stride"] = batch.tables.shape[1]
+        for name in ("tokens", "positions", "owners", "kept", "tables"):
+            step[name] = address(getattr(batch, name))
+        step["sampled"] = address(self.sampled)
+        step["query_tiles"] = address(self._arena.zeros((len(batch.tokens) * heads, 3), np.int64))
+        return step

@@ -1,0 +1,63 @@
+"""A matrix on the device, and the file that saves quantizing it at every start."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minivllm.kernels.cuda.narrow import Narrow
+from minivllm.kernels.interface import Model, Recall, read_afresh
+from minivllm.kernels.weight_file import Fields, open_weights
+
+LAYOUT_SOURCES = ("matrix.py", "narrow.py", "backend.py", "runner.py")
+
+
+@dataclass(frozen=True)
+class Matrix:
+    weight: Tensor | Narrow  # with rows of zeros added, up to OUTPUT_ALIGNMENT; the bias likewise
+    bias: Tensor | None
+    outputs: int
+    gated: bool
+    dtype: torch.dtype  # of the activations
+
+
+def load_cached(
+    state_dir: Path,
+    key: str,
+    build: Callable[[Recall], Model],
+    place: torch.device,
+    adopt: Callable[[torch.dtype], torch.dtype],
+) -> Model:
+    """`adopt` is told the dtype of each matrix that comes from the file, and answers with ours."""
+
+    def pack(keep: Recall) -> None:
+        build(lambda name, read: keep(name, lambda: _to_fields(read())))
+
+    layout = [Path(__file__).with_name(name) for name in LAYOUT_SOURCES]
+    if not (file := open_weights(state_dir, key, layout, pack)):
+        return build(read_afresh)
+
+    def recall(name: str, read: Callable[[], Any]) -> Any:
+        if not (fields := file.recall(name, read)):
+            return read()
+        dtype = adopt(getattr(torch, fields["dtype"]))
+        bias = None if fields["bias"] is None else torch.tensor(fields["bias"]).to(place, dtype)
+        weight = Narrow.from_fields(fields, place)
+        return Matrix(weight, bias, fields["outputs"], fields["gated"], dtype)
+
+    return build(recall)
+
+
+def _to_fields(made: Any) -> Fields:
+    """Empty for a norm, which is quickly read again."""
+    if not (isinstance(made, Matrix) and isinstance(made.weight, Narrow)):
+        return {}
+    return made.weight.to_fields() | {
+        "bias": None if made.bias is None else made.bias.float().cpu().numpy(),
+        "outputs": made.outputs,
+        "gated": made.gated,
+        "dtype": str(made.dtype).removeprefix("torch."),
+    }

@@ -1,0 +1,1 @@
+"""Models outside our table, run on transformers' own layers with our paged attention."""

@@ -1,0 +1,132 @@
+"""A model on transformers' layers. A trial at the start shows whether packed steps suit it."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from minivllm.errors import ModelError
+from minivllm.kernels.batch import BLOCK_SIZE, Batch, Scoring
+from minivllm.kernels.interface import Kernels, KVPool, Runner, TorchLayers, TorchStep
+from minivllm.kernels.reference.backend import ReferenceKernels
+from minivllm.model.borrowed.attention import NAME, Paged, Survey
+from minivllm.model.borrowed.spec import read_config, refusal
+from minivllm.model.checkpoint import FLOATS, tensor_files
+from minivllm.model.configs import Unsupported, windows
+from minivllm.model.spec import BorrowedSpec
+
+TRIAL_TOKENS = 16
+# Of a row's logits, as a share of their length. Narrow arithmetic differs this much by itself.
+TOLERANCE = {torch.float32: 0.002, torch.float16: 0.03, torch.bfloat16: 0.15}
+
+
+class BorrowedDecoder:
+    def __init__(
+        self, spec: BorrowedSpec, files: list[str], precision: str, kernels: Kernels
+    ) -> None:
+        config = read_config(spec.config)
+        stored = config.dtype if config.dtype in TOLERANCE else torch.float32
+        dtype = kernels.torch_dtype(FLOATS.get(precision), stored)
+        self.precision = next(name for name, each in FLOATS.items() if each == dtype)
+        self._spec, self._kernels = spec, kernels
+        try:
+            model, missing = _load(spec, config, files, dtype)
+            self._model = model.to(kernels.place).requires_grad_(False)
+            self._try_out(Survey(windows(config.get_text_config())), TOLERANCE[dtype])
+        except (MemoryError, torch.OutOfMemoryError, ModelError):
+            raise
+        except Exception as error:  # the layers are not ours, and may fail in any way
+            raise refusal(spec.architecture, " ".join(str(error).split())[:500]) from None
+        if missing:
+            raise ModelError(f"the checkpoint has no tensor {min(missing)} of the right size")
+
+    def ropes(self, length: int) -> list[Tensor]:
+        """The layers turn their own heads."""
+        return []
+
+    def bind(self, batch: Batch, pool: KVPool, allowed: Tensor) -> Runner:
+        return self._kernels.bind_torch(self._layers, batch, pool, allowed)
+
+    @torch.no_grad()
+    def _forward(self, step: TorchStep) -> tuple[Tensor, Tensor]:
+        kept: list[Tensor] = []
+
+        def only_drawn(_: Any, inputs: tuple[Tensor]) -> Tensor:
+            kept.append(inputs[0][0, step.kept])
+            return kept[0][None, step.drawn]
+
+        paged = {NAME: Paged(self._layers.attention, step.attend)}
+        with self._model.get_output_embeddings().register_forward_pre_hook(only_drawn):
+            logits = self._call(step.tokens, position_ids=step.positions[None], **paged)
+        return kept[0], logits
+
+    def _call(self, tokens: Tensor, **more: Any) -> Tensor:
+        logits: Tensor = self._model(tokens[None], use_cache=False, **more).logits[0]
+        return logits
+
+    def _try_out(self, survey: Survey, tolerance: float) -> None:
+        count = min(TRIAL_TOKENS, self._spec.context_length)
+        tokens = np.random.default_rng(0).integers(self._spec.vocab_size, size=count).tolist()
+        whole = torch.tensor(tokens, device=self._kernels.place)
+        expected = self._call(whole)[count // 2 :].float().cpu()
+        self._model.set_attn_implementation(NAME)
+        self._call(whole, **{NAME: survey})
+        self.attention = survey.shape()
+        self._layers = TorchLayers(self._forward, survey.layers, self._spec.hidden_size)
+        errors = (self._second_half(tokens) - expected).norm(dim=1) / expected.norm(dim=1)
+        if not errors.median() <= tolerance:  # the median, since one row's experts may be a tie
+            raise Unsupported("in packed steps its layers do not give transformers' own results")
+
+    def _second_half(self, tokens: list[int]) -> Tensor:
+        """Its logits, with the first half in the pool and another sequence before it."""
+        kernels, half = ReferenceKernels(self._kernels.place), len(tokens) // 2
+        batch, pool = Batch(2 * len(tokens), 2, BLOCK_SIZE), kernels.kv_pool(self.attention, 2, [])
+        allowed = torch.ones(self._spec.vocab_size, dtype=torch.bool)
+        runner = kernels.bind_torch(self._layers, batch, pool, allowed)
+        ours, other = np.arange(2, dtype=np.int32)[:, None]
+        batch.add_prefill(tokens[:half], 0, ours)
+        runner.start().wait()
+        batch.clear()
+        batch.add_prefill(tokens[::-1], 0, other)
+        batch.add_prefill(tokens[half:], half, ours)
+        for row in range(len(tokens), batch.row_count):
+            batch.add_score(row, Scoring(0, 0))
+        runner.start().wait()
+        return runner.logits()
+
+
+def _load(
+    spec: BorrowedSpec, config: Any, files: list[str], dtype: torch.dtype
+) -> tuple[Any, list[str]]:
+    """Also the tensors that were not found. transformers sees only the files that were hashed."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as folder:
+        links = {path: f"{number}.safetensors" for number, path in enumerate(files)}
+        for path, name in links.items():
+            Path(folder, name).symlink_to(Path(path).resolve())
+        places = {key: links[path] for key, path in tensor_files(files).items()}
+        index = json.dumps({"metadata": {}, "weight_map": places})
+        Path(folder, "model.safetensors.index.json").write_text(index)
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            folder,
+            config=config,
+            dtype=dtype,
+            attn_implementation="eager",
+            use_safetensors=True,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    model, report = loaded
+    missing = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
+    if spec.tied_embedding:  # or the checkpoint has no head, and is only for embeddings
+        head = model.get_output_embeddings()
+        own = tuple(f"{name}." for name, module in model.named_modules() if module is head)
+        missing = [name for name in missing if not name.startswith(own)]
+    return model, missing
