@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from minivllm.kernels.cpu import ops
+from minivllm.kernels.cpu import holds, ops
 from minivllm.kernels.cpu.fixed_point import GROUP, GROUP_WORDS
 from minivllm.kernels.cpu.machine import (
     Pointer,
     advance,
+    atomic_write,
     bfloat16s,
     float16s,
     floats,
@@ -52,26 +53,35 @@ def linear_items(op: Op, rows: int, threads: int) -> int:
 
 
 @kernel
-def warm_linear(op: Op, rows: int, threads: int, item: int) -> None:
+def warm_linear(op: Op, hold: Pointer) -> None:
     """Fetch the start of an item's weights, which no earlier item has read ahead into."""
-    groups = _divide(op, rows, threads)[1]
-    start = item % groups * op.panels // groups * _panel_bytes(op)
+    groups = _divide(op, hold[holds.ROWS], hold[holds.THREADS])[1]
+    start = hold[holds.ITEM] % groups * op.panels // groups * _panel_bytes(op)
     for offset in range(0, READ_AHEAD, CACHE_LINE):
         prefetch(floats(op.weight), start + offset)
 
 
 @kernel
-def linear(op: Op, rows: int, threads: int, item: int, scratch: Pointer) -> None:
-    bands, groups = _divide(op, rows, threads)
-    band, group = item // groups, item % groups
-    tiles = -(-rows // TILE_ROWS)
-    for panel in range(group * op.panels // groups, (group + 1) * op.panels // groups):
-        for tile in range(band * tiles // bands, (band + 1) * tiles // bands):
-            # Equal heights: 13 rows run faster as 6 and 7 than as 12 and 1.
-            row = tile * rows // tiles
-            height = (tile + 1) * rows // tiles - row
-            _product(op, row, height, panel, scratch)
-            _finish(op, row, height, panel, scratch)
+def linear(op: Op, hold: Pointer, mark: int, scratch: Pointer) -> bool:
+    """The parts of an item from its mark on, each a tile. False if it was taken over."""
+    rows, item = hold[holds.ROWS], hold[holds.ITEM]
+    bands, groups = _divide(op, rows, hold[holds.THREADS])
+    band, group, tiles = item // groups, item % groups, -(-rows // TILE_ROWS)
+    first_panel, first_tile = group * op.panels // groups, band * tiles // bands
+    across = (band + 1) * tiles // bands - first_tile
+    parts = ((group + 1) * op.panels // groups - first_panel) * across
+    for part in range(mark % holds.PARTS, parts):
+        panel, tile = first_panel + part // across, first_tile + part % across
+        # Equal heights: 13 rows run faster as 6 and 7 than as 12 and 1.
+        row = tile * rows // tiles
+        height = (tile + 1) * rows // tiles - row
+        _product(op, row, height, panel, scratch)
+        if not holds.seize(hold, mark):
+            return False
+        _finish(op, row, height, panel, scratch)
+        mark += 1
+        atomic_write(hold, mark if part + 1 < parts else 0)
+    return True
 
 
 @kernel

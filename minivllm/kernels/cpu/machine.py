@@ -88,6 +88,14 @@ def atomic_read(_: Any, pointer: Any) -> Any:
 
 
 @intrinsic
+def atomic_write(_: Any, pointer: Any, value: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        builder.store_atomic(args[1], args[0], "release", 8)
+
+    return types.void(pointer, types.int64), emit
+
+
+@intrinsic
 def atomic_add(_: Any, pointer: Any, amount: Any) -> Any:
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
         builder.atomic_rmw("add", args[0], args[1], "acq_rel")

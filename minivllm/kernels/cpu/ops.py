@@ -30,7 +30,7 @@ OP = _record(
 
 # The counts of the present step, and the addresses of the `Batch` and of working memory.
 STEP = _record(
-    "rows spans kept_count draws threads first_op end_op"
+    "rows spans kept_count draws threads team first_op end_op"
     " tokens positions owners kept tables table_stride"
     " query_tiles query_tile_count sampled"
 )

@@ -2,135 +2,94 @@
 
 Every operation is cut into items, and the items of all steps are numbered in one series. A thread
 claims the next number, waits until the earlier operations are done, and does that item. Nothing
-waits for a thread as such, so one that is late or has lost its core only does fewer items.
+waits for a thread as such: one that is late does fewer items, and one that loses its core, as to
+another stage, has its item taken over. `holds` says how.
 """
 
 from typing import Any
 
-import numpy as np
 from numba import njit
-from numpy.typing import NDArray
 
-from minivllm.kernels.cpu import ops
-from minivllm.kernels.cpu.attention import attend, list_query_tiles, store_kv
-from minivllm.kernels.cpu.fixed_point import round_row
-from minivllm.kernels.cpu.linear import linear, linear_items, warm_linear
-from minivllm.kernels.cpu.logits import score, steer
+from minivllm.kernels.cpu import holds, ops
+from minivllm.kernels.cpu.attention import list_query_tiles
+from minivllm.kernels.cpu.items import do_item, item_count, row_count
+from minivllm.kernels.cpu.linear import linear, warm_linear
 from minivllm.kernels.cpu.machine import (
+    Pointer,
     advance,
     atomic_add,
     atomic_read,
     compare_and_swap,
     floats,
-    int32s,
     int64s,
     kernel,
     pause,
     yield_core,
 )
-from minivllm.kernels.cpu.narrow import narrow_row
-from minivllm.kernels.cpu.ops import Op, Step
-from minivllm.kernels.cpu.rowwise import copy_row, embed, normalize
-from minivllm.kernels.cpu.sampling import padded, sample
+from minivllm.kernels.cpu.ops import Step
 
-# Counters of items, each on cache lines of its own.
-OFFERED, CLAIMED, DONE, COUNTERS = 0, 16, 32, 48
+# Counters of items, each on cache lines of its own, and then each thread's hold.
+OFFERED, CLAIMED, DONE, HOLDS = 0, 16, 32, 48
 RECALLED = OFFERED + 1  # not 0 while the helpers are wanted for another table
-ROWS_PER_ITEM = 16
-SPINS_BEFORE_YIELD = 200
+SPINS = 300  # some microseconds
 IDLE_YIELDS = 2000  # about a millisecond: a helper stays awake from one step to the next
 
 
-def new_counters() -> NDArray[np.int64]:
-    """Apart from any arena, since a helper may read them after its table is gone."""
-    return np.zeros(COUNTERS, np.int64)
+def counter_words(threads: int) -> int:
+    return HOLDS + threads * holds.WORDS
 
 
 @kernel
-def _rows(op: Op, step: Step) -> int:
-    if op.extent == ops.TOKENS:
-        return step.rows
-    return step.kept_count if op.extent == ops.KEPT else step.draws
-
-
-@kernel
-def _items(op: Op, step: Step) -> int:
-    rows = _rows(op, step)
-    if op.kind == ops.GIVEN:  # the host writes these rows
-        return 0
-    if op.kind == ops.LINEAR:
-        return linear_items(op, rows, step.threads)
-    if op.kind == ops.ATTEND:
-        return op.kv_heads * step.query_tile_count
-    if op.kind == ops.SAMPLE:
-        return rows
-    return -(-rows // ROWS_PER_ITEM) * (op.kv_heads if op.kind == ops.STORE_KV else 1)
-
-
-@kernel
-def _do(op: Op, step: Step, draws: Any, extras: Any, item: int, scratch: int) -> None:
-    rows = _rows(op, step)
-    if op.kind == ops.LINEAR:
-        linear(op, rows, step.threads, item, floats(scratch))
-    elif op.kind == ops.ATTEND:
-        attend(op, step, item, floats(scratch))
-    elif op.kind == ops.SAMPLE:
-        int32s(step.sampled)[item] = _draw(op, item, draws[item], extras[item], scratch)
-    else:
-        bands = -(-rows // ROWS_PER_ITEM)
-        first = item % bands * ROWS_PER_ITEM
-        for row in range(first, min(first + ROWS_PER_ITEM, rows)):
-            if op.kind == ops.NORMALIZE:
-                normalize(op, row)
-            elif op.kind == ops.ROUND and op.format == ops.INT16:
-                round_row(op, row)
-            elif op.kind == ops.ROUND:
-                narrow_row(op, row, floats(scratch))
-            elif op.kind == ops.STORE_KV:
-                store_kv(op, step, row, item // bands, floats(scratch))
-            elif op.kind == ops.EMBED:
-                embed(op, step, row)
-            else:
-                source = int32s(step.kept)[row] if op.extent == ops.KEPT else draws[row].kept
-                copy_row(op, source, row)
-
-
-@kernel
-def _draw(op: Op, row: int, draw: Any, extra: ops.Extra, scratch: int) -> int:
-    raw = logits = advance(floats(op.x), row * op.x_stride)
-    if extra.steered:
-        logits = floats(scratch)
-        steer(raw, logits, op.x_width, extra)
-    token = sample(op, logits, draw, scratch + 4 * padded(op.x_width))
-    if extra.scored:
-        score(raw, op.x_width, token if extra.token < 0 else extra.token, extra)
-    return token
-
-
-@kernel
-def _wait_until_done(counters: int, count: int) -> None:
-    spins = 0
-    while atomic_read(advance(int64s(counters), DONE)) < count:
-        spins += 1
-        if spins < SPINS_BEFORE_YIELD:
-            pause()
-        else:
-            yield_core()  # the thread that we wait for may need this core
-
-
-@kernel
-def _offer(table: Any, starts: Any, step: Step, spans: Any, counters: int) -> None:
+def _offer(table: Any, starts: Any, step: Step, spans: Any, counters: Pointer) -> None:
     """Number this step's items, and let the helpers see them."""
     for index in range(len(table)):
         if table[index].kind == ops.ATTEND:
             list_query_tiles(table[index], step, spans)
             break
-    offered = advance(int64s(counters), OFFERED)
-    starts[0] = atomic_read(offered)
+    starts[0] = atomic_read(advance(counters, OFFERED))
     for index in range(len(table)):
         wanted = step.first_op <= index < step.end_op
-        starts[index + 1] = starts[index] + (_items(table[index], step) if wanted else 0)
-    atomic_add(offered, starts[len(table)] - starts[0])
+        starts[index + 1] = starts[index] + (item_count(table[index], step) if wanted else 0)
+    atomic_add(advance(counters, OFFERED), starts[len(table)] - starts[0])
+
+
+@kernel
+def _done_soon(counters: Pointer, count: int) -> bool:
+    for _ in range(SPINS):
+        if atomic_read(advance(counters, DONE)) >= count:
+            return True
+        pause()
+    return False
+
+
+@kernel
+def _wait_or_take_over(counters: Pointer, threads: int, count: int, spare: Pointer) -> bool:
+    """False once `count` items are done. True once one of them is ours to finish, in `spare`."""
+    while not _done_soon(counters, count):
+        for thread in range(threads):
+            theirs = advance(counters, HOLDS + thread * holds.WORDS)
+            if holds.copy(theirs, spare) and spare[holds.AFTER] < count:
+                if _done_soon(counters, count):
+                    return False
+                ready = atomic_read(advance(counters, DONE)) >= spare[holds.AFTER]
+                if ready and holds.seize(theirs, spare[holds.MARK]):
+                    return True
+        yield_core()  # the thread that we wait for may need this core
+    return False
+
+
+@kernel
+def _do(
+    table: Any, step: Step, draws: Any, extras: Any, hold: Pointer, mark: int, scratch: int
+) -> bool:
+    """False if the item was taken over. The step may then have ended, so it is not read."""
+    op, item = table[hold[holds.OP]], hold[holds.ITEM]
+    if op.kind == ops.LINEAR:
+        return linear(op, hold, mark, floats(scratch))
+    if not holds.seize(hold, mark):
+        return False
+    do_item(op, step, draws, extras, item, scratch)
+    return True
 
 
 @njit(nogil=True, error_model="numpy", _nrt=False)
@@ -141,34 +100,42 @@ def work(
     spans: Any,
     draws: Any,
     extras: Any,
-    counters: int,
+    address: int,
     scratch: int,
-    lead: bool,
+    thread: int,
 ) -> None:
-    """The leader starts a step and returns when it is done. A helper returns when it has idled."""
-    step = steps[0]
-    if lead:
+    """Thread 0 starts a step and returns when it is done. A helper returns when it has idled."""
+    step, counters = steps[0], int64s(address)
+    own = advance(counters, HOLDS + thread * holds.WORDS)
+    spare = advance(own, holds.SPARE)
+    if not thread:
         _offer(table, starts, step, spans, counters)
     index, idle = 0, 0
-    while idle < (1 if lead else IDLE_YIELDS):
-        item = atomic_read(advance(int64s(counters), CLAIMED))
-        if item >= atomic_read(advance(int64s(counters), OFFERED)):
-            idle += 1
-            if not lead:
-                if atomic_read(advance(int64s(counters), RECALLED)):
-                    return
-                yield_core()
-        elif compare_and_swap(advance(int64s(counters), CLAIMED), item, item + 1):
-            # The step cannot end while we hold an item of it, so `starts` and `step` hold still.
-            if item < starts[index]:
-                index = 0
+    while idle < IDLE_YIELDS:
+        item, mark = atomic_read(advance(counters, CLAIMED)), 0
+        if item < atomic_read(advance(counters, OFFERED)):
+            if not compare_and_swap(advance(counters, CLAIMED), item, item + 1):
+                continue
+            # Until the hold is shown the step cannot end, so `starts` and `step` hold still.
+            index = 0 if item < starts[index] else index
             while item >= starts[index + 1]:
                 index += 1
-            op, idle = table[index], 0
-            if op.kind == ops.LINEAR:
-                warm_linear(op, _rows(op, step), step.threads, item - starts[index])
-            _wait_until_done(counters, starts[index])
-            _do(op, step, draws, extras, item - starts[index], scratch)
-            atomic_add(advance(int64s(counters), DONE), 1)
-    if lead:
-        _wait_until_done(counters, starts[len(table)])
+            after, rows, idle = starts[index], row_count(table[index], step), 0
+            mark = holds.show(own, after, index, item - after, rows, step.threads)
+            if table[index].kind == ops.LINEAR:
+                warm_linear(table[index], own)
+        elif not thread:
+            after = starts[len(table)]
+        elif atomic_read(advance(counters, RECALLED)):
+            return
+        else:
+            idle += 1
+            yield_core()
+            continue
+        while _wait_or_take_over(counters, step.team, after, spare):
+            _do(table, step, draws, extras, spare, spare[holds.MARK], scratch)
+            atomic_add(advance(counters, DONE), 1)
+        if not mark:
+            return
+        if _do(table, step, draws, extras, own, mark, scratch):
+            atomic_add(advance(counters, DONE), 1)

@@ -35,13 +35,14 @@ class Table:
             sampling.scratch_floats(logits.width),
             int(table["x_stride"].max()),
         )
-        starts, counters = np.zeros(len(table) + 1, np.int64), program.new_counters()
+        starts = np.zeros(len(table) + 1, np.int64)
+        counters = arena.zeros((program.counter_words(team.size),), np.int64)
         shared = (table, starts, self._step, batch.spans, batch.draws, self.extras.records)
         each = [
-            (*shared, address(counters), address(arena.zeros((floats,))), thread == 0)
+            (*shared, address(counters), address(arena.zeros((floats,))), thread)
             for thread in range(team.size)
         ]
-        self._task = Task(each, counters)
+        self._task = Task(each, counters, (arena, self.calls))
         team.compile(self._task)
 
     @property
@@ -61,7 +62,7 @@ class Table:
 
     def _describe(self, heads: int) -> Any:
         batch, step = self._batch, np.zeros(1, ops.STEP)
-        step["table_stride"] = batch.tables.shape[1]
+        step["table_stride"], step["team"] = batch.tables.shape[1], self.team.size
         for name in ("tokens", "positions", "owners", "kept", "tables"):
             step[name] = address(getattr(batch, name))
         step["sampled"] = address(self.sampled)

@@ -18,6 +18,7 @@ from minivllm.kernels.cpu import program
 class Task:
     arguments: list[tuple[Any, ...]]  # of `program.work`, for each thread; the leader's first
     counters: NDArray[np.int64]
+    memory: object  # a helper that lost its core may read it long after the step
 
 
 class Team:
@@ -47,5 +48,5 @@ class Team:
 
 def _help(number: int, alarm: "queue.SimpleQueue[bool]", latest: list[Task]) -> None:
     while alarm.get():
-        task = latest[0]  # held, since an idling helper still reads its counters
+        task = latest[0]  # held for as long as the call reads its memory
         program.work(*task.arguments[number])
