@@ -21,10 +21,9 @@ from minivllm.kernels.cpu.ops import Op
 from minivllm.kernels.cpu.tile import CACHE_LINE, PANEL, TILE_ROWS, multiply
 from minivllm.kernels.cpu.vector import LANES, Vector, exp, fma, load, maximum, splat, store
 
-READ_AHEAD = 4096  # bytes
+READ_AHEAD, LONE_READ_AHEAD = 4096, 1024  # bytes; the second is for one row of 8-bit arithmetic
 BAND_BYTES = 384 * 1024  # rows of input that stay in a core's L2 cache while the panels pass
 ITEM_BYTES = 256 * 1024  # weights per work item: long runs for the memory system
-ITEMS_PER_THREAD = 4  # at least, so that the threads finish together
 _GELU_SCALE = 2 * np.sqrt(2 / np.pi)
 
 
@@ -42,7 +41,7 @@ def _divide(op: Op, rows: int, threads: int) -> tuple[int, int]:
     bands = -(-rows // (band_tiles * TILE_ROWS))
     if rows > 2 * TILE_ROWS:
         return bands, op.panels
-    rounds = max(ITEMS_PER_THREAD, op.panels * _panel_bytes(op) // (ITEM_BYTES * threads))
+    rounds = max(1, op.panels * _panel_bytes(op) // (ITEM_BYTES * threads))
     return bands, min(op.panels, rounds * threads)
 
 
@@ -89,7 +88,8 @@ def _product(op: Op, row: int, height: int, panel: int, sums: Pointer) -> None:
     x, at = advance(floats(op.x), row * op.x_stride), op.weight + panel * _panel_bytes(op)
     stride, depth = op.x_stride, op.depth
     if op.format >= ops.INT8:
-        multiply_narrow(op.format, height, x, stride, int32s(at), depth, sums, READ_AHEAD)
+        ahead = LONE_READ_AHEAD if height == 1 else READ_AHEAD
+        multiply_narrow(op.format, height, x, stride, int32s(at), depth, sums, ahead)
     elif op.format == ops.INT16:
         for start in range(0, depth, GROUP // 2):
             pairs, count = advance(int32s(at), start * PANEL), min(GROUP // 2, depth - start)

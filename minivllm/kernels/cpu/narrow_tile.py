@@ -78,32 +78,44 @@ def _add_quads(builder: Any, bits: int, total: Any, codes: Any, x: Any) -> Any:
     return emit_pair_fma(builder, pairs, _filled(PAIRS, 1), total)
 
 
-def _codes(builder: Any, bits: int, group: Any, quad: int) -> list[Any]:
+def _codes(builder: Any, bits: int, group: Any, quad: Any) -> list[Any]:
     """For each half of the panel."""
-
-    def vector(index: int, kind: Any) -> Any:
-        return builder.load(emit_address(builder, group, I64(LANES * (1 + index)), kind), align=4)
-
+    first = builder.gep(group, [builder.mul(quad, I64(LANES * bits // 4))])
+    low = builder.load(emit_address(builder, first, I64(LANES), INTS), align=4)
     if bits == 8:
-        return [vector(2 * quad + half, BYTES) for half in (0, 1)]
-    low = vector(quad, INTS)
-    halves = (low, builder.lshr(low, _filled(INTS, 4)))
-    return [builder.bitcast(builder.and_(h, _filled(INTS, 0x0F0F0F0F)), BYTES) for h in halves]
+        halves = [low, builder.load(emit_address(builder, first, I64(2 * LANES), INTS), align=4)]
+    else:
+        nibbles = (low, builder.lshr(low, _filled(INTS, 4)))
+        halves = [builder.and_(each, _filled(INTS, 0x0F0F0F0F)) for each in nibbles]
+    return [builder.bitcast(half, BYTES) for half in halves]
 
 
-def _group_products(builder: Any, bits: int, group: Any, inputs: list[Any]) -> list[list[Any]]:
-    """Integers, by row and half."""
-    offsets = [_word(builder, row, 1) for row in inputs]
+def _group_products(builder: Any, bits: int, group: Any, inputs: list[Any]) -> list[Any]:
+    """Integers, for each half of each row."""
+    offsets = [offset for row in inputs for offset in [_word(builder, row, 1)] * 2]
     short = bits == 4 and not VNNI
-    totals = [[each if VNNI else (PAIRS if short else INTS)(None)] * 2 for each in offsets]
-    for quad in range(QUADS):
+    starts = offsets if VNNI else [(PAIRS if short else INTS)(None)] * len(offsets)
+    totals = [cgutils.alloca_once_value(builder, start) for start in starts]
+
+    def add_quad(quad: Any) -> None:
         halves = _codes(builder, bits, group, quad)
-        for row, pair in zip(inputs, totals, strict=True):
-            x = builder.bitcast(_word(builder, row, 2 + quad), BYTES)
-            pair[:] = (_add_quads(builder, bits, pair[h], halves[h], x) for h in (0, 1))
-    for offset, pair in zip(offsets, totals, strict=True) if short else ():
-        pair[:] = [emit_pair_fma(builder, total, _filled(PAIRS, 1), offset) for total in pair]
-    return totals
+        for cell, total in enumerate(totals):
+            x = builder.bitcast(_word(builder, builder.gep(inputs[cell // 2], [quad]), 2), BYTES)
+            builder.store(
+                _add_quads(builder, bits, builder.load(total), halves[cell % 2], x), total
+            )
+
+    if VNNI:
+        for quad in range(QUADS):
+            add_quad(I64(quad))
+    else:  # unrolled, the additions would be reordered, and spill
+        with rolled_loop(builder, I64(QUADS)) as index:
+            add_quad(index)
+    sums = list(map(builder.load, totals))
+    if not short:
+        return sums
+    ones = _filled(PAIRS, 1)
+    return [emit_pair_fma(builder, s, ones, o) for s, o in zip(sums, offsets, strict=True)]
 
 
 def _word(builder: Any, row: Any, index: int, kind: Any = I32) -> Any:
@@ -125,7 +137,7 @@ def _emit_tile(builder: Any, bits: int, rows: int, args: Any) -> None:
         for cell, total in enumerate(sums):
             row, half = divmod(cell, 2)
             scale = builder.fmul(_word(builder, inputs[row], 0, ir.FloatType()), scales[half])
-            product = builder.sitofp(products[row][half], FLOATS)
+            product = builder.sitofp(products[cell], FLOATS)
             builder.store(emit_fma(builder, product, scale, builder.load(total)), total)
     for cell, total in enumerate(sums):
         builder.store(builder.load(total), emit_address(builder, out, I64(cell * LANES)), align=4)
