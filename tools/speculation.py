@@ -66,9 +66,13 @@ def race(plain: Served, fast: Served, task: str, temperature: float, seeds: rang
                 sys.exit(f"the replies differ on {task} with seed {seed}")
             seconds = {server: seconds[server] + replies[server][0] for server in order}
             tokens += len(replies[plain][1])
-        rounds.append((tokens / seconds[plain], tokens / seconds[fast], seconds[plain] / seconds[fast]))
+        rounds.append(
+            (tokens / seconds[plain], tokens / seconds[fast], seconds[plain] / seconds[fast])
+        )
     slow, quick, ratio = map(statistics.median, zip(*rounds, strict=True))
-    print(f"{task:5} at {temperature}: {slow:5.1f} -> {quick:5.1f} tokens/s, {ratio:.2f}x", flush=True)
+    print(
+        f"{task:5} at {temperature}: {slow:5.1f} -> {quick:5.1f} tokens/s, {ratio:.2f}x", flush=True
+    )
 
 
 def main() -> None:

@@ -69,6 +69,7 @@ def _open_or_make(path: Path, pack: Callable[[Recall], object]) -> WeightFile:
     with FileLock(path.with_suffix(".lock")):
         if whole := _open_if_whole(path):  # another worker was making it
             return whole
+        log.info("packing the weights; later starts reuse them")
         _prune(path.parent)
         partial = path.with_suffix(".partial")
         try:

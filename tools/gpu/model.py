@@ -27,10 +27,14 @@ def build(shape: Shape, folder: str) -> transformers.PreTrainedModel:
         if weight.ndim == 1:  # norms start as ones and biases as zeros, which would hide mistakes
             weight.data += 0.1 * torch.randn_like(weight)
     model.save_pretrained(folder, max_shard_size="4GB")
-    words = {f"w{token}": token for token in range(config.vocab_size)}
+    save_tokenizer(config.vocab_size, folder)
+    return model.eval()
+
+
+def save_tokenizer(size: int, folder: str) -> None:
+    words = {f"w{token}": token for token in range(size)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    return model.eval()
 
 
 @torch.no_grad()

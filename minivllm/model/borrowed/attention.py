@@ -34,8 +34,8 @@ class Survey:
         self._shapes.add((q.shape[1], k.shape[1], max(q.shape[3], v.shape[3])))
         if len(self._shapes) > 1:
             raise Unsupported("its layers' heads differ in number or size")
-        index = getattr(module, "layer_idx", None)
-        window = given.get("sliding_window") or self._windows[index or 0]
+        masked = self._windows[getattr(module, "layer_idx", None) or 0] if self._windows else 0
+        window = given.get("sliding_window") or masked
         scale = given.get("scaling", q.shape[3] ** -0.5)
         self.layers.append(Attention(len(self.layers), scale, window, given.get("softcap", 0)))
         return q.new_zeros(1, q.shape[2], q.shape[1], v.shape[3])
@@ -62,13 +62,21 @@ class Paged:
         return mixed.view(1, len(mixed), -1, size)[..., : v.shape[3]].to(v.dtype).contiguous()
 
 
+class Switch:
+    """Says what one model's layers call. Some pass no arguments on, so each layer holds this."""
+
+    to: Survey | Paged
+
+    def __init__(self, model: Any) -> None:
+        model.set_attn_implementation(NAME)
+        for module in model.modules():
+            setattr(module, NAME, self)
+
+
 def _forward(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **given: Any
 ) -> tuple[Tensor, None]:
-    """The model's caller passes a `Survey` or a `Paged`, under our name, through the layers."""
-    if NAME not in given:
-        raise Unsupported("its layers do not pass arguments on to their attention")
-    return given.pop(NAME)(module, query, key, value, mask=attention_mask, **given), None
+    return getattr(module, NAME).to(module, query, key, value, mask=attention_mask, **given), None
 
 
 transformers.AttentionInterface.register(NAME, _forward)

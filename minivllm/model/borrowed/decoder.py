@@ -1,5 +1,6 @@
 """A model on transformers' layers. A trial at the start shows whether packed steps suit it."""
 
+import inspect
 import json
 import tempfile
 from pathlib import Path
@@ -14,7 +15,7 @@ from minivllm.errors import ModelError
 from minivllm.kernels.batch import BLOCK_SIZE, Batch, Scoring
 from minivllm.kernels.interface import Kernels, KVPool, Runner, TorchLayers, TorchStep
 from minivllm.kernels.reference.backend import ReferenceKernels
-from minivllm.model.borrowed.attention import NAME, Paged, Survey
+from minivllm.model.borrowed.attention import Paged, Survey, Switch
 from minivllm.model.borrowed.spec import read_config, refusal
 from minivllm.model.checkpoint import FLOATS, tensor_files
 from minivllm.model.configs import Unsupported, windows
@@ -37,7 +38,7 @@ class BorrowedDecoder:
         try:
             model, missing = _load(spec, config, files, dtype)
             self._model = model.to(kernels.place).requires_grad_(False)
-            self._try_out(Survey(windows(config.get_text_config())), TOLERANCE[dtype])
+            self._try_out(Survey(_masked_windows(model)), TOLERANCE[dtype])
         except (MemoryError, torch.OutOfMemoryError, ModelError):
             raise
         except Exception as error:  # the layers are not ours, and may fail in any way
@@ -60,9 +61,9 @@ class BorrowedDecoder:
             kept.append(inputs[0][0, step.kept])
             return kept[0][None, step.drawn]
 
-        paged = {NAME: Paged(self._layers.attention, step.attend)}
+        self._switch.to = Paged(self._layers.attention, step.attend)
         with self._model.get_output_embeddings().register_forward_pre_hook(only_drawn):
-            logits = self._call(step.tokens, position_ids=step.positions[None], **paged)
+            logits = self._call(step.tokens, position_ids=step.positions[None])
         return kept[0], logits
 
     def _call(self, tokens: Tensor, **more: Any) -> Tensor:
@@ -74,8 +75,9 @@ class BorrowedDecoder:
         tokens = np.random.default_rng(0).integers(self._spec.vocab_size, size=count).tolist()
         whole = torch.tensor(tokens, device=self._kernels.place)
         expected = self._call(whole)[count // 2 :].float().cpu()
-        self._model.set_attn_implementation(NAME)
-        self._call(whole, **{NAME: survey})
+        self._switch = Switch(self._model)
+        self._switch.to = survey
+        self._call(whole)
         self.attention = survey.shape()
         self._layers = TorchLayers(self._forward, survey.layers, self._spec.hidden_size)
         errors = (self._second_half(tokens) - expected).norm(dim=1) / expected.norm(dim=1)
@@ -100,6 +102,12 @@ class BorrowedDecoder:
         return runner.logits()
 
 
+def _masked_windows(model: Any) -> list[int]:
+    """For layers that leave their window to a mask. A config may name one that nothing uses."""
+    slides = hasattr(inspect.getmodule(model), "create_sliding_window_causal_mask")
+    return windows(model.config.get_text_config()) if slides else []
+
+
 def _load(
     spec: BorrowedSpec, config: Any, files: list[str], dtype: torch.dtype
 ) -> tuple[Any, list[str]]:
@@ -116,6 +124,7 @@ def _load(
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             folder,
             config=config,
+            generation_config=transformers.GenerationConfig(),
             dtype=dtype,
             attn_implementation="eager",
             use_safetensors=True,

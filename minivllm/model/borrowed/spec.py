@@ -1,5 +1,6 @@
 """Decide from a config alone, before any weights are fetched, whether its layers can be used."""
 
+import inspect
 import json
 from typing import Any
 
@@ -22,14 +23,12 @@ def borrowed_spec(config: Any, reason: str) -> BorrowedSpec:
     classes: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if config.is_encoder_decoder or type(config) not in classes:
         raise refusal(kind, "it is not a decoder that generates text")
-    if classes[type(config)]._is_stateful:
-        raise refusal(kind, "it keeps a state besides keys and values")
-    if not classes[type(config)].is_backend_compatible():
-        raise refusal(kind, "its layers do not support transformers' AttentionInterface")
     try:
         windows(text)
     except Unsupported as error:
         raise refusal(kind, f"it has {error}") from None
+    if not hasattr(inspect.getmodule(classes[type(config)]), "ALL_ATTENTION_FUNCTIONS"):
+        raise refusal(kind, "its layers do not use transformers' AttentionInterface")
     fields = _plain(json.loads(config.to_json_string(use_diff=False)))
     with torch.device("meta"):
         empty = transformers.AutoModelForCausalLM.from_config(read_config(json.dumps(fields)))
