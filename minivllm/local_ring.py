@@ -1,7 +1,7 @@
 """The ring inside one process: the server's own stages, with a queue in place of the sockets."""
 
 import itertools
-import math
+import sys
 import threading
 import time
 from collections import deque
@@ -24,7 +24,7 @@ News = tuple[m.Request, Piece | RequestError, bool]  # the flag is set on a requ
 
 
 def _without_deadlines(settings: EngineSettings) -> Settings:
-    waits: dict[str, Any] = {"batch_window_ms": 0, "queue_timeout_s": math.inf}
+    waits: dict[str, Any] = {"batch_window_ms": 0, "queue_timeout_s": sys.float_info.max}
     return Settings.model_construct(**dict(settings) | waits)
 
 

@@ -56,7 +56,7 @@ class Speculation:
     def _may(self, sequence: Sequence) -> bool:
         """One that is doing well goes on, whatever those like it do."""
         own = sequence.acceptance
-        return own.ask() and (own.proven or self._kind(sequence).ask())
+        return own.proven or all([own.ask(), self._kind(sequence).ask()])
 
     def _kind(self, sequence: Sequence) -> Acceptance:
         how, size = sequence.job.sampling, len(sequence.job.prompt).bit_length() // 2

@@ -5,9 +5,10 @@ import pytest
 import torch
 
 from minivllm.kernels.batch import BLOCK_SIZE, Batch
-from minivllm.kernels.interface import AttentionShape
+from minivllm.kernels.interface import Attention, AttentionShape
+from minivllm.kernels.quantized import quantize
 from minivllm.kernels.reference.backend import ReferenceKernels
-from tests.support.cuda import ON_GPU, cuda_kernels, each_dtype
+from tests.support.cuda import ON_GPU, cuda_kernels, each_dtype, exact_interpreter
 from tests.support.kernels import apply, draw, random_logits
 
 REFERENCE = ReferenceKernels(torch.device("cpu"))
@@ -61,6 +62,37 @@ def test_products_with_activation_bias_and_residual(
     assert_agrees(compute, dtype, deterministic)
 
 
+@each_dtype
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize(("rows", "hidden", "wide"), [(2, 300, 83), (67, 39, 70), (130, 64, 32)])
+def test_products_with_quantized_weights(dtype, bits, rows, hidden, wide):
+    def compute(kernels):
+        def matrix(outputs, inputs, gated=False):
+            weight = quantize(random(dtype, outputs, inputs) / inputs**0.5, bits)
+            return kernels.matrix(weight, random(dtype, outputs), gated=gated)
+
+        table = kernels.matrix(quantize(random(dtype, rows, hidden), 8))
+        up, down = matrix(2 * wide, hidden, True), matrix(hidden, wide)
+
+        def mlp(x):
+            return kernels.linear(kernels.linear(x, up, "silu"), down, add_to=x)
+
+        return apply(kernels, table, rows, hidden, mlp)
+
+    assert_agrees(compute, dtype)
+
+
+@each_dtype
+def test_a_quantized_row_has_the_same_bits_in_any_batch(dtype, monkeypatch):
+    exact_interpreter(monkeypatch)
+    kernels = cuda_kernels(deterministic=True)
+    table, matrix = (
+        kernels.matrix(quantize(random(dtype, rows, 150), bits)) for rows, bits in ((70, 8), (9, 4))
+    )
+    few, many = (apply(kernels, table, n, 9, lambda x: kernels.linear(x, matrix)) for n in (2, 70))
+    assert torch.equal(few, many[:2])
+
+
 # Each step gives a number of tokens to each of four sequences.
 STEPS = [(70, 31, 1, 0), (1, 1, 9, 2), (1, 1, 60, 5), (1, 0, 0, 0), (1, 1, 1, 1)]
 if ON_GPU:
@@ -69,22 +101,26 @@ if ON_GPU:
 
 @each_dtype
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "size", "deterministic"),
+    ("heads", "kv_heads", "size", "turned", "window", "softcap", "deterministic"),
     [
-        (2, 2, 13, False),  # odd, so without rope
-        (6, 2, 64, False),
-        (20, 1, 80, False),
-        (4, 1, 128, False),
-        (4, 1, 128, True),
-        (2, 1, 256, False),
+        (2, 2, 13, 0, 0, 0, False),
+        (6, 2, 64, 64, 0, 0, False),
+        (20, 1, 80, 32, 0, 2, False),
+        (4, 1, 128, 128, 0, 0, False),
+        (4, 1, 128, 128, 0, 0, True),
+        (2, 1, 256, 256, 5, 0, True),
+        (2, 1, 256, 256, 21, 0, False),
     ],
 )
-def test_rope_cache_and_attention(dtype, heads, kv_heads, size, deterministic):
+def test_rope_cache_and_attention(
+    dtype, heads, kv_heads, size, turned, window, softcap, deterministic
+):
     if not ON_GPU and dtype == torch.float16 and size != 64:
         pytest.skip("the interpreter is slow, and float32 checks these shapes more closely")
     shape, length = AttentionShape(2, heads, kv_heads, size), sum(step[0] for step in STEPS)
-    angles = 3 * random(torch.float32, length, size // 2)
-    rope = None if size % 2 else torch.cat([angles.cos(), angles.sin()], dim=1)
+    angles = 3 * random(torch.float32, length, turned // 2)
+    ropes = [torch.cat([angles.cos(), angles.sin()], dim=1)] if turned else []
+    how = Attention(1, size**-0.5, window, softcap)
     blocks = -(-length // BLOCK_SIZE)
     tables = np.random.default_rng(0).permutation(4 * blocks).astype(np.int32).reshape(4, -1)
     rows = max(map(sum, STEPS))
@@ -93,10 +129,10 @@ def test_rope_cache_and_attention(dtype, heads, kv_heads, size, deterministic):
         table = kernels.matrix(random(dtype, 997, (heads + 2 * kv_heads) * size))
 
         def forward(inputs, pool):
-            mixed = kernels.attend(inputs, kernels.embed(inputs, table, None), pool, 1)
+            mixed = kernels.attend(inputs, kernels.embed(inputs, table, None), pool, how)
             return mixed, kernels.keep_drawn(inputs, kernels.keep(inputs, mixed))
 
-        batch, pool = Batch(rows, rows, length), kernels.kv_pool(shape, 4 * blocks, rope)
+        batch, pool = Batch(rows, rows, length), kernels.kv_pool(shape, 4 * blocks, ropes)
         runner = kernels.bind(forward, batch, pool, torch.ones(heads * size, dtype=torch.bool))
         known, results, tokens = np.zeros(4, int), [], np.random.default_rng(0)
         for counts in STEPS:

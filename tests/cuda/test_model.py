@@ -2,14 +2,13 @@
 
 import itertools
 
-import numpy as np
 import pytest
 import torch
 
 from minivllm import LLM, SamplingParams
 from minivllm.api.bodies import EmbeddingBody
 from tests.support import tiny
-from tests.support.cuda import DTYPES, ON_GPU
+from tests.support.cuda import DTYPES, ON_GPU, exact_interpreter
 from tests.support.engine import (
     change,
     generate_with_logits,
@@ -19,6 +18,7 @@ from tests.support.engine import (
     request,
     scheduler_of,
 )
+from tests.support.rounding import round_like_ours
 from tests.support.server import ROOT, Server
 from tests.support.strict_device import strict_device
 
@@ -27,7 +27,7 @@ SEEDED = [
     SamplingParams(max_tokens=count, seed=count, top_k=50, top_p=0.9, ignore_eos=True)
     for count in (3, 6, 4)
 ]
-KINDS = ["llama", "gpt2"]
+KINDS = ["llama", "gpt2", "gemma3_text", "phi", "gemma2"]  # the last is on transformers' layers
 TOLERANCE = {torch.float32: 0.002, torch.float16: 0.05, torch.bfloat16: 0.4}
 
 
@@ -57,15 +57,37 @@ def expected(llama):
 
 @pytest.mark.parametrize(
     ("kind", "dtype"),
-    [*itertools.product(KINDS, DTYPES)] if ON_GPU else [*zip(KINDS, DTYPES, strict=True)],
+    [*itertools.product(KINDS, DTYPES)]
+    if ON_GPU
+    else [(kind, DTYPES[kind == "gpt2"]) for kind in KINDS[1:]],
     ids=str,
 )
 def test_logprobs_match_transformers(kind, dtype, tmp_path, monkeypatch):
     monkeypatch.setattr("minivllm.kernels.cuda.runner.GRAPH_ROWS", 16)  # so the first step is eager
-    reference = oracle(tiny.build(tmp_path, kind, dtype))
-    results = generate_with_logits(on_cuda(tmp_path), PROMPTS, greedy(4))
+    reference = oracle(tiny.build(tmp_path, kind, dtype), attn_implementation="eager")
+    results = generate_with_logits(on_cuda(tmp_path), PROMPTS, greedy(4 if ON_GPU else 2))
     for prompt, result in zip(PROMPTS, results, strict=True):
         assert logprob_error(reference, prompt, *result) < TOLERANCE[dtype]
+
+
+def test_quantized_weights_come_from_their_file_the_second_time(tmp_path, monkeypatch):
+    reference = oracle(tiny.build(tmp_path, "gpt2", n_layer=1))
+    round_like_ours(reference, 4)
+    for _ in range(2):
+        [result] = generate_with_logits(on_cuda(tmp_path, precision="int4"), PROMPTS[:1], greedy(2))
+        assert logprob_error(reference, PROMPTS[0], *result) < 0.002
+        monkeypatch.setattr("minivllm.model.checkpoint.quantize", None)
+
+
+def test_speculation_gives_the_plain_tokens(tmp_path):
+    """On the strict device, so that a token that is needed before it has landed is seen."""
+    model, params = tiny.build(tmp_path, num_hidden_layers=1), greedy(8, frequency_penalty=0.1)
+    with strict_device():
+        llm = on_cuda(model, speculation="draft", draft_model=model)
+    plain = LLM(model, backend="reference")
+    each = [params, SEEDED[1]]
+    assert tokens(llm.generate(PROMPTS[:2], each)) == tokens(plain.generate(PROMPTS[:2], each))
+    assert scheduler_of(llm).speculation.gain.figures()["accepted_tokens"] > 1
 
 
 def test_replayed_graphs_give_the_bits_of_eager_launches(llama):
@@ -87,8 +109,7 @@ def test_a_step_is_queued_before_the_last_ones_tokens_reach_the_host(llama, expe
 def test_deterministic_results_do_not_depend_on_batch_chunks_cache_or_preemption(
     dtype, tmp_path, monkeypatch
 ):
-    # The interpreter multiplies through BLAS, which rounds a row by its place in the tile.
-    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: np.einsum("ik,kj", a, b, dtype=dtype))
+    exact_interpreter(monkeypatch)
     model = tiny.build(tmp_path, dtype=dtype, num_hidden_layers=2 if ON_GPU else 1)
     prompts = [tiny.ids(length, seed=length) for length in (2, 30, 66)]
     llm = on_cuda(model, deterministic=True)
@@ -137,7 +158,7 @@ def test_a_snapshot_and_a_larger_batch_in_the_middle_of_a_stream(llama):
     stream = first._ring.run([request("a", prompt, greedy(4))])
     pieces = [next(stream)[1]]
     change(first, "save", name="cuda")
-    change(first, "config", max_batch_size=2, max_batch_tokens=48)
+    assert change(first, "config", max_batch_size=2, max_batch_tokens=48).content
     pieces += [piece for _, piece, _ in stream]
     second = on_cuda(llama, max_batch_size=1, max_batch_tokens=8)
     assert change(second, "load", name="cuda").content["tokens"] == 32

@@ -1,4 +1,4 @@
-"""A server with a key, whose model writes tool calls in the Hermes format."""
+"""A server with a key, whose model thinks, drafts for itself, and calls tools as Hermes does."""
 
 import json
 
@@ -23,16 +23,19 @@ TWO_CALLS = [
     *("</tool_call>", "\n<tool", '_call>{"name": "weather", "arguments": {', '"city": "Li', 'ma"}'),
     "}</tool_call>",
 ]
+THOUGHT = ["<think>", "\nWell, ", "why not.\n", "</think>", "\n\nGladly."]
 
 
 @pytest.fixture(scope="module")
 def keyed(tmp_path_factory):
     folder, port = tmp_path_factory.mktemp("hermes"), free_port()
-    [start] = scripted.build(folder, scripted.HERMES, TWO_CALLS)
+    start, thinking = scripted.build(folder, scripted.THINKER, TWO_CALLS, THOUGHT)
     flags = [
         "--model",
         folder,
         "--served-model-name=m",
+        "--speculation=draft",
+        f"--draft-model={folder}",
         f"--grpc-port={port}",
         f"--cors-origins={PAGE}/",
     ]
@@ -44,6 +47,7 @@ def keyed(tmp_path_factory):
             "temperature": 0,
         }
         server.ask |= {"tools": [WEATHER, CLOCK], "logit_bias": start}
+        server.thinking = {"logit_bias": thinking, "tools": []}
         with openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0) as server.sdk:
             yield server.wait_until_ready()
 
@@ -176,3 +180,24 @@ def test_only_a_listed_origin_may_read_replies(keyed):
 def test_no_foreign_page_can_drive_a_keyless_server(server, headers, code):
     status, reply = server.call("/tokenize", {"prompt": "a"}, headers=headers)
     assert (status, reply.get("error", {}).get("code")) == (403 if code else 200, code)
+
+
+def test_reasoning_comes_apart_in_every_form(keyed):
+    ask, right = keyed.ask | keyed.thinking, ("Well, why not.", "Gladly.")
+    message = sdk.chat(keyed.sdk, **ask).choices[0].message
+    assert (message.reasoning_content, message.content) == right
+    deltas = [chunk.choices[0].delta.model_dump() for chunk in sdk.chat_chunks(keyed.sdk, **ask)]
+    keys = ("reasoning_content", "content")
+    assert tuple("".join(delta.get(key) or "" for delta in deltas) for key in keys) == right
+
+    def prompt_tokens(**more):
+        past = [*ask["messages"], {"role": "assistant", "content": "x", **more}, *ask["messages"]]
+        return sdk.chat(keyed.sdk, **ask | {"messages": past}).usage.prompt_tokens
+
+    assert prompt_tokens(reasoning_content="So.") > prompt_tokens()
+
+
+def test_speculation_is_in_the_statistics(keyed):
+    sdk.chat(keyed.sdk, **keyed.ask)
+    figures = keyed.settled()["speculation"]
+    assert figures["acceptance_rate"] == 1 and figures["accepted_tokens"] and figures["speedup"] > 0

@@ -17,6 +17,8 @@ LENGTHS = [1, 31, 32, 33, 63, 64, 65, 100]  # at and around block boundaries
 MODELS = {
     "llama": ({"dtype": torch.bfloat16, "hidden_size": 210, "head_dim": 48}, {}),
     "llama int16": ({"dtype": torch.bfloat16, "hidden_size": 210}, {"arithmetic": "int16"}),
+    "gemma 3 int8": ({"kind": "gemma3_text", "hidden_size": 210}, {"precision": "int8"}),
+    "mistral int4": ({"kind": "mistral", "hidden_size": 210}, {"precision": "int4"}),
     "gpt2": ({"kind": "gpt2"}, {}),
     "gpt2 fp16": ({"kind": "gpt2", "dtype": torch.float16}, {}),
 }
@@ -60,8 +62,9 @@ def test_in_a_crowd_at_any_chunk_size(subject, chunk):
     subject.assert_same_together(subject.load(max_batch_tokens=chunk))
 
 
-@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("threads", [1, 7])
 def test_on_any_number_of_threads(subject, threads):
+    """With more threads than cores, items are taken over all the time."""
     subject.assert_same_together(subject.load(threads=threads))
 
 
@@ -80,9 +83,10 @@ def test_after_preemption(subject):
 
 @pytest.mark.skipif(not AVX512, reason="the other tests use the narrower vectors already")
 def test_the_narrower_vectors_too():
-    """The tile has another shape without AVX-512, and int16 takes another path without VNNI."""
+    """The tile has another shape without AVX-512, and integers take other paths without VNNI."""
     narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
     files = [__file__, "tests/model/test_architectures.py", "tests/kernels/test_sampling.py"]
+    files.append("tests/kernels/test_quantized.py")
     command = [sys.executable, "-m", "pytest", "-qx", *files, "-k", "not SmolLM2 and not narrower"]
     result = subprocess.run(
         command, env=os.environ | narrow, cwd=ROOT, capture_output=True, text=True

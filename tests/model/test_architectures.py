@@ -5,10 +5,9 @@ import json
 import pytest
 import torch
 
-from minivllm import LLM
 from minivllm.model.prepare import prepare
 from tests.support import tiny
-from tests.support.engine import generate_with_logits, greedy, logprob_error, oracle
+from tests.support.engine import oracle, worst_error
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ORIGINAL = {"original_max_position_embeddings": 32}
@@ -43,13 +42,6 @@ CASES = {
     "gemma 3": {"kind": "gemma3_text", "dtype": torch.bfloat16},
     "gemma 3 with eyes": {"kind": "gemma3"},
 }
-
-
-def worst_error(folder, reference, **settings):
-    prompts = [tiny.ids(length, seed=length) for length in (1, 31, 150)]
-    llm = LLM(folder, max_batch_tokens=37, **settings)
-    results = generate_with_logits(llm, prompts, greedy(10))
-    return max(logprob_error(reference, p, *r) for p, r in zip(prompts, results, strict=True))
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -41,9 +41,8 @@ def with_index(shard):
 DAMAGE = {
     "has no config.json": lambda folder: (folder / "config.json").unlink(),
     "config.json is not valid JSON": lambda folder: (folder / "config.json").write_text("{"),
-    "model_type 'mamba'; minivllm runs gpt2, llama": configured(model_type="mamba"),
+    "names no model_type": configured(model_type=None),
     "is quantized": configured(quantization_config={"quant_method": "awq"}),
-    "activation 'relu' is not supported": configured(hidden_act="relu"),
     "config.json is not usable": configured(num_hidden_layers="two"),
     r"is \[83, 54\] \+ \[83, 54\], but config.json implies \[2, 54\]": configured(
         intermediate_size=1

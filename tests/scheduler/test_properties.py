@@ -23,6 +23,7 @@ ENGINES = st.builds(
     tokens=st.integers(1, 24),
     depth=st.integers(1, 3),
     max_idle=st.sampled_from([0, 2, None]),
+    right=st.sampled_from([None, lambda *_: True, lambda _, position: position % 4]),
 )
 
 
@@ -65,6 +66,7 @@ def test_any_arrivals_aborts_and_pool(sim, actions):
     assert sorted([*cache.unused, *cache._idle]) == list(range(cache.blocks))
     for step in sim.steps:
         assert len(step.decodes) + len(step.prefills) <= limits.batch_size
-        assert len(step.decodes) + sum(c.length for c in step.prefills) <= limits.batch_tokens
+        rows = len(step.decodes) + sum(step.guesses.values())
+        assert rows + sum(c.length for c in step.prefills) <= limits.batch_tokens
     if not sim.scheduler.preemptions:
         assert set(sim.worker.computed.values()) <= {1}

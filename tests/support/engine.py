@@ -6,11 +6,11 @@ import time
 import torch
 import transformers
 
-from minivllm import SamplingParams
+from minivllm import LLM, SamplingParams
 from minivllm.frontend.gateway import Gateway
 from minivllm.settings import Settings
 from minivllm.wire.messages import Admin, Stats
-from tests.support.tiny import SMOL
+from tests.support.tiny import SMOL, ids
 
 
 def greedy(count, **more):
@@ -88,3 +88,10 @@ def logprob_error(reference, prompt, completion, logits):
     whole = torch.tensor([prompt + completion.token_ids[:-1]])
     expected = reference(whole).logits[0, len(prompt) - 1 :]
     return float((logits.log_softmax(-1) - expected.log_softmax(-1)).abs().max())
+
+
+def worst_error(folder, reference, **settings):
+    prompts = [ids(length, seed=length) for length in (1, 31, 150)]
+    llm = LLM(folder, max_batch_tokens=37, **settings)
+    results = generate_with_logits(llm, prompts, greedy(10))
+    return max(logprob_error(reference, p, *r) for p, r in zip(prompts, results, strict=True))

@@ -11,6 +11,11 @@ HERMES = """{{ bos_token }}
 {%- for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}
 {%- endfor %}
 {%- if add_generation_prompt %}[assistant]{% endif %}"""
+THINKER = HERMES.replace(
+    "{{ m.content }}",
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{{ m.content }}",
+).replace("[assistant]", "[assistant]{{ ending }}")
 LLAMA3 = """{{ bos_token }}
 {%- if tools %}Environment: ipython {{ tools | tojson(indent=2) }}{% endif %}
 {%- for m in messages %}[{{ m.role }}]
@@ -35,14 +40,16 @@ WEATHER = {
 CLOCK = {"type": "function", "function": {"name": "clock"}}
 
 
-def build(folder, template, *scripts):
+def build(folder, template, *scripts, special=()):
     """Each piece of a script is a token, and all but certain to follow the piece before it.
 
     Returns, for each script, the `logit_bias` that makes a reply begin it. No piece may come twice.
     """
     tokenizer = tiny.tokenizer()
-    tokenizer.add_special_tokens({"additional_special_tokens": TAGS})
-    tokenizer.add_tokens([piece for script in scripts for piece in script if piece not in TAGS])
+    tokenizer.add_special_tokens({"additional_special_tokens": [*TAGS, *special]})
+    tokenizer.add_tokens(
+        [piece for script in scripts for piece in script if piece not in (*TAGS, *special)]
+    )
     tokenizer.chat_template = template
     tiny.build(folder, max_position_embeddings=2048)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)

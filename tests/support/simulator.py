@@ -9,6 +9,7 @@ from minivllm.scheduler.ledger import Ledger
 from minivllm.scheduler.plan import Limits
 from minivllm.scheduler.queue import Queue
 from minivllm.scheduler.scheduler import Scheduler
+from minivllm.scheduler.speculation import Speculation
 from minivllm.wire import messages as m
 from minivllm.wire.parts import NORMAL, Job, Sampling, Task
 
@@ -47,8 +48,9 @@ def expected_scores(job, salt=""):
 
 
 class PretendWorker:
-    def __init__(self, name="worker", salt=""):
-        self.name, self.salt = name, salt
+    def __init__(self, name="worker", salt="", right=None):
+        """`right(request, position)` says whether a guess for that position is."""
+        self.name, self.salt, self.right = name, salt, right
         self.pool, self.tokens, self.tables, self.told = {}, {}, {}, {}
         self.computed = Counter()  # (request, position): how often
 
@@ -71,7 +73,24 @@ class PretendWorker:
         for request, start, length in spans:
             for at in range(max(start, self.told[request].wanted_from), start + length):
                 self._output(request, at, result)
+        for request, room in step.guesses.items():
+            self._guess(request, room, result)
+        result.seconds = 1 + sum(result.guessed.values()) / 10
         return result
+
+    def _guess(self, request, room, result):
+        """A wrong candidate leaves rubbish in its slot and in all that follow."""
+        tokens, first = self.tokens[request], len(self.tokens[request]) - 1
+        count = 0 if tokens[-1] == END else room  # an end token is never a candidate
+        for at in range(first, first + count):
+            right = at == len(tokens) - 1 and tokens[at] != END and self.right(request, at)
+            self.pool[self._slot(request, at)] = tokens[at] if right else None
+            if right:
+                self._output(request, at, result)
+            else:
+                self.draws += 1
+        if count:
+            result.guessed[request] = count
 
     def _output(self, request, at, result):
         """A score is pretend too: the token that would follow its position."""
@@ -85,7 +104,7 @@ class PretendWorker:
         if told.sampling.logprobs is not None:
             result.scores.setdefault(request, []).append(token)
         if last:
-            result.tokens[request] = [token]
+            result.tokens.setdefault(request, []).append(token)
             self.tokens[request].append(token)
 
     def _slot(self, request, position):
@@ -93,11 +112,24 @@ class PretendWorker:
 
 
 class Simulator:
-    def __init__(self, blocks=64, size=8, tokens=32, depth=2, window=0.0, max_idle=None, draws=8):
+    def __init__(
+        self,
+        blocks=64,
+        size=8,
+        tokens=32,
+        depth=2,
+        window=0.0,
+        max_idle=None,
+        draws=8,
+        right=None,
+        cost=0,
+    ):
         self.cache = KVCacheManager(blocks, BLOCK, blocks if max_idle is None else max_idle)
         self.ledger, limits = Ledger(), Limits(size, tokens, draws, depth, window)
         self.scheduler = Scheduler(self.cache, limits, Queue(AGING), self.ledger, tell=None)
-        self.worker, self.now = PretendWorker(), 0.0
+        self.worker, self.now = PretendWorker(right=right), 0.0
+        if right:
+            self.scheduler.speculation = Speculation(m.Guessing(8, cost), 0.5, self.ledger.gain)
         self.sent, self.steps = deque(), []
         self.cached, self.outputs, self.released = {}, {}, Counter()
         self.scores, self.read = {}, []

@@ -18,7 +18,7 @@ class Process:
 
     def __init__(self, order, blocks):
         self.order, self.name, self.blocks = order, order.child, blocks
-        self.model = PretendWorker(order.child, salt=order.manifest.name)
+        self.model = PretendWorker(order.child, order.manifest.name, lambda _, at: at % 3)
         self.inbox, self.sent = deque(), deque()
         self.loaded = self.frozen = self.dead = False
         self.grammars, self.progress, self.spare = set(), 0, 1 << 40
@@ -32,7 +32,9 @@ class Process:
     def load(self):
         self.loaded, pool = True, (self.blocks, BLOCK, 100, self.blocks, CONTEXT)
         capacity = self.capacity(self.order.limits)
-        self.sent.append(m.WorkerReady(self.name, 1, *pool, capacity, 2, 0, 1 << 20, self.spare))
+        guessing = m.Guessing(8, 0) if self.order.worker_id % 2 else None
+        more = (2, 0, 1 << 20, self.spare, guessing)
+        self.sent.append(m.WorkerReady(self.name, 1, *pool, capacity, *more))
 
     def handle(self, message, snapshots):
         """Returns the request that kills it, if one does."""

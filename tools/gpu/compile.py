@@ -19,11 +19,12 @@ from minivllm.kernels.cuda.backend import CudaKernels
 from minivllm.kernels.cuda.gpu import Interpreter, Work
 from minivllm.kernels.cuda.probe import increment
 from minivllm.kernels.cuda.runner import OUTPUT_ALIGNMENT
-from minivllm.kernels.interface import AttentionShape
+from minivllm.kernels.interface import Attention, AttentionShape
+from minivllm.kernels.quantized import quantize
 
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}  # for sm_80's code, the limit of an RTX 3060
 KERNELS = {"increment", "_embed", "_normalize", "_activate", "_product", "_sample"}
-KERNELS |= {"_rotate_and_store", "_attend", "_merge"}
+KERNELS |= {"_rotate_and_store", "_attend", "_merge", "_even_out", "_narrow_product"}
 ROWS = 80  # enough for wide tiles, and for narrow ones that are not split
 
 
@@ -46,18 +47,38 @@ def launch_layer(dtype: torch.dtype, like_gpt2: bool, head_size: int) -> None:
     square, bias = torch.empty(hidden, hidden, dtype=dtype), vector if like_gpt2 else None
     up, down = products.matrix(square, bias, gated=not like_gpt2), products.matrix(square, bias)
 
+    like_gemma = head_size == 256  # and its rope is like Phi's
+    head_norms = kernels.norm(torch.ones(2 * head_size), None, 1e-5, centred=False)
+
     def forward(inputs: Any, pool: Any) -> tuple[torch.Tensor, torch.Tensor]:
         x = kernels.normalize(kernels.embed(inputs, table, table if like_gpt2 else None), norm)
         products.linear(x, up, "gelu_tanh" if like_gpt2 else "silu")
         products.linear(x, down, add_to=x)
         qkv = x.new_empty(len(x), (shape.heads + 2 * shape.kv_heads) * head_size)
-        kernels.attend(inputs, qkv, pool, 0)
+        if like_gemma:
+            kernels.normalize(x, norm, add_to=x)
+            kernels.normalize_heads(qkv, head_norms, shape)
+        kernels.attend(inputs, qkv, pool, Attention(0, 0.1, 1024 * like_gemma, 50.0 * like_gemma))
         padded = vocabulary + -vocabulary % OUTPUT_ALIGNMENT
         return x, x.new_empty(inputs.draws, padded)[:, :vocabulary]
 
-    pool = kernels.kv_pool(shape, 1, None if like_gpt2 else torch.empty(1, head_size))
+    pool = kernels.kv_pool(shape, 1, [] if like_gpt2 else [torch.empty(1, head_size >> like_gemma)])
     batch = Batch(ROWS, ROWS, 1)
     warm_up(batch, kernels.bind(forward, batch, pool, torch.ones(vocabulary, dtype=torch.bool)))
+
+
+def launch_quantized(dtype: torch.dtype) -> None:
+    """Every tile at 4 bits, and at 8 the one that needs the most shared memory."""
+    kernels, weight = (
+        CudaKernels(Compiler(), deterministic=False),
+        torch.ones(128, 4096, dtype=dtype),
+    )
+    table, narrow = (kernels.matrix(quantize(weight, bits), weight[:, 0]) for bits in (8, 4))
+    for rows, matrix in ((1, narrow), (64, narrow), (256, narrow), (1, table), (256, table)):
+        kernels.linear(weight.new_empty(rows, 4096), matrix, add_to=weight.new_empty(rows, 128))
+    ids = torch.zeros(1, dtype=torch.int32)
+    inputs = mock.Mock(rows=1, sampled=ids, parts={"tokens": ids, "positions": ids})
+    kernels.embed(inputs, table, table)
 
 
 def compile_all(architecture: int, dtype: torch.dtype) -> list[Any]:
@@ -74,6 +95,7 @@ def compile_all(architecture: int, dtype: torch.dtype) -> list[Any]:
         increment[(1,)](torch.zeros(1))
         launch_layer(dtype, like_gpt2=True, head_size=64)
         launch_layer(dtype, like_gpt2=False, head_size=128)
+        launch_quantized(dtype)
         if architecture == 80:  # the largest head, where shared memory is scarce
             launch_layer(dtype, like_gpt2=False, head_size=256)
     return list(compiled.values())

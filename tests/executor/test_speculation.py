@@ -1,0 +1,149 @@
+"""Speculation changes no token and no logprob, whatever the request."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from minivllm import LLM, ModelError, SamplingParams, SettingsError
+from minivllm.executor.speculation.ngram import _continuation
+from tests.support import tiny
+from tests.support.engine import change, greedy, oracle, scheduler_of
+
+FEW = dict.fromkeys(range(10, 14), 9)  # so that a random model repeats itself
+NUMBERS = {"type": "array", "items": {"enum": [1, 22]}, "minItems": 12, "maxItems": 20}
+LONG = {"max_tokens": 70, "logprobs": 2, "seed": 3}
+PARAMS = [
+    SamplingParams(**LONG, temperature=0, ignore_eos=True, logit_bias=FEW),
+    SamplingParams(**LONG, temperature=0.4, top_k=3, ignore_eos=True),
+    SamplingParams(**LONG, temperature=1, top_p=0.9, logit_bias=FEW | {2: 6}, n=2),
+    SamplingParams(**LONG, logit_bias=FEW, frequency_penalty=0.2, repetition_penalty=1.1),
+    SamplingParams(
+        **LONG,
+        response_format={"type": "json_schema", "json_schema": {"name": "x", "schema": NUMBERS}},
+    ),
+    SamplingParams(**LONG, logit_bias=FEW, stop="\x07\x08\x07", echo=True),
+]
+PROMPTS = [tiny.ids(length, seed=length) for length in (5, 30, 45, 1, 64, 33)]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny.build(tmp_path_factory.mktemp("target"), "mistral")
+
+
+@pytest.fixture(scope="module")
+def draft(model, tmp_path_factory):
+    """The model with some noise, a shorter context, and a vocabulary that is padded less."""
+    folder = shutil.copytree(model, tmp_path_factory.mktemp("draft") / "model")
+    torch.manual_seed(1)
+    tensors = {
+        name: (weight + 0.01 * torch.randn_like(weight))[:330]
+        for name, weight in load_file(folder / "model.safetensors").items()
+    }
+    save_file(tensors, folder / "model.safetensors")
+    tiny.edit_json(folder / "config.json", vocab_size=330, max_position_embeddings=120)
+    return folder
+
+
+@pytest.fixture(params=["ngram", "draft"])
+def how(request, draft):
+    chosen = {"speculation": request.param, "min_acceptance": 0}
+    return chosen | {"draft_model": draft if request.param == "draft" else None}
+
+
+def replies(llm, prompts=PROMPTS, params=PARAMS):
+    return [
+        (c.token_ids, c.text, c.finish_reason, c.logprobs) for c in llm.generate(prompts, params)
+    ]
+
+
+def figures(llm):
+    return scheduler_of(llm).speculation.gain.figures()
+
+
+@pytest.mark.parametrize("precision", ["auto", "int4"])
+def test_each_kind_of_request_alone(model, how, precision):
+    plain, llm = LLM(model, precision=precision), LLM(model, precision=precision, **how)
+    for prompt, params in zip(PROMPTS, PARAMS, strict=True):
+        before = figures(llm)["drafted_tokens"]
+        assert replies(llm, prompt, params) == replies(plain, prompt, params)
+        assert figures(llm)["drafted_tokens"] > before or params.top_k or params.stop
+    assert 10 < figures(llm)["accepted_tokens"] < figures(llm)["drafted_tokens"]
+
+
+def test_together_with_chunks_preemption_and_prefix_hits(model, how):
+    right = replies(LLM(model))
+    llm = LLM(model, **how, max_batch_tokens=7, max_batch_size=4, kv_cache_tokens=288)
+    assert replies(llm) == right and replies(llm) == right
+    assert scheduler_of(llm).preemptions and figures(llm)["accepted_tokens"] > 10
+
+
+def test_greedy_tokens_are_transformers(model, how):
+    llm, prompt = LLM(model, **how), PROMPTS[1]
+    [ours] = llm.generate(prompt, greedy(60, logit_bias=dict.fromkeys(FEW, 100)))
+    logits = oracle(model)(torch.tensor([prompt + ours.token_ids[:-1]])).logits[
+        0, len(prompt) - 1 :
+    ]
+    assert ours.token_ids == (10 + logits[:, 10:14].argmax(1)).tolist()
+    assert figures(llm)["accepted_tokens"]
+
+
+def test_a_model_that_drafts_for_itself_is_always_right(model):
+    """So the draft has the right keys, noise and steering, through pauses and shared blocks."""
+    llm = LLM(model, speculation="draft", draft_model=model, max_batch_tokens=16)
+    for _ in range(2):
+        replies(llm)
+        replies(llm, PROMPTS[4], PARAMS[1])
+    assert figures(llm)["acceptance_rate"] == 1 and figures(llm)["accepted_tokens"] > 60
+
+
+def test_a_draft_reads_a_cached_prefix_only_once(model, monkeypatch):
+    llm, rows = LLM(model, speculation="draft", draft_model=model), []
+    seated = llm._ring.worker.loaded.draft
+    start = seated.runner.start
+    monkeypatch.setattr(
+        seated.runner, "start", lambda: rows.append(seated.batch.row_count) or start()
+    )
+    for ending in (5, 6):
+        llm.generate([*tiny.ids(130), ending], greedy(12))
+    assert sum(count > 32 for count in rows) == 1
+
+
+def test_ids_past_the_drafts_vocabulary(model, draft):
+    prompt, params = [400, 399, 7], greedy(20, logit_bias={400: 1, 8: 1})
+    llm = LLM(model, speculation="draft", draft_model=draft)
+    assert replies(llm, prompt, params) == replies(LLM(model), prompt, params)
+    assert figures(llm)["drafted_tokens"]
+
+
+def test_a_draft_with_another_vocabulary_is_refused(model):
+    with pytest.raises(ModelError, match="draft_model gpt2 has another vocabulary"):
+        LLM(model, speculation="draft", draft_model="gpt2")
+
+
+def test_min_acceptance_is_live(model):
+    llm = LLM(model, speculation="ngram")
+    assert change(llm, "config", min_acceptance=0.9).content["min_acceptance"] == 0.9
+    assert scheduler_of(llm).speculation.min_acceptance == 0.9
+
+
+@pytest.mark.parametrize("given", [{"speculation": "draft"}, {"draft_model": "gpt2"}])
+def test_a_draft_needs_both_settings(model, given):
+    with pytest.raises(SettingsError, match="needs"):
+        LLM(model, **given)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a", (0, 0)),
+        ("abcb", (0, 0)),
+        ("ab1ab2ab", (5, 2)),  # the latest
+        ("xab1ab2xab", (3, 4)),  # unless an earlier one is longer
+        ("aaaaaaaa", (7, 16)),
+    ],
+)
+def test_where_an_ngram_goes_on(text, expected):
+    assert _continuation(text) == expected
