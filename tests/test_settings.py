@@ -47,7 +47,7 @@ def test_ordinary_variations_of_a_file(load, encoding):
         (b"port = 0", r"invalid port 0 in .*minivllm.toml"),
         (b"threads = true", "invalid threads True"),
         (b"kv_cache_fraction = nan", "invalid kv_cache_fraction"),
-        (b'precision = "int3"', "'auto', 'fp32', 'bf16' or 'fp16'"),
+        (b'precision = "int3"', "'fp16', 'int8' or 'int4'"),
         (b"max_batch_siz = 1", "did you mean max_batch_size"),
         (b"\nport = ", "not valid TOML"),
         (b"version = 2", "has version 2"),

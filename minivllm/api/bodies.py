@@ -104,11 +104,13 @@ class ChatBody(GenerationBody):
     )
     add_generation_prompt: bool = True
     chat_template_kwargs: JsonObject = {}
+    reasoning_effort: Literal["none", False] | None = None
 
     def chat(self) -> Chat:
-        variables = {
-            "add_generation_prompt": self.add_generation_prompt
-        } | self.chat_template_kwargs
+        variables = {"add_generation_prompt": self.add_generation_prompt}
+        if self.reasoning_effort:
+            variables["enable_thinking"] = False
+        variables |= self.chat_template_kwargs
         how = (self.tool_choice, self.parallel_tool_calls, self.truncation == "auto")
         return make_chat(self.messages, self.tools, variables, *how)
 

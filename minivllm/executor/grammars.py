@@ -1,5 +1,6 @@
 """Grammars, through llguidance. Compiling releases the GIL, so steps go on beside it."""
 
+import contextlib
 import functools
 from concurrent.futures import Future
 from pathlib import Path
@@ -19,11 +20,11 @@ LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 class Guide:
     """One sequence's place in its grammar."""
 
-    def __init__(self, matcher: llguidance.LLMatcher, param: str) -> None:
-        self._matcher, self._param = matcher, param
+    def __init__(self, matcher: llguidance.LLMatcher, param: str, words: int) -> None:
+        self._matcher, self._param, self._words = matcher, param, words
 
     def copy(self) -> "Guide":
-        return Guide(self._matcher.deep_copy(), self._param)
+        return Guide(self._matcher.deep_copy(), self._param, self._words)
 
     def mask_after(self, tokens: list[int]) -> NDArray[np.int32]:
         """Take these tokens, and return a bit for each token that may come next."""
@@ -31,7 +32,7 @@ class Guide:
         mask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
             raise _unusable(self._matcher.get_error(), self._param)
-        return np.frombuffer(mask, np.int32)
+        return np.frombuffer(mask, np.int32, self._words)
 
 
 class Grammars:
@@ -48,7 +49,9 @@ class Grammars:
             return "it has no end token"
         try:
             text = Path(model.tokenizer_file).read_text("utf-8")
-            return llguidance.LLTokenizer(text, model.vocab_size, model.eos_tokens)
+            with contextlib.suppress(ValueError):  # Gemma 3's has ids that its model lacks
+                return llguidance.LLTokenizer(text, model.vocab_size, model.eos_tokens)
+            return llguidance.LLTokenizer(text, None, model.eos_tokens)
         except ValueError as error:
             return f"llguidance cannot read its tokenizer: {error}"
 
@@ -76,7 +79,7 @@ class Grammars:
             message = f"this model cannot follow a schema: {self.vocabulary}"
             raise RequestError(message, "unsupported_parameter", grammar.param)
         matcher = llguidance.LLMatcher(self.vocabulary, grammar.text, log_level=0, limits=LIMITS)
-        guide = Guide(matcher, grammar.param)
+        guide = Guide(matcher, grammar.param, -(-self._manifest.vocab_size // 32))
         guide.mask_after([])
         return guide
 

@@ -172,3 +172,11 @@ def test_calls_by_grammar_in_each_style(style, tmp_path):
     free = outcomes("auto")
     assert any(reason == "stop" and text for reason, text in free)
     assert style != "hermes" or any(reason == "tool_calls" and text for reason, text in free)
+
+
+def test_a_tokenizer_with_more_ids_than_the_model(tmp_path):
+    """As Gemma 3's text models have."""
+    llm = LLM(tiny.build(tmp_path, vocab_size=288))
+    assert len(tiny.tokenizer()) > 320
+    [reply] = llm.generate([5], SamplingParams(response_format=shaped({"type": "boolean"})))
+    assert reply.text.strip() in ("true", "false")

@@ -5,8 +5,10 @@ import json
 import grpc
 import openai
 import pytest
+from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from minivllm.frontend.grpc_messages import load_service
 from tests.support import scripted, sdk
 from tests.support.scripted import CLOCK, WEATHER
 from tests.support.server import Client, Server, eventually, free_port
@@ -195,6 +197,18 @@ def test_reasoning_comes_apart_in_every_form(keyed):
         return sdk.chat(keyed.sdk, **ask | {"messages": past}).usage.prompt_tokens
 
     assert prompt_tokens(reasoning_content="So.") > prompt_tokens()
+
+
+def test_reasoning_comes_apart_over_grpc(keyed):
+    method = load_service().methods_by_name["Chat"]
+    asked, answer = GetMessageClass(method.input_type), GetMessageClass(method.output_type)
+    bias = {int(token): value for token, value in keyed.thinking["logit_bias"].items()}
+    request = asked(messages=keyed.ask["messages"], options={"temperature": 0, "logit_bias": bias})
+    with grpc.insecure_channel(f"127.0.0.1:{keyed.grpc_port}") as channel:
+        chat = channel.unary_unary("/minivllm.v1.Inference/Chat", None, answer.FromString)
+        reply = chat(request.SerializeToString(), metadata=[("authorization", f"Bearer {KEY}")])
+    [choice] = reply.choices
+    assert (choice.reasoning_content, choice.text) == ("Well, why not.", "Gladly.")
 
 
 def test_speculation_is_in_the_statistics(keyed):

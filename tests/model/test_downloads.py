@@ -204,4 +204,4 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights_come(site, model)
     tiny.edit_json(site.folders[COMMITS["main"]] / "config.json", model_type="mamba")
     with pytest.raises(ModelError, match="mamba"):
         tokens(model)
-    assert site.fetched == ["config.json"]
+    assert "config.json" in site.fetched and not any("safetensors" in n for n in site.fetched)

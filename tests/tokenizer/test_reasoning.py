@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minivllm import LLM, SamplingParams
+from minivllm.api.bodies import ChatBody
 from minivllm.tokenizer.reasoning import ReasoningReader
 from tests.support import scripted
 from tests.support.scripted import THINKER, WEATHER
@@ -62,6 +63,11 @@ def test_the_reasoning_is_neither_content_nor_a_call(thinker):
         ask(thinker, thinker.inside, variables={"ending": "<think>\n"}),
     ):
         assert (reply.reasoning_content, reply.text) == ("No <tool_call> yet. So.", "Yes!")
+
+
+def test_no_reasoning_effort_tells_the_template_not_to_think():
+    body = ChatBody.check({"messages": QUESTION, "reasoning_effort": "none"})
+    assert json.loads(body.chat().variables)["enable_thinking"] is False
 
 
 def test_a_reply_that_is_cut_while_thinking(thinker):

@@ -137,7 +137,7 @@ def _narrow_product(
         code = tl.load(codes + column * BYTES + byte, real & (byte < BYTES), other=0)
         if BITS == 4:
             code = tl.interleave(code & 15, code >> 4)
-        group = (turn * (DEPTH // GROUP) + tl.arange(0, DEPTH // GROUP))[None, :]
+        group = (tl.arange(0, DEPTH // GROUP) + turn * (DEPTH // GROUP))[None, :]
         scale = tl.load(scales + column * GROUPS + group, real & (group < GROUPS), other=0)
         steps = tl.reshape(code.to(tl.float32) - (1 << BITS - 1), [COLUMNS, DEPTH // GROUP, GROUP])
         weight = tl.reshape(steps * widen_scales(scale)[:, :, None], [COLUMNS, DEPTH])
