@@ -4,7 +4,11 @@ import importlib.util
 
 from minivllm.errors import SettingsError
 
-MODULES = {"grpc": ("grpc", "grpc_health", "grpc_reflection", "grpc_tools")}
+MODULES = {
+    "grpc": ("grpc", "grpc_health", "grpc_reflection", "grpc_tools"),
+    "otel": ("opentelemetry", "opentelemetry.sdk"),  # a parent first, or the search raises
+    "plot": ("matplotlib",),
+}
 
 
 def require_extra(extra: str, setting: str) -> None:

@@ -43,6 +43,12 @@ def collect_less_often() -> None:
     gc.set_threshold(50_000)
 
 
+def never_preempt() -> None:
+    """Keep a fair share of the cores, but wait for a turn instead of interrupting the worker."""
+    with contextlib.suppress(OSError, AttributeError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def allow_many_files() -> None:
     """Each connection is one, and the usual soft limit is 1,024."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

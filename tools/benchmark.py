@@ -11,8 +11,8 @@ import time
 from collections import defaultdict
 
 from minivllm import LLM, SamplingParams
+from minivllm.tap.listener import Tap
 from minivllm.wire.folder import RunFolder
-from minivllm.wire.tap import Tap
 from tools.harness import Served, serve, stream_all
 
 CACHE_TOKENS = 256

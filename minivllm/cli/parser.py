@@ -4,6 +4,7 @@ from argparse import SUPPRESS, ArgumentParser
 
 from minivllm import __version__
 from minivllm.cli.sampling import add_sampling
+from minivllm.cli.watch_flags import add_bench, add_tap
 from minivllm.settings import LIVE_SETTINGS, EngineSettings, NamedSettings, Settings
 from minivllm.wire.messages import STAGES
 
@@ -39,9 +40,11 @@ def build_parser() -> ArgumentParser:
 
     _add_admin(command("admin", "Change a running server. It answers when the change is done."))
 
-    tap = command("tap", "Print the messages between a running server's processes.")
-    tap.add_argument("--json", action="store_true", help="One JSON object a line, unabridged.")
-    _add_settings(tap, Settings, "port")
+    tap = command("tap", "Watch the messages between a running server's processes.")
+    add_tap(tap)
+    _add_settings(tap, Settings, "host", "port", "api_key")
+
+    add_bench(command("bench", "Measure servers that have OpenAI's API, side by side."))
 
     stage = command("stage", "Run one of the five processes, as the Procfile does.")
     stage.add_argument("name", choices=STAGES)

@@ -5,21 +5,16 @@ import http.client
 import json
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import urlsplit
 
 from minivllm.api.checks import Json
-from minivllm.errors import MinivllmError, RequestError, SettingsError
+from minivllm.bench.client import split_url
+from minivllm.errors import MinivllmError, RequestError
 
 
 class Remote:
     def __init__(self, base: str, key: str | None) -> None:
         self._base, self._headers = base, {"Authorization": f"Bearer {key}"} if key else {}
-        try:
-            self._parts = parts = urlsplit(base)
-            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-                raise ValueError
-        except ValueError:
-            raise SettingsError(f"--url must be like http://127.0.0.1:3000, not {base!r}") from None
+        self._parts = split_url(base)
 
     def call(self, method: str, path: str, body: Json | None = None) -> Any:
         with self._open(method, path, body) as response:
@@ -41,10 +36,9 @@ class Remote:
         parts, data = self._parts, None if body is None else json.dumps(body)
         secure = parts.scheme == "https"
         kind = http.client.HTTPSConnection if secure else http.client.HTTPConnection
-        target = parts.path.rstrip("/").removesuffix("/v1") + path
         try:
             with contextlib.closing(kind(parts.netloc)) as connection:
-                connection.request(method, target, data, self._headers)
+                connection.request(method, parts.path + path, data, self._headers)
                 with connection.getresponse() as response:
                     if response.status != 200:
                         _unless_error(json.load(response))

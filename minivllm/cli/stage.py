@@ -11,6 +11,8 @@ from minivllm.cli.startup import start_up
 from minivllm.errors import MinivllmError
 from minivllm.frontend.listener import listen
 from minivllm.settings import Settings, as_environment
+from minivllm.tracing.setup import start_tracing
+from minivllm.tracing.traced_stage import TracedStage
 from minivllm.wire import messages as m
 from minivllm.wire.folder import RunFolder
 from minivllm.wire.launcher import Launcher
@@ -33,15 +35,20 @@ def run(options: dict[str, Any]) -> int:
         listener = listen(settings.host, settings.port) if name == m.FRONTEND else None
         post = Post(folder, name)
         cleanup.callback(post.close)
+        if spans := start_tracing(name):
+            cleanup.callback(spans.close)
         try:
             if listener:
                 import uvloop
 
                 from minivllm.frontend.server import Frontend
 
-                code = uvloop.run(Frontend(settings, post, launcher, folder).run(listener, stop))
+                frontend = Frontend(settings, post, launcher, folder, spans)
+                code = uvloop.run(frontend.run(listener, stop))
             else:
-                code = run_stage(_build(name, settings, post, cleanup), post, stop, launcher)
+                stage = _build(name, settings, post, cleanup)
+                stage = TracedStage(stage, name, spans.add_journey) if spans else stage
+                code = run_stage(stage, post, stop, launcher)
         except MinivllmError:
             raise
         except Exception:

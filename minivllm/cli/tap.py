@@ -1,57 +1,161 @@
 """`minivllm tap`"""
 
+import asyncio
 import contextlib
-import json
+import math
 import sys
-from datetime import datetime
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
+from minivllm import host
+from minivllm.bench.client import Client
+from minivllm.errors import MinivllmError, SettingsError
+from minivllm.frontend.listener import url
 from minivllm.logs import printable
 from minivllm.settings import Settings, load_settings
-from minivllm.wire.codec import TAG
-from minivllm.wire.folder import RunFolder
-from minivllm.wire.tap import Tap, Tapped
+from minivllm.tap.flow import Flow, JsonLines
+from minivllm.tap.listener import SCAN_INTERVAL, Tap
+from minivllm.tap.perfetto import Perfetto
+from minivllm.tap.recording import Recorder, read_recording
+from minivllm.tap.replay import Requests, replay
+from minivllm.tap.selection import Selection, read_edges, read_request, read_type
+from minivllm.tap.summary import Summary
+from minivllm.tap.tapped import Tapped, View
+from minivllm.tap.timeline import Timelines
+from minivllm.wire.folder import RunFolder, running_ports
+from minivllm.wire.loop import StopSignal
 
-SHOWN_ITEMS, SHOWN_CHARACTERS = 8, 80  # of a list and of a string, without --json
+SETTINGS = ("config", "host", "port", "api_key")
+NEEDS = {"replay": "read", "url": "replay", "speed": "replay"}
+OF_WHOLE_REQUESTS = ("timeline", "perfetto", "replay")
+VIEWS = ("json", "summary", "record", *OF_WHOLE_REQUESTS)
 
 
 def run(options: dict[str, Any]) -> int:
-    render = _as_json if options.pop("json") else _as_text
-    folder = RunFolder(load_settings(Settings, options).port)
-    state = "tapping the" if folder.tapped() else "waiting for a"
-    print(f"{state} server on port {folder.port}", file=sys.stderr)
+    settings = load_settings(Settings, {name: options[name] for name in SETTINGS})
+    _check(options)
+    selection = Selection(
+        list(map(read_request, options["request"])),
+        options["prompt"],
+        [edge for text in options["edge"] for edge in read_edges(text)],
+        [read_type(name) for text in options["type"] for name in text.split(",")],
+    )
+    recorded = read_recording(Path(options["read"])) if options["read"] else None
+    requests, stop = Requests(selection.follows), _Stop(options["seconds"], live=not recorded)
+    folder = None if recorded else _find_server(settings, stop.due)
+    try:
+        with contextlib.ExitStack() as cleanup:
+            views = [
+                cleanup.enter_context(contextlib.closing(v)) for v in _views(options, selection)
+            ]
+            views += [requests] * options["replay"]
+            batches = _listen(folder, stop.due) if folder else [recorded or ()]
+            _show(batches, selection, views)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise MinivllmError(f"the tap cannot go on: {error.strerror}") from None
+    except (TypeError, ValueError, KeyError, AttributeError, OverflowError) as error:
+        if not recorded:
+            raise
+        raise MinivllmError(
+            f"{options['read']} has a message that is not ours: {error!r}"
+        ) from None
+    return _replay(requests, settings, options) if options["replay"] else stop.exit_code
+
+
+class _Stop:
+    """A signal ends a live tap between two messages, so that its files are whole."""
+
+    def __init__(self, seconds: float | None, live: bool) -> None:
+        self._signal = StopSignal() if live else None
+        self._at = time.monotonic() + (seconds or math.inf)
+
+    @property
+    def exit_code(self) -> int:
+        return 130 if self._signal and self._signal.received else 0
+
+    def due(self) -> bool:
+        return bool(self.exit_code) or time.monotonic() >= self._at
+
+
+def _check(options: dict[str, Any]) -> None:
+    for flag, needed in NEEDS.items():
+        if options[flag] and not options[needed]:
+            raise SettingsError(f"--{flag} needs --{needed}")
+    if options["seconds"] and options["read"]:
+        raise SettingsError("--seconds is for a live tap, not for --read")
+    for flag in OF_WHOLE_REQUESTS:
+        if options[flag] and (options["edge"] or options["type"]):
+            raise SettingsError(f"--{flag} needs every edge and type; filter it by request")
+
+
+def _views(options: dict[str, Any], selection: Selection) -> Iterator[View]:
+    if options["record"]:
+        yield Recorder(Path(options["record"]))
+    if options["perfetto"]:
+        yield Perfetto(Path(options["perfetto"]), selection.follows)
+    if options["summary"]:
+        yield Summary()
+    if options["timeline"]:
+        yield Timelines(selection.follows)
+    if options["json"]:
+        yield JsonLines()
+    elif options["all"] or not any(options[name] for name in VIEWS):
+        yield Flow(selection, options["all"])
+
+
+def _find_server(settings: Settings, over: Callable[[], bool]) -> RunFolder:
+    port, ports = settings.port, running_ports()
+    if "port" not in settings.model_fields_set:
+        if not ports:
+            _say("waiting for a server")
+        while not (ports or over()):
+            time.sleep(SCAN_INTERVAL)
+            ports = running_ports()
+        if len(ports) > 1 and port not in ports:
+            raise SettingsError(f"servers run on the ports {ports}; choose one with --port")
+        port = ports[0] if len(ports) == 1 else port
+    _say(f"{'tapping the' if port in ports else 'waiting for a'} server on port {port}")
+    return RunFolder(port)
+
+
+def _listen(folder: RunFolder, over: Callable[[], bool]) -> Iterator[list[Tapped]]:
+    host.never_preempt()
     with contextlib.closing(Tap(folder)) as tap:
-        while True:
-            if message := tap.next():
-                if message.dropped:
-                    print(f"dropped {message.dropped} from {message.sender}", file=sys.stderr)
-                print(render(message), flush=True)
+        while not over():
+            yield tap.take()
+        yield tap.take(last=True)
 
 
-def _as_json(message: Tapped) -> str:
-    route = {"time": message.time, "from": message.sender, "to": message.receiver}
-    return json.dumps(route | {"type": message.type, "body": message.body}, default=bytes.hex)
+def _show(batches: Iterable[Iterable[Tapped]], selection: Selection, views: list[View]) -> None:
+    missed = Counter[str]()  # since each sender's last message that was passed on
+    for batch in batches:
+        for tapped in batch:
+            if tapped.dropped:
+                _say(f"dropped {tapped.dropped} from {tapped.sender}")
+                missed[tapped.sender] += tapped.dropped
+            if selection.admits(tapped):
+                tapped.dropped = missed.pop(tapped.sender, 0)
+                for view in views:
+                    view.see(tapped)
+        for view in views:
+            view.flush()
 
 
-def _as_text(message: Tapped) -> str:
-    clock = datetime.fromtimestamp(message.time).strftime("%H:%M:%S.%f")[:-3]
-    route = f"{message.sender:>11} -> {message.receiver:<11}"
-    return printable(f"{clock} {route} {message.type} {_fields(message.body)}")
+def _replay(requests: Requests, settings: Settings, options: dict[str, Any]) -> int:
+    if not requests.found:
+        raise MinivllmError(f"{options['read']} has no request to replay")
+    host.allow_many_files()
+    client = Client(options["url"] or url(settings.host, settings.port), settings.api_key)
+    asyncio.run(client.call("GET", "/v1/models"))
+    verdicts = asyncio.run(replay(client, list(requests.found.values()), options["speed"] or 1))
+    _say(", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common()))
+    return int(bool(verdicts["different"] or verdicts["failed"]))
 
 
-def _fields(fields: dict[str, Any]) -> str:
-    shown = {name: value for name, value in fields.items() if value not in (None, [], {})}
-    return " ".join(f"{name}={_brief(value)}" for name, value in shown.items() if name != TAG)
-
-
-def _brief(value: Any) -> str:
-    if isinstance(value, dict):
-        return f"{value.get(TAG, '')}({_fields(value)})"
-    if isinstance(value, list):
-        more = [f"... {len(value)} in all"] if len(value) > SHOWN_ITEMS else []
-        return f"[{', '.join([*map(_brief, value[:SHOWN_ITEMS]), *more])}]"
-    if isinstance(value, bytes) and len(value) > SHOWN_CHARACTERS:
-        return f"({len(value)} bytes)"
-    if isinstance(value, str) and len(value) > SHOWN_CHARACTERS:
-        return f"{value[:SHOWN_CHARACTERS]!r}... ({len(value)} characters)"
-    return repr(round(value, 4) if isinstance(value, float) else value)
+def _say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)

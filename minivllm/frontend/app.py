@@ -21,9 +21,10 @@ from minivllm.api.checks import MAX_BODY_BYTES, parse_json
 from minivllm.api.endpoints import ENDPOINTS, accept, check_model, new_request_id
 from minivllm.api.events import Events
 from minivllm.errors import RequestError
-from minivllm.frontend import openapi
+from minivllm.frontend import openapi, page
 from minivllm.frontend.gateway import Gateway, client_left
-from minivllm.frontend.guards import BrowserGuard, check_key, guarded, refusal
+from minivllm.frontend.guards import BrowserGuard, check_key, guarded
+from minivllm.frontend.metrics import Metrics
 from minivllm.frontend.responses import Exchange, error_response, json_response
 from minivllm.settings import Settings
 
@@ -36,8 +37,8 @@ class Routes:
 
     async def call(self, path: str, http: Request) -> Response:
         data = await read_body(http)
-        if self._gateway.admission.shedding:  # neither parsed nor logged, so that it is cheap
-            return error_response(self._gateway.admission.refusal())
+        if self._gateway.admission.shedding:  # not parsed, so that it is cheap
+            raise self._gateway.admission.refusal()
         call = accept(path, parse_json(data), http.scope["request_id"], self._gateway.names)
         events = None
         if isinstance(body := call.body, GenerationBody):
@@ -70,6 +71,26 @@ class Routes:
 
     async def stats(self, _: Request) -> Response:
         return json_response(self._gateway.stats())
+
+    async def metrics(self, http: Request) -> Response:
+        body, content_type = Metrics(self._gateway).render(http.headers.get("accept", ""))
+        return Response(body, headers={"content-type": content_type})
+
+    async def refuse(self, http: Request, error: Any) -> Response:
+        self._gateway.outcomes.refuse(error, http.scope["request_id"])
+        return error_response(error)
+
+    async def no_route(self, http: Request, error: Any) -> Response:
+        message = f"{error.detail}: {http.method} {http.scope['path'][:200]}"
+        code = error.detail.lower().replace(" ", "_")
+        self._gateway.outcomes.errors[code] += 1
+        response = error_response(RequestError(message, code, status=error.status_code))
+        response.headers.update(error.headers or {})
+        return response
+
+    async def crashed(self, http: Request, _: Exception) -> Response:
+        error = RequestError("internal error; see the log", "internal_error", status=500)
+        return await self.refuse(http, error)
 
     async def describe(self, _: Request) -> Response:
         return json_response(self._document)
@@ -121,17 +142,23 @@ def create_app(gateway: Gateway, settings: Settings, loopback: bool, admin_key: 
             Route("/health", routes.health),
             Route("/server/stats", routes.stats),
             Route("/openapi.json", routes.describe),
+            Route("/metrics", routes.metrics),
+            *(Route(path, page.serve) for path in page.FILES),
         ],
-        exception_handlers={RequestError: _refuse, HTTPException: _no_route, Exception: _crashed},
+        exception_handlers={
+            RequestError: routes.refuse,
+            HTTPException: routes.no_route,
+            Exception: routes.crashed,
+        },
     )
 
     def check_caller(scope: Scope, headers: Headers) -> None:
         if scope["path"].startswith("/admin/"):
             check_key(headers.get("authorization", ""), admin_key, "admin")
-        elif scope["path"] != "/health":
+        elif scope["path"] != "/health" and scope["path"] not in page.FILES:
             check_key(headers.get("authorization", ""), settings.api_key)
 
-    app = guarded(app, check_caller)
+    app = guarded(app, check_caller, gateway.outcomes)
     if settings.cors_origins:  # outside the key's check, since a preflight has no key
         app = CORSMiddleware(
             app,
@@ -141,7 +168,8 @@ def create_app(gateway: Gateway, settings: Settings, loopback: bool, admin_key: 
             allow_private_network=True,
             expose_headers=["x-request-id", "retry-after"],
         )
-    return _paced(_with_request_ids(guarded(app, BrowserGuard(settings, loopback).check)))
+    app = guarded(app, BrowserGuard(settings, loopback).check, gateway.outcomes)
+    return _paced(_with_request_ids(app))
 
 
 def _paced(app: ASGIApp) -> ASGIApp:
@@ -170,19 +198,3 @@ def _with_request_ids(app: ASGIApp) -> ASGIApp:
         await app(scope, receive, send_with_id)
 
     return identified
-
-
-async def _refuse(http: Request, error: Any) -> Response:
-    return refusal(http.scope, error)
-
-
-async def _no_route(http: Request, error: Any) -> Response:
-    message = f"{error.detail}: {http.method} {http.scope['path'][:200]}"
-    code = error.detail.lower().replace(" ", "_")
-    response = error_response(RequestError(message, code, status=error.status_code))
-    response.headers.update(error.headers or {})
-    return response
-
-
-async def _crashed(_: Request, __: Exception) -> Response:
-    return error_response(RequestError("internal error; see the log", "internal_error", status=500))

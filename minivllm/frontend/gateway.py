@@ -4,26 +4,26 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
-import structlog
-
-from minivllm.api.results import Choice, usage
+from minivllm.api.results import Choice
 from minivllm.errors import RequestError
 from minivllm.frontend.admission import Admission
+from minivllm.frontend.outcomes import Outcomes
 from minivllm.frontend.reply import Reply, size_of
 from minivllm.settings import Settings
 from minivllm.wire import messages as m
 from minivllm.wire.parts import Message, Piece, request_of
+
+if TYPE_CHECKING:
+    from minivllm.tracing.spans import Spans
 
 STATS_MAX_AGE = 5.0  # seconds; the scheduler reports every second
 BUFFER_BYTES = 64 << 20  # for all replies together
 WHOLE_REPLY_BYTES = 1 << 30  # for one that is not streamed
 LARGE_REPLY = 1 << 18  # bytes; a larger one is written out on a thread
 STALL_TIME = 5.0  # seconds that a client over its share may go without reading
-
-log = structlog.get_logger()
 
 
 class Gateway:
@@ -32,15 +32,17 @@ class Gateway:
         settings: Settings,
         send: Callable[[str, Message], None],
         clock: Callable[[], float] = time.monotonic,
+        spans: "Spans | None" = None,
     ) -> None:
         self.model: m.Switch | None = None
         self.names = settings.names_of(settings.model)
         self.admission = Admission(settings.queue_high, settings.reopening_depth)
+        self.outcomes = Outcomes(spans)
         self.replies: dict[str, Reply] = {}
         self.ready = asyncio.Event()  # set once, when every stage has the model
         self.stopping = False
         self._settings, self._send, self._clock = settings, send, clock
-        self._stats, self._stats_at = m.Stats(False, {}), -math.inf
+        self.latest, self._stats_at = m.Stats(False, {}), -math.inf
         self._started: dict[str, tuple[Reply, int]] = {}  # by job: its reply and choice
         self._held_bytes = 0
 
@@ -50,10 +52,10 @@ class Gateway:
         if not self.ready.is_set():
             return "loading"
         fresh = self._clock() - self._stats_at < STATS_MAX_AGE
-        return "ok" if fresh and self._stats.serving else "unresponsive"
+        return "ok" if fresh and self.latest.serving else "unresponsive"
 
     def stats(self) -> dict[str, Any]:
-        figures = self._stats.figures
+        figures = self.latest.figures
         age = {"age_s": round(self._clock() - self._stats_at, 3)} if figures else {}
         door = {"overloaded": self.admission.shedding, "overload_refusals": self.admission.refused}
         return {
@@ -65,13 +67,15 @@ class Gateway:
         }
 
     @contextlib.contextmanager
-    def exchange(self, request: m.Asked | m.Admin) -> Iterator[Reply]:
+    def exchange(
+        self, request: m.Asked | m.Admin, route: str = "", headers: Mapping[str, str] | None = None
+    ) -> Iterator[Reply]:
         """Leaving the block, for whatever reason, frees the request's work."""
-        if self.stopping or not self.ready.is_set():
-            raise RequestError(f"the server is {self.status()}", "unavailable", status=503)
-        if not (admin := isinstance(request, m.Admin)) and self.admission.shedding:
-            raise self.admission.refusal()
+        if error := self._refusal(admin := isinstance(request, m.Admin)):
+            self.outcomes.refuse(error, request.id)
+            raise error
         self.replies[request.id] = reply = Reply(request, self._clock())
+        self.outcomes.begin(reply, route, headers or {})
         self.admission.count(reply.queued)
         self._send(m.SCHEDULER if admin else m.TOKENIZER, request)
         try:
@@ -83,7 +87,7 @@ class Gateway:
             del self.replies[request.id]
             for job in reply.started:
                 del self._started[job]
-            self._log(reply)
+            self.outcomes.end(reply, self.names[0], self._clock())
 
     def take(self, reply: Reply) -> list[tuple[int, Piece]]:
         pieces, reply.pieces = reply.pieces, []
@@ -131,7 +135,7 @@ class Gateway:
                     reply.answer, reply.over = content, True
                     reply.wake()
             case m.Stats(serving):
-                self._stats, self._stats_at = message, self._clock()
+                self.latest, self._stats_at = message, self._clock()
                 if config := message.figures.get("config"):
                     self.admission.set_marks(config["queue_high"], config["queue_low"])
                 if serving:
@@ -143,6 +147,11 @@ class Gateway:
                 self._send(m.TOKENIZER, message)
             case _:
                 raise TypeError(f"the frontend cannot handle {type(message).__name__}")
+
+    def _refusal(self, admin: bool) -> RequestError | None:
+        if self.stopping or not self.ready.is_set():
+            return RequestError(f"the server is {self.status()}", "unavailable", status=503)
+        return self.admission.refusal() if self.admission.shedding and not admin else None
 
     def _open(self, request: str) -> Reply | None:
         reply = self.replies.get(request)
@@ -160,7 +169,9 @@ class Gateway:
                 self._started[job] = (reply, index)
                 reply.started.append(job)
                 self._leave_queue(reply, 1)
-                reply.prompt_tokens += 0 if index % reply.n else prompt_tokens
+                if not index % reply.n:
+                    reply.prompt_tokens += prompt_tokens
+                    self.outcomes.prompt_tokens += prompt_tokens
                 reply.wake()
         for piece in deltas.pieces:
             reply, index = self._started.get(piece.job) or (None, 0)
@@ -174,7 +185,7 @@ class Gateway:
             reply.held_since = now
             reply.wake()
         if piece.token is not None:
-            reply.first_token_at = reply.first_token_at or now
+            self.outcomes.token(reply, index, now)
         reply.pieces.append((index, piece))
         reply.held_bytes += (size := size_of(piece))
         self._held_bytes += size
@@ -193,20 +204,6 @@ class Gateway:
                 self.fail(
                     reply, RequestError("the client stopped reading", "slow_client", status=408)
                 )
-
-    def _log(self, reply: Reply) -> None:
-        fields: dict[str, Any] = {"request_id": reply.request.id}
-        if reply.error:
-            fields |= {"reason": reply.error.code, "error": str(reply.error)}
-        elif reply.endings:
-            used = usage(reply.endings, reply.n)
-            fields["reason"] = ",".join(sorted({end.reason for end in reply.endings.values()}))
-            fields["prompt_tokens"] = used["prompt_tokens"]
-            fields["completion_tokens"] = used["completion_tokens"]
-            fields |= used["prompt_tokens_details"]
-        if reply.first_token_at:
-            fields["first_token_ms"] = round(1000 * (reply.first_token_at - reply.arrived))
-        log.info("request", **fields, total_ms=round(1000 * (self._clock() - reply.arrived)))
 
 
 def client_left() -> RequestError:

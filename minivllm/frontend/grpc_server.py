@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import grpc
-import structlog
 from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
@@ -21,6 +20,7 @@ from minivllm.frontend import grpc_messages as convert
 from minivllm.frontend.gateway import LARGE_REPLY, Gateway
 from minivllm.frontend.guards import check_key
 from minivllm.frontend.listener import listen, url
+from minivllm.frontend.outcomes import Outcomes
 from minivllm.frontend.reply import Reply
 from minivllm.settings import Settings
 
@@ -36,8 +36,6 @@ CODES = {
 }
 PATHS = {"Generate": "/generate", "Chat": "/chat", "Embed": "/embeddings"}
 
-log = structlog.get_logger()
-
 
 async def _abort(context: Any, error: RequestError) -> None:
     details = (("code", error.code), ("param", error.param or ""))
@@ -45,15 +43,15 @@ async def _abort(context: Any, error: RequestError) -> None:
 
 
 class KeyCheck(grpc.aio.ServerInterceptor):  # type: ignore[misc]
-    def __init__(self, key: str | None) -> None:
-        self._key = key
+    def __init__(self, key: str | None, outcomes: Outcomes) -> None:
+        self._key, self._outcomes = key, outcomes
 
     async def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
         try:
             if not details.method.startswith(f"/{health.SERVICE_NAME}/"):
                 check_key(dict(details.invocation_metadata).get("authorization", ""), self._key)
         except RequestError as error:
-            log.info("request", reason=error.code, error=str(error))
+            self._outcomes.refuse(error)
             return grpc.stream_stream_rpc_method_handler(functools.partial(self._refuse, error))
         return await continuation(details)
 
@@ -102,11 +100,12 @@ class Service:
         try:
             await context.send_initial_metadata((("x-request-id", request_id),))
             call = accept(path, convert.to_body(request), request_id, self._gateway.names)
-            with self._gateway.exchange(call.message) as reply:
+            metadata = dict(context.invocation_metadata())
+            with self._gateway.exchange(call.message, f"gRPC {path}", metadata) as reply:
                 yield call, reply
         except RequestError as error:
             if call is None:  # else the gateway has logged it
-                log.info("request", request_id=request_id, reason=error.code, error=str(error))
+                self._gateway.outcomes.refuse(error, request_id)
             await _abort(context, error)
 
 
@@ -138,7 +137,7 @@ class GrpcServer:
             address = url(probe.getsockname()[0], port).removeprefix("http://")
         self._gateway, self._described = gateway, convert.load_service()
         self._server = server = grpc.aio.server(
-            interceptors=[KeyCheck(settings.api_key)],
+            interceptors=[KeyCheck(settings.api_key, gateway.outcomes)],
             options=[("grpc.max_receive_message_length", MAX_BODY_BYTES), ("grpc.so_reuseport", 0)],
         )
         service, name = Service(gateway), self._described.full_name

@@ -6,16 +6,13 @@ import ipaddress
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
-import structlog
 from starlette.datastructures import Headers
-from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from minivllm.errors import RequestError
+from minivllm.frontend.outcomes import Outcomes
 from minivllm.frontend.responses import error_response
 from minivllm.settings import Settings
-
-log = structlog.get_logger()
 
 
 def check_key(authorization: str, key: str | None, kind: str = "API") -> None:
@@ -71,17 +68,13 @@ def _host_name(host: str) -> str:
         return host
 
 
-def guarded(app: ASGIApp, check: Callable[[Scope, Headers], None]) -> ASGIApp:
+def guarded(app: ASGIApp, check: Callable[[Scope, Headers], None], outcomes: Outcomes) -> ASGIApp:
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
         try:
             check(scope, Headers(scope=scope))
         except RequestError as error:
-            return await refusal(scope, error)(scope, receive, send)
+            outcomes.refuse(error, scope["request_id"])
+            return await error_response(error)(scope, receive, send)
         await app(scope, receive, send)
 
     return guard
-
-
-def refusal(scope: Scope, error: RequestError) -> Response:
-    log.info("request", request_id=scope["request_id"], reason=error.code, error=str(error))
-    return error_response(error)

@@ -56,6 +56,8 @@ def document(keyed: bool) -> Json:
     for route in ADMIN_ROUTES.values():
         body = {"requestBody": {"required": True, "content": content(route.body)}}
         paths[route.path] = {route.method.lower(): operation(route.summary, Json) | body | ADMIN}
+    paths["/metrics"] = {"get": operation("Figures for Prometheus.", dict[str, str])}
+    paths["/metrics"]["get"]["responses"]["200"]["content"] = {"text/plain": {}}
     paths["/admin/stats"]["get"] |= ADMIN
     name = {"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}
     paths["/v1/models/{model}"]["parameters"] = [name]

@@ -23,6 +23,8 @@ class Reply:
     started: list[str] = field(default_factory=list)  # jobs
     prompt_tokens: int = 0  # of the prompts that have started
     first_token_at: float | None = None
+    token_at: dict[int, float] = field(default_factory=dict)  # each choice's latest
+    span: Any = None  # if there is tracing
     pieces: list[tuple[int, Piece]] = field(default_factory=list)  # untaken, with their choices
     held_bytes: int = 0
     held_since: float = 0.0

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pydantic_core import to_json
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -63,7 +64,8 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            with self._gateway.exchange(self._call.message) as reply:
+            route, headers = f"POST {self._call.path}", Headers(scope=scope)
+            with self._gateway.exchange(self._call.message, route, headers) as reply:
                 watcher = asyncio.create_task(self._watch(reply, receive))
                 try:
                     await reply.start()  # no status line before that, so a refusal is a real status

@@ -28,6 +28,7 @@ from minivllm.wire.post import Post
 
 if TYPE_CHECKING:
     from minivllm.frontend.grpc_server import GrpcServer
+    from minivllm.tracing.spans import Spans
 
 FAREWELL = 1  # seconds for last events to reach their clients, and again for the stages to exit
 
@@ -42,12 +43,17 @@ class _Http(uvicorn.Server):
 
 class Frontend:
     def __init__(
-        self, settings: Settings, post: Post, launcher: Launcher, folder: RunFolder
+        self,
+        settings: Settings,
+        post: Post,
+        launcher: Launcher,
+        folder: RunFolder,
+        spans: "Spans | None",
     ) -> None:
         self._folder, self._admin_key = folder, settings.admin_key or secrets.token_urlsafe(32)
         self._settings, self._post, self._launcher = settings, post, launcher
         self._lifelines = {name: post.watch(name) for name in m.STAGES if name != m.FRONTEND}
-        self._gateway = Gateway(settings, post.send)
+        self._gateway = Gateway(settings, post.send, spans=spans)
         self._failure: str | None = None
         self._stop_at = float("inf")  # the end of the drain
         self._changed = asyncio.Event()

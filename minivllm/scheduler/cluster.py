@@ -17,7 +17,8 @@ class Cluster:
         self.current: Deployment | None = None  # the one that new requests get
         self.mail: list[Outgoing] = []
         self.past_preemptions = 0  # of models that have been unloaded
-        self._site = Site(self.send, Counter(), watchful)
+        self.restarts = Counter[int]()  # by worker
+        self._site = Site(self.send, Counter(), self.restarts, watchful)
 
     def send(self, receiver: str, message: Message) -> None:
         self.mail.append((receiver, message))

@@ -48,6 +48,7 @@ class Site:
 
     send: Callable[[str, Message], None]
     incarnations: Counter[int]
+    restarts: Counter[int]
     watchful: bool  # false in one process, where no worker has a heartbeat
 
 
@@ -152,6 +153,7 @@ class Fleet:
             self._failed(slot, reason, now)
         slot.status, slot.order, slot.pid = "restarting", None, None
         slot.restarts += 1
+        self._site.restarts[slot.id] += 1
 
     def _failed(self, slot: Slot, reason: str, now: float) -> None:
         replica, slot.error = slot.replica, reason

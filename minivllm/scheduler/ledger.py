@@ -3,6 +3,7 @@
 import itertools
 from collections import OrderedDict
 
+from minivllm.histogram import SECONDS, Histogram
 from minivllm.scheduler.gain import Gain
 from minivllm.scheduler.sequence import Sequence
 from minivllm.wire.messages import Outputs, Started
@@ -16,11 +17,12 @@ class Ledger:
         self.gain = Gain()
         self._unstarted: OrderedDict[str, float] = OrderedDict()  # requests, with their arrivals
         self._serials = itertools.count()
-        self._prompt_tokens = self._cached_tokens = 0
+        self.prompt_tokens = self.cached_tokens = 0
+        self.waits = Histogram(SECONDS)
 
     @property
     def hit_rate(self) -> float:
-        return self._cached_tokens / max(1, self._prompt_tokens)
+        return self.cached_tokens / max(1, self.prompt_tokens)
 
     @property
     def settled(self) -> bool:
@@ -33,11 +35,12 @@ class Ledger:
         self._unstarted[task.id] = now
         return sequences
 
-    def start(self, sequence: Sequence, cached: int) -> None:
+    def start(self, sequence: Sequence, cached: int, now: float) -> None:
         sequence.started = True
+        self.waits.observe(now - sequence.arrived)
         self._unstarted.pop(sequence.request, None)
-        self._prompt_tokens += len(sequence.job.prompt)
-        self._cached_tokens += cached
+        self.prompt_tokens += len(sequence.job.prompt)
+        self.cached_tokens += cached
         self.outputs.started.append(Started(sequence.job, cached))
 
     def release(self, sequence: Sequence) -> None:

@@ -5,6 +5,7 @@ from collections import deque
 
 import structlog
 
+from minivllm.histogram import COUNTS, Histogram
 from minivllm.scheduler.plan import Plan
 from minivllm.wire.messages import StepResult
 
@@ -17,7 +18,8 @@ log = structlog.get_logger()
 class Meter:
     def __init__(self, log_batches: bool) -> None:
         names = ("steps", "prefill_tokens", "generated_tokens", "padding_rows", "busy_seconds")
-        self.totals: dict[str, float] = dict.fromkeys(names, 0)
+        self.totals: dict[str, float] = dict.fromkeys((*names, "batched_choices"), 0)
+        self.batch_size, self.step_tokens = Histogram(COUNTS[:13]), Histogram(COUNTS)
         self._recent: deque[tuple[float, int, int]] = deque()  # (time, prefilled, generated)
         self._log_at = 0.0 if log_batches else float("inf")
         self._debug = log.is_enabled_for(logging.DEBUG)
@@ -30,6 +32,9 @@ class Meter:
         self.totals["generated_tokens"] += generated
         self.totals["padding_rows"] += result.padding
         self.totals["busy_seconds"] += result.seconds
+        self.totals["batched_choices"] += len(plan.parts)
+        self.batch_size.observe(len(plan.parts))
+        self.step_tokens.observe(plan.tokens)
         self._recent.append((now, prefilled, generated))
         self._expire(now)
         if now >= self._log_at:

@@ -1,11 +1,13 @@
-"""The cluster as the figures of /server/stats."""
+"""The cluster as the figures of /server/stats and /metrics."""
 
 from typing import Any
 
 from minivllm.scheduler.cluster import Cluster
 from minivllm.scheduler.deployment import Deployment
 from minivllm.scheduler.fleet import Slot
+from minivllm.scheduler.meter import Meter
 from minivllm.settings import LIVE_SETTINGS
+from minivllm.wire.messages import Stats
 
 
 def live_config(cluster: Cluster) -> dict[str, Any]:
@@ -20,7 +22,18 @@ def live_config(cluster: Cluster) -> dict[str, Any]:
     return config
 
 
-def figures(cluster: Cluster, current: Deployment) -> dict[str, Any]:
+def stats(cluster: Cluster, current: Deployment, meter: Meter, now: float) -> Stats:
+    rates = {"throughput": meter.throughput(now), "totals": dict(meter.totals)}
+    histograms = {
+        "request_queue_time_seconds": current.ledger.waits.counted(),
+        "batch_size": meter.batch_size.counted(),
+        "iteration_tokens": meter.step_tokens.counted(),
+    }
+    serving, restarts = bool(current.fleet.replicas), list(cluster.restarts.items())
+    return Stats(serving, _figures(cluster, current) | rates, histograms, restarts)
+
+
+def _figures(cluster: Cluster, current: Deployment) -> dict[str, Any]:
     deployments = cluster.deployments.values()
     schedulers = [scheduler for each in deployments for scheduler in each.schedulers]
     lost = cluster.past_preemptions + sum(each.lost_preemptions for each in deployments)
@@ -60,11 +73,15 @@ def _worker(slot: Slot, model: str) -> dict[str, Any]:
 def _cache(deployment: Deployment) -> dict[str, Any]:
     pools = [(r.scheduler.cache, r.ready.block_bytes) for r in deployment.fleet.replicas.values()]
     running = [sequence for each in deployment.schedulers for sequence in each.running.values()]
+    active = sum(cache.used for cache, _ in pools)
     return {
         "hit_rate": deployment.ledger.hit_rate,
+        "queried_tokens": deployment.ledger.prompt_tokens,
+        "hit_tokens": deployment.ledger.cached_tokens,
         "used_bytes": sum((cache.used + cache.idle) * size for cache, size in pools),
         "total_bytes": sum(cache.blocks * size for cache, size in pools),
         "evictions": deployment.lost_evictions + sum(cache.evictions for cache, _ in pools),
         "active_tokens": sum(sequence.computed for sequence in running),
-        "active_blocks": sum(cache.used for cache, _ in pools),
+        "active_blocks": active,
+        "usage": active / max(1, sum(cache.blocks for cache, _ in pools)),
     }

@@ -177,7 +177,7 @@ class Scheduler:
         cached = self.cache.allocate(sequence)
         plan.step.new.append(sequence.introduce(cached))
         if not sequence.started:
-            self._ledger.start(sequence, cached)
+            self._ledger.start(sequence, cached, now)
 
     def _next_suspect(self, now: float) -> Sequence | None:
         """One that may have killed workers has the worker to itself, until it gets further."""

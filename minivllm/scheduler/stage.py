@@ -5,7 +5,7 @@ from minivllm.scheduler.cluster import Cluster
 from minivllm.scheduler.deployment import Deployment
 from minivllm.scheduler.meter import Meter
 from minivllm.scheduler.replica import Replica
-from minivllm.scheduler.report import figures
+from minivllm.scheduler.report import stats
 from minivllm.settings import Settings
 from minivllm.wire import messages as m
 from minivllm.wire.loop import Stage
@@ -102,7 +102,5 @@ class SchedulerStage(Stage):
         roster = [(slot.status, slot.pid) for slot in current.fleet.slots]
         if at_once or roster != self._roster or now >= self._reported_at + self._report_after:
             self._roster, self._reported_at, self._report_after = roster, now, IDLE_REPORT
-            rates = {"throughput": self._meter.throughput(now), "totals": dict(self._meter.totals)}
-            stats = m.Stats(bool(current.fleet.replicas), figures(self.cluster, current) | rates)
-            self.cluster.send(m.DETOKENIZER, stats)
+            self.cluster.send(m.DETOKENIZER, stats(self.cluster, current, self._meter, now))
         self.wake_at = min(self.wake_at, self._reported_at + self._report_after)

@@ -36,7 +36,8 @@ class Encoder:
         self._chat = ChatWriter(self._model)
 
     def task(self, request: Request) -> Task:
-        task = Task(request.id, self._shared(request), [], request.n, priority=request.priority)
+        task = Task(request.id, self._shared(request), [], request.n)
+        task.priority, task.trace = request.priority, request.trace
         param = "input" if request.embed else "prompt"
         if isinstance(chat := request.prompts[0], Chat):
             param = "messages"

@@ -8,7 +8,7 @@ from minivllm.wire import messages as _  # noqa: F401  # it defines most of the 
 from minivllm.wire.parts import Message
 
 TAG = "@"
-_CLASSES = {kind.__name__: kind for kind in Message.__subclasses__()}
+CLASSES = {kind.__name__: kind for kind in Message.__subclasses__()}
 
 
 def encode(message: Message) -> bytes:
@@ -28,4 +28,4 @@ def _to_map(value: object) -> dict[str, Any]:
 
 
 def _from_map(fields: dict[str, Any]) -> object:
-    return _CLASSES[fields.pop(TAG)](**fields) if TAG in fields else fields
+    return CLASSES[fields.pop(TAG)](**fields) if TAG in fields else fields

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import socket
 import stat
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -14,13 +15,21 @@ MAX_BASE_BYTES = 50  # a socket's whole path must fit in 104 bytes
 ADMIN_KEY = "admin_key"
 
 
+def _base() -> Path:
+    base = tempfile.gettempdir()
+    return Path("/tmp" if len(os.fsencode(base)) > MAX_BASE_BYTES else base)
+
+
+def running_ports() -> list[int]:
+    """Of this user's servers. A killed one leaves its folder, so each is tried."""
+    names = (path.name.rpartition("-")[2] for path in _base().glob(f"minivllm-{os.getuid()}-*"))
+    return sorted(int(name) for name in names if name.isdecimal() and RunFolder(int(name)).live())
+
+
 class RunFolder:
     def __init__(self, port: int) -> None:
-        base = tempfile.gettempdir()
-        if len(os.fsencode(base)) > MAX_BASE_BYTES:
-            base = "/tmp"
         self.port = port
-        self.path = Path(base) / f"minivllm-{os.getuid()}-{port}"
+        self.path = _base() / f"minivllm-{os.getuid()}-{port}"
 
     def inbox(self, name: str) -> str:
         return f"ipc://{self.path / name}.inbox"
@@ -57,6 +66,15 @@ class RunFolder:
         with contextlib.suppress(FileNotFoundError):
             self._check_private()
         return [path.stem for path in self.path.glob("*.tap")]
+
+    def live(self) -> bool:
+        with contextlib.suppress(SettingsError):
+            for name in self.tapped():
+                with socket.socket(socket.AF_UNIX) as probe:
+                    probe.setblocking(False)
+                    if not probe.connect_ex(f"{self.path / name}.tap"):
+                        return True
+        return False
 
     @contextlib.contextmanager
     def claim(self, name: str) -> Iterator[None]:

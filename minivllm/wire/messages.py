@@ -3,12 +3,15 @@
 frontend -> tokenizer -> scheduler -> detokenizer -> frontend is the ring. The scheduler also talks
 to the executor and to each worker. Per-token data travels in one message per step. A request has a
 job for each of its choices; steps, outputs and deltas name jobs.
+
+Tap recordings hold these messages, so a new field needs a default: see `tap/recording.py`.
 """
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from minivllm.errors import RequestError
+from minivllm.histogram import Counted
 from minivllm.wire.parts import (
     NORMAL,
     Chat,
@@ -83,6 +86,8 @@ class Stats(Message):
 
     serving: bool
     figures: dict[str, Any]
+    histograms: dict[str, Counted] = field(default_factory=dict)
+    restarts: list[tuple[int, int]] = field(default_factory=list)  # by worker, over all models
 
 
 # To the tokenizer
@@ -103,6 +108,7 @@ class Request(Message):
     embed: bool = False
     dimensions: int | None = None
     priority: int = NORMAL
+    trace: str = ""  # a W3C traceparent, if its spans are wanted
 
     @property
     def choices(self) -> int:

@@ -1,5 +1,6 @@
 """What messages are made of. JSON that a user wrote travels as text, never as maps."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
@@ -79,6 +80,9 @@ class Chat(Message):
     variables: str  # JSON: the template's other inputs
     drop_oldest: bool
 
+    def said(self) -> str:
+        return "\n".join(turn.get("content", "") for turn in json.loads(self.turns))
+
 
 Prompt = str | list[int] | Chat
 
@@ -151,6 +155,7 @@ class Task(Message):
     n: int
     grammar: Grammar | None = None
     priority: int = NORMAL
+    trace: str = ""  # as in its request
 
     def jobs(self) -> Iterator[Job]:
         """A prompt gets the choices that it would get alone; a repeat of it gets the next ones."""

@@ -1,18 +1,16 @@
-"""One process's sockets: a PULL inbox, a PUSH to each receiver, and a PUB for the tap."""
+"""One process's sockets: a PULL inbox, a PUSH to each receiver, and an outlet for the tap."""
 
 import threading
 import time
 from collections.abc import Iterable, Iterator
 
-import msgpack
 import zmq
 
 from minivllm.wire import codec
 from minivllm.wire.folder import RunFolder
 from minivllm.wire.messages import HangUp, Outgoing
+from minivllm.wire.outlet import Outlet
 from minivllm.wire.parts import Message
-
-TAP_BACKLOG = 10_000  # messages kept for a slow tap; it is told how many more were dropped
 
 
 class Post:
@@ -30,12 +28,9 @@ class Post:
         self._context.reconnect_ivl = 20
         self.inbox = self._context.socket(zmq.PULL)
         self.inbox.bind(folder.inbox(name))
-        self._tap = self._context.socket(zmq.PUB)
-        self._tap.sndhwm = TAP_BACKLOG
-        self._tap.bind(folder.tap(name))
+        self._outlet = Outlet(self._context, folder.tap(name), name)
         self._outboxes: dict[str, zmq.Socket[bytes]] = {}
         self._lock = threading.Lock()
-        self._sent = 0
 
     def send(self, receiver: str, message: Message) -> None:
         frame = codec.encode(message)
@@ -48,9 +43,9 @@ class Post:
                 return
             if receiver not in self._outboxes:
                 self._open(receiver).connect(self._folder.inbox(receiver))
+            sent_at = time.time()  # before the receiver can have answered
             self._outboxes[receiver].send(frame)
-            self._sent += 1
-            self._tap.send(msgpack.packb((time.time(), self.name, receiver, self._sent)) + frame)
+            self._outlet.publish(sent_at, receiver, type(message).__name__, frame)
 
     def send_all(self, outgoing: Iterable[Outgoing]) -> None:
         for receiver, message in outgoing:
@@ -69,7 +64,7 @@ class Post:
     def close(self, linger: float = 0.2) -> None:
         """Waits up to `linger` seconds for the last messages to leave."""
         with self._lock:
-            self._tap.close(linger=20)
+            self._outlet.close()
             self._context.destroy(int(1000 * linger))
 
     def _open(self, receiver: str) -> "zmq.Socket[bytes]":

@@ -1,0 +1,1 @@
+"""Measure any server that has OpenAI's completions or chat route."""

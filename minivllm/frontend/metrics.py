@@ -1,0 +1,132 @@
+"""/metrics: the frontend's own counts and the scheduler's latest, under names close to vLLM's."""
+
+import functools
+import itertools
+import operator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.exposition import choose_encoder
+from prometheus_client.metrics_core import Metric
+from prometheus_client.utils import floatToGoString
+
+from minivllm.frontend.gateway import Gateway
+from minivllm.histogram import Counted
+
+PREFIX = "minivllm:"
+STATUSES = ("loading", "ready", "frozen", "restarting", "stopping")
+
+# Each with its place in /server/stats. A name that ends in _total is a counter.
+FROM_STATS = {
+    "num_requests_running": ("active_requests", "Choices in a worker's batch."),
+    "num_requests_waiting": ("queue_depth", "Choices in the queue."),
+    "num_preemptions_total": ("preemptions", "Choices sent back to the queue for want of room."),
+    "prefill_tokens_total": ("totals.prefill_tokens", "Prompt tokens computed, not found cached."),
+    "padding_tokens_total": ("totals.padding_rows", "Rows computed only to fill a CUDA graph."),
+    "worker_busy_seconds_total": ("totals.busy_seconds", "Time spent in steps, by all workers."),
+    "prefix_cache_queries_total": ("cache.queried_tokens", "Prompt tokens looked up."),
+    "prefix_cache_hits_total": ("cache.hit_tokens", "Prompt tokens found."),
+    "prefix_cache_hit_ratio": ("cache.hit_rate", "Hits over queries, since the model loaded."),
+    "kv_cache_usage_perc": ("cache.usage", "The running choices' share of the pools, 0 to 1."),
+    "kv_cache_used_bytes": ("cache.used_bytes", "KV of running choices and of the prefix cache."),
+    "kv_cache_capacity_bytes": ("cache.total_bytes", "The size of the KV pools."),
+    "kv_cache_evictions_total": ("cache.evictions", "Blocks dropped from the prefix cache."),
+    "spec_decode_num_draft_tokens_total": ("speculation.drafted_tokens", "Tokens guessed."),
+    "spec_decode_num_accepted_tokens_total": ("speculation.accepted_tokens", "Right guesses."),
+    "spec_decode_acceptance_ratio": ("speculation.acceptance_rate", "Of the guesses judged."),
+    "spec_decode_speedup_ratio": ("speculation.speedup", "Measured against plain steps."),
+    "stats_age_seconds": ("age_s", "The age of the scheduler's figures."),
+}
+HISTOGRAMS = {
+    "time_to_first_token_seconds": "From a request's arrival to its first token.",
+    "inter_token_latency_seconds": "Between two tokens of a choice.",
+    "e2e_request_latency_seconds": "From a successful request's arrival to its end.",
+    "request_prompt_tokens": "Of each successful request.",
+    "request_generation_tokens": "Of each successful request.",
+    "request_queue_time_seconds": "From a choice's tokenizing to its first seat in a batch.",
+    "batch_size": "Choices in a step.",
+    "iteration_tokens": "Tokens computed in a step, without padding.",
+}
+GPU_MEMORY = {
+    "used_bytes": "Of the worker's GPU, by all processes.",
+    "tensor_bytes": "Of the worker's GPU, by its own tensors.",
+    "total_bytes": "The size of the worker's GPU.",
+}
+
+
+class Metrics:
+    """A collector. It reads the figures at each scrape, so a request pays nothing for it."""
+
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+
+    def render(self, accept: str) -> tuple[bytes, str]:
+        """The body and its type."""
+        encode, content_type = choose_encoder(accept)
+        return encode(self), content_type
+
+    def collect(self) -> Iterator[Metric]:
+        stats, outcomes = self._gateway.stats(), self._gateway.outcomes
+        yield self._plain("healthy", "1 while /health is 200.", stats["status"] == "ok")
+        yield self._plain("prompt_tokens_total", "As in usage.", outcomes.prompt_tokens)
+        yield self._plain("generation_tokens_total", "As in usage.", outcomes.generated_tokens)
+        yield self._by(
+            "request_success_total", "Choices ended.", "finished_reason", outcomes.reasons
+        )
+        yield self._by(
+            "request_errors_total", "Requests refused or failed.", "code", outcomes.errors
+        )
+        own = (outcomes.first_token, outcomes.gap, outcomes.total)
+        own_sizes = (outcomes.prompt_size, outcomes.reply_size)
+        counted = dict(zip(HISTOGRAMS, (h.counted() for h in own + own_sizes), strict=False))
+        for name, each in (counted | self._gateway.latest.histograms).items():
+            yield self._histogram(name, each)
+        if "workers" in stats:  # the model has loaded
+            for name, (place, about) in FROM_STATS.items():
+                yield self._plain(
+                    name, about, functools.reduce(operator.getitem, place.split("."), stats)
+                )
+            yield from self._workers(stats["workers"])
+
+    def _workers(self, workers: list[dict[str, Any]]) -> Iterator[Metric]:
+        """During a swap, two workers have each id."""
+        statuses = Counter(worker["status"] for worker in workers)
+        yield self._by("workers", "By status.", "status", {s: statuses[s] for s in STATUSES})
+        ready = {w["id"] for w in workers if w["status"] == "ready"}
+        up = {worker["id"]: worker["id"] in ready for worker in workers}
+        yield self._by("worker_up", "1 if it takes work.", "worker", up)
+        restarts = dict.fromkeys(up, 0) | dict(self._gateway.latest.restarts)
+        yield self._by("worker_restarts_total", "After crashes and freezes.", "worker", restarts)
+        gpus = {(str(w["id"]), str(g["gpu"])): g for w in workers if (g := w["gpu_memory"])}
+        for key, about in GPU_MEMORY.items() if gpus else ():
+            values = {labels: memory[key] for labels, memory in gpus.items()}
+            yield self._family(f"gpu_memory_{key}", about, ["worker", "gpu"], values.items())
+
+    def _plain(self, name: str, about: str, value: Any) -> Metric:
+        return self._family(name, about, [], [((), value)])
+
+    def _by(self, name: str, about: str, label: str, values: Mapping[Any, float]) -> Metric:
+        return self._family(name, about, [label], [((str(k),), v) for k, v in values.items()])
+
+    def _family(
+        self,
+        name: str,
+        about: str,
+        labels: list[str],
+        values: Iterable[tuple[Iterable[str], float]],
+    ) -> Metric:
+        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+        family = kind(PREFIX + name, about, labels=["model_name", *labels])
+        for given, value in values:
+            family.add_metric([self._gateway.names[0], *given], float(value))
+        return family
+
+    def _histogram(self, name: str, counted: Counted) -> Metric:
+        bounds, counts, total = counted
+        family = HistogramMetricFamily(PREFIX + name, HISTOGRAMS[name], labels=["model_name"])
+        limits = [*map(floatToGoString, bounds), "+Inf"]
+        buckets = list(zip(limits, itertools.accumulate(counts), strict=True))
+        family.add_metric([self._gateway.names[0]], buckets, total)
+        return family

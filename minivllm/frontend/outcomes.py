@@ -1,0 +1,107 @@
+"""Count, log and trace how requests went, as their clients saw it."""
+
+import time
+from collections import Counter
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import structlog
+
+from minivllm.api.results import usage
+from minivllm.errors import RequestError
+from minivllm.frontend.reply import Reply
+from minivllm.histogram import COUNTS, SECONDS, Histogram
+from minivllm.wire.messages import Request
+
+if TYPE_CHECKING:
+    from minivllm.tracing.spans import Spans
+
+# These start at 0, so that an alert sees their first rise.
+REASONS = ("stop", "length", "stop_sequence", "tool_calls")
+FAULTS = (
+    "overloaded",
+    "queue_timeout",
+    "no_worker",
+    "request_failed",
+    "out_of_memory",
+    "internal_error",
+)
+
+log = structlog.get_logger()
+
+
+class Outcomes:
+    def __init__(self, spans: "Spans | None") -> None:
+        self.first_token, self.gap, self.total = (Histogram(SECONDS) for _ in range(3))
+        self.prompt_size, self.reply_size = Histogram(COUNTS), Histogram(COUNTS)
+        self.prompt_tokens = self.generated_tokens = 0
+        self.reasons = Counter(dict.fromkeys(REASONS, 0))
+        self.errors = Counter(dict.fromkeys(FAULTS, 0))
+        self._spans = spans
+
+    def refuse(self, error: RequestError, request_id: str | None = None) -> None:
+        """For one that never reached the ring. Overload is not logged, so that it stays cheap."""
+        self.errors[error.code] += 1
+        if error.code != "overloaded":
+            log.info("request", request_id=request_id, reason=error.code, error=str(error))
+
+    def begin(self, reply: Reply, route: str, headers: Mapping[str, str]) -> None:
+        if self._spans and isinstance(reply.request, Request):
+            reply.span, reply.request.trace = self._spans.begin_request(route, headers)
+
+    def token(self, reply: Reply, choice: int, now: float) -> None:
+        self.generated_tokens += 1
+        if (before := reply.token_at.get(choice)) is not None:
+            self.gap.observe(now - before)
+        elif reply.first_token_at is None:
+            reply.first_token_at = now
+            self.first_token.observe(now - reply.arrived)
+        reply.token_at[choice] = now
+
+    def end(self, reply: Reply, model: str, now: float) -> None:
+        fields = _describe(reply, now)
+        if reply.error:
+            self.errors[reply.error.code] += 1
+        elif reply.endings:
+            self.reasons.update(ending.reason for ending in reply.endings.values())
+            self.total.observe(now - reply.arrived)
+            self.prompt_size.observe(fields["prompt_tokens"])
+            self.reply_size.observe(fields["completion_tokens"])
+        if self._spans and isinstance(reply.request, Request):
+            if parent := reply.request.trace:
+                fields["trace_id"] = parent.split("-")[1]
+            if parent and reply.first_token_at is not None:
+                end = time.time()
+                self._spans.add(parent, "stream", end - (now - reply.first_token_at), end)
+            ours = reply.error and reply.error.status >= 500
+            fault = fields["reason"] if ours or fields.get("reason") == "queue_timeout" else None
+            self._spans.end_request(reply.span, _attributes(reply, model, fields), fault)
+        log.info("request", **fields)
+
+
+def _describe(reply: Reply, now: float) -> dict[str, Any]:
+    fields: dict[str, Any] = {"request_id": reply.request.id}
+    if reply.error:
+        fields |= {"reason": reply.error.code, "error": str(reply.error)}
+    elif reply.endings:
+        used = usage(reply.endings, reply.n)
+        fields["reason"] = ",".join(sorted({end.reason for end in reply.endings.values()}))
+        fields["prompt_tokens"] = used["prompt_tokens"]
+        fields["completion_tokens"] = used["completion_tokens"]
+        fields |= used["prompt_tokens_details"]
+    if reply.first_token_at is not None:
+        fields["first_token_ms"] = round(1000 * (reply.first_token_at - reply.arrived))
+    return fields | {"total_ms": round(1000 * (now - reply.arrived))}
+
+
+def _attributes(reply: Reply, model: str, fields: dict[str, Any]) -> dict[str, Any]:
+    """OpenTelemetry's names for generative AI. No text of the user's goes to a collector."""
+    found = {"gen_ai.request.model": model, "gen_ai.response.id": reply.request.id}
+    if reply.error:
+        return found | {"error.type": reply.error.code}
+    return found | {
+        "gen_ai.response.finish_reasons": fields["reason"].split(","),
+        "gen_ai.usage.input_tokens": fields["prompt_tokens"],
+        "gen_ai.usage.output_tokens": fields["completion_tokens"],
+        "gen_ai.usage.cache_read.input_tokens": fields["cached_tokens"],
+    }

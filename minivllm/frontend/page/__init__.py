@@ -1,0 +1,29 @@
+"""The page at /. Its files hold nothing secret, so they need no key; the calls that it makes do."""
+
+from pathlib import Path
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+FILES = {
+    "/" if file.name == "index.html" else f"/page/{file.name}": file
+    for file in Path(__file__).parent.iterdir()
+    if file.suffix in TYPES
+}
+HEADERS = {
+    "content-security-policy": "default-src 'self'; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+
+
+async def serve(http: Request) -> Response:
+    file = FILES[http.scope["path"]]
+    return Response(file.read_bytes(), headers=HEADERS, media_type=TYPES[file.suffix])

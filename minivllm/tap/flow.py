@@ -1,0 +1,103 @@
+"""A line for each message: abridged for people, or whole as JSON."""
+
+import json
+import re
+import sys
+from datetime import datetime
+from typing import Any
+
+from minivllm.logs import printable
+from minivllm.tap.colours import BOLD, FAINT, RED, Paint
+from minivllm.tap.selection import Selection
+from minivllm.tap.tapped import Tapped, View
+from minivllm.wire.codec import TAG
+
+SHOWN_ITEMS, SHOWN_CHARACTERS = 4, 80  # of a list or a map by job, and of a string
+ROUTINE = ("Heartbeat", "Stats")
+TROUBLE = ("Refused", "Abort", "Kill", "Fatal")
+JOB = re.compile(r"req-\w+/\d+")
+NOT_SHOWN = (TAG, "sampled_at", "worker")
+# A field is left out if it has this value, or if it is not here and is empty or 0.
+USUAL: dict[str, Any] = dict.fromkeys(("temperature", "seed", "start", "worker_id", "exit_code"))
+USUAL |= dict.fromkeys(("n", "top_p", "repetition_penalty", "priority", "instance", "draws"), 1)
+USUAL |= {"thinking": "no", "tool_choice": "auto", "parallel_calls": True}
+
+
+class JsonLines(View):
+    def see(self, tapped: Tapped) -> None:
+        line = {"time": tapped.time, "from": tapped.sender, "to": tapped.receiver}
+        line |= {"type": tapped.type, "body": tapped.body}
+        sys.stdout.write(json.dumps(line, default=bytes.hex) + "\n")
+
+
+class Flow(View):
+    def __init__(self, selection: Selection, everything: bool) -> None:
+        self._hidden = () if everything or selection.types else ROUTINE
+        self._follows, self._paint = selection.follows, Paint()
+        self._routes: dict[tuple[str, str, str], str] = {}
+
+    def see(self, tapped: Tapped) -> None:
+        if tapped.type in self._hidden:
+            return
+        if (key := (tapped.sender, tapped.receiver, tapped.type)) not in self._routes:
+            self._routes[key] = self._route(*map(printable, key))
+        clock = datetime.fromtimestamp(tapped.time).time().isoformat("milliseconds")
+        said = printable(self._fields(tapped.body))
+        sys.stdout.write(f"{self._paint(clock, FAINT)} {self._routes[key]} {said}\n")
+
+    def _route(self, sender: str, receiver: str, kind: str) -> str:
+        paint = self._paint
+        ends = paint.process(f"{sender:>11}", sender), paint.process(f"{receiver:<11}", receiver)
+        return f"{' -> '.join(ends)} {paint(f'{kind:<10}', RED if kind in TROUBLE else BOLD)}"
+
+    def _fields(self, fields: dict[str, Any]) -> str:
+        return " ".join(
+            f"{name}={self._brief(value)}"
+            for name, value in fields.items()
+            if (value != USUAL[name] if name in USUAL else value) and name not in NOT_SHOWN
+        )
+
+    def _brief(self, value: Any) -> str:
+        if isinstance(value, str):
+            if len(value) > SHOWN_CHARACTERS:
+                return f"{value[:SHOWN_CHARACTERS]!r}... ({len(value)} characters)"
+            return value if JOB.fullmatch(value) else repr(value)
+        if isinstance(value, list):
+            return self._piece(value) if _is_piece(value) else f"[{self._items(value)}]"
+        if isinstance(value, dict):
+            if _job_of(next(iter(value), None)):
+                return f"{{{self._items(list(value.items()))}}}"
+            return f"{value.get(TAG, '')}({self._fields(value)})"
+        if isinstance(value, tuple):
+            return f"{value[0]}: {self._brief(value[1])}"
+        if isinstance(value, bytes) and len(value) > SHOWN_CHARACTERS:
+            return f"({len(value)} bytes)"
+        return repr(round(value, 4) if isinstance(value, float) else value)
+
+    def _items(self, items: list[Any]) -> str:
+        """Of a batch, only the requests that are followed."""
+        shown = []
+        for item in items:
+            if not (job := _job_of(item)) or self._follows(job):
+                shown.append(self._brief(item))
+            if len(shown) == SHOWN_ITEMS:
+                break
+        return ", ".join(shown + [f"... {len(items)} in all"] * (len(shown) < len(items)))
+
+    def _piece(self, piece: list[Any]) -> str:
+        job, _, text, ending, *rest = piece
+        thought = f" reasoning={rest[3]!r}" if rest[3] else ""
+        return f"{job} {self._brief(text)}{thought}" + (f" {ending['reason']}" if ending else "")
+
+
+def _job_of(item: Any) -> str | None:
+    """The request or job that an item of a message is about."""
+    if isinstance(item, dict):
+        item = item.get("job", item).get("id")
+    elif isinstance(item, list | tuple) and item:
+        item = item[0]
+    return item if isinstance(item, str) and item.startswith("req-") else None
+
+
+def _is_piece(value: list[Any]) -> bool:
+    return len(value) >= 8 and bool(_job_of(value)) and not isinstance(value[1], str | dict)

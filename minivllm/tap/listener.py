@@ -1,0 +1,73 @@
+"""Listen to a running server. Each process publishes a copy of everything that it sends."""
+
+import math
+import time
+from collections import deque
+from operator import attrgetter
+
+import msgpack
+import zmq
+
+from minivllm.tap.tapped import Tapped
+from minivllm.wire.folder import RunFolder
+from minivllm.wire.post import waiting_frames
+
+SCAN_INTERVAL = 0.2  # seconds between looks for new processes
+PAUSE = 0.1  # seconds between reads: waking for each message would take time from the worker
+MOST_AT_ONCE = 50_000  # messages
+
+
+class Tap:
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._context = zmq.Context()
+        self._socket = self._context.socket(zmq.SUB)
+        self._socket.rcvhwm = 5000
+        self._socket.subscribe(b"")
+        self._attached: set[str] = set()
+        self._absent: set[str] = set()
+        self._counts: dict[str, int] = {}
+        self._held: list[Tapped] = []
+        self._ready: deque[Tapped] = deque()
+        self._scan()
+
+    def take(self, last: bool = False) -> list[Tapped]:
+        """Wait a moment, and return what has come, in the order in which it was sent.
+
+        The newest are held back until the next call, since another process's may yet precede them.
+        """
+        if time.monotonic() - self._scanned_at >= SCAN_INTERVAL:
+            self._scan()
+        settled = math.inf if last else time.time()
+        time.sleep(PAUSE)
+        for _, frame in zip(range(MOST_AT_ONCE), waiting_frames(self._socket), strict=False):
+            self._held.append(self._read(frame))
+        found = sorted(self._held, key=attrgetter("time"))
+        self._held = [each for each in found if each.time > settled]
+        return found[: len(found) - len(self._held)]
+
+    def next(self) -> Tapped | None:
+        """The next message, or None after a short silence."""
+        if not self._ready:
+            self._ready += self.take()
+        return self._ready.popleft() if self._ready else None
+
+    def close(self) -> None:
+        self._context.destroy(0)
+
+    def _read(self, copy: bytes) -> Tapped:
+        sent_at, sender, receiver, count, kind, frame = msgpack.unpackb(copy)
+        dropped = max(0, count - 1 - self._counts.get(sender, count))
+        self._counts[sender] = count
+        return Tapped(sent_at, sender, receiver, dropped, kind, frame)
+
+    def _scan(self) -> None:
+        self._scanned_at = time.monotonic()
+        present = set(self._folder.tapped())
+        for name in present - self._attached:
+            self._socket.connect(self._folder.tap(name))
+        for name in self._absent - present:  # by now its last messages have had time to be read
+            self._socket.disconnect(self._folder.tap(name))
+            self._attached.remove(name)
+        self._attached |= present
+        self._absent = set() if self._socket.poll(0) else self._attached - present

@@ -1,0 +1,46 @@
+"""One message, as a tap got it."""
+
+import functools
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import msgpack
+
+from minivllm.wire import codec
+from minivllm.wire.parts import Message
+
+
+@dataclass
+class Tapped:
+    """The frame is decoded only if a view needs that."""
+
+    time: float  # Unix time, at the sender
+    sender: str
+    receiver: str
+    dropped: int  # this sender's messages missed just before this one
+    type: str
+    frame: bytes
+
+    @functools.cached_property
+    def body(self) -> dict[str, Any]:
+        body: dict[str, Any] = msgpack.unpackb(self.frame)
+        del body[codec.TAG]
+        return body
+
+    @functools.cached_property
+    def message(self) -> Message:
+        return codec.decode(self.frame)
+
+
+class View:
+    """Something that is done with messages."""
+
+    def see(self, tapped: Tapped) -> None:
+        raise NotImplementedError
+
+    def flush(self) -> None:
+        sys.stdout.flush()
+
+    def close(self) -> None:
+        """No more will come."""

@@ -1,0 +1,71 @@
+"""A request's journey, as the phases that it goes through."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+# "batch" is from getting a seat in a worker's batch until a step begins on its prompt.
+PhaseName = Literal["tokenize", "queue", "batch", "prefill", "decode"]
+
+
+@dataclass
+class Phase:
+    name: PhaseName
+    process: str
+    choice: int | None  # None for the whole request
+    start: float  # Unix time
+    end: float
+    cause: str = ""  # of a return to the queue
+    cached_tokens: int = 0
+    tokens: int = 0
+    steps: int = 0
+    company: int = 0  # the sum of those steps' batch sizes
+    computing: float = 0  # seconds of those steps
+
+    def figures(self) -> dict[str, str | int | float]:
+        found: dict[str, str | int | float] = {"cause": self.cause} if self.cause else {}
+        if self.name == "prefill":
+            found["cached_tokens"] = self.cached_tokens
+        if self.steps:
+            found |= {"tokens": self.tokens, "steps": self.steps}
+            found["batch_size"] = round(self.company / self.steps, 1)
+            found["computing_ms"] = round(1000 * self.computing, 1)
+        return found
+
+
+@dataclass
+class Journey:
+    id: str
+    start: float
+    whole: bool  # it was seen from its beginning
+    trace: str = ""
+    end: float = 0
+    first_token_at: float | None = None
+    outcomes: set[str] = field(default_factory=set)
+    unfinished: set[int] = field(default_factory=set)  # choices
+    phases: list[Phase] = field(default_factory=list)
+    # For each process on a token's way back: the seconds that it held them, and their number.
+    hops: dict[str, tuple[float, int]] = field(default_factory=dict)
+
+    def begin(self, name: PhaseName, process: str, choice: int | None, time: float) -> Phase:
+        self.phases.append(Phase(name, process, choice, time, time))
+        return self.phases[-1]
+
+
+@dataclass
+class Track:
+    """Where one choice is now."""
+
+    journey: Journey
+    phase: Phase
+    passed_at: float = 0  # when its latest token was last sent on
+
+    def move(self, name: PhaseName, process: str, time: float) -> Phase:
+        self.phase.end = time = max(time, self.phase.start)
+        self.phase = self.journey.begin(name, process, self.phase.choice, time)
+        return self.phase
+
+    def pass_through(self, process: str, time: float) -> None:
+        if self.passed_at:
+            seconds, count = self.journey.hops.get(process, (0, 0))
+            self.journey.hops[process] = (seconds + time - self.passed_at, count + 1)
+            self.passed_at = time
