@@ -9,7 +9,7 @@ from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from minivllm.bench.figures import Figures
 
-PANELS = {"first_token_ms": "time to first token, ms", "token_gap_ms": "time between tokens, ms"}
+PANELS = {"first_token_ms": "time to first token", "token_gap_ms": "time between tokens"}
 
 
 def plot(results: list[Figures], path: Path) -> None:
@@ -21,8 +21,8 @@ def plot(results: list[Figures], path: Path) -> None:
     for axes, (field, title) in zip(figure.subplots(1, 2), PANELS.items(), strict=True):
         for number, (name, points) in enumerate(lines.items()):
             _line(axes, name, f"C{number}", [p for p in points if getattr(p, field)], field)
-        axes.set(xlabel="tokens/s", ylabel=f"{title} (median, shaded to p99)", yscale="log")
-        axes.set_xlim(left=0)
+        axes.set(title=title, xlabel="tokens/s", ylabel="ms: median, shaded to p99", yscale="log")
+        axes.set_xlim(0, 1.1 * max(1, *(each.tokens_per_s for each in results)))
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
         axes.yaxis.set_minor_formatter(NullFormatter())

@@ -25,7 +25,7 @@ const format = (value) => value.toLocaleString("en", { maximumFractionDigits: va
 // The next round number, so that the scale seldom jumps.
 function ceiling(value) {
   const unit = 10 ** Math.floor(Math.log10(Math.max(1, value)));
-  return unit * [1, 2, 5, 10].find((lead) => lead * unit >= value);
+  return unit * [1, 1.5, 2, 3, 4, 6, 8, 10].find((lead) => lead * unit >= value);
 }
 
 class Chart {

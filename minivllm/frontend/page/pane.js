@@ -30,11 +30,20 @@ export class Pane {
     this.#turns.append(element("div", text, "user"), reply.node);
     this.#turns.scrollTop = this.#turns.scrollHeight;
     this.#stopper = new AbortController();
+    let frame = null; // a layout for each token would freeze the page on a fast server
+    const draw = () => {
+      frame = null;
+      this.#follow(() => reply.draw());
+    };
     try {
-      for await (const event of chat(body, this.#stopper.signal)) this.#follow(() => reply.add(event));
+      for await (const event of chat(body, this.#stopper.signal)) {
+        reply.add(event);
+        frame ??= requestAnimationFrame(draw);
+      }
     } catch (error) {
-      this.#follow(() => reply.fail(error));
+      reply.error = error;
     }
+    draw();
     if (reply.text) history.push(asked, { role: "assistant", content: reply.text });
   }
 
@@ -49,41 +58,49 @@ export class Pane {
 
 class Reply {
   node = element("div", "", "reply");
+  text = "";
+  error = null;
+  #reasoning = "";
+  #last = null;
+  #sentAt = performance.now();
+  #firstAt = null;
+  #lastAt = null;
   #thought = element("details");
   #content = element("div", "", "content");
   #note = element("small", "waiting");
-  #sentAt = performance.now();
-  #firstAt = null;
+  #fault = element("div", "", "error");
 
   constructor() {
-    this.#thought.append(element("summary", "Reasoning"));
+    this.#thought.append(element("summary", "Reasoning"), element("div"));
     this.#thought.hidden = true;
-    this.node.append(this.#thought, this.#content, this.#note);
-  }
-
-  get text() {
-    return this.#content.textContent;
+    this.node.append(this.#thought, this.#content, this.#note, this.#fault);
   }
 
   add(event) {
-    const now = performance.now();
-    this.#firstAt ??= now;
-    if (event.reasoning_content) {
-      this.#thought.hidden = false;
-      this.#thought.append(event.reasoning_content);
-    }
-    this.#content.append(event.token);
-    const facts = [`${event.index + 1} tokens`, `first in ${Math.round(this.#firstAt - this.#sentAt)} ms`];
-    if (now - this.#firstAt > 50) facts.push(`${Math.round((1000 * event.index) / (now - this.#firstAt))}/s`);
-    if (event.finish_reason === "length") facts.push("cut at the limit");
-    if (event.dropped_messages) facts.push(`${event.dropped_messages} old messages left out`);
-    if (event.finish_reason) facts.push(`seed ${event.seed}`, event.id);
-    this.#note.textContent = facts.join(" · ");
+    this.#last = event;
+    this.#lastAt = performance.now();
+    this.#firstAt ??= this.#lastAt;
+    this.#reasoning += event.reasoning_content ?? "";
+    this.text += event.token;
   }
 
-  fail(error) {
-    if (this.#firstAt === null) this.#note.remove();
-    const stopped = error.name === "AbortError";
-    this.node.append(stopped ? element("small", "stopped") : element("div", error.message, "error"));
+  draw() {
+    const stopped = this.error?.name === "AbortError";
+    this.#thought.hidden = !this.#reasoning;
+    this.#thought.lastChild.textContent = this.#reasoning;
+    this.#content.textContent = this.text;
+    this.#note.textContent = [...this.#facts(), ...(stopped ? ["stopped"] : [])].join(" · ");
+    this.#fault.textContent = stopped ? "" : this.error?.message ?? "";
+  }
+
+  *#facts() {
+    const last = this.#last, spent = this.#lastAt - this.#firstAt;
+    if (!last) return;
+    yield `${last.index + 1} tokens`;
+    yield `first in ${Math.round(this.#firstAt - this.#sentAt)} ms`;
+    if (spent > 50) yield `${Math.round((1000 * last.index) / spent)}/s`;
+    if (last.finish_reason === "length") yield "cut at the limit";
+    if (last.dropped_messages) yield `${last.dropped_messages} old messages left out`;
+    if (last.finish_reason) yield* [`seed ${last.seed}`, last.id];
   }
 }
