@@ -14,6 +14,8 @@ from http.client import HTTPConnection, HTTPResponse
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from minivllm.wire.folder import RunFolder
 
 PATIENCE = 600  # seconds of silence after which a reply counts as lost
@@ -66,6 +68,13 @@ def serve(*flags: str) -> Iterator[Served]:
             yield Served(port, process.pid)
         finally:
             process.terminate()
+
+
+def stage_seconds(server: Served) -> dict[str, float]:
+    """The CPU time of each stage so far, which leaves out the workers."""
+    family = psutil.Process(server.pid).children(recursive=True)
+    stages = {line[line.index("stage") + 1]: p for p in family if "stage" in (line := p.cmdline())}
+    return {name: sum(process.cpu_times()[:2]) for name, process in stages.items()}
 
 
 async def stream(port: int, prompt: str | list[int], max_tokens: int, **fields: Any) -> Streamed:

@@ -70,13 +70,14 @@ async def _stream(target: Target, path: str, body: Json, timed: Timed) -> None:
                 timed.usage = {
                     key: int(usage[key]) for key in ("prompt_tokens", "completion_tokens")
                 }
+                ended = ended or not event.get("choices")
             for choice in event.get("choices") or ():
                 ended = ended or bool(choice.get("finish_reason"))
                 if _has_token(choice) or (ended and not timed.arrivals):
                     timed.arrivals.append(time.perf_counter())
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise MinivllmError(f"an event is not in OpenAI's form: {error!r}") from None
-    if not ended:
+    if not (ended and timed.arrivals):
         raise MinivllmError("the reply was cut off, or was not a stream")
 
 

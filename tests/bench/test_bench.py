@@ -81,6 +81,15 @@ def test_another_make_of_server(other, capsys):
     assert (path, key, body["model"]) == ("/proxy/v1/chat/completions", "Bearer k", "m")
 
 
+def test_usage_alone_may_end_a_reply(other, capsys):
+    usage = {"choices": [], "usage": {"prompt_tokens": 5, "completion_tokens": 3}}
+    other.answer = (200, [WORD, usage])
+    code, out, err = run(capsys, "bench", *other.flags, "--json")
+    [result] = json.loads(out)["results"]
+    assert (code, err) == (0, "")
+    assert result["tokens_per_s"] == pytest.approx(3 * result["requests_per_s"])
+
+
 def test_the_settings_key_goes_to_no_other_server(other, capsys, monkeypatch):
     monkeypatch.setenv("MINIVLLM_API_KEY", "private")
     assert run(capsys, "bench", *other.flags)[0] == 0

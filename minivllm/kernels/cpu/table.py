@@ -24,7 +24,7 @@ class Table:
         mask = pack_vector(arena, torch.where(allowed, 0, -torch.inf), padding=-np.inf)
         self.calls = logits.record(ops.SAMPLE, bias=mask).calls  # they hold the table's arrays
         self._buffers = assign_buffers(self.calls, batch, arena)
-        table = build_table(self.calls, self._buffers)
+        self.ops = table = build_table(self.calls, self._buffers)
         self.hidden, self.logits = self.buffer(hidden), self.buffer(logits)
         self.extras = Extras(len(batch.draws))
         self.sampled = arena.zeros((len(batch.draws),), np.int32)

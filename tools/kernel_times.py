@@ -1,0 +1,142 @@
+"""Time each kind of CPU kernel within typical steps, against this machine's measured limits.
+
+usage: python -m tools.kernel_times [NAME=VALUE settings]
+
+A kind is timed by running the step with the others switched off. A limit is the longer of its
+bytes over the memory's rate and its operations over the cores' rate.
+"""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from numba import njit
+
+from minivllm import LLM, host
+from minivllm.kernels.batch import BLOCK_SIZE
+from minivllm.kernels.cpu import ops
+from minivllm.kernels.cpu.machine import floats, prefetch
+from minivllm.kernels.cpu.memory import Arena
+from minivllm.kernels.cpu.vector import LANES, fma, lane_sum, load, splat
+from minivllm.tables import print_table
+
+# Sequences, the tokens that each has already, how many of those they share, and each one's rows.
+STEPS = {
+    "1 decode": (1, 80, 0, 1),
+    "32 decodes": (32, 100, 0, 1),
+    "8 decodes, shared prefix": (8, 816, 768, 1),
+    "1 decode at 4096": (1, 4096, 0, 1),
+    "prefill 256 at 320": (1, 320, 0, 256),
+    "prefill 256 at 2048": (1, 2048, 0, 256),
+}
+KINDS = {
+    "products": [ops.LINEAR],
+    "attention": [ops.ATTEND],
+    "sampling": [ops.SAMPLE],
+    "others": [ops.EMBED, ops.NORMALIZE, ops.ROUND, ops.STORE_KV, ops.GATHER],
+}
+WEIGHT_BYTES = {ops.F32: 4, ops.BF16: 2, ops.F16: 2, ops.INT16: 2, ops.INT8: 34 / 32, ops.INT4: 18 / 32}
+INPUTS_PER_DEPTH = {ops.INT16: 2, ops.INT8: 32, ops.INT4: 32}
+RATE_FACTOR = {ops.INT16: 2, ops.INT8: 4, ops.INT4: 4}  # over float32's, with VNNI
+
+
+@njit(nogil=True)
+def read(address: int, count: int) -> float:
+    a = b = c = d = splat(0)
+    x, part = floats(address), count // 4
+    for at in range(0, part, LANES):
+        for stream in range(4):
+            prefetch(x, 4 * (stream * part + at) + 1024)
+        a, b = a + load(x, at), b + load(x, part + at)
+        c, d = c + load(x, 2 * part + at), d + load(x, 3 * part + at)
+    return lane_sum(a + b + c + d)
+
+
+@njit(nogil=True)
+def multiply_add(count: int, seed: float) -> float:
+    """Twelve independent chains, enough to fill the pipelines."""
+    x = splat(seed)
+    a, b, c, d, e, f = splat(1), splat(2), splat(3), splat(4), splat(5), splat(6)
+    g, h, i, j, k, m = splat(7), splat(8), splat(9), splat(10), splat(11), splat(12)
+    for _ in range(count):
+        a, b, c, d = fma(x, x, a), fma(x, x, b), fma(x, x, c), fma(x, x, d)
+        e, f, g, h = fma(x, x, e), fma(x, x, f), fma(x, x, g), fma(x, x, h)
+        i, j, k, m = fma(x, x, i), fma(x, x, j), fma(x, x, k), fma(x, x, m)
+    return lane_sum(a + b + c + d + e + f + g + h + i + j + k + m)
+
+
+def seconds(work: Callable[[], object], budget: float = 0.4) -> float:
+    work()
+    times: list[float] = []
+    while len(times) < 5 or sum(times) < budget:
+        began = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
+def limits(threads: int) -> tuple[float, float]:
+    """Bytes and float32 operations a second."""
+    memory = Arena().zeros((threads, (1 << 27) // threads // 64 * 64))
+    memory[:] = 1
+    with ThreadPoolExecutor(threads) as pool:
+        reading = seconds(lambda: list(pool.map(lambda r: read(r.ctypes.data, len(r)), memory)), 1)
+        adding = seconds(lambda: list(pool.map(lambda _: multiply_add(10**7, 0.5), memory)), 1)
+    return memory.nbytes / reading, threads * 10**7 * 12 * 2 * LANES / adding
+
+
+def fill(batch: Any, sequences: int, known: int, shared: int, rows: int) -> None:
+    batch.clear()
+    blocks = -(-(known + rows) // BLOCK_SIZE)
+    for number in range(sequences):
+        table = np.arange(blocks, dtype=np.int32)
+        table[shared // BLOCK_SIZE :] += number * blocks
+        batch.add_prefill([500 + number] * rows, known, table)
+        batch.add_draw(0.8 * (sequences > 8), 40, 0.95, number)
+
+
+def work_of(table: Any, kind: str, step: tuple[int, ...], token_bytes: float) -> tuple[float, float]:
+    """Bytes, and operations as float32 ones of equal time."""
+    sequences, known, shared, rows = step
+    size = operations = 0.0
+    for op in table[np.isin(table["kind"], KINDS[kind])]:
+        if kind == "products":
+            weights = op["depth"] * INPUTS_PER_DEPTH.get(op["format"], 1) * op["out_width"] * (1 + op["gated"])
+            size += weights * WEIGHT_BYTES[op["format"]]
+            count = sequences * (rows if op["extent"] == ops.TOKENS else 1)
+            operations += 2 * weights * count / RATE_FACTOR.get(op["format"], 1)
+        elif kind == "attention":
+            size = token_bytes * (shared + sequences * (known + rows - shared))
+            operations += 4 * op["heads"] * op["head_size"] * sequences * rows * (known + rows / 2)
+    return size, operations
+
+
+def main() -> None:
+    if not all("=" in each and each[0] != "-" for each in sys.argv[1:]):
+        sys.exit(__doc__)
+    llm = LLM(**dict(each.split("=", 1) for each in sys.argv[1:]), device="cpu", log_level="warning")
+    model = llm._ring.worker.loaded.main
+    model.pool.blocks[:256] = 0.01
+    bandwidth, rate = limits(host.usable_cores())
+    print(f"memory {bandwidth / 1e9:.1f} GB/s, float32 {rate / 1e9:.0f} GFLOP/s; ms (limit)")
+    table, lines = model.runner._table.ops, []
+    kinds = table["kind"].copy()
+    for title, step in STEPS.items():
+        fill(model.batch, *step)
+        cells, total = [f"{1000 * seconds(model.runner.start):.2f}"], 0.0
+        for kind, wanted in KINDS.items():
+            table["kind"] = np.where(np.isin(kinds, wanted), kinds, ops.GIVEN)
+            size, operations = work_of(table, kind, step, model.block_bytes / BLOCK_SIZE)
+            total += (limit := 1000 * max(size / bandwidth, operations / rate))
+            cells.append(f"{1000 * seconds(model.runner.start):.2f}" + f" ({limit:.2f})" * bool(limit))
+        table["kind"] = kinds
+        lines.append((title, f"{cells[0]} ({total:.2f})", *cells[1:]))
+    print_table(("step", "whole", *KINDS), lines, names=1)
+
+
+if __name__ == "__main__":
+    main()
