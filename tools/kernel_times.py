@@ -39,7 +39,14 @@ KINDS = {
     "sampling": [ops.SAMPLE],
     "others": [ops.EMBED, ops.NORMALIZE, ops.ROUND, ops.STORE_KV, ops.GATHER],
 }
-WEIGHT_BYTES = {ops.F32: 4, ops.BF16: 2, ops.F16: 2, ops.INT16: 2, ops.INT8: 34 / 32, ops.INT4: 18 / 32}
+WEIGHT_BYTES = {
+    ops.F32: 4,
+    ops.BF16: 2,
+    ops.F16: 2,
+    ops.INT16: 2,
+    ops.INT8: 34 / 32,
+    ops.INT4: 18 / 32,
+}
 INPUTS_PER_DEPTH = {ops.INT16: 2, ops.INT8: 32, ops.INT4: 32}
 RATE_FACTOR = {ops.INT16: 2, ops.INT8: 4, ops.INT4: 4}  # over float32's, with VNNI
 
@@ -99,13 +106,20 @@ def fill(batch: Any, sequences: int, known: int, shared: int, rows: int) -> None
         batch.add_draw(0.8 * (sequences > 8), 40, 0.95, number)
 
 
-def work_of(table: Any, kind: str, step: tuple[int, ...], token_bytes: float) -> tuple[float, float]:
+def work_of(
+    table: Any, kind: str, step: tuple[int, ...], token_bytes: float
+) -> tuple[float, float]:
     """Bytes, and operations as float32 ones of equal time."""
     sequences, known, shared, rows = step
     size = operations = 0.0
     for op in table[np.isin(table["kind"], KINDS[kind])]:
         if kind == "products":
-            weights = op["depth"] * INPUTS_PER_DEPTH.get(op["format"], 1) * op["out_width"] * (1 + op["gated"])
+            weights = (
+                op["depth"]
+                * INPUTS_PER_DEPTH.get(op["format"], 1)
+                * op["out_width"]
+                * (1 + op["gated"])
+            )
             size += weights * WEIGHT_BYTES[op["format"]]
             count = sequences * (rows if op["extent"] == ops.TOKENS else 1)
             operations += 2 * weights * count / RATE_FACTOR.get(op["format"], 1)
@@ -118,7 +132,9 @@ def work_of(table: Any, kind: str, step: tuple[int, ...], token_bytes: float) ->
 def main() -> None:
     if not all("=" in each and each[0] != "-" for each in sys.argv[1:]):
         sys.exit(__doc__)
-    llm = LLM(**dict(each.split("=", 1) for each in sys.argv[1:]), device="cpu", log_level="warning")
+    llm = LLM(
+        **dict(each.split("=", 1) for each in sys.argv[1:]), device="cpu", log_level="warning"
+    )
     model = llm._ring.worker.loaded.main
     model.pool.blocks[:256] = 0.01
     bandwidth, rate = limits(host.usable_cores())
@@ -132,7 +148,9 @@ def main() -> None:
             table["kind"] = np.where(np.isin(kinds, wanted), kinds, ops.GIVEN)
             size, operations = work_of(table, kind, step, model.block_bytes / BLOCK_SIZE)
             total += (limit := 1000 * max(size / bandwidth, operations / rate))
-            cells.append(f"{1000 * seconds(model.runner.start):.2f}" + f" ({limit:.2f})" * bool(limit))
+            cells.append(
+                f"{1000 * seconds(model.runner.start):.2f}" + f" ({limit:.2f})" * bool(limit)
+            )
         table["kind"] = kinds
         lines.append((title, f"{cells[0]} ({total:.2f})", *cells[1:]))
     print_table(("step", "whole", *KINDS), lines, names=1)

@@ -1,18 +1,19 @@
 """Causal attention that reads the paged pool in place: one algorithm for prefill and decode.
 
-A *page* is one block's part for one layer and KV head: its keys as [head_size, BLOCK_SIZE], then
-its values as [BLOCK_SIZE, padded head_size]. Both are then panels for `multiply`. A *query* is one
-head of one token; the queries that share a KV head are taken in tiles. A query's sums always run
-in order of position, and positions that it cannot see add exact zeros, so its tile does not matter.
+A query's sums always run in order of position, and positions that it cannot see add exact zeros,
+so its bits are the same in any bundle.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from minivllm.kernels.batch import BLOCK_SIZE
+from minivllm.kernels.cpu import bundles
+from minivllm.kernels.cpu.bundles import MAX_QUERIES
 from minivllm.kernels.cpu.machine import Pointer, advance, floats, int32s, int64s, kernel
 from minivllm.kernels.cpu.ops import Op, Step
+from minivllm.kernels.cpu.pages import blocks_of, padded_head, page_address, rotate
 from minivllm.kernels.cpu.tile import PANEL, TILE_ROWS, multiply
 from minivllm.kernels.cpu.vector import (
     LANES,
@@ -27,133 +28,126 @@ from minivllm.kernels.cpu.vector import (
 )
 
 
-def page_floats(head_size: int) -> int:
-    return BLOCK_SIZE * (head_size + -(-head_size // PANEL) * PANEL)
+class Work(NamedTuple):
+    """One bundle's queries for one KV head, and its memory."""
+
+    kv_head: int
+    first: int
+    queries: int
+    shared: int
+    skipped: int  # the first block that any of them sees
+    stride: int
+    ends: Pointer  # for each query, its position plus 1
+    heads: Pointer  # the queries, and later their results
+    scores: Pointer  # by query, and by position in the whole sequence
 
 
 def scratch_floats(head_size: int, max_length: int) -> int:
-    return TILE_ROWS * (2 * (head_size + PANEL) + max_length + 2 * BLOCK_SIZE + LANES)
+    return MAX_QUERIES * (2 + head_size + PANEL + max_length + 2 * BLOCK_SIZE + LANES)
 
 
 @kernel
-def _padded(head_size: int) -> int:
-    return -(-head_size // PANEL) * PANEL
+def _first_seen(op: Op, end: int) -> int:
+    return max(0, end - op.window) if op.window else 0
 
 
 @kernel
-def _blocks(step: Step, span: int) -> Pointer:
-    return advance(int32s(step.tables), span * step.table_stride)
-
-
-@kernel
-def _first_seen(op: Op, position: int) -> int:
-    return max(0, position + 1 - op.window) if op.window else 0
-
-
-@kernel
-def _page(op: Op, block: int, kv_head: int) -> int:
-    """Its address."""
-    size = BLOCK_SIZE * (op.head_size + _padded(op.head_size))
-    return op.kv + 4 * (block * op.block_stride + kv_head * size)
-
-
-@kernel
-def _rotate(op: Op, head: Pointer, position: int, scale: float, out: Pointer) -> None:
-    """Copy a head, scaled, and turned by its position as far as the rope reaches."""
-    factor, half = np.float32(scale), op.rope_size // 2
-    for i in range(op.rope_size, op.head_size):
-        out[i] = head[i] * factor
-    angles = advance(floats(op.rope), position * op.rope_size)
-    for i in range(half):
-        out[i] = (head[i] * angles[i] - head[half + i] * angles[half + i]) * factor
-    for i in range(half):
-        out[half + i] = (head[half + i] * angles[i] + head[i] * angles[half + i]) * factor
-
-
-@kernel
-def store_kv(op: Op, step: Step, row: int, kv_head: int, scratch: Pointer) -> None:
-    position, size = int32s(step.positions)[row], op.head_size
-    span, slot = int32s(step.owners)[row], position % BLOCK_SIZE
-    page = floats(_page(op, _blocks(step, span)[position // BLOCK_SIZE], kv_head))
-    key = advance(floats(op.x), row * op.x_stride + (op.heads + kv_head) * size)
-    _rotate(op, key, position, 1.0, scratch)
-    for i in range(size):
-        page[i * BLOCK_SIZE + slot] = scratch[i]
-    values = advance(page, size * BLOCK_SIZE + slot * _padded(size))
-    for i in range(size):
-        values[i] = key[op.kv_heads * size + i]
-
-
-@kernel
-def list_query_tiles(op: Op, step: Step, spans: Any) -> None:
-    """Write (span, first query, queries) for each tile; longest first within a sequence."""
-    group, tiles, count = op.heads // op.kv_heads, int64s(step.query_tiles), 0
-    for span in range(step.spans):
-        begin, queries = spans[span].row * group, spans[span].length * group
-        for first in range((queries - 1) // TILE_ROWS * TILE_ROWS, -1, -TILE_ROWS):
-            tiles[3 * count] = span
-            tiles[3 * count + 1] = begin + first
-            tiles[3 * count + 2] = min(TILE_ROWS, queries - first)
-            count += 1
-    step.query_tile_count = count
-
-
-@kernel
-def attend(op: Op, step: Step, item: int, scratch: Pointer) -> None:
-    # Items of one KV head are adjacent, so a prefix that sequences share stays in the cache.
-    kv_head, index = item // step.query_tile_count, item % step.query_tile_count
-    tile = advance(int64s(step.query_tiles), 3 * index)
-    span, first, height = tile[0], tile[1], tile[2]
-    group, size, width = op.heads // op.kv_heads, op.head_size, _padded(op.head_size)
-    positions = int32s(step.positions)
-    skipped = _first_seen(op, positions[first // group]) // BLOCK_SIZE  # whole blocks
-    origin, blocks = skipped * BLOCK_SIZE, advance(_blocks(step, span), skipped)
-    length = positions[(first + height - 1) // group] + 1 - origin
-    # An odd number of vectors, so that the rows spread over the cache's sets.
-    stride = -(-length // BLOCK_SIZE) * BLOCK_SIZE | LANES
-    queries, mixed = scratch, advance(scratch, TILE_ROWS * width)
-    totals = advance(mixed, TILE_ROWS * width)
-    scores = advance(totals, LANES)
-
-    for i in range(height):
+def attend(op: Op, step: Step, item: int, scratch: int) -> None:
+    # Items of one KV head are adjacent, so its pages stay in the cache.
+    kv_head, index = item // step.bundle_count, item % step.bundle_count
+    bundle = advance(int64s(step.bundles), bundles.WORDS * index)
+    first, count = bundle[bundles.FIRST], bundle[bundles.COUNT]
+    group, size, width = op.heads // op.kv_heads, op.head_size, padded_head(op)
+    ends, totals = int32s(scratch), advance(floats(scratch), MAX_QUERIES)
+    heads, least, most = advance(totals, MAX_QUERIES), 1 << 31, 0
+    for i in range(count):
         row, head = (first + i) // group, kv_head * group + (first + i) % group
+        ends[i] = int32s(step.positions)[row] + 1
+        least, most = min(least, ends[i]), max(most, ends[i])
         query = advance(floats(op.x), row * op.x_stride + head * size)
-        _rotate(op, query, positions[row], op.scale, advance(queries, i * width))
-    _score(op, blocks, kv_head, height, length, queries, scores, stride)
-    for i in range(height):
-        own, position = advance(scores, i * stride), positions[(first + i) // group]
+        rotate(op, query, ends[i] - 1, op.scale, advance(heads, i * width))
+
+    skipped = _first_seen(op, least) // BLOCK_SIZE
+    origin = skipped * BLOCK_SIZE
+    # An odd number of vectors, so that the rows spread over the cache's sets.
+    stride = -(-(most - origin) // BLOCK_SIZE) * BLOCK_SIZE | LANES
+    scores, shared = advance(heads, count * width - origin), bundle[bundles.SHARED]
+    work = Work(kv_head, first, count, shared, skipped, stride, ends, heads, scores)
+    _sweep(op, step, work, False)
+    for i in range(count):
+        own = advance(scores, i * stride + origin)
         if op.softcap:
-            _cap(own, length, op.softcap)
-        for at in range(_first_seen(op, position) - origin):
+            _cap(own, ends[i] - origin, op.softcap)
+        for at in range(_first_seen(op, ends[i]) - origin):
             own[at] = -np.inf
-        totals[i] = _exponentiate(own, position + 1 - origin, length)
-    _mix(op, blocks, kv_head, height, length, scores, stride, mixed)
-    for i in range(height):
+        totals[i] = _exponentiate(own, ends[i] - origin, most - origin)
+    _sweep(op, step, work, True)
+    for i in range(count):
         row, head = (first + i) // group, kv_head * group + (first + i) % group
         out, scale = advance(floats(op.out), row * op.out_stride + head * size), 1 / totals[i]
         for at in range(size):
-            out[at] = mixed[i * width + at] * np.float32(scale)
+            out[at] = heads[i * width + at] * np.float32(scale)
+
+
+@kernel
+def _sweep(op: Op, step: Step, work: Work, values: bool) -> None:
+    """Through the keys or the values: the shared blocks, and then each sequence's own."""
+    group, owners, low = op.heads // op.kv_heads, int32s(step.owners), 0
+    blocks = blocks_of(step, owners[work.first // group])
+    _visit(op, work, blocks, work.skipped, work.shared, 0, work.queries, values)
+    while low < work.queries:
+        span, high = owners[(work.first + low) // group], low + 1 if work.shared else work.queries
+        while high < work.queries and owners[(work.first + high) // group] == span:
+            high += 1
+        start, stop = max(work.shared, work.skipped), -(-work.ends[high - 1] // BLOCK_SIZE)
+        _visit(op, work, blocks_of(step, span), start, stop, low, high, values)
+        low = high
+
+
+@kernel
+def _visit(
+    op: Op, work: Work, blocks: Pointer, start: int, stop: int, low: int, high: int, values: bool
+) -> None:
+    """Blocks `start` to `stop`, for queries `low` to `high`. Each prefetches what comes next."""
+    key_bytes = 4 * op.head_size * BLOCK_SIZE
+    for block in range(start, stop):
+        page = page_address(op, blocks[block], work.kv_head)
+        if block + 1 < stop:
+            ahead = page_address(op, blocks[block + 1], work.kv_head) - page
+        else:
+            ahead = (
+                0 if values else page_address(op, blocks[start], work.kv_head) + key_bytes - page
+            )
+        for query in range(low, high, TILE_ROWS):
+            height = min(TILE_ROWS, high - query)
+            depth = min(BLOCK_SIZE, work.ends[query + height - 1] - block * BLOCK_SIZE)
+            if depth > 0 and values:
+                _mix(op, work, floats(page + key_bytes), block, query, height, depth, ahead)
+            elif depth > 0:
+                _score(op, work, floats(page), block, query, height, ahead)
 
 
 @kernel
 def _score(
-    op: Op,
-    blocks: Pointer,
-    kv_head: int,
-    height: int,
-    length: int,
-    queries: Pointer,
-    scores: Pointer,
-    stride: int,
+    op: Op, work: Work, keys: Pointer, block: int, query: int, height: int, ahead: int
 ) -> None:
-    last, size, width = (length - 1) // BLOCK_SIZE, op.head_size, _padded(op.head_size)
-    first_values = _page(op, blocks[0], kv_head) + 4 * size * BLOCK_SIZE
-    for block in range(last + 1):
-        page = _page(op, blocks[block], kv_head)
-        ahead = (_page(op, blocks[block + 1], kv_head) if block < last else first_values) - page
-        for slot in range(0, BLOCK_SIZE, PANEL):
-            keys, out = advance(floats(page), slot), advance(scores, block * BLOCK_SIZE + slot)
-            multiply(height, queries, width, keys, BLOCK_SIZE, size, out, stride, False, ahead)
+    width, size, stride = padded_head(op), op.head_size, work.stride
+    x = advance(work.heads, query * width)
+    for slot in range(0, BLOCK_SIZE, PANEL):
+        out = advance(work.scores, query * stride + block * BLOCK_SIZE + slot)
+        multiply(height, x, width, advance(keys, slot), BLOCK_SIZE, size, out, stride, False, ahead)
+
+
+@kernel
+def _mix(
+    op: Op, work: Work, values: Pointer, block: int, query: int, height: int, depth: int, ahead: int
+) -> None:
+    """Slots from `depth` on hold stale values."""
+    width, stride, resume = padded_head(op), work.stride, block > work.skipped
+    x = advance(work.scores, query * stride + block * BLOCK_SIZE)
+    for at in range(0, width, PANEL):
+        out = advance(work.heads, query * width + at)
+        multiply(height, x, stride, advance(values, at), width, depth, out, width, resume, ahead)
 
 
 @kernel
@@ -181,25 +175,3 @@ def _exponentiate(scores: Pointer, visible: int, length: int) -> np.float32:
     for at in range(-(-visible // LANES) * LANES, length, LANES):
         store(scores, at, splat(0))
     return lane_sum(total)
-
-
-@kernel
-def _mix(
-    op: Op,
-    blocks: Pointer,
-    kv_head: int,
-    height: int,
-    length: int,
-    scores: Pointer,
-    stride: int,
-    mixed: Pointer,
-) -> None:
-    last, width = (length - 1) // BLOCK_SIZE, _padded(op.head_size)
-    for block in range(last + 1):
-        page = _page(op, blocks[block], kv_head)
-        ahead = _page(op, blocks[min(block + 1, last)], kv_head) - page
-        weights = advance(scores, block * BLOCK_SIZE)
-        depth = min(BLOCK_SIZE, length - block * BLOCK_SIZE)  # later slots hold stale values
-        for at in range(0, width, PANEL):
-            values, out = advance(floats(page), op.head_size * BLOCK_SIZE + at), advance(mixed, at)
-            multiply(height, weights, stride, values, width, depth, out, width, block > 0, ahead)

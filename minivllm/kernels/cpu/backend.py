@@ -14,11 +14,11 @@ from torch import Tensor
 from minivllm import host
 from minivllm.kernels.batch import Batch
 from minivllm.kernels.cpu import narrow, ops
-from minivllm.kernels.cpu.attention import page_floats
 from minivllm.kernels.cpu.compile_cache import enable_compile_cache
 from minivllm.kernels.cpu.fixed_point import row_words
 from minivllm.kernels.cpu.memory import Arena, discard
 from minivllm.kernels.cpu.packing import pack_matrix, pack_vector
+from minivllm.kernels.cpu.pages import page_floats
 from minivllm.kernels.cpu.recording import Call, Rows
 from minivllm.kernels.cpu.runner import CpuRunner, TorchRunner
 from minivllm.kernels.cpu.table import Table

@@ -3,7 +3,7 @@
 from typing import Any
 
 from minivllm.kernels.cpu import ops
-from minivllm.kernels.cpu.attention import attend, store_kv
+from minivllm.kernels.cpu.attention import attend
 from minivllm.kernels.cpu.fixed_point import round_row
 from minivllm.kernels.cpu.linear import linear_items
 from minivllm.kernels.cpu.logits import score, steer
@@ -15,6 +15,7 @@ from minivllm.kernels.cpu.machine import (
 )
 from minivllm.kernels.cpu.narrow import narrow_row
 from minivllm.kernels.cpu.ops import Op, Step
+from minivllm.kernels.cpu.pages import store_kv
 from minivllm.kernels.cpu.rowwise import copy_row, embed, normalize
 from minivllm.kernels.cpu.sampling import padded, sample
 
@@ -36,7 +37,7 @@ def item_count(op: Op, step: Step) -> int:
     if op.kind == ops.LINEAR:
         return linear_items(op, rows, step.threads)
     if op.kind == ops.ATTEND:
-        return op.kv_heads * step.query_tile_count
+        return op.kv_heads * step.bundle_count
     if op.kind == ops.SAMPLE:
         return rows
     return -(-rows // ROWS_PER_ITEM) * (op.kv_heads if op.kind == ops.STORE_KV else 1)
@@ -47,7 +48,7 @@ def do_item(op: Op, step: Step, draws: Any, extras: Any, item: int, scratch: int
     """Of any operation but a product."""
     rows = row_count(op, step)
     if op.kind == ops.ATTEND:
-        attend(op, step, item, floats(scratch))
+        attend(op, step, item, scratch)
     elif op.kind == ops.SAMPLE:
         int32s(step.sampled)[item] = _draw(op, item, draws[item], extras[item], scratch)
     else:

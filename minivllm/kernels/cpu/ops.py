@@ -32,7 +32,7 @@ OP = _record(
 STEP = _record(
     "rows spans kept_count draws threads team first_op end_op"
     " tokens positions owners kept tables table_stride"
-    " query_tiles query_tile_count sampled"
+    " bundles bundle_count sampled"
 )
 
 # What a draw asks for besides a token.

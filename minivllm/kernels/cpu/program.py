@@ -11,7 +11,7 @@ from typing import Any
 from numba import njit
 
 from minivllm.kernels.cpu import holds, ops
-from minivllm.kernels.cpu.attention import list_query_tiles
+from minivllm.kernels.cpu.bundles import list_bundles
 from minivllm.kernels.cpu.items import do_item, item_count, row_count
 from minivllm.kernels.cpu.linear import linear, warm_linear
 from minivllm.kernels.cpu.machine import (
@@ -44,7 +44,7 @@ def _offer(table: Any, starts: Any, step: Step, spans: Any, counters: Pointer) -
     """Number this step's items, and let the helpers see them."""
     for index in range(len(table)):
         if table[index].kind == ops.ATTEND:
-            list_query_tiles(table[index], step, spans)
+            list_bundles(table[index], step, spans)
             break
     starts[0] = atomic_read(advance(counters, OFFERED))
     for index in range(len(table)):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from minivllm.kernels.batch import Batch
-from minivllm.kernels.cpu import attention, ops, program, sampling
+from minivllm.kernels.cpu import attention, bundles, ops, program, sampling
 from minivllm.kernels.cpu.extras import Extras
 from minivllm.kernels.cpu.memory import Arena, address
 from minivllm.kernels.cpu.packing import pack_vector
@@ -66,5 +66,6 @@ class Table:
         for name in ("tokens", "positions", "owners", "kept", "tables"):
             step[name] = address(getattr(batch, name))
         step["sampled"] = address(self.sampled)
-        step["query_tiles"] = address(self._arena.zeros((len(batch.tokens) * heads, 3), np.int64))
+        most = (len(batch.tokens) * heads, bundles.WORDS)
+        step["bundles"] = address(self._arena.zeros(most, np.int64))
         return step
