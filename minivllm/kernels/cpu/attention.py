@@ -14,18 +14,13 @@ from minivllm.kernels.cpu.bundles import MAX_QUERIES
 from minivllm.kernels.cpu.machine import Pointer, advance, floats, int32s, int64s, kernel
 from minivllm.kernels.cpu.ops import Op, Step
 from minivllm.kernels.cpu.pages import blocks_of, padded_head, page_address, rotate
-from minivllm.kernels.cpu.tile import PANEL, TILE_ROWS, multiply
+from minivllm.kernels.cpu.softmax import exponentiate, soft_cap
+from minivllm.kernels.cpu.tile import PANEL, STRIP, TILE_ROWS, multiply, to_strips
 from minivllm.kernels.cpu.vector import (
     LANES,
-    exp,
-    first_lanes,
-    lane_max,
-    lane_sum,
-    load,
-    maximum,
-    splat,
-    store,
 )
+
+assert STRIP == BLOCK_SIZE
 
 
 class Work(NamedTuple):
@@ -36,14 +31,18 @@ class Work(NamedTuple):
     queries: int
     shared: int
     skipped: int  # the first block that any of them sees
-    stride: int
+    stride: int  # from one strip to the next
     ends: Pointer  # for each query, its position plus 1
-    heads: Pointer  # the queries, and later their results
-    scores: Pointer  # by query, and by position in the whole sequence
+    heads: Pointer  # the queries in strips, and later their results in rows
+    scores: Pointer  # a strip for each block of the whole sequence
 
 
 def scratch_floats(head_size: int, max_length: int) -> int:
-    return MAX_QUERIES * (2 + head_size + PANEL + max_length + 2 * BLOCK_SIZE + LANES)
+    return (
+        (MAX_QUERIES + 1) * (2 + head_size + STRIP + max_length + 2 * BLOCK_SIZE)
+        + head_size
+        + LANES
+    )
 
 
 @kernel
@@ -59,28 +58,26 @@ def attend(op: Op, step: Step, item: int, scratch: int) -> None:
     first, count = bundle[bundles.FIRST], bundle[bundles.COUNT]
     group, size, width = op.heads // op.kv_heads, op.head_size, padded_head(op)
     ends, totals = int32s(scratch), advance(floats(scratch), MAX_QUERIES)
+    stride = (count | 1) * STRIP  # odd, so that a query's strips spread over the cache's sets
     heads, least, most = advance(totals, MAX_QUERIES), 1 << 31, 0
+    spare = advance(heads, -(-size // STRIP) * stride)
     for i in range(count):
         row, head = (first + i) // group, kv_head * group + (first + i) % group
         ends[i] = int32s(step.positions)[row] + 1
         least, most = min(least, ends[i]), max(most, ends[i])
         query = advance(floats(op.x), row * op.x_stride + head * size)
-        rotate(op, query, ends[i] - 1, op.scale, advance(heads, i * width))
+        rotate(op, query, ends[i] - 1, op.scale, spare)
+        to_strips(spare, size, advance(heads, i * STRIP), stride)
 
     skipped = _first_seen(op, least) // BLOCK_SIZE
-    origin = skipped * BLOCK_SIZE
-    # An odd number of vectors, so that the rows spread over the cache's sets.
-    stride = -(-(most - origin) // BLOCK_SIZE) * BLOCK_SIZE | LANES
-    scores, shared = advance(heads, count * width - origin), bundle[bundles.SHARED]
-    work = Work(kv_head, first, count, shared, skipped, stride, ends, heads, scores)
+    origin, scores = skipped * BLOCK_SIZE, advance(spare, -skipped * stride)
+    work = Work(kv_head, first, count, bundle[bundles.SHARED], skipped, stride, ends, heads, scores)
     _sweep(op, step, work, False)
     for i in range(count):
-        own = advance(scores, i * stride + origin)
+        own, unseen = advance(spare, i * STRIP), _first_seen(op, ends[i]) - origin
         if op.softcap:
-            _cap(own, ends[i] - origin, op.softcap)
-        for at in range(_first_seen(op, ends[i]) - origin):
-            own[at] = -np.inf
-        totals[i] = _exponentiate(own, ends[i] - origin, most - origin)
+            soft_cap(own, stride, ends[i] - origin, op.softcap)
+        totals[i] = exponentiate(own, stride, unseen, ends[i] - origin, most - origin)
     _sweep(op, step, work, True)
     for i in range(count):
         row, head = (first + i) // group, kv_head * group + (first + i) % group
@@ -131,11 +128,10 @@ def _visit(
 def _score(
     op: Op, work: Work, keys: Pointer, block: int, query: int, height: int, ahead: int
 ) -> None:
-    width, size, stride = padded_head(op), op.head_size, work.stride
-    x = advance(work.heads, query * width)
+    x, size, stride = advance(work.heads, query * STRIP), op.head_size, work.stride
     for slot in range(0, BLOCK_SIZE, PANEL):
-        out = advance(work.scores, query * stride + block * BLOCK_SIZE + slot)
-        multiply(height, x, width, advance(keys, slot), BLOCK_SIZE, size, out, stride, False, ahead)
+        out = advance(work.scores, block * stride + query * STRIP + slot)
+        multiply(height, x, stride, advance(keys, slot), BLOCK_SIZE, size, out, STRIP, False, ahead)
 
 
 @kernel
@@ -143,35 +139,8 @@ def _mix(
     op: Op, work: Work, values: Pointer, block: int, query: int, height: int, depth: int, ahead: int
 ) -> None:
     """Slots from `depth` on hold stale values."""
-    width, stride, resume = padded_head(op), work.stride, block > work.skipped
-    x = advance(work.scores, query * stride + block * BLOCK_SIZE)
+    width, resume = padded_head(op), block > work.skipped
+    x = advance(work.scores, block * work.stride + query * STRIP)
     for at in range(0, width, PANEL):
         out = advance(work.heads, query * width + at)
-        multiply(height, x, stride, advance(values, at), width, depth, out, width, resume, ahead)
-
-
-@kernel
-def _cap(scores: Pointer, length: int, cap: float) -> None:
-    """cap * tanh(score / cap)"""
-    for at in range(0, length, LANES):
-        falling = exp(splat(-2) * maximum(load(scores, at) * splat(1 / cap), splat(-20)))
-        store(scores, at, splat(cap) * (splat(1) - falling) / (splat(1) + falling))
-
-
-@kernel
-def _exponentiate(scores: Pointer, visible: int, length: int) -> np.float32:
-    """Turn scores into softmax's numerators, zero from `visible` on, and return their sum."""
-    whole = visible // LANES * LANES
-    tail = first_lanes(load(scores, whole), visible - whole, -np.inf)
-    highest = tail
-    for at in range(0, whole, LANES):
-        highest = maximum(load(scores, at), highest)
-    highest, total = splat(lane_max(highest)), splat(0)
-    store(scores, whole, tail)
-    for at in range(0, visible, LANES):
-        weights = exp(load(scores, at) - highest)
-        store(scores, at, weights)
-        total = total + weights
-    for at in range(-(-visible // LANES) * LANES, length, LANES):
-        store(scores, at, splat(0))
-    return lane_sum(total)
+        multiply(height, x, 0, advance(values, at), width, depth, out, width, resume, ahead)

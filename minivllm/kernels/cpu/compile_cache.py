@@ -4,13 +4,17 @@ import hashlib
 import os
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numba
 import structlog
 from filelock import FileLock
 
+from minivllm.kernels.cpu.linking import Apart
+from minivllm.kernels.cpu.narrow_tile import multiply_narrow
+from minivllm.kernels.cpu.pair_tile import multiply_pairs
 from minivllm.kernels.cpu.program import work
+from minivllm.kernels.cpu.tile import multiply, multiply_halves
 from minivllm.kernels.cpu.vector import LANES
 
 log = structlog.get_logger()
@@ -30,8 +34,12 @@ def enable_compile_cache(state_dir: Path) -> AbstractContextManager[Any]:
     if first := not any(folder.rglob("*.nbc")):
         log.info("compiling the CPU kernels; later starts reuse them")
     before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, os.fspath(folder)
+    lock = FileLock(folder / "lock") if first else nullcontext()
     try:
         work.enable_caching()
+        with lock:
+            for each in (multiply, multiply_halves, multiply_pairs, multiply_narrow):
+                cast(Apart, each).link()
     finally:
         numba.config.CACHE_DIR = before  # the program that imports us may use Numba too
-    return FileLock(folder / "lock") if first else nullcontext()
+    return lock

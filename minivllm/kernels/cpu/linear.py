@@ -3,26 +3,32 @@
 import numpy as np
 
 from minivllm.kernels.cpu import holds, ops
-from minivllm.kernels.cpu.fixed_point import GROUP, GROUP_WORDS
 from minivllm.kernels.cpu.machine import (
     Pointer,
     advance,
     atomic_write,
-    bfloat16s,
-    float16s,
     floats,
-    int32s,
     kernel,
     prefetch,
 )
 from minivllm.kernels.cpu.narrow import group_words
 from minivllm.kernels.cpu.narrow_tile import multiply_narrow
 from minivllm.kernels.cpu.ops import Op
-from minivllm.kernels.cpu.tile import CACHE_LINE, PANEL, TILE_ROWS, multiply
+from minivllm.kernels.cpu.pair_tile import multiply_pairs
+from minivllm.kernels.cpu.tile import (
+    CACHE_LINE,
+    PANEL,
+    STRIP,
+    TILE_ROWS,
+    multiply,
+    multiply_halves,
+    to_strips,
+)
 from minivllm.kernels.cpu.vector import LANES, Vector, exp, fma, load, maximum, splat, store
 
 READ_AHEAD, LONE_READ_AHEAD = 4096, 1024  # bytes; the second is for one row of 8-bit arithmetic
 BAND_BYTES = 384 * 1024  # rows of input that stay in a core's L2 cache while the panels pass
+MIN_BAND_TILES = 4
 ITEM_BYTES = 256 * 1024  # weights per work item: long runs for the memory system
 _GELU_SCALE = 2 * np.sqrt(2 / np.pi)
 
@@ -37,7 +43,7 @@ def _panel_bytes(op: Op) -> int:
 @kernel
 def _divide(op: Op, rows: int, threads: int) -> tuple[int, int]:
     """A work item is a band of rows times a group of panels: how many bands and groups?"""
-    band_tiles = max(4, BAND_BYTES // (4 * op.x_width * TILE_ROWS))
+    band_tiles = max(MIN_BAND_TILES, BAND_BYTES // (4 * _strips_width(op) * TILE_ROWS))
     bands = -(-rows // (band_tiles * TILE_ROWS))
     if rows > 2 * TILE_ROWS:
         return bands, op.panels
@@ -60,21 +66,35 @@ def warm_linear(op: Op, hold: Pointer) -> None:
         prefetch(floats(op.weight), start + offset)
 
 
+def scratch_floats(width: int) -> int:
+    """For a tile's sums and a band's strips."""
+    return TILE_ROWS * PANEL + max(BAND_BYTES // 4, MIN_BAND_TILES * TILE_ROWS * (width + STRIP))
+
+
 @kernel
-def linear(op: Op, hold: Pointer, mark: int, scratch: Pointer) -> bool:
-    """The parts of an item from its mark on, each a tile. False if it was taken over."""
+def linear(op: Op, hold: Pointer, mark: int, scratch: Pointer, copied: Pointer) -> bool:
+    """The parts of an item from its mark on, each a tile. False if it was taken over.
+
+    `copied` names the band that this thread has as strips, which serve all its items in that band.
+    """
     rows, item = hold[holds.ROWS], hold[holds.ITEM]
     bands, groups = _divide(op, rows, hold[holds.THREADS])
     band, group, tiles = item // groups, item % groups, -(-rows // TILE_ROWS)
     first_panel, first_tile = group * op.panels // groups, band * tiles // bands
     across = (band + 1) * tiles // bands - first_tile
     parts = ((group + 1) * op.panels // groups - first_panel) * across
+    width = _strips_width(op)
+    strips = advance(scratch, TILE_ROWS * PANEL - first_tile * rows // tiles * width)
+    name = hold[holds.AFTER] + band + 1
+    if op.format < ops.INT16 and copied[0] != name:
+        copied[0] = name
+        for tile in range(first_tile, first_tile + across):
+            row, height = _tile_rows(tile, tiles, rows)
+            _copy_tile(op, row, height, advance(strips, row * width))
     for part in range(mark % holds.PARTS, parts):
-        panel, tile = first_panel + part // across, first_tile + part % across
-        # Equal heights: 13 rows run faster as 6 and 7 than as 12 and 1.
-        row = tile * rows // tiles
-        height = (tile + 1) * rows // tiles - row
-        _product(op, row, height, panel, scratch)
+        panel = first_panel + part // across
+        row, height = _tile_rows(first_tile + part % across, tiles, rows)
+        _product(op, row, height, panel, advance(strips, row * width), scratch)
         if not holds.seize(hold, mark):
             return False
         _finish(op, row, height, panel, scratch)
@@ -84,23 +104,39 @@ def linear(op: Op, hold: Pointer, mark: int, scratch: Pointer) -> bool:
 
 
 @kernel
-def _product(op: Op, row: int, height: int, panel: int, sums: Pointer) -> None:
+def _strips_width(op: Op) -> int:
+    return -(-op.x_width // STRIP) * STRIP
+
+
+@kernel
+def _tile_rows(tile: int, tiles: int, rows: int) -> tuple[int, int]:
+    """The first, and how many. Equal heights: 13 rows run faster as 6 and 7 than as 12 and 1."""
+    row = tile * rows // tiles
+    return row, (tile + 1) * rows // tiles - row
+
+
+@kernel
+def _copy_tile(op: Op, row: int, height: int, strips: Pointer) -> None:
+    for index in range(height):
+        x = advance(floats(op.x), (row + index) * op.x_stride)
+        to_strips(x, op.x_width, advance(strips, index * STRIP), height * STRIP)
+
+
+@kernel
+def _product(op: Op, row: int, height: int, panel: int, strips: Pointer, sums: Pointer) -> None:
     x, at = advance(floats(op.x), row * op.x_stride), op.weight + panel * _panel_bytes(op)
-    stride, depth = op.x_stride, op.depth
+    depth, ahead = op.depth, READ_AHEAD
     if op.format >= ops.INT8:
-        ahead = LONE_READ_AHEAD if height == 1 else READ_AHEAD
-        multiply_narrow(op.format, height, x, stride, int32s(at), depth, sums, ahead)
+        ahead = LONE_READ_AHEAD if height == 1 else ahead
+        multiply_narrow(op.format, height, x, op.x_stride, at, depth, sums, ahead)
     elif op.format == ops.INT16:
-        for start in range(0, depth, GROUP // 2):
-            pairs, count = advance(int32s(at), start * PANEL), min(GROUP // 2, depth - start)
-            group = advance(x, start // (GROUP // 2) * GROUP_WORDS + 1)
-            multiply(height, group, stride, pairs, PANEL, count, sums, PANEL, start > 0, READ_AHEAD)
-    elif op.format == ops.BF16:
-        multiply(height, x, stride, bfloat16s(at), PANEL, depth, sums, PANEL, False, READ_AHEAD)
-    elif op.format == ops.F16:
-        multiply(height, x, stride, float16s(at), PANEL, depth, sums, PANEL, False, READ_AHEAD)
+        multiply_pairs(height, x, op.x_stride, at, depth, sums, ahead)
+    elif op.format == ops.F32:
+        multiply(
+            height, strips, height * STRIP, floats(at), PANEL, depth, sums, PANEL, False, ahead
+        )
     else:
-        multiply(height, x, stride, floats(at), PANEL, depth, sums, PANEL, False, READ_AHEAD)
+        multiply_halves(op.format, height, strips, at, depth, sums, ahead)
 
 
 @kernel

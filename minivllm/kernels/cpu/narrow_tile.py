@@ -11,6 +11,7 @@ from numba import types
 from numba.core import cgutils
 
 from minivllm.kernels.cpu import ops
+from minivllm.kernels.cpu.linking import apart
 from minivllm.kernels.cpu.machine import (
     BFLOAT16,
     I8,
@@ -20,11 +21,18 @@ from minivllm.kernels.cpu.machine import (
     advance,
     call,
     emit_prefetch,
+    int32s,
     intrinsic,
-    kernel,
 )
 from minivllm.kernels.cpu.narrow import GROUP_WORDS, QUADS, ROW_GROUP_WORDS
-from minivllm.kernels.cpu.tile import CACHE_LINE, PANEL, TILE_ROWS, emit_weights, rolled_loop
+from minivllm.kernels.cpu.tile import (
+    CACHE_LINE,
+    PANEL,
+    TILE_ROWS,
+    each_height,
+    emit_weights,
+    rolled_loop,
+)
 from minivllm.kernels.cpu.vector import (
     AVX512,
     FEATURES,
@@ -149,20 +157,19 @@ def _multiply(_: Any, kind: Any, rows: Any, operands: Any) -> Any:
         values = cgutils.unpack_tuple(builder, args[2])
         for kind, bits in ((ops.INT8, 8), (ops.INT4, 4)):
             with builder.if_then(builder.icmp_signed("==", args[0], I64(kind))):
-                for height in range(1, NARROW_ROWS + 1):
-                    with builder.if_then(builder.icmp_signed("==", args[1], I64(height))):
-                        _emit_tile(builder, bits, height, values)
+                for height in each_height(builder, args[1], NARROW_ROWS):
+                    _emit_tile(builder, bits, height, values)
 
     return types.void(types.int64, types.int64, operands), emit
 
 
-@kernel
+@apart
 def multiply_narrow(
     kind: int,
     rows: int,
     x: Pointer,
     x_stride: int,
-    panel: Pointer,
+    panel: int,
     groups: int,
     out: Pointer,
     ahead: int,
@@ -173,7 +180,7 @@ def multiply_narrow(
         operands = (
             advance(x, row * x_stride),
             x_stride,
-            panel,
+            int32s(panel),
             groups,
             advance(out, row * PANEL),
             ahead,

@@ -31,6 +31,7 @@ from minivllm.kernels.cpu.ops import Step
 # Counters of items, each on cache lines of its own, and then each thread's hold.
 OFFERED, CLAIMED, DONE, HOLDS = 0, 16, 32, 48
 RECALLED = OFFERED + 1  # not 0 while the helpers are wanted for another table
+KEPT_FLOATS = 16  # at the start of a thread's scratch memory, kept from one item to the next
 SPINS = 300  # some microseconds
 IDLE_YIELDS = 2000  # about a millisecond: a helper stays awake from one step to the next
 
@@ -84,11 +85,12 @@ def _do(
 ) -> bool:
     """False if the item was taken over. The step may then have ended, so it is not read."""
     op, item = table[hold[holds.OP]], hold[holds.ITEM]
+    memory = scratch + 4 * KEPT_FLOATS
     if op.kind == ops.LINEAR:
-        return linear(op, hold, mark, floats(scratch))
+        return linear(op, hold, mark, floats(memory), int64s(scratch))
     if not holds.seize(hold, mark):
         return False
-    do_item(op, step, draws, extras, item, scratch)
+    do_item(op, step, draws, extras, item, memory)
     return True
 
 

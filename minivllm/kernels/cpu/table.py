@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from minivllm.kernels.batch import Batch
-from minivllm.kernels.cpu import attention, bundles, ops, program, sampling
+from minivllm.kernels.cpu import attention, bundles, linear, ops, program, sampling
 from minivllm.kernels.cpu.extras import Extras
 from minivllm.kernels.cpu.memory import Arena, address
 from minivllm.kernels.cpu.packing import pack_vector
@@ -30,10 +30,10 @@ class Table:
         self.sampled = arena.zeros((len(batch.draws),), np.int32)
         self._step = self._describe(int(table["heads"].max()))
 
-        floats = max(
+        floats = program.KEPT_FLOATS + max(
             attention.scratch_floats(int(table["head_size"].max()), batch.max_length),
             sampling.scratch_floats(logits.width),
-            int(table["x_stride"].max()),
+            linear.scratch_floats(int(table["x_stride"].max())),
         )
         starts = np.zeros(len(table) + 1, np.int64)
         counters = arena.zeros((program.counter_words(team.size),), np.int64)

@@ -2,6 +2,9 @@
 
 A panel is PANEL columns of a matrix, stored depth-first. Each output is one chain of multiply-adds
 in order of depth, so its bits are the same in a tile of any height.
+
+The rows come in *strips* of STRIP depths, in which each row directly follows the last. One register
+then addresses them all. With a register for each, the loop has a quarter more instructions.
 """
 
 import contextlib
@@ -12,13 +15,16 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from minivllm.kernels.cpu import ops
+from minivllm.kernels.cpu.linking import apart
 from minivllm.kernels.cpu.machine import (
     BFLOAT16,
     FLOAT16,
-    I32,
     I64,
     Pointer,
+    bfloat16s,
     emit_prefetch,
+    float16s,
     intrinsic,
     kernel,
 )
@@ -30,14 +36,16 @@ from minivllm.kernels.cpu.vector import (
     VECTOR,
     emit_address,
     emit_fma,
-    emit_pair_fma,
     emit_splat,
+    load,
+    store,
 )
 
 PANEL = 2 * LANES
 TILE_ROWS = 12 if AVX512 else 6  # two sums a row, and the operands, fill the register file
 CACHE_LINE = 64
-PAIR = types.int32  # two int16 values, of successive depths
+STRIP = 32
+UNROLL = 4
 
 
 def emit_weights(builder: Any, pointer: Any, element: Any) -> list[Any]:
@@ -48,7 +56,7 @@ def emit_weights(builder: Any, pointer: Any, element: Any) -> list[Any]:
         low = builder.shl(words, INTS([16] * LANES))
         high = builder.and_(words, INTS([-(2**16)] * LANES))
         return [builder.bitcast(half, FLOATS) for half in (low, high)]
-    kind = {FLOAT16: ir.VectorType(ir.HalfType(), LANES), PAIR: INTS}.get(element, FLOATS)
+    kind = {FLOAT16: ir.VectorType(ir.HalfType(), LANES), types.int32: INTS}.get(element, FLOATS)
     halves = [
         builder.load(emit_address(builder, pointer, I64(at), kind), align=2) for at in (0, LANES)
     ]
@@ -79,63 +87,65 @@ def rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
     last_block.terminator.set_metadata("llvm.loop", identity)
 
 
-def _emit_tile(builder: Any, rows: int, element: Any, args: Any) -> None:
-    x, x_stride, panel, panel_stride, depth, out, out_stride, resume, ahead = args
-    paired = element == PAIR
-    inputs = [builder.gep(x, [builder.mul(x_stride, I64(row))]) for row in range(rows)]
-    cells = [(row, half) for row in range(rows) for half in (0, 1)]
-    sums = [cgutils.alloca_once_value(builder, (INTS if paired else FLOATS)(None)) for _ in cells]
+def each_height(builder: Any, rows: Any, most: int = TILE_ROWS) -> Iterator[int]:
+    """A branch for each, since the sums must be named registers."""
+    for height in range(1, most + 1):
+        with builder.if_then(builder.icmp_signed("==", rows, I64(height))):
+            yield height
 
-    def place(row: int, half: int) -> Any:
-        offset = builder.add(builder.mul(out_stride, I64(row)), I64(half * LANES))
+
+def _emit_depth(
+    builder: Any, sums: list[Any], x: Any, source: Any, element: Any, ahead: Any
+) -> None:
+    for line in range(0, PANEL * element.bitwidth // 8, CACHE_LINE):
+        emit_prefetch(builder, source, builder.add(ahead, I64(line)))
+    weights = emit_weights(builder, source, element)
+    for cell, total in enumerate(sums):
+        factor = emit_splat(builder, builder.load(builder.gep(x, [I64(cell // 2 * STRIP)])))
+        builder.store(emit_fma(builder, factor, weights[cell % 2], builder.load(total)), total)
+
+
+def _emit_tile(builder: Any, rows: int, element: Any, args: Any) -> None:
+    x, strip_stride, panel, panel_stride, depth, out, out_stride, resume, ahead = args
+    sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(2 * rows)]
+
+    def place(cell: int) -> Any:
+        offset = builder.add(builder.mul(out_stride, I64(cell // 2)), I64(cell % 2 * LANES))
         return emit_address(builder, out, offset)
 
-    def factor(row: int, index: Any, kind: Any) -> Any:
-        pointer = builder.bitcast(builder.gep(inputs[row], [index]), kind.as_pointer())
-        return emit_splat(builder, builder.load(pointer))
+    def add(strip: Any, within: Any) -> None:
+        inputs = builder.gep(x, [builder.add(builder.mul(strip, strip_stride), within)])
+        at = builder.add(builder.mul(strip, I64(STRIP)), within)
+        source = builder.gep(panel, [builder.mul(at, panel_stride)])
+        _emit_depth(builder, sums, inputs, source, element, ahead)
 
-    if not paired:
-        with builder.if_then(resume):
-            for total, cell in zip(sums, cells, strict=True):
-                builder.store(builder.load(place(*cell), align=4), total)
-
-    with rolled_loop(builder, depth) as index:
-        source = builder.gep(panel, [builder.mul(index, panel_stride)])
-        for line in range(0, PANEL * element.bitwidth // 8, CACHE_LINE):
-            emit_prefetch(builder, source, builder.add(ahead, I64(line)))
-        weights = emit_weights(builder, source, element)
-        step, kind = (emit_pair_fma, I32) if paired else (emit_fma, ir.FloatType())
-        for total, (row, half) in zip(sums, cells, strict=True):
-            updated = step(builder, factor(row, index, kind), weights[half], builder.load(total))
-            builder.store(updated, total)
-
-    for total, (row, half) in zip(sums, cells, strict=True):
-        value = builder.load(total)
-        if paired:
-            before = builder.select(resume, builder.load(place(row, half), align=4), FLOATS(None))
-            scale = factor(row, I64(-1), ir.FloatType())
-            value = emit_fma(builder, builder.sitofp(value, FLOATS), scale, before)
-        builder.store(value, place(row, half), align=4)
+    with builder.if_then(resume):
+        for cell, total in enumerate(sums):
+            builder.store(builder.load(place(cell), align=4), total)
+    whole = builder.udiv(depth, I64(STRIP))
+    with rolled_loop(builder, whole) as strip, rolled_loop(builder, I64(STRIP // UNROLL)) as run:
+        for offset in range(UNROLL):
+            add(strip, builder.add(builder.mul(run, I64(UNROLL)), I64(offset)))
+    with rolled_loop(builder, builder.urem(depth, I64(STRIP))) as within:
+        add(whole, within)
+    for cell, total in enumerate(sums):
+        builder.store(builder.load(total), place(cell), align=4)
 
 
 @intrinsic
 def _multiply(_: Any, rows: Any, operands: Any) -> Any:
-    """A loop of its own for each height, since the sums must be named registers."""
-
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
-        values = cgutils.unpack_tuple(builder, args[1])
-        for height in range(1, TILE_ROWS + 1):
-            with builder.if_then(builder.icmp_signed("==", args[0], I64(height))):
-                _emit_tile(builder, height, operands[2].dtype, values)
+        for height in each_height(builder, args[0]):
+            _emit_tile(builder, height, operands[2].dtype, cgutils.unpack_tuple(builder, args[1]))
 
     return types.void(types.int64, operands), emit
 
 
-@kernel
+@apart
 def multiply(
     rows: int,
     x: Pointer,
-    x_stride: int,
+    strip_stride: int,
     panel: Pointer,
     panel_stride: int,
     depth: int,
@@ -146,7 +156,29 @@ def multiply(
 ) -> None:
     """out[rows, PANEL] = x[rows, depth] @ panel[depth, PANEL], continuing out's sums if `resume`.
 
-    If the panel holds pairs then so does x, and each row's scale stands just before the row.
     Memory `ahead` bytes past each part of the panel is prefetched as that part is read.
     """
-    _multiply(rows, (x, x_stride, panel, panel_stride, depth, out, out_stride, resume, ahead))
+    _multiply(rows, (x, strip_stride, panel, panel_stride, depth, out, out_stride, resume, ahead))
+
+
+@apart
+def multiply_halves(
+    kind: int, rows: int, x: Pointer, panel: int, depth: int, out: Pointer, ahead: int
+) -> None:
+    """As `multiply`, for a whole panel of 16-bit floats, and strips that hold only these rows."""
+    if kind == ops.BF16:
+        _multiply(rows, (x, rows * STRIP, bfloat16s(panel), PANEL, depth, out, PANEL, False, ahead))
+    else:
+        _multiply(rows, (x, rows * STRIP, float16s(panel), PANEL, depth, out, PANEL, False, ahead))
+
+
+@kernel
+def to_strips(row: Pointer, width: int, out: Pointer, strip_stride: int) -> None:
+    """The row is read up to a whole vector."""
+    for at in range(0, width, LANES):
+        store(out, strip_offset(at, strip_stride), load(row, at))
+
+
+@kernel
+def strip_offset(depth: int, strip_stride: int) -> int:
+    return depth // STRIP * strip_stride + depth % STRIP
