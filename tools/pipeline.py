@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 
+from minivllm.logs import configure_logs
 from minivllm.scheduler.stage import SchedulerStage
 from minivllm.wire import messages as m
 from tests.support.simulator import task
@@ -118,6 +119,7 @@ def scheduling_time(queued: int, blocks: int) -> float:
 
 
 def scheduling() -> None:
+    configure_logs("warning", "text")
     for queued, blocks in ((100, 1500), (1000, 1500), (100, 15_000), (1000, 15_000)):
         spent = statistics.median(scheduling_time(queued, blocks) for _ in range(3))
         print(f"{queued} queued, {blocks} blocks: {spent:.0f} microseconds of scheduling a step")

@@ -25,7 +25,8 @@ class Process:
         self.most = m.Capacity(0, 0, 0)
 
     def capacity(self, limits):
-        asked = m.Capacity(limits.max_batch_size or 4, limits.max_batch_tokens or 16, 8)
+        size = limits.max_batch_size or 4
+        asked = m.Capacity(size, limits.max_batch_tokens or 16, max(8, size))
         self.most = m.Capacity(*map(max, vars(asked).values(), vars(self.most).values()))
         return asked
 

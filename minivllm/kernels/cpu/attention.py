@@ -15,12 +15,16 @@ from minivllm.kernels.cpu.machine import Pointer, advance, floats, int32s, int64
 from minivllm.kernels.cpu.ops import Op, Step
 from minivllm.kernels.cpu.pages import blocks_of, padded_head, page_address, rotate
 from minivllm.kernels.cpu.softmax import exponentiate, soft_cap
-from minivllm.kernels.cpu.tile import PANEL, STRIP, TILE_ROWS, multiply, to_strips
-from minivllm.kernels.cpu.vector import (
-    LANES,
+from minivllm.kernels.cpu.tile import (
+    PANEL,
+    TILE_ROWS,
+    WIDE_STRIP,
+    multiply,
+    wide_offset,
 )
+from minivllm.kernels.cpu.vector import LANES, load, store
 
-assert STRIP == BLOCK_SIZE
+assert WIDE_STRIP == BLOCK_SIZE  # so a block's scores are a strip
 
 
 class Work(NamedTuple):
@@ -39,7 +43,7 @@ class Work(NamedTuple):
 
 def scratch_floats(head_size: int, max_length: int) -> int:
     return (
-        (MAX_QUERIES + 1) * (2 + head_size + STRIP + max_length + 2 * BLOCK_SIZE)
+        (MAX_QUERIES + 1) * (2 + head_size + BLOCK_SIZE + max_length + 2 * BLOCK_SIZE)
         + head_size
         + LANES
     )
@@ -58,23 +62,24 @@ def attend(op: Op, step: Step, item: int, scratch: int) -> None:
     first, count = bundle[bundles.FIRST], bundle[bundles.COUNT]
     group, size, width = op.heads // op.kv_heads, op.head_size, padded_head(op)
     ends, totals = int32s(scratch), advance(floats(scratch), MAX_QUERIES)
-    stride = (count | 1) * STRIP  # odd, so that a query's strips spread over the cache's sets
+    stride = (count | 1) * BLOCK_SIZE  # odd, so that a query's strips spread over the cache's sets
     heads, least, most = advance(totals, MAX_QUERIES), 1 << 31, 0
-    spare = advance(heads, -(-size // STRIP) * stride)
+    spare = advance(heads, -(-size // BLOCK_SIZE) * stride)
     for i in range(count):
         row, head = (first + i) // group, kv_head * group + (first + i) % group
         ends[i] = int32s(step.positions)[row] + 1
         least, most = min(least, ends[i]), max(most, ends[i])
         query = advance(floats(op.x), row * op.x_stride + head * size)
         rotate(op, query, ends[i] - 1, op.scale, spare)
-        to_strips(spare, size, advance(heads, i * STRIP), stride)
+        for at in range(0, size, LANES):
+            store(heads, i * BLOCK_SIZE + wide_offset(at, stride), load(spare, at))
 
     skipped = _first_seen(op, least) // BLOCK_SIZE
     origin, scores = skipped * BLOCK_SIZE, advance(spare, -skipped * stride)
     work = Work(kv_head, first, count, bundle[bundles.SHARED], skipped, stride, ends, heads, scores)
     _sweep(op, step, work, False)
     for i in range(count):
-        own, unseen = advance(spare, i * STRIP), _first_seen(op, ends[i]) - origin
+        own, unseen = advance(spare, i * BLOCK_SIZE), _first_seen(op, ends[i]) - origin
         if op.softcap:
             soft_cap(own, stride, ends[i] - origin, op.softcap)
         totals[i] = exponentiate(own, stride, unseen, ends[i] - origin, most - origin)
@@ -128,10 +133,12 @@ def _visit(
 def _score(
     op: Op, work: Work, keys: Pointer, block: int, query: int, height: int, ahead: int
 ) -> None:
-    x, size, stride = advance(work.heads, query * STRIP), op.head_size, work.stride
+    x, size, stride = advance(work.heads, query * BLOCK_SIZE), op.head_size, work.stride
     for slot in range(0, BLOCK_SIZE, PANEL):
-        out = advance(work.scores, block * stride + query * STRIP + slot)
-        multiply(height, x, stride, advance(keys, slot), BLOCK_SIZE, size, out, STRIP, False, ahead)
+        out = advance(work.scores, block * stride + query * BLOCK_SIZE + slot)
+        multiply(
+            height, x, stride, advance(keys, slot), BLOCK_SIZE, size, out, BLOCK_SIZE, False, ahead
+        )
 
 
 @kernel
@@ -140,7 +147,7 @@ def _mix(
 ) -> None:
     """Slots from `depth` on hold stale values."""
     width, resume = padded_head(op), block > work.skipped
-    x = advance(work.scores, block * work.stride + query * STRIP)
+    x = advance(work.scores, block * work.stride + query * BLOCK_SIZE)
     for at in range(0, width, PANEL):
         out = advance(work.heads, query * width + at)
         multiply(height, x, 0, advance(values, at), width, depth, out, width, resume, ahead)

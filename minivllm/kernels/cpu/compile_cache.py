@@ -14,7 +14,7 @@ from minivllm.kernels.cpu.linking import Apart
 from minivllm.kernels.cpu.narrow_tile import multiply_narrow
 from minivllm.kernels.cpu.pair_tile import multiply_pairs
 from minivllm.kernels.cpu.program import work
-from minivllm.kernels.cpu.tile import multiply, multiply_halves
+from minivllm.kernels.cpu.tile import multiply, multiply_weights
 from minivllm.kernels.cpu.vector import LANES
 
 log = structlog.get_logger()
@@ -38,7 +38,7 @@ def enable_compile_cache(state_dir: Path) -> AbstractContextManager[Any]:
     try:
         work.enable_caching()
         with lock:
-            for each in (multiply, multiply_halves, multiply_pairs, multiply_narrow):
+            for each in (multiply, multiply_weights, multiply_pairs, multiply_narrow):
                 cast(Apart, each).link()
     finally:
         numba.config.CACHE_DIR = before  # the program that imports us may use Numba too

@@ -20,9 +20,8 @@ from minivllm.kernels.cpu.tile import (
     PANEL,
     STRIP,
     TILE_ROWS,
-    multiply,
-    multiply_halves,
-    to_strips,
+    multiply_weights,
+    store_strips,
 )
 from minivllm.kernels.cpu.vector import LANES, Vector, exp, fma, load, maximum, splat, store
 
@@ -68,7 +67,7 @@ def warm_linear(op: Op, hold: Pointer) -> None:
 
 def scratch_floats(width: int) -> int:
     """For a tile's sums and a band's strips."""
-    return TILE_ROWS * PANEL + max(BAND_BYTES // 4, MIN_BAND_TILES * TILE_ROWS * (width + STRIP))
+    return TILE_ROWS * PANEL + max(BAND_BYTES // 4, MIN_BAND_TILES * TILE_ROWS * (width + LANES))
 
 
 @kernel
@@ -105,7 +104,7 @@ def linear(op: Op, hold: Pointer, mark: int, scratch: Pointer, copied: Pointer) 
 
 @kernel
 def _strips_width(op: Op) -> int:
-    return -(-op.x_width // STRIP) * STRIP
+    return -(-op.x_width // LANES) * LANES
 
 
 @kernel
@@ -117,9 +116,10 @@ def _tile_rows(tile: int, tiles: int, rows: int) -> tuple[int, int]:
 
 @kernel
 def _copy_tile(op: Op, row: int, height: int, strips: Pointer) -> None:
-    for index in range(height):
-        x = advance(floats(op.x), (row + index) * op.x_stride)
-        to_strips(x, op.x_width, advance(strips, index * STRIP), height * STRIP)
+    for at in range(0, _strips_width(op), LANES):
+        for index in range(height):
+            x = load(floats(op.x), (row + index) * op.x_stride + at)
+            store_strips(advance(strips, at * height + index * STRIP), height * STRIP, x)
 
 
 @kernel
@@ -131,12 +131,8 @@ def _product(op: Op, row: int, height: int, panel: int, strips: Pointer, sums: P
         multiply_narrow(op.format, height, x, op.x_stride, at, depth, sums, ahead)
     elif op.format == ops.INT16:
         multiply_pairs(height, x, op.x_stride, at, depth, sums, ahead)
-    elif op.format == ops.F32:
-        multiply(
-            height, strips, height * STRIP, floats(at), PANEL, depth, sums, PANEL, False, ahead
-        )
     else:
-        multiply_halves(op.format, height, strips, at, depth, sums, ahead)
+        multiply_weights(op.format, height, strips, at, depth, sums, ahead)
 
 
 @kernel

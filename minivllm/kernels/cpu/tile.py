@@ -3,8 +3,9 @@
 A panel is PANEL columns of a matrix, stored depth-first. Each output is one chain of multiply-adds
 in order of depth, so its bits are the same in a tile of any height.
 
-The rows come in *strips* of STRIP depths, in which each row directly follows the last. One register
-then addresses them all. With a register for each, the loop has a quarter more instructions.
+The rows come in *strips* of a few depths, in which each row directly follows the last. One register
+then addresses them all. The loop is limited by the number and the length of its instructions
+whenever another hyper-thread shares the core.
 """
 
 import contextlib
@@ -20,11 +21,13 @@ from minivllm.kernels.cpu.linking import apart
 from minivllm.kernels.cpu.machine import (
     BFLOAT16,
     FLOAT16,
+    I32,
     I64,
     Pointer,
     bfloat16s,
     emit_prefetch,
     float16s,
+    floats,
     intrinsic,
     kernel,
 )
@@ -37,15 +40,13 @@ from minivllm.kernels.cpu.vector import (
     emit_address,
     emit_fma,
     emit_splat,
-    load,
-    store,
 )
 
 PANEL = 2 * LANES
 TILE_ROWS = 12 if AVX512 else 6  # two sums a row, and the operands, fill the register file
 CACHE_LINE = 64
-STRIP = 32
 UNROLL = 4
+STRIP, WIDE_STRIP = UNROLL, 32  # depths: the first gives the shortest addresses
 
 
 def emit_weights(builder: Any, pointer: Any, element: Any) -> list[Any]:
@@ -95,17 +96,20 @@ def each_height(builder: Any, rows: Any, most: int = TILE_ROWS) -> Iterator[int]
 
 
 def _emit_depth(
-    builder: Any, sums: list[Any], x: Any, source: Any, element: Any, ahead: Any
+    builder: Any, sums: list[Any], x: Any, strip: int, source: Any, element: Any, ahead: Any
 ) -> None:
     for line in range(0, PANEL * element.bitwidth // 8, CACHE_LINE):
         emit_prefetch(builder, source, builder.add(ahead, I64(line)))
     weights = emit_weights(builder, source, element)
     for cell, total in enumerate(sums):
-        factor = emit_splat(builder, builder.load(builder.gep(x, [I64(cell // 2 * STRIP)])))
+        if AVX512 and strip == STRIP and cell % 4 == 1:
+            # Every other row is read twice, which lets each multiply-add do its own broadcast.
+            builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+        factor = emit_splat(builder, builder.load(builder.gep(x, [I64(cell // 2 * strip)])))
         builder.store(emit_fma(builder, factor, weights[cell % 2], builder.load(total)), total)
 
 
-def _emit_tile(builder: Any, rows: int, element: Any, args: Any) -> None:
+def _emit_tile(builder: Any, rows: int, strip: int, element: Any, args: Any) -> None:
     x, strip_stride, panel, panel_stride, depth, out, out_stride, resume, ahead = args
     sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(2 * rows)]
 
@@ -113,32 +117,38 @@ def _emit_tile(builder: Any, rows: int, element: Any, args: Any) -> None:
         offset = builder.add(builder.mul(out_stride, I64(cell // 2)), I64(cell % 2 * LANES))
         return emit_address(builder, out, offset)
 
-    def add(strip: Any, within: Any) -> None:
-        inputs = builder.gep(x, [builder.add(builder.mul(strip, strip_stride), within)])
-        at = builder.add(builder.mul(strip, I64(STRIP)), within)
+    def add(index: Any, within: Any) -> None:
+        inputs = builder.gep(x, [builder.add(builder.mul(index, strip_stride), within)])
+        at = builder.add(builder.mul(index, I64(strip)), within)
         source = builder.gep(panel, [builder.mul(at, panel_stride)])
-        _emit_depth(builder, sums, inputs, source, element, ahead)
+        _emit_depth(builder, sums, inputs, strip, source, element, ahead)
 
     with builder.if_then(resume):
         for cell, total in enumerate(sums):
             builder.store(builder.load(place(cell), align=4), total)
-    whole = builder.udiv(depth, I64(STRIP))
-    with rolled_loop(builder, whole) as strip, rolled_loop(builder, I64(STRIP // UNROLL)) as run:
+    whole = builder.udiv(depth, I64(strip))
+    with rolled_loop(builder, whole) as index, rolled_loop(builder, I64(strip // UNROLL)) as run:
         for offset in range(UNROLL):
-            add(strip, builder.add(builder.mul(run, I64(UNROLL)), I64(offset)))
-    with rolled_loop(builder, builder.urem(depth, I64(STRIP))) as within:
+            add(index, builder.add(builder.mul(run, I64(UNROLL)), I64(offset)))
+    with rolled_loop(builder, builder.urem(depth, I64(strip))) as within:
         add(whole, within)
     for cell, total in enumerate(sums):
         builder.store(builder.load(total), place(cell), align=4)
 
 
-@intrinsic
-def _multiply(_: Any, rows: Any, operands: Any) -> Any:
-    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
-        for height in each_height(builder, args[0]):
-            _emit_tile(builder, height, operands[2].dtype, cgutils.unpack_tuple(builder, args[1]))
+def _multiplier(strip: int) -> Any:
+    def define(_: Any, rows: Any, operands: Any) -> Any:
+        def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+            values = cgutils.unpack_tuple(builder, args[1])
+            for height in each_height(builder, args[0]):
+                _emit_tile(builder, height, strip, operands[2].dtype, values)
 
-    return types.void(types.int64, operands), emit
+        return types.void(types.int64, operands), emit
+
+    return intrinsic(define)
+
+
+_short, _wide = _multiplier(STRIP), _multiplier(WIDE_STRIP)
 
 
 @apart
@@ -156,29 +166,38 @@ def multiply(
 ) -> None:
     """out[rows, PANEL] = x[rows, depth] @ panel[depth, PANEL], continuing out's sums if `resume`.
 
-    Memory `ahead` bytes past each part of the panel is prefetched as that part is read.
+    x has wide strips. Memory `ahead` bytes past each part of the panel is prefetched meanwhile.
     """
-    _multiply(rows, (x, strip_stride, panel, panel_stride, depth, out, out_stride, resume, ahead))
+    _wide(rows, (x, strip_stride, panel, panel_stride, depth, out, out_stride, resume, ahead))
 
 
 @apart
-def multiply_halves(
+def multiply_weights(
     kind: int, rows: int, x: Pointer, panel: int, depth: int, out: Pointer, ahead: int
 ) -> None:
-    """As `multiply`, for a whole panel of 16-bit floats, and strips that hold only these rows."""
+    """As `multiply`, for a whole panel of weights, and short strips that hold only these rows."""
     if kind == ops.BF16:
-        _multiply(rows, (x, rows * STRIP, bfloat16s(panel), PANEL, depth, out, PANEL, False, ahead))
+        _short(rows, (x, rows * STRIP, bfloat16s(panel), PANEL, depth, out, PANEL, False, ahead))
+    elif kind == ops.F16:
+        _short(rows, (x, rows * STRIP, float16s(panel), PANEL, depth, out, PANEL, False, ahead))
     else:
-        _multiply(rows, (x, rows * STRIP, float16s(panel), PANEL, depth, out, PANEL, False, ahead))
+        _short(rows, (x, rows * STRIP, floats(panel), PANEL, depth, out, PANEL, False, ahead))
+
+
+@intrinsic
+def store_strips(_: Any, pointer: Any, stride: Any, vector: Any) -> Any:
+    """A row's next LANES depths, into short strips."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        for index, start in enumerate(range(0, LANES, STRIP)):
+            lanes = ir.VectorType(I32, STRIP)(list(range(start, start + STRIP)))
+            part = builder.shuffle_vector(args[2], args[2], lanes)
+            place = emit_address(builder, args[0], builder.mul(args[1], I64(index)), part.type)
+            builder.store(part, place, align=4)
+
+    return types.void(pointer, types.int64, VECTOR), emit
 
 
 @kernel
-def to_strips(row: Pointer, width: int, out: Pointer, strip_stride: int) -> None:
-    """The row is read up to a whole vector."""
-    for at in range(0, width, LANES):
-        store(out, strip_offset(at, strip_stride), load(row, at))
-
-
-@kernel
-def strip_offset(depth: int, strip_stride: int) -> int:
-    return depth // STRIP * strip_stride + depth % STRIP
+def wide_offset(depth: int, strip_stride: int) -> int:
+    return depth // WIDE_STRIP * strip_stride + depth % WIDE_STRIP
