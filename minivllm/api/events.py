@@ -22,6 +22,11 @@ class Events:
     def complete(self) -> bool:
         return len(self._endings) == self._request.choices
 
+    @property
+    def counts(self) -> bool:
+        """Whether each event says how many tokens came before it."""
+        return self._format.native or bool(self._options.continuous_usage_stats)
+
     def of(self, index: int, piece: Piece, prompt_tokens: int) -> list[Any]:
         """`index` is the choice's; `prompt_tokens` counts the prompts that have started."""
         first = index not in self._counts

@@ -16,7 +16,7 @@ from minivllm.wire import codec
 from minivllm.wire import messages as m
 from minivllm.wire.folder import RunFolder
 from minivllm.wire.loop import defer_to_threads
-from minivllm.wire.post import Post
+from minivllm.wire.post import Post, has_frame
 
 if TYPE_CHECKING:
     from minivllm.executor.worker import Worker
@@ -82,7 +82,7 @@ def _work(order: m.Spawn, settings: Settings, post: Post) -> None:
     threading.Thread(target=_beat, args=(post, worker), daemon=True).start()
     while True:
         # While a GPU runs, this spins: the next step must be queued behind that one before it ends.
-        if post.inbox.poll(0) or not (worker.stepper.busy or worker.idle()):
+        if has_frame(post.inbox) or not (worker.stepper.busy or worker.idle()):
             worker.handle(codec.decode(post.inbox.recv()), defer)
         post.send_all((m.SCHEDULER, result) for result in worker.take_results())
 

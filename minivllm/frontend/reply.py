@@ -33,7 +33,7 @@ class Reply:
     answer: dict[str, Any] | None = None  # the tokenizer's, or to an admin change
     error: RequestError | None = None
     over: bool = False  # every choice has ended, or it has its answer or an error
-    _changed: asyncio.Event = field(default_factory=asyncio.Event)
+    _changed: asyncio.Future[None] | None = None
 
     def __post_init__(self) -> None:
         asked = self.request
@@ -44,11 +44,13 @@ class Reply:
         return [index for index in range(self.choices) if index not in self.endings]
 
     def wake(self) -> None:
-        self._changed.set()
+        if self._changed and not self._changed.done():
+            self._changed.set_result(None)
 
-    async def change(self) -> None:
-        await self._changed.wait()
-        self._changed.clear()
+    def change(self) -> asyncio.Future[None]:
+        """Done at the next `wake`, so look for news first. One task may wait at a time."""
+        self._changed = asyncio.Future()
+        return self._changed
 
     async def start(self) -> None:
         """Wait until it has started. Raises the error of one that never does."""

@@ -7,7 +7,6 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic_core import to_json
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -18,6 +17,7 @@ from minivllm.api.formats import error_json
 from minivllm.errors import RequestError
 from minivllm.frontend.gateway import LARGE_REPLY, Gateway, client_left
 from minivllm.frontend.reply import Reply
+from minivllm.frontend.sse import EventWriter, event
 
 KEEP_ALIVE = 10.0  # seconds of silence before a comment, so that proxies keep the stream open
 SSE_HEADERS = [
@@ -41,11 +41,6 @@ def error_response(error: RequestError) -> Response:
     if error.status == 401:
         response.headers["www-authenticate"] = "Bearer"
     return response
-
-
-def _event(content: Mapping[str, Any]) -> bytes:
-    """Escaped to ASCII: some SSE clients also split lines at U+2028 and U+0085."""
-    return b"data: %b\n\n" % to_json(content, ensure_ascii=True)
 
 
 def _encode_gently(content: Mapping[str, Any]) -> Response:
@@ -97,12 +92,12 @@ class Exchange(Response):
 
     async def _send_events(self, reply: Reply, events: Events, scope: Scope, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": SSE_HEADERS})
-        send, sent_at = scope["send_body"], time.monotonic()
+        send, write, sent_at = scope["send_body"], EventWriter(events).write, time.monotonic()
         while True:
             pieces, over = self._gateway.take(reply), reply.over
-            lines = [_event(e) for each in pieces for e in events.of(*each, reply.prompt_tokens)]
+            lines = [write(index, piece, reply.prompt_tokens) for index, piece in pieces]
             if reply.error:
-                lines.append(_event(error_json(reply.error)))
+                lines.append(event(error_json(reply.error)))
             elif over and self._call.path.startswith("/v1/"):
                 lines.append(b"data: [DONE]\n\n")
             if lines or time.monotonic() - sent_at >= KEEP_ALIVE:
@@ -110,4 +105,5 @@ class Exchange(Response):
                 await send({"type": "http.response.body", "body": body, "more_body": not over})
             if over:
                 return
-            await reply.change()
+            if not (reply.pieces or reply.over):  # some may have come while we sent
+                await reply.change()

@@ -1,5 +1,6 @@
 """One step's input: the tokens of several sequences, packed end to end with no padding."""
 
+import struct
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +23,7 @@ DRAW = np.dtype(
         ("key", "u8"),
     ]
 )
+_SPAN_BYTES, _DRAW_BYTES = struct.Struct("3q"), struct.Struct("qdqddQ")
 SCORED_ROWS = 64  # a step has room for the logits of at least this many rows
 
 
@@ -70,6 +72,10 @@ class Batch:
         self.tables = np.zeros((max_sequences, -(-max_length // BLOCK_SIZE)), np.int32)
         self.kept = np.zeros(max_rows, np.int32)  # the rows whose last hidden state is needed
         self.draws = np.zeros(max(max_sequences, min(max_rows, SCORED_ROWS)), DRAW)
+        # Through these, one element is written several times as fast.
+        self._tokens, self._positions = self.tokens.data, self.positions.data
+        self._owners, self._kept = self.owners.data, self.kept.data
+        self._spans, self._draws = self.spans.view("B").data, self.draws.view("B").data
         self.clear()
 
     def clear(self) -> None:
@@ -87,7 +93,11 @@ class Batch:
 
     def add_decode(self, token: int, position: int, table: NDArray[np.int32]) -> None:
         row = self.row_count
-        self.tokens[row], self.positions[row], self.owners[row] = token, position, self.span_count
+        self._tokens[row], self._positions[row], self._owners[row] = (
+            token,
+            position,
+            self.span_count,
+        )
         self._add_span(1, position, table)
 
     def add_draw(
@@ -103,7 +113,7 @@ class Batch:
         row = self.row_count - 1 - back
         if top_k == 1 or top_p == 0:
             temperature = 0
-        key = position_key(stream, self.positions.item(row) + 1) if temperature else 0
+        key = position_key(stream, self._positions[row] + 1) if temperature else 0
         return self._draw(row, temperature, top_k, top_p, min_p, key)
 
     def add_score(self, row: int, scoring: Scoring) -> None:
@@ -123,14 +133,15 @@ class Batch:
         return self.tokens[:rows], self.positions[:rows], self.kept[: self.kept_count], drawn
 
     def _draw(self, row: int, *how: float) -> int:
-        self.kept[self.kept_count] = row
-        self.draws[self.draw_count] = (self.kept_count, *how)
+        self._kept[self.kept_count] = row
+        _DRAW_BYTES.pack_into(self._draws, self.draw_count * DRAW.itemsize, self.kept_count, *how)
         self.kept_count += 1
         self.draw_count += 1
         return self.draw_count - 1
 
     def _add_span(self, length: int, start: int, table: NDArray[np.int32]) -> None:
-        self.spans[self.span_count] = (self.row_count, length, start)
+        at = self.span_count * SPAN.itemsize
+        _SPAN_BYTES.pack_into(self._spans, at, self.row_count, length, start)
         self.tables[self.span_count, : len(table)] = table
         self.span_count += 1
         self.row_count += length

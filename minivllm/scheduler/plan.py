@@ -32,13 +32,19 @@ class Plan:
 
     def fill(self, sequences: Iterable[Sequence]) -> None:
         """Decodes come first, and chunks of prompts get the rest."""
-        prefilling = []
-        for sequence in sequences:
-            if sequence.prefilling:
+        prefilling, decodes = [], self.step.decodes
+        for sequence in sequences:  # for every token, so what `_schedule` does is spelled out
+            if sequence.scheduled < sequence.prefill_end:
                 prefilling.append(sequence)
-            elif sequence.known < sequence.max_length:
-                self.step.decodes.append(sequence.id)
-                self._schedule(sequence, 1)
+            elif len(sequence.tokens) + sequence.draws_in_flight < sequence.max_length:
+                decodes.append(sequence.id)
+                sequence.scheduled += 1
+                sequence.steps_in_flight += 1
+                sequence.draws_in_flight += 1
+                self.parts.append((sequence, 1))
+                self.context += sequence.scheduled
+                self._send_blocks(sequence)
+        self.tokens = self.draws = len(decodes)
         if prefilling:
             self._share(prefilling)
 

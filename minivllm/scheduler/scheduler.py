@@ -134,8 +134,9 @@ class Scheduler:
         return True
 
     def _reserve_decodes(self) -> bool:
-        append = self.cache.append
-        return all(append(s, s.known) for s in self.running.values() if s.decoding)
+        cache, size = self.cache, self.cache.block_size
+        full = [each for each in self.running.values() if each.scheduled >= len(each.blocks) * size]
+        return all(cache.append(each, each.known) for each in full if each.decoding)
 
     def _seats_suffice(self) -> bool:
         running, seats = self.running.values(), self.limits.seats

@@ -23,6 +23,7 @@ class Spelling:
         self._anchor = self._tokenizer.encode("a", add_special_tokens=False).ids
         self._anchor_length = len(self._tokenizer.decode(self._anchor))
         self._known: dict[int, bytes] = {}
+        self._whole: dict[int, str] = {}
 
     def within(self, token: int) -> bytes:
         """As it reads after other text. Special tokens are empty."""
@@ -30,6 +31,13 @@ class Spelling:
             text = self._tokenizer.decode([*self._anchor, token])[self._anchor_length :]
             self._known[token] = self._bytes(token, text)
         return self._known[token]
+
+    def whole(self, token: int) -> str:
+        """The same as text, or nothing if it has part of a character."""
+        if token not in self._whole:
+            text = self.within(token).decode(errors="replace")
+            self._whole[token] = "" if "\ufffd" in text else text
+        return self._whole[token]
 
     def shown(self, token: int) -> bytes:
         """The same, but a special token has its name."""

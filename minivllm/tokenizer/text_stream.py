@@ -19,6 +19,7 @@ class TextStream:
         self._tags = (OPEN, CLOSE) * bool(self._job.calling)
         self._tags += (THINK, END_THINK) * (self._job.thinking != "no")
         self._count = 0
+        self._simple = False  # whether whole characters can go straight out
         self._held = ""  # text that may turn out to begin a stop string
         self._at_start = not any(map(spelling.within, self._job.prompt))
         self._utf8 = Utf8Decoder("replace")
@@ -33,9 +34,13 @@ class TextStream:
             reason = "stop"
         elif self._count >= self._job.max_tokens:
             reason = "length"
+        elif self._simple and (text := self._spelling.whole(token)):
+            self.characters += len(text)
+            return text
         spelled = b"" if reason == "stop" else self._spell(token)
         text = self._held + self._utf8.decode(spelled, final=reason is not None)
         self.characters += len(text) - len(self._held)
+        self._simple = not (self._job.stop or self._at_start or self._utf8.getstate()[0])
 
         if not (reason or self._job.stop):
             return text

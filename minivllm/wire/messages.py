@@ -442,7 +442,7 @@ class Deltas(Message):
 
     def __post_init__(self) -> None:
         if self.pieces and type(self.pieces[0]) is not Piece:  # msgpack gives plain lists
-            self.pieces = list(map(Piece._make, self.pieces))
+            self.pieces = [tuple.__new__(Piece, fields) for fields in self.pieces]
 
 
 @dataclass

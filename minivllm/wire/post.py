@@ -12,6 +12,8 @@ from minivllm.wire.messages import HangUp, Outgoing
 from minivllm.wire.outlet import Outlet
 from minivllm.wire.parts import Message
 
+_READABLE = int(zmq.POLLIN)
+
 
 class Post:
     """Any thread may send; one thread receives.
@@ -86,8 +88,10 @@ class Lifeline:
 
 
 def waiting_frames(socket: "zmq.Socket[bytes]") -> Iterator[bytes]:
-    while True:
-        try:
-            yield socket.recv(zmq.NOBLOCK)
-        except zmq.Again:
-            return
+    while has_frame(socket):
+        yield socket.recv()
+
+
+def has_frame(socket: "zmq.Socket[bytes]") -> bool:
+    """The cheapest way to ask: `Socket.poll` builds a poller, and a failed `recv` an exception."""
+    return bool(zmq.zmq_poll([(socket, _READABLE)], 0))
