@@ -1,6 +1,7 @@
 """What this process may use: cores and memory, which a container limits, and its Python."""
 
 import contextlib
+import ctypes
 import gc
 import math
 import os
@@ -41,6 +42,13 @@ def available_memory(root: Path = ROOT) -> int:
 def collect_less_often() -> None:
     """A step makes thousands of small objects, and almost no cycles. Imports are quicker too."""
     gc.set_threshold(50_000)
+
+
+def trim_heap() -> None:
+    """Return what loading and compiling have freed. Only glibc has this call."""
+    gc.collect()
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def never_preempt() -> None:

@@ -80,6 +80,7 @@ def _work(order: m.Spawn, settings: Settings, post: Post) -> None:
     defer = defer_to_threads(post, SIDE_THREADS, m.SCHEDULER, lambda error: _fail(post.name, error))
     post.send(m.SCHEDULER, worker.ready)
     threading.Thread(target=_beat, args=(post, worker), daemon=True).start()
+    host.trim_heap()
     while True:
         # While a GPU runs, this spins: the next step must be queued behind that one before it ends.
         if has_frame(post.inbox) or not (worker.stepper.busy or worker.idle()):

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from minivllm.tracing.spans import Spans
 
 FAREWELL = 1  # seconds for last events to reach their clients, and again for the stages to exit
+WRITES_PER_SECOND = 8000  # to all streams together
+SHORTEST_REST, LONGEST_REST = 0.005, 0.05  # seconds
 
 log = structlog.get_logger()
 
@@ -65,7 +67,7 @@ class Frontend:
             loop.add_signal_handler(number, self._on_signal)
         if early.received:
             self._on_signal()
-        _on_readable(self._post.inbox, self._receive)
+        _on_readable(self._post.inbox, self._receive_and_rest)
         for lifeline in self._lifelines.values():
             _on_readable(lifeline.monitor, self._check_stages)
 
@@ -132,12 +134,25 @@ class Frontend:
             if self._launcher.gone():
                 self._fail("the launcher is gone")
 
-    def _receive(self) -> None:
+    def _receive_and_rest(self) -> None:
+        """A write costs more than a token, so when both are many, each write takes a few."""
+        rest, inbox = min(LONGEST_REST, self._receive() / WRITES_PER_SECOND), self._post.inbox
+        loop = asyncio.get_running_loop()
+        if rest >= SHORTEST_REST:
+            loop.remove_reader(inbox.fileno())
+            loop.call_later(rest, _on_readable, inbox, self._receive_and_rest)
+
+    def _receive(self) -> int:
+        """Returns about how many streams now have something to write."""
+        streams = 0
         for message in self._post.receive_waiting():
+            if isinstance(message, m.Deltas):
+                streams = max(streams, min(len(message.pieces), len(self._gateway.replies)))
             if isinstance(message, m.Fatal):
                 self._fail(message.reason)
             else:
                 self._gateway.handle(message)
+        return streams
 
     def _check_stages(self) -> None:
         for name, lifeline in self._lifelines.items():

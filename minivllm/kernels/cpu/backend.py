@@ -40,7 +40,8 @@ from minivllm.kernels.quantized import Quantized
 from minivllm.kernels.weight_file import HUGE_PAGE, Fields, open_weights
 
 ACTIVATIONS = {None: ops.IDENTITY, "gelu_tanh": ops.GELU_TANH, "silu": ops.SILU}
-WARM_BYTES = 192 << 20  # of unused pool kept touched: in a VM a first touch can cost 2 ms a MB
+# In a VM a first touch can cost 2 ms a MB. So beyond the used pool, as much again is kept touched.
+LEAST_WARM, MOST_WARM = 32 << 20, 192 << 20  # bytes
 NUMERICS_VERSION = 1  # raise it with any change to the bits or the layout of keys and values
 LAYOUT_SOURCES = ("packing.py", "fixed_point.py", "narrow.py", "ops.py", "tile.py")
 
@@ -65,7 +66,7 @@ def _for_op(matrix: Fields) -> Fields:
 
 
 class CpuKernels:
-    max_batch_size, max_batch_tokens, cheap_rows = 32, 256, 8
+    max_batch_size, max_batch_tokens, cheap_rows = 32, 128, 8
     place = torch.device("cpu")
     prefix_cache_mb: int | None = CPU_PREFIX_CACHE_MB
     steps_in_flight, step_patience = 2, 0.0
@@ -133,7 +134,8 @@ class CpuKernels:
     def warm_pool(self, pool: Pool, blocks_used: int) -> bool:
         floats, used = pool.blocks.reshape(-1), blocks_used * pool.blocks[0].size
         start = max(pool.touched, used)
-        pool.touched = min(start + HUGE_PAGE // 4, used + WARM_BYTES // 4, len(floats))
+        ahead = min(max(used, LEAST_WARM // 4), MOST_WARM // 4)
+        pool.touched = min(start + HUGE_PAGE // 4, used + ahead, len(floats))
         floats[start : pool.touched : mmap.PAGESIZE // 4] = 0
         return pool.touched > start
 

@@ -11,6 +11,7 @@ import structlog
 from filelock import FileLock
 
 from minivllm.kernels.cpu.linking import Apart
+from minivllm.kernels.cpu.lone_row import multiply_lone
 from minivllm.kernels.cpu.narrow_tile import multiply_narrow
 from minivllm.kernels.cpu.pair_tile import multiply_pairs
 from minivllm.kernels.cpu.program import work
@@ -38,7 +39,13 @@ def enable_compile_cache(state_dir: Path) -> AbstractContextManager[Any]:
     try:
         work.enable_caching()
         with lock:
-            for each in (multiply, multiply_weights, multiply_pairs, multiply_narrow):
+            for each in (
+                multiply,
+                multiply_weights,
+                multiply_lone,
+                multiply_pairs,
+                multiply_narrow,
+            ):
                 cast(Apart, each).link()
     finally:
         numba.config.CACHE_DIR = before  # the program that imports us may use Numba too

@@ -3,6 +3,7 @@
 import numpy as np
 
 from minivllm.kernels.cpu import holds, ops
+from minivllm.kernels.cpu.lone_row import STREAM_AHEAD, STREAMS, multiply_lone
 from minivllm.kernels.cpu.machine import (
     Pointer,
     advance,
@@ -61,8 +62,15 @@ def warm_linear(op: Op, hold: Pointer) -> None:
     """Fetch the start of an item's weights, which no earlier item has read ahead into."""
     groups = _divide(op, hold[holds.ROWS], hold[holds.THREADS])[1]
     start = hold[holds.ITEM] % groups * op.panels // groups * _panel_bytes(op)
-    for offset in range(0, READ_AHEAD, CACHE_LINE):
-        prefetch(floats(op.weight), start + offset)
+    streams, ahead = (STREAMS, STREAM_AHEAD) if _is_lone(op, hold) else (1, READ_AHEAD)
+    for offset in range(0, ahead, CACHE_LINE):
+        for stream in range(streams):
+            prefetch(floats(op.weight), start + stream * _panel_bytes(op) + offset)
+
+
+@kernel
+def _is_lone(op: Op, hold: Pointer) -> bool:
+    return hold[holds.ROWS] == 1 and op.format < ops.INT16
 
 
 def scratch_floats(width: int) -> int:
@@ -80,6 +88,8 @@ def linear(op: Op, hold: Pointer, mark: int, scratch: Pointer, copied: Pointer) 
     bands, groups = _divide(op, rows, hold[holds.THREADS])
     band, group, tiles = item // groups, item % groups, -(-rows // TILE_ROWS)
     first_panel, first_tile = group * op.panels // groups, band * tiles // bands
+    if _is_lone(op, hold):
+        return _lone(op, hold, mark, first_panel, (group + 1) * op.panels // groups, scratch)
     across = (band + 1) * tiles // bands - first_tile
     parts = ((group + 1) * op.panels // groups - first_panel) * across
     width = _strips_width(op)
@@ -99,6 +109,21 @@ def linear(op: Op, hold: Pointer, mark: int, scratch: Pointer, copied: Pointer) 
         _finish(op, row, height, panel, scratch)
         mark += 1
         atomic_write(hold, mark if part + 1 < parts else 0)
+    return True
+
+
+@kernel
+def _lone(op: Op, hold: Pointer, mark: int, first: int, end: int, sums: Pointer) -> bool:
+    """Here a part is a few panels."""
+    for panel in range(first + mark % holds.PARTS * STREAMS, end, STREAMS):
+        count, at = min(STREAMS, end - panel), op.weight + panel * _panel_bytes(op)
+        multiply_lone(op.format, count, floats(op.x), at, op.depth, sums)
+        if not holds.seize(hold, mark):
+            return False
+        for index in range(count):
+            _finish(op, 0, 1, panel + index, advance(sums, index * PANEL))
+        mark += 1
+        atomic_write(hold, mark if panel + count < end else 0)
     return True
 
 

@@ -68,7 +68,7 @@ def advance(_: Any, pointer: Any, elements: Any) -> Any:
 def emit_prefetch(builder: Any, pointer: Any, offset: Any) -> None:
     """Start reading the cache line `offset` bytes past `pointer`. It may be unmapped."""
     line = builder.gep(builder.bitcast(pointer, I8.as_pointer()), [offset])
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
 
 
 @intrinsic
