@@ -30,8 +30,8 @@ STEPS = {
     "32 decodes": (32, 100, 0, 1),
     "8 decodes, shared prefix": (8, 816, 768, 1),
     "1 decode at 4096": (1, 4096, 0, 1),
-    "prefill 256 at 320": (1, 320, 0, 256),
-    "prefill 256 at 2048": (1, 2048, 0, 256),
+    "prefill 128 at 384": (1, 384, 0, 128),
+    "prefill 128 at 2048": (1, 2048, 0, 128),
 }
 KINDS = {
     "products": [ops.LINEAR],

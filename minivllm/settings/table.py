@@ -103,7 +103,7 @@ class EngineSettings(BaseModel):
         None,
         ge=1,
         le=2**17,
-        description="Tokens computed in one step. Unset: 256 on the CPU, 1024 or 4096 on a GPU.",
+        description="Tokens computed in one step. Unset: 128 on the CPU, 1024 or 4096 on a GPU.",
     )
     max_model_len: int | None = Field(
         None,

@@ -102,3 +102,17 @@ def test_rounds_of_refusals_and_aborts_leave_nothing_behind(quick):
     before = descriptors()
     one_round()
     eventually(lambda: descriptors() <= before)
+
+
+def test_many_fast_streams_each_get_every_token_as_its_own_event(tiny_llama):
+    """With this many the frontend rests between writes, so that a write has several events."""
+    ask = {"prompt": "a", "max_tokens": 60, "ignore_eos": True}
+    with Server(f"--model={tiny_llama}", "--max-batch-size=100") as server:
+        server.wait_until_ready()
+        with contextlib.ExitStack() as stack:
+            bodies = [ask | {"seed": seed % 2, "stream": True} for seed in range(100)]
+            sent = [server.send("/v1/completions", body) for body in bodies]
+            replies = [stack.enter_context(contextlib.closing(c)).getresponse() for c in sent]
+            streams = [[e["choices"][0]["text"] for e in [*events(r)][:-1]] for r in replies]
+        wholes = [server.generate(**ask, seed=seed)["text"] for seed in range(2)]
+    assert [(len(texts), "".join(texts)) for texts in streams] == [(60, w) for w in wholes] * 50

@@ -24,13 +24,16 @@ MODELS = {
 }
 
 
+def unrelated(lengths):
+    return [tiny.ids(length, seed=length) for length in lengths]
+
+
 class Subject:
-    def __init__(self, model, lengths, tokens, **settings):
-        self.model, self.settings = model, settings
-        self.prompts = [tiny.ids(length, seed=length) for length in lengths]
+    def __init__(self, model, prompts, tokens, **settings):
+        self.model, self.settings, self.prompts = model, settings, prompts
         self.params = [
             SamplingParams(max_tokens=tokens, seed=seed, top_p=0.95, ignore_eos=True)
-            for seed in range(len(lengths))
+            for seed in range(len(prompts))
         ]
         llm = self.load(prefix_cache_mb=0)
         pairs = zip(self.prompts, self.params, strict=True)
@@ -52,9 +55,11 @@ class Subject:
 @pytest.fixture(scope="module", params=[*MODELS, "SmolLM2"])
 def subject(request, tmp_path_factory):
     if request.param == "SmolLM2":
-        return Subject(tiny.SMOL, [31, 32, 63, 64], 6)
+        return Subject(tiny.SMOL, unrelated([31, 32, 63, 64]), 6)
     config, settings = MODELS[request.param]
-    return Subject(tiny.build(tmp_path_factory.mktemp("model"), **config), LENGTHS, 40, **settings)
+    return Subject(
+        tiny.build(tmp_path_factory.mktemp("model"), **config), unrelated(LENGTHS), 40, **settings
+    )
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 32, 45, 512])
@@ -73,6 +78,19 @@ def test_after_a_prefix_hit(subject):
     assert not any(completion.cached_tokens for completion in subject.assert_same_together(llm))
     hits = [completion.cached_tokens for completion in subject.assert_same_together(llm)]
     assert hits == [(len(prompt) - 1) // 32 * 32 for prompt in subject.prompts]
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma 3 int8"])
+def test_among_sequences_that_share_more_or_fewer_blocks(name, tmp_path):
+    """Their queries attend together. Gemma's layers have windows too."""
+    config, settings = MODELS[name]
+    model, common = tiny.build(tmp_path, **config), tiny.ids(100, seed=1)
+    cuts = [(96, 1), (96, 5), (64, 3), (96, 2), (0, 70), (100, 0), (100, 0), (32, 1), (32, 20)]
+    prompts = [common[:shared] + tiny.ids(own, seed=own + 1) for shared, own in cuts]
+    subject = Subject(model, prompts, 34, **settings)
+    for threads in (1, 2):
+        completions = subject.assert_same_together(subject.load(threads=threads))
+        assert [each.cached_tokens for each in completions[1:4]] == [96, 64, 96]
 
 
 def test_after_preemption(subject):

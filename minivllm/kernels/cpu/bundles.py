@@ -14,7 +14,7 @@ from minivllm.kernels.cpu.pages import blocks_of
 from minivllm.kernels.cpu.tile import TILE_ROWS
 
 FIRST, COUNT, SHARED, WORDS = range(4)  # SHARED counts the blocks that several sequences have
-MAX_QUERIES = 48
+MAX_QUERIES = 24  # with more, long rows of scores leave the L2 cache
 ITEMS_PER_THREAD = 3  # with fewer, one thread would finish long before another
 
 

@@ -4,19 +4,20 @@ import hashlib
 import os
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numba
 import structlog
 from filelock import FileLock
 
-from minivllm.kernels.cpu.linking import Apart
 from minivllm.kernels.cpu.lone_row import multiply_lone
 from minivllm.kernels.cpu.narrow_tile import multiply_narrow
 from minivllm.kernels.cpu.pair_tile import multiply_pairs
 from minivllm.kernels.cpu.program import work
 from minivllm.kernels.cpu.tile import multiply, multiply_weights
 from minivllm.kernels.cpu.vector import LANES
+
+APART: list[Any] = [multiply, multiply_weights, multiply_lone, multiply_pairs, multiply_narrow]
 
 log = structlog.get_logger()
 
@@ -32,21 +33,15 @@ def enable_compile_cache(state_dir: Path) -> AbstractContextManager[Any]:
     for source in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(source.read_bytes())
     folder = state_dir / "kernels" / digest.hexdigest()[:16]
-    if first := not any(folder.rglob("*.nbc")):
+    if first := not any(folder.rglob("*.work-*.nbc")):
         log.info("compiling the CPU kernels; later starts reuse them")
     before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, os.fspath(folder)
     lock = FileLock(folder / "lock") if first else nullcontext()
     try:
         work.enable_caching()
         with lock:
-            for each in (
-                multiply,
-                multiply_weights,
-                multiply_lone,
-                multiply_pairs,
-                multiply_narrow,
-            ):
-                cast(Apart, each).link()
+            for each in APART:
+                each.link()
     finally:
         numba.config.CACHE_DIR = before  # the program that imports us may use Numba too
     return lock

@@ -29,7 +29,7 @@ from minivllm.kernels.cpu.vector import LANES, Vector, exp, fma, load, maximum, 
 READ_AHEAD, LONE_READ_AHEAD = 4096, 1024  # bytes; the second is for one row of 8-bit arithmetic
 BAND_BYTES = 384 * 1024  # rows of input that stay in a core's L2 cache while the panels pass
 MIN_BAND_TILES = 4
-ITEM_BYTES = 256 * 1024  # weights per work item: long runs for the memory system
+ITEM_BYTES = 512 * 1024  # weights per work item: long runs for the memory system
 _GELU_SCALE = 2 * np.sqrt(2 / np.pi)
 
 

@@ -1,6 +1,6 @@
 """Large kernels are compiled apart and called by name.
 
-Numba compiles a callee again inside each of its callers, and theirs, which would triple the time.
+Numba compiles a callee again inside each of its callers, and theirs, which is slow.
 """
 
 import inspect
@@ -23,10 +23,11 @@ class Apart(types.ExternalFunction):
         super().__init__(f"minivllm_{function.__name__}", signature)
         self._function = function
 
-    def link(self) -> None:
+    def link(self, cache: bool = True) -> Any:
         """Before a caller is compiled, or loaded from the cache."""
-        self._code = cfunc(self.sig, cache=True, error_model="numpy")(self._function)
+        self._code = cfunc(self.sig, cache=cache, error_model="numpy")(self._function)
         binding.add_symbol(self.symbol, self._code.address)
+        return self._code
 
 
 def apart(function: Function) -> Function:
