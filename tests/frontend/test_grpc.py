@@ -3,9 +3,11 @@
 import importlib
 import json
 import sys
+from unittest import mock
 
 import grpc
 import pytest
+from google.protobuf import descriptor_pool
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
@@ -31,7 +33,9 @@ def call(channel, tmp_path_factory):
     outputs = [f"--python_out={folder}", f"--grpc_python_out={folder}"]
     assert protoc.main(["", f"-I{ROOT}/minivllm/frontend", *outputs, "minivllm.proto"]) == 0
     sys.path.append(str(folder))
-    types = importlib.import_module("minivllm_pb2")
+    # Other tests put the server's own copy of the file into the default pool.
+    with mock.patch.object(descriptor_pool, "Default", descriptor_pool.DescriptorPool):
+        types = importlib.import_module("minivllm_pb2")
     stub = importlib.import_module("minivllm_pb2_grpc").InferenceStub(channel)
     return lambda name, **fields: getattr(stub, name)(
         getattr(types, f"{name.removesuffix('Stream')}Request")(**fields)

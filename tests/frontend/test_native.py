@@ -68,7 +68,8 @@ def test_stats_count_the_work(server):
     stats = server.settled()
     added = {name: stats["totals"][name] - count for name, count in before.items()}
     assert added.pop("busy_seconds") > 0
-    assert added == {"steps": 4, "prefill_tokens": 3, "generated_tokens": 4, "padding_rows": 0}
+    tokens = {"prefill_tokens": 3, "generated_tokens": 4, "padding_rows": 0}
+    assert added == {"steps": 4, "batched_choices": 4, **tokens}
     assert stats["throughput"]["generation_tokens_per_s"] > 0
     [worker] = stats["workers"]
     assert (worker["pid"], worker["status"]) == (server.find("worker-0.1").pid, "ready")

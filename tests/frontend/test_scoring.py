@@ -116,7 +116,7 @@ def test_every_reply_is_as_the_openapi_document_says(server):
     admin = {path for path, item in document["paths"].items() if "admin_key" in str(item)}
     assert admin == {path for path in document["paths"] if path.startswith("/admin/")} != set()
     for path, item in document["paths"].items():
-        if path in admin:
+        if path in admin or path == "/metrics":  # which is not JSON
             continue
         body = common | (
             {"messages": [{"role": "user", "content": "a"}]}
