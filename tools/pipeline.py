@@ -13,6 +13,7 @@ import time
 from minivllm.logs import configure_logs
 from minivllm.scheduler.stage import SchedulerStage
 from minivllm.wire import messages as m
+from minivllm.wire.parts import Task
 from tests.support.simulator import task
 from tests.support.world import World
 from tools.harness import Served, serve, stage_seconds
@@ -102,11 +103,13 @@ def scheduling_time(queued: int, blocks: int) -> float:
     [scheduler], world.stage = world.cluster.current.schedulers, (timed := Timed(world.stage))
     [replica], draw = world.cluster.replicas(), random.Random(0)
 
+    def request(number: int) -> Task:
+        return task(f"r{number}", draw.choices(range(1, 99), k=24), draw.randint(8, 24))
+
     def run(steps: int) -> None:
         for _ in range(steps):
-            for _ in range(queued - len(scheduler.waiting)):
-                prompt = draw.choices(range(1, 99), k=24)
-                world.submit(task(f"r{len(world.jobs)}", prompt, draw.randint(8, 24)))
+            numbers = range(len(world.jobs), len(world.jobs) + queued - len(scheduler.waiting))
+            world.submit(*map(request, numbers))  # together, or the queue drains as it is filled
             world.run_until(
                 lambda done=replica.steps: replica.steps > done and not world.from_tokenizer
             )
@@ -115,6 +118,8 @@ def scheduling_time(queued: int, blocks: int) -> float:
         run(10)
     timed.seconds, first = 0, replica.steps
     run(1000)
+    if len(scheduler.waiting) < 0.8 * queued:
+        sys.exit(f"only {len(scheduler.waiting)} of {queued} requests stayed queued")
     return 1e6 * timed.seconds / (replica.steps - first)
 
 
