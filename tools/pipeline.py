@@ -125,8 +125,10 @@ def scheduling_time(queued: int, blocks: int) -> float:
 
 def scheduling() -> None:
     configure_logs("warning", "text")
-    for queued, blocks in ((100, 1500), (1000, 1500), (100, 15_000), (1000, 15_000)):
-        spent = statistics.median(scheduling_time(queued, blocks) for _ in range(3))
+    sizes = ((100, 1500), (1000, 1500), (100, 15_000), (1000, 15_000))
+    rounds = [[scheduling_time(*size) for size in sizes] for _ in range(ROUNDS)]
+    for (queued, blocks), *times in zip(sizes, *rounds, strict=True):
+        spent = statistics.median(times)
         print(f"{queued} queued, {blocks} blocks: {spent:.0f} microseconds of scheduling a step")
 
 
