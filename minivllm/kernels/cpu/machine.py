@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic as numba_intrinsic
 
 Pointer = Any
@@ -65,10 +66,14 @@ def advance(_: Any, pointer: Any, elements: Any) -> Any:
     )
 
 
+# Intel's cores stream fastest into L1, and AMD's, which alone have SSE4a, into L2.
+_LOCALITY = 2 if "+sse4a" in get_host_cpu_features() else 3
+
+
 def emit_prefetch(builder: Any, pointer: Any, offset: Any) -> None:
     """Start reading the cache line `offset` bytes past `pointer`. It may be unmapped."""
     line = builder.gep(builder.bitcast(pointer, I8.as_pointer()), [offset])
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(_LOCALITY), I32(1))
 
 
 @intrinsic
