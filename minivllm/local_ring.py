@@ -10,7 +10,6 @@ from typing import Any
 
 from minivllm.api.results import Choice, new_choices
 from minivllm.errors import MinivllmError, ModelError, RequestError
-from minivllm.executor.worker import Worker
 from minivllm.model.prepare import prepare
 from minivllm.scheduler.stage import SchedulerStage
 from minivllm.settings import EngineSettings, Settings
@@ -19,6 +18,7 @@ from minivllm.tokenizer.tokenizer import TokenizerStage
 from minivllm.wire import messages as m
 from minivllm.wire.loop import Defer, Stage
 from minivllm.wire.parts import Message, Piece, request_of
+from minivllm.worker.worker import Worker
 
 News = tuple[m.Request, Piece | RequestError, bool]  # the flag is set on a request's last
 

@@ -51,7 +51,7 @@ def _escape(_: Any, __: str, event: EventDict) -> EventDict:
 
 class _Stderr:
     def msg(self, line: str) -> None:
-        with contextlib.suppress(OSError):  # a stage must still clean up after its launcher dies
+        with contextlib.suppress(OSError):  # a stage must still clean up after its parent dies
             sys.stderr.write(line + "\n")
             sys.stderr.flush()
 

@@ -15,8 +15,8 @@ from minivllm.tracing.setup import start_tracing
 from minivllm.tracing.traced_stage import TracedStage
 from minivllm.wire import messages as m
 from minivllm.wire.folder import RunFolder
-from minivllm.wire.launcher import Launcher
 from minivllm.wire.loop import Stage, StopSignal, defer_to_threads, run_stage
+from minivllm.wire.parent import Parent
 from minivllm.wire.post import Post
 
 TOKENIZER_THREADS = 2
@@ -26,7 +26,7 @@ log = structlog.get_logger()
 
 
 def run(options: dict[str, Any]) -> int:
-    stop, launcher, name = StopSignal(), Launcher(), options.pop("name")
+    stop, parent, name = StopSignal(), Parent(), options.pop("name")
     settings = start_up(Settings, options, warn=name == m.FRONTEND)
     host.collect_less_often()
     folder = RunFolder(settings.port)
@@ -43,12 +43,12 @@ def run(options: dict[str, Any]) -> int:
 
                 from minivllm.frontend.server import Frontend
 
-                frontend = Frontend(settings, post, launcher, folder, spans)
+                frontend = Frontend(settings, post, parent, folder, spans)
                 code = uvloop.run(frontend.run(listener, stop))
             else:
                 stage = _build(name, settings, post, cleanup)
                 stage = TracedStage(stage, name, spans.add_journey) if spans else stage
-                code = run_stage(stage, post, stop, launcher)
+                code = run_stage(stage, post, stop, parent)
         except MinivllmError:
             raise
         except Exception:

@@ -1,1 +1,1 @@
-"""The executor starts and stops child processes; its workers hold the model and run the steps."""
+"""The executor starts and stops workers, as child processes or on Ray."""

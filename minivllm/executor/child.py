@@ -19,7 +19,7 @@ from minivllm.wire.loop import defer_to_threads
 from minivllm.wire.post import Post, has_frame
 
 if TYPE_CHECKING:
-    from minivllm.executor.worker import Worker
+    from minivllm.worker.worker import Worker
 
 REASONS = 99  # the descriptor that stdout moves to
 HEARTBEAT_INTERVAL = 0.5  # seconds
@@ -72,7 +72,7 @@ def _prepare(order: m.Prepare, settings: Settings, post: Post) -> None:
 
 
 def _work(order: m.Spawn, settings: Settings, post: Post) -> None:
-    from minivllm.executor.worker import Worker
+    from minivllm.worker.worker import Worker
 
     worker = Worker(order, settings)
     if isinstance(cause := worker.grammars.vocabulary, str):

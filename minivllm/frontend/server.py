@@ -22,8 +22,8 @@ from minivllm.frontend.listener import BACKLOG, on_loopback, url
 from minivllm.settings import Settings
 from minivllm.wire import messages as m
 from minivllm.wire.folder import RunFolder
-from minivllm.wire.launcher import Launcher
 from minivllm.wire.loop import CHECK_INTERVAL, StopSignal
+from minivllm.wire.parent import Parent
 from minivllm.wire.post import Post
 
 if TYPE_CHECKING:
@@ -48,12 +48,12 @@ class Frontend:
         self,
         settings: Settings,
         post: Post,
-        launcher: Launcher,
+        parent: Parent,
         folder: RunFolder,
         spans: "Spans | None",
     ) -> None:
         self._folder, self._admin_key = folder, settings.admin_key or secrets.token_urlsafe(32)
-        self._settings, self._post, self._launcher = settings, post, launcher
+        self._settings, self._post, self._parent = settings, post, parent
         self._lifelines = {name: post.watch(name) for name in m.STAGES if name != m.FRONTEND}
         self._gateway = Gateway(settings, post.send, spans=spans)
         self._failure: str | None = None
@@ -131,8 +131,8 @@ class Frontend:
                     self._changed.wait(), 0.05 if gateway.stopping else CHECK_INTERVAL
                 )
             self._changed.clear()
-            if self._launcher.gone():
-                self._fail("the launcher is gone")
+            if self._parent.gone():
+                self._fail("the parent process is gone")
 
     def _receive_and_rest(self) -> None:
         """A write costs more than a token, so when both are many, each write takes a few."""

@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import structlog
 import zmq
 
-from minivllm.wire.launcher import Launcher
 from minivllm.wire.messages import FRONTEND, Fatal, Outgoing, Shutdown
+from minivllm.wire.parent import Parent
 from minivllm.wire.parts import Message
 from minivllm.wire.post import Post
 
-CHECK_INTERVAL = 0.5  # seconds between looks at the launcher and at signals
+CHECK_INTERVAL = 0.5  # seconds between looks at the parent and at signals
 
 # Runs a slow job off the loop. The message that it returns comes to the stage's own `handle`.
 Defer = Callable[[Callable[[], Message]], None]
@@ -45,7 +45,7 @@ class StopSignal:
             signal.signal(number, lambda *_: setattr(self, "received", True))
 
 
-def run_stage(stage: Stage, post: Post, stop: StopSignal, launcher: Launcher) -> int:
+def run_stage(stage: Stage, post: Post, stop: StopSignal, parent: Parent) -> int:
     """Run until the frontend says to stop, and return the exit code.
 
     A signal counts only while there is no frontend, because the frontend drains first.
@@ -64,8 +64,9 @@ def run_stage(stage: Stage, post: Post, stop: StopSignal, launcher: Launcher) ->
         if now >= check_at:
             check_at = now + CHECK_INTERVAL
             frontend.update()
-            if frontend.lost or (not frontend.seen and launcher.gone()):
-                log.error(f"stopping: the {FRONTEND if frontend.lost else 'launcher'} is gone")
+            if frontend.lost or (not frontend.seen and parent.gone()):
+                lost = FRONTEND if frontend.lost else "parent process"
+                log.error(f"stopping: the {lost} is gone")
                 return 1
             if stop.received and not frontend.seen:
                 return 0

@@ -13,7 +13,6 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from minivllm.executor.loading import warm_up
 from minivllm.kernels.batch import Batch
 from minivllm.kernels.cuda.backend import CudaKernels
 from minivllm.kernels.cuda.gpu import Interpreter, Work
@@ -21,6 +20,7 @@ from minivllm.kernels.cuda.probe import increment
 from minivllm.kernels.cuda.runner import OUTPUT_ALIGNMENT
 from minivllm.kernels.interface import Attention, AttentionShape
 from minivllm.kernels.quantized import quantize
+from minivllm.worker.loading import warm_up
 
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}  # for sm_80's code, the limit of an RTX 3060
 KERNELS = {"increment", "_embed", "_normalize", "_activate", "_product", "_sample"}

@@ -9,15 +9,6 @@ import structlog
 
 from minivllm import host
 from minivllm.errors import RequestError, SettingsError
-from minivllm.executor.devices import choose_kernels
-from minivllm.executor.grammars import Grammars
-from minivllm.executor.loading import Loaded
-from minivllm.executor.snapshot_file import Header
-from minivllm.executor.snapshots import Snapshots
-from minivllm.executor.speculation.draft import DraftGuesser
-from minivllm.executor.speculation.guess import Guesser
-from minivllm.executor.speculation.ngram import NgramGuesser
-from minivllm.executor.stepper import Stepper
 from minivllm.kernels.batch import BLOCK_SIZE
 from minivllm.model.digests import fingerprint
 from minivllm.model.sizes import weight_bytes
@@ -25,6 +16,15 @@ from minivllm.settings import EngineSettings
 from minivllm.wire import messages as m
 from minivllm.wire.loop import Defer
 from minivllm.wire.parts import Manifest, Message
+from minivllm.worker.devices import choose_kernels
+from minivllm.worker.grammars import Grammars
+from minivllm.worker.loading import Loaded
+from minivllm.worker.snapshot_file import Header
+from minivllm.worker.snapshots import Snapshots
+from minivllm.worker.speculation.draft import DraftGuesser
+from minivllm.worker.speculation.guess import Guesser
+from minivllm.worker.speculation.ngram import NgramGuesser
+from minivllm.worker.stepper import Stepper
 
 STAY_LEAN = 30.0  # seconds after giving memory back in which none is touched ahead of need
 

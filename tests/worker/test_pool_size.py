@@ -1,8 +1,8 @@
 import pytest
 
 from minivllm import SettingsError
-from minivllm.executor.pool_size import PoolSize, size_pool
 from minivllm.settings import EngineSettings
+from minivllm.worker.pool_size import PoolSize, size_pool
 
 MB = 1 << 20
 

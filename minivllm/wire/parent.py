@@ -6,13 +6,13 @@ import os
 import psutil
 
 
-class Launcher:
+class Parent:
     def __init__(self) -> None:
-        self._parent = os.getppid()
+        self._pid = os.getppid()
         self._behind: psutil.Process | None = None
         with contextlib.suppress(psutil.Error):
             # honcho runs each entry from a multiprocessing child, which outlives honcho itself.
-            parent = psutil.Process(self._parent)
+            parent = psutil.Process(self._pid)
             command, above = parent.cmdline(), parent.parent()
             if above and "multiprocessing.forkserver" in " ".join(command):
                 self._behind = above.parent()
@@ -24,4 +24,4 @@ class Launcher:
             dead = self._behind is not None and self._behind.status() == psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             dead = True
-        return dead or os.getppid() != self._parent
+        return dead or os.getppid() != self._pid

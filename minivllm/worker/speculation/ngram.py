@@ -3,8 +3,8 @@
 import sys
 from weakref import WeakKeyDictionary
 
-from minivllm.executor.resident import Resident
-from minivllm.executor.speculation.guess import Guess
+from minivllm.worker.resident import Resident
+from minivllm.worker.speculation.guess import Guess
 
 # Lengths of a match, each with the most candidates that it earns.
 MATCHES = ((6, 16), (3, 4), (2, 2))

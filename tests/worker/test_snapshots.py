@@ -3,9 +3,9 @@ import struct
 import pytest
 
 from minivllm import LLM
-from minivllm.executor import snapshot_file
 from minivllm.scheduler.sequence import block_name
 from minivllm.wire import messages as m
+from minivllm.worker import snapshot_file
 from tests.support import tiny
 from tests.support.engine import change, greedy
 from tests.support.server import ROOT

@@ -8,8 +8,8 @@ import structlog
 import torch
 
 from minivllm import LLM, SettingsError
-from minivllm.executor import gpus
 from minivllm.settings import EngineSettings
+from minivllm.worker import gpus
 
 PROBE = "minivllm.kernels.cuda.probe"
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 11040).\nPlease update"

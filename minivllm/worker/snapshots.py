@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from minivllm.errors import RequestError
-from minivllm.executor import snapshot_file
-from minivllm.executor.snapshot_file import Header
 from minivllm.wire.messages import CheckSnapshot, LoadBlocks, SaveBlocks
+from minivllm.worker import snapshot_file
+from minivllm.worker.snapshot_file import Header
 
 
 class Snapshots:

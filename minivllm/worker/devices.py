@@ -4,11 +4,11 @@ import torch
 
 from minivllm import host
 from minivllm.errors import SettingsError
-from minivllm.executor.gpus import choose_gpu
 from minivllm.kernels.interface import Kernels
 from minivllm.kernels.quantized import BITS
 from minivllm.kernels.reference.backend import ReferenceKernels
 from minivllm.settings import EngineSettings
+from minivllm.worker.gpus import choose_gpu
 
 
 def choose_kernels(settings: EngineSettings, worker_id: int) -> Kernels:

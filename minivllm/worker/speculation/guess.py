@@ -5,10 +5,10 @@ from functools import partial
 from typing import Protocol
 
 from minivllm.errors import RequestError
-from minivllm.executor.resident import Collect, Resident
 from minivllm.kernels.batch import Batch
 from minivllm.kernels.interface import Outcome
 from minivllm.wire.messages import StepResult
+from minivllm.worker.resident import Collect, Resident
 
 
 class Guess:

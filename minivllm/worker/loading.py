@@ -7,13 +7,13 @@ import numpy as np
 import torch
 
 from minivllm.errors import SettingsError
-from minivllm.executor.models import load_model
-from minivllm.executor.pool_size import requested_length, size_pool
 from minivllm.kernels.batch import Batch, Scoring, Steering
 from minivllm.kernels.interface import Kernels, KVPool, Runner
 from minivllm.settings import EngineSettings
 from minivllm.wire.messages import BatchLimits, Capacity, Spawn
 from minivllm.wire.parts import Manifest
+from minivllm.worker.models import load_model
+from minivllm.worker.pool_size import requested_length, size_pool
 
 STEP_MEMORY = ("a step's working memory", "lower max_batch_tokens or max_batch_size")
 

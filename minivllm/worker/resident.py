@@ -5,14 +5,14 @@ from functools import partial
 
 import numpy as np
 
-from minivllm.executor.grammars import Grammars
-from minivllm.executor.pooler import Pooler
-from minivllm.executor.steerer import Steerer, follows_tokens
 from minivllm.kernels.batch import Batch, Scoring, Steering, earlier_draw
 from minivllm.kernels.interface import Outcome
 from minivllm.kernels.noise import stream_key
 from minivllm.wire.messages import NewSequence, StepResult
 from minivllm.wire.parts import Score, request_of
+from minivllm.worker.grammars import Grammars
+from minivllm.worker.pooler import Pooler
+from minivllm.worker.steerer import Steerer, follows_tokens
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 

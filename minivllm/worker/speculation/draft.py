@@ -7,10 +7,10 @@ when asked to guess for it, so that it costs nothing while speculation stands as
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from minivllm.executor.loading import Seated
-from minivllm.executor.resident import Resident
-from minivllm.executor.speculation.guess import Guess
 from minivllm.kernels.batch import BLOCK_SIZE
+from minivllm.worker.loading import Seated
+from minivllm.worker.resident import Resident
+from minivllm.worker.speculation.guess import Guess
 
 
 @dataclass

@@ -7,8 +7,8 @@ import jsonschema
 import pytest
 
 from minivllm import LLM, RequestError, SamplingParams
-from minivllm.executor import grammars
 from minivllm.wire import messages as m
+from minivllm.worker import grammars
 from tests.support import scripted, tiny
 from tests.support.engine import greedy, request
 from tests.support.scripted import CLOCK, WEATHER

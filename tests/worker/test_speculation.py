@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from minivllm import LLM, ModelError, SamplingParams, SettingsError
-from minivllm.executor.speculation.ngram import _continuation
+from minivllm.worker.speculation.ngram import _continuation
 from tests.support import tiny
 from tests.support.engine import change, greedy, oracle, scheduler_of
 

@@ -10,13 +10,13 @@ import structlog
 import torch
 
 from minivllm.errors import RequestError
-from minivllm.executor.grammars import Grammars
-from minivllm.executor.loading import Seated
-from minivllm.executor.resident import Collect, Resident
-from minivllm.executor.speculation.guess import Guess, Guesser
 from minivllm.kernels.interface import MAX_RUNS, Kernels, Run
 from minivllm.wire.messages import Prefill, Refused, Step, StepResult
 from minivllm.wire.parts import Manifest, request_of
+from minivllm.worker.grammars import Grammars
+from minivllm.worker.loading import Seated
+from minivllm.worker.resident import Collect, Resident
+from minivllm.worker.speculation.guess import Guess, Guesser
 
 Guesses = dict[str, Guess]  # by job
 NO_MEMORY = "the worker ran out of memory, even with this request alone"

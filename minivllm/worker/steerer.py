@@ -5,9 +5,9 @@ import copy
 import numpy as np
 from numpy.typing import NDArray
 
-from minivllm.executor.grammars import Guide
 from minivllm.kernels.batch import Steering
 from minivllm.wire.parts import Sampling
+from minivllm.worker.grammars import Guide
 
 
 def follows_tokens(how: Sampling) -> bool:
