@@ -8,6 +8,7 @@ MODULES = {
     "grpc": ("grpc", "grpc_health", "grpc_reflection", "grpc_tools"),
     "otel": ("opentelemetry", "opentelemetry.sdk"),  # a parent first, or the search raises
     "plot": ("matplotlib",),
+    "ray": ("ray",),
 }
 
 

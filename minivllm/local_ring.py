@@ -18,6 +18,7 @@ from minivllm.tokenizer.tokenizer import TokenizerStage
 from minivllm.wire import messages as m
 from minivllm.wire.loop import Defer, Stage
 from minivllm.wire.parts import Message, Piece, request_of
+from minivllm.worker.shelf import FolderShelf
 from minivllm.worker.worker import Worker
 
 News = tuple[m.Request, Piece | RequestError, bool]  # the flag is set on a request's last
@@ -145,7 +146,8 @@ class LocalRing:
                 )
                 self._mail.append((m.SCHEDULER, m.Prepared(manifest, weight_bytes=0)))
             case m.Spawn():
-                self.worker = Worker(message, self._settings)
+                shelf = FolderShelf(self._settings.state_dir)
+                self.worker = Worker(message, self._settings, shelf)
                 self._mail.append((m.SCHEDULER, self.worker.ready))
             case m.ModelLoaded() | m.Switch():
                 self._mail.append((m.TOKENIZER, message))

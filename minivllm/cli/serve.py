@@ -50,6 +50,8 @@ class _Manager(Manager):  # type: ignore[misc]
 def run(options: dict[str, Any]) -> int:
     settings = start_up(Settings, options, warn=False)
     listen(settings.host, settings.port).close()  # one message now, not five processes' later
+    if settings.launcher == "ray":
+        require_extra("ray", "launcher = ray")
     if settings.grpc_port:
         require_extra("grpc", "grpc_port")
         listen(settings.host, settings.grpc_port, "grpc_port").close()

@@ -33,7 +33,7 @@ def run(options: dict[str, Any]) -> int:
     with folder.claim(name), contextlib.ExitStack() as cleanup:
         # Before the inbox, so that the others never see a frontend whose port is taken.
         listener = listen(settings.host, settings.port) if name == m.FRONTEND else None
-        post = Post(folder, name)
+        post = _open_post(name, settings, folder)
         cleanup.callback(post.close)
         if spans := start_tracing(name):
             cleanup.callback(spans.close)
@@ -57,6 +57,14 @@ def run(options: dict[str, Any]) -> int:
     os._exit(code)  # without waiting for a background job
 
 
+def _open_post(name: str, settings: Settings, folder: RunFolder) -> Post:
+    if name == m.SCHEDULER and settings.launcher == "ray":
+        from minivllm.wire.network import SchedulerEnd
+
+        return SchedulerEnd(folder, name)
+    return Post(folder, name)
+
+
 def _build(name: str, settings: Settings, post: Post, cleanup: contextlib.ExitStack) -> Stage:
     """Each process imports only its own stage."""
     if name == m.TOKENIZER:
@@ -72,11 +80,16 @@ def _build(name: str, settings: Settings, post: Post, cleanup: contextlib.ExitSt
         from minivllm.tokenizer.detokenizer import DetokenizerStage
 
         return DetokenizerStage(defer_to_threads(post, 1))
+    return _build_executor(settings, post, cleanup)
+
+
+def _build_executor(settings: Settings, post: Post, cleanup: contextlib.ExitStack) -> Stage:
+    from minivllm.executor.on_ray.launch import placing_on_ray
     from minivllm.executor.stage import ExecutorStage
 
     environment = os.environ | as_environment(settings)
-    executor = ExecutorStage(
-        environment, RunFolder(settings.port), defer_to_threads(post, MAX_CHILDREN)
-    )
+    place = cleanup.enter_context(placing_on_ray(settings)) if settings.launcher == "ray" else None
+    defer = defer_to_threads(post, MAX_CHILDREN)
+    executor = ExecutorStage(environment, RunFolder(settings.port), defer, place)
     cleanup.callback(executor.kill_children)
     return executor

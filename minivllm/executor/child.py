@@ -4,21 +4,25 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
 import structlog
 
 from minivllm import host
-from minivllm.errors import MinivllmError
+from minivllm.errors import MinivllmError, ModelError
+from minivllm.executor.process import DOOR, as_line, from_line
 from minivllm.logs import configure_logs, route_library_logs
 from minivllm.settings import Settings, load_settings
 from minivllm.wire import codec
 from minivllm.wire import messages as m
 from minivllm.wire.folder import RunFolder
 from minivllm.wire.loop import defer_to_threads
-from minivllm.wire.post import Post, has_frame
+from minivllm.wire.post import Post, Sender, has_frame
+from minivllm.worker.shelf import DistantShelf, FolderShelf, Shelf
 
 if TYPE_CHECKING:
+    from minivllm.wire.network import WorkerEnd
     from minivllm.worker.worker import Worker
 
 REASONS = 99  # the descriptor that stdout moves to
@@ -31,24 +35,29 @@ log = structlog.get_logger()
 def main() -> int:
     os.dup2(1, REASONS, inheritable=False)
     os.dup2(2, 1)  # whatever a library prints belongs in the log
-    order = codec.decode(bytes.fromhex(sys.stdin.readline()))
+    order = from_line(sys.stdin.buffer.readline())
     assert isinstance(order, m.Prepare | m.Spawn)
-    settings = load_settings(Settings, {})
-    configure_logs(settings.log_level, settings.log_format)
-    route_library_logs()
-    host.collect_less_often()
-    folder = RunFolder(settings.port)
-    post = Post(folder, order.child)
-    threading.Thread(target=_die_with_executor, args=(folder, order.child), daemon=True).start()
     try:
+        settings = load_settings(Settings, {})
+        configure_logs(settings.log_level, settings.log_format)
+        route_library_logs()
+        host.collect_less_often()
         if isinstance(order, m.Prepare):
-            _prepare(order, settings, post)
+            _prepare(order, settings)
+        elif order.host:
+            _work_far_away(order, settings)
         else:
-            _work(order, settings, post)
+            _work(order, settings, _open_post(order, settings), FolderShelf(settings.state_dir))
     except Exception as error:
         _fail(order.child, error)
-    post.close(linger=10)
     return 0
+
+
+def _open_post(order: m.Prepare | m.Spawn, settings: Settings) -> Post:
+    folder = RunFolder(settings.port)
+    post = Post(folder, order.child)
+    _die_with_parent(lambda: folder.remove(order.child))
+    return post
 
 
 def _fail(child: str, error: BaseException) -> NoReturn:
@@ -61,7 +70,8 @@ def _fail(child: str, error: BaseException) -> NoReturn:
     os._exit(1)
 
 
-def _prepare(order: m.Prepare, settings: Settings, post: Post) -> None:
+def _prepare(order: m.Prepare, settings: Settings) -> None:
+    post = _open_post(order, settings)
     from minivllm.model.prepare import prepare
     from minivllm.model.sizes import weight_bytes
 
@@ -69,12 +79,28 @@ def _prepare(order: m.Prepare, settings: Settings, post: Post) -> None:
         order.instance, order.model, order.revision, settings.state_dir, settings.draft_model
     )
     post.send(m.SCHEDULER, m.Prepared(manifest, weight_bytes(manifest, settings.precision)))
+    post.close(linger=10)
 
 
-def _work(order: m.Spawn, settings: Settings, post: Post) -> None:
+def _work_far_away(order: m.Spawn, settings: Settings) -> NoReturn:
+    from minivllm.wire.network import WorkerEnd
+
+    _die_with_parent()
+    post = WorkerEnd(order, lambda error: _fail(order.child, error))
+    os.write(REASONS, DOOR + as_line(post.door))
+    from minivllm.model.prepare import fetch_here
+
+    try:
+        order.manifest = fetch_here(order.manifest, settings.state_dir)
+    except ModelError as error:
+        raise ModelError(f"on the Ray node {order.host}, {error}") from None
+    _work(order, settings, post, DistantShelf(post.to_shelf))
+
+
+def _work(order: m.Spawn, settings: Settings, post: "Post | WorkerEnd", shelf: Shelf) -> NoReturn:
     from minivllm.worker.worker import Worker
 
-    worker = Worker(order, settings)
+    worker = Worker(order, settings, shelf)
     if isinstance(cause := worker.grammars.vocabulary, str):
         log.warning("structured output is off for this model", cause=cause)
     defer = defer_to_threads(post, SIDE_THREADS, m.SCHEDULER, lambda error: _fail(post.name, error))
@@ -85,19 +111,23 @@ def _work(order: m.Spawn, settings: Settings, post: Post) -> None:
         # While a GPU runs, this spins: the next step must be queued behind that one before it ends.
         if has_frame(post.inbox) or not (worker.stepper.busy or worker.idle()):
             worker.handle(codec.decode(post.inbox.recv()), defer)
-        post.send_all((m.SCHEDULER, result) for result in worker.take_results())
+        for result in worker.take_results():
+            post.send(m.SCHEDULER, result)
 
 
-def _beat(post: Post, worker: "Worker") -> None:
+def _beat(post: Sender, worker: "Worker") -> None:
     while True:
         post.send(m.SCHEDULER, worker.heartbeat())
         time.sleep(HEARTBEAT_INTERVAL)
 
 
-def _die_with_executor(folder: RunFolder, name: str) -> None:
-    os.read(0, 1)  # the pipe closes when the executor ends, however it ends
-    folder.remove(name)
-    os._exit(1)
+def _die_with_parent(clear_up: Callable[[], None] = lambda: None) -> None:
+    def watch() -> None:
+        os.read(0, 1)  # the pipe closes when the parent ends, however it ends
+        clear_up()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 if __name__ == "__main__":

@@ -3,8 +3,10 @@
 import codecs
 import hashlib
 import json
+import os
 import shutil
 import tempfile
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ import structlog
 
 from minivllm.errors import ModelError
 from minivllm.model import pooling
-from minivllm.model.digests import file_digest
+from minivllm.model.digests import file_digest, fingerprint
 from minivllm.model.sources import Source, open_source
 from minivllm.wire.parts import Manifest
 
@@ -41,6 +43,17 @@ def prepare(
     if draft:
         manifest.draft = _prepare(instance, draft, None, state_dir, drafts_for=manifest)
     return manifest
+
+
+def fetch_here(model: Manifest, state_dir: Path) -> Manifest:
+    """A model that another machine prepared, with the paths of this one's copy."""
+    model = replace(model, draft=model.draft and fetch_here(model.draft, state_dir))
+    if all(os.access(path, os.R_OK) for path in (*model.weight_files, model.tokenizer_file)):
+        return model
+    own = _prepare(model.instance, model.origin, model.commit, state_dir)
+    if (fingerprint(own), own.vocabulary_digest) != (fingerprint(model), model.vocabulary_digest):
+        raise ModelError(f"the files of {model.origin} differ from the server's")
+    return replace(model, weight_files=own.weight_files, tokenizer_file=own.tokenizer_file)
 
 
 def _prepare(
@@ -73,6 +86,8 @@ def _prepare(
         weight_digests=digests,
         config_digest=config,
         tokenizer_file=str(folder / "tokenizer.json"),
+        origin=source.origin,
+        commit=source.commit,
         **description,
     )
 

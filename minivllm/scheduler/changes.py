@@ -87,7 +87,8 @@ class Changes:
         """Bring a model up in every stage, beside the one that is served."""
         cluster, count = self._cluster, self._cluster.settings.workers
         prepared = yield from self._prepare(model, revision)
-        self._check_memory(count, prepared.weight_bytes)
+        for beside in self._machines():  # each new worker goes beside an old one
+            _check_memory(beside, len(beside), prepared.weight_bytes)
         deployment = cluster.deploy(manifest := prepared.manifest)
         fleet = deployment.fleet
         if cluster.current and (limit := cluster.settings.max_model_len):
@@ -139,7 +140,8 @@ class Changes:
     def _resize(self, count: int) -> Change:
         fleet = self._serving.fleet
         if (more := count - len(fleet.slots)) > 0:
-            self._check_memory(more, 0)
+            if self._cluster.settings.one_machine:  # else nobody knows yet where they will go
+                _check_memory(fleet.slots, more, 0)
             added = fleet.grow(more)
             try:
                 yield from _all_ready(added)
@@ -174,18 +176,21 @@ class Changes:
             refusals.append((yield from outcome(errand)).refused)
         return [each for each in refusals if each and each.code != "worker_lost"]
 
-    def _check_memory(self, workers: int, weight_bytes: int) -> None:
-        """Linux would kill a process rather than fail an allocation. A GPU's load fails cleanly."""
-        for replica in self._cluster.replicas()[:1]:
-            need = (
-                weight_bytes + workers * replica.ready.private_bytes + (replica.min_free_mb << 20)
+    def _machines(self) -> list[list[Slot]]:
+        slots = self._cluster.current.fleet.slots if self._cluster.current else []
+        return [[s for s in slots if s.node == node] for node in {slot.node for slot in slots}]
+
+
+def _check_memory(beside: list[Slot], workers: int, weight_bytes: int) -> None:
+    """Linux would kill a process rather than fail an allocation. A GPU's load fails cleanly."""
+    for replica in [slot.replica for slot in beside if slot.replica][:1]:
+        need = weight_bytes + workers * replica.ready.private_bytes + (replica.min_free_mb << 20)
+        if (spare := replica.beat.spare_bytes) is not None and need > spare:
+            message = (
+                f"it needs about {need >> 20} MB with min_free_memory_mb, "
+                f"and {spare >> 20} MB are available"
             )
-            if (spare := replica.beat.spare_bytes) is not None and need > spare:
-                message = (
-                    f"it needs about {need >> 20} MB with min_free_memory_mb, "
-                    f"and {spare >> 20} MB are available"
-                )
-                raise RequestError(message, "insufficient_memory", status=409)
+            raise RequestError(message, "insufficient_memory", status=409)
 
 
 def _all_ready(slots: list[Slot]) -> Waiting[None]:

@@ -35,6 +35,7 @@ class Slot:
     due: float = 0  # when to start it, or to give up on its loading
     order: m.Spawn | None = None  # of the process that it has now
     pid: int | None = None
+    node: str | None = None  # its machine's address, on Ray
     replica: Replica | None = None
     restarts: int = 0
     setbacks: int = 0  # in a row
@@ -68,6 +69,7 @@ class Fleet:
         self.max_model_len: int | None = None  # once it is promised, every worker must offer it
         self._site, self._ledger, self._on_loss = site, ledger, on_loss
         self._manned_at = 0.0  # when it last had a worker
+        self._numerics = ""  # of its first worker
 
     def grow(self, count: int) -> list[Slot]:
         taken = {slot.id for slot in self.slots}
@@ -91,7 +93,7 @@ class Fleet:
         for slot in (*self.slots, *self.leaving):
             if slot.order and slot.order.child == child:
                 if isinstance(message, m.Spawned):
-                    slot.pid = message.pid
+                    slot.pid, slot.node = message.pid, message.door.host if message.door else None
                 elif isinstance(message, m.Exited):
                     self._exited(slot, message.reason or f"{child} exited", now)
                 elif slot.status == "loading":
@@ -107,7 +109,8 @@ class Fleet:
             elif slot.status == "restarting" and now >= slot.due:
                 self._spawn(slot, now)
             elif slot.status == "loading" and now >= slot.due and self._site.watchful:
-                self._frozen(slot, f"did not load in {self.settings.load_timeout_s:g} s", now)
+                what = "did not load" if slot.pid else "was given no place to run"
+                self._frozen(slot, f"{what} in {self.settings.load_timeout_s:g} s", now)
 
     def outage(self, now: float) -> str | None:
         """Why requests should wait no longer for a worker, if so. Restarts go on regardless."""
@@ -127,6 +130,10 @@ class Fleet:
         self._site.send(m.EXECUTOR, slot.order)
 
     def _enlist(self, slot: Slot, order: m.Spawn, ready: m.WorkerReady, now: float) -> None:
+        self._numerics = self._numerics or ready.numerics
+        if slot.node and ready.numerics != self._numerics:  # it would change the streams it took
+            unlike = f"({ready.numerics}) unlike the other workers ({self._numerics})"
+            return self._frozen(slot, f"on {slot.node} computes {unlike}", now)
         tell = functools.partial(self._site.send, ready.worker)
         slot.replica = Replica(ready, self.settings, self._ledger, tell, now)
         slot.status, slot.pid, slot.failed_loads = "ready", ready.pid, 0
@@ -136,8 +143,10 @@ class Fleet:
         self._share_cores()
 
     def _share_cores(self) -> None:
-        for replica in self.replicas.values():
-            replica.tell(m.Share(len(self.slots)))
+        neighbours = Counter(slot.node for slot in self.slots)
+        for slot in self.slots:
+            if slot.replica:
+                slot.replica.tell(m.Share(neighbours[slot.node]))
 
     def _frozen(self, slot: Slot, symptom: str, now: float) -> None:
         """It is replaced only once it has ended, so that its memory is free."""
@@ -151,7 +160,7 @@ class Fleet:
             return
         if slot.status != "frozen":
             self._failed(slot, reason, now)
-        slot.status, slot.order, slot.pid = "restarting", None, None
+        slot.status, slot.order, slot.pid, slot.node = "restarting", None, None, None
         slot.restarts += 1
         self._site.restarts[slot.id] += 1
 

@@ -59,6 +59,7 @@ def _worker(slot: Slot, model: str) -> dict[str, Any]:
     return {
         "id": slot.id,
         "pid": slot.pid,
+        "node": slot.node,
         "status": slot.status,
         "model": model,
         "restarts": slot.restarts,

@@ -15,8 +15,6 @@ TICK = 0.25  # seconds between looks at the deadlines, and between Stats while t
 IDLE_REPORT = 1.0  # seconds between Stats otherwise
 OWN_PAUSE = 1.5  # seconds between flushes that show that this process was itself held up
 
-FromWorker = m.StepResult | m.Heartbeat | m.Compiled | m.Done
-
 
 class SchedulerStage(Stage):
     def __init__(self, settings: Settings, in_process: bool = False) -> None:
@@ -71,7 +69,7 @@ class SchedulerStage(Stage):
         ]
 
     def _from_worker(
-        self, message: FromWorker, deployment: Deployment, replica: Replica, now: float
+        self, message: m.FromWorker, deployment: Deployment, replica: Replica, now: float
     ) -> None:
         match message:
             case m.StepResult():

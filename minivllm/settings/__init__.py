@@ -6,6 +6,7 @@ from minivllm.settings.sources import (
     changed_settings,
     load_settings,
     unknown_variables,
+    without_settings,
 )
 from minivllm.settings.table import (
     LIVE_SETTINGS,
@@ -26,4 +27,5 @@ __all__ = [
     "changed_settings",
     "load_settings",
     "unknown_variables",
+    "without_settings",
 ]

@@ -46,6 +46,11 @@ def as_environment(settings: EngineSettings) -> dict[str, str]:
     return {PREFIX + name.upper(): text for name, text in (texts | {"config": ""}).items()}
 
 
+def without_settings(environ: Mapping[str, str], but: str) -> dict[str, str]:
+    kept = PREFIX + but.upper()
+    return {n: value for n, value in environ.items() if n == kept or not n.startswith(PREFIX)}
+
+
 def unknown_variables(environ: Mapping[str, str] = os.environ) -> list[str]:
     """Likely typos. They are not errors, as Kubernetes makes such names for a service."""
     known = {PREFIX + name.upper() for name in (*Settings.model_fields, "config")}

@@ -174,6 +174,9 @@ Origin = Annotated[
     str, _matching(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]+", "like https://app.example")
 ]
 HostName = Annotated[str, _matching(r"\*|[\w.-]+", "a name with no scheme or port")]
+RayAddress = Annotated[
+    str, _matching(r"local|auto|([\w.-]+|\[[0-9a-f:]+\]):\d{1,5}", "local, auto or host:port")
+]
 Routing = Literal["cache-aware", "round-robin", "least-loaded", "memory-aware"]
 Key = Annotated[str, _matching(r"[!-~]+", "printable ASCII with no spaces")]
 
@@ -197,6 +200,14 @@ class Settings(NamedSettings):
         (), description="Names that the server answers to besides localhost, with commas."
     )
     workers: int = Field(1, ge=1, le=MAX_WORKERS, description="Processes that run the model.")
+    launcher: Annotated[Literal["local", "ray"], ANY_CASE] = Field(
+        "local", description="Where workers run: on this machine, or on a Ray cluster."
+    )
+    ray_address: Annotated[RayAddress, ANY_CASE] | None = Field(
+        None,
+        description="The cluster's head as `host:port`, `auto` for the one that this machine is "
+        "in, or `local` to start a private one. Unset: `local`.",
+    )
     routing: Annotated[Routing, ANY_CASE] = Field(
         "cache-aware", description="Or `round-robin`, `least-loaded` or `memory-aware`."
     )
@@ -243,6 +254,15 @@ class Settings(NamedSettings):
         if low is not None and low > (high := info.data.get("queue_high", low)):
             raise ValueError(f"It must not be above queue_high, which is {high}")
         return low
+
+    def conflict(self) -> str | None:
+        if self.ray_address and self.launcher != "ray":
+            return f"ray_address needs launcher = ray, and that is {self.launcher}"
+        return super().conflict()
+
+    @property
+    def one_machine(self) -> bool:
+        return self.ray_address in (None, "local")
 
     @property
     def reopening_depth(self) -> int:

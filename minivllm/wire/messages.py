@@ -172,9 +172,21 @@ class Prepared(Message):
 
 
 @dataclass
+class Door(Message):
+    """Where a worker on Ray listens."""
+
+    host: str
+    key: str  # its public one
+    inbox: int  # ports
+    outbox: int
+    shelf: int
+
+
+@dataclass
 class Spawned(Message):
     child: str
     pid: int
+    door: Door | None = None
 
 
 @dataclass
@@ -209,6 +221,7 @@ class WorkerReady(Message):
     private_bytes: int = 0  # of the host's memory, which another worker would need too
     spare_bytes: int | None = None  # as in a heartbeat
     guessing: Guessing | None = None
+    numerics: str = ""  # what decides the bits of its results, besides the model
 
 
 @dataclass
@@ -259,6 +272,9 @@ class Heartbeat(Message):
     spare_bytes: int | None = None  # of the host's memory, if the KV pool is there
 
 
+FromWorker = StepResult | Heartbeat | Compiled | Done  # once it is ready
+
+
 @dataclass
 class Exited(Message):
     """A child of the executor has ended. `reason` is empty if it did its job."""
@@ -294,6 +310,9 @@ class Spawn(Message):
     workers: int  # that share the machine
     limits: BatchLimits
     max_model_len: int | None  # which it must offer; None leaves that to the settings
+    # On Ray, these two are filled in on the way.
+    callers: list[str] = field(default_factory=list)  # the public keys that may connect to it
+    host: str = ""  # to listen on
 
 
 @dataclass

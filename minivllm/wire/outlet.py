@@ -1,6 +1,6 @@
 """Where a process publishes a copy of what it sends, for any tap that listens."""
 
-from collections import deque
+from collections import Counter, deque
 
 import msgpack
 import zmq
@@ -13,23 +13,23 @@ LOOK_INTERVAL = 0.05  # seconds between looks for a listener
 class Outlet:
     """It never blocks, and does next to nothing while nobody listens. For one thread at a time."""
 
-    def __init__(self, context: "zmq.Context[zmq.Socket[bytes]]", address: str, name: str) -> None:
+    def __init__(self, context: "zmq.Context[zmq.Socket[bytes]]", address: str) -> None:
         self._socket = context.socket(zmq.XPUB)
         self._socket.sndhwm = BACKLOG
         self._socket.bind(address)
-        self._name, self._count = name, 0
+        self._counts = Counter[str]()  # by sender
         self._heard, self._looked_at = False, 0.0
         self._large: deque[tuple[zmq.MessageTracker, int]] = deque()
         self._large_bytes = 0
 
-    def publish(self, time: float, receiver: str, kind: str, frame: bytes) -> None:
-        self._count += 1
+    def publish(self, time: float, sender: str, receiver: str, kind: str, frame: bytes) -> None:
+        self._counts[sender] += 1
         if abs(time - self._looked_at) >= LOOK_INTERVAL:
             self._looked_at = time
             while self._socket.poll(0):  # only the first to come and the last to go are reported
                 self._heard = self._socket.recv() == b"\x01"
         if self._heard and (len(frame) < LARGE or self._has_room()):
-            copy = msgpack.packb((time, self._name, receiver, self._count, kind, frame))
+            copy = msgpack.packb((time, sender, receiver, self._counts[sender], kind, frame))
             if len(frame) < LARGE:
                 self._socket.send(copy)
             else:

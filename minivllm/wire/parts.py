@@ -52,6 +52,8 @@ class Manifest(Message):
     cannot_generate: str = ""
     vocabulary_digest: str = ""
     draft: "Manifest | None" = None  # the model that drafts for it
+    origin: str = ""  # with `commit`, where another machine can get the same files
+    commit: str | None = None
 
 
 # A request, as its sender wrote it

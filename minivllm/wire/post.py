@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Iterable, Iterator
+from typing import Protocol
 
 import zmq
 
@@ -13,6 +14,12 @@ from minivllm.wire.outlet import Outlet
 from minivllm.wire.parts import Message
 
 _READABLE = int(zmq.POLLIN)
+
+
+class Sender(Protocol):
+    name: str
+
+    def send(self, receiver: str, message: Message) -> None: ...
 
 
 class Post:
@@ -30,7 +37,7 @@ class Post:
         self._context.reconnect_ivl = 20
         self.inbox = self._context.socket(zmq.PULL)
         self.inbox.bind(folder.inbox(name))
-        self._outlet = Outlet(self._context, folder.tap(name), name)
+        self._outlet = Outlet(self._context, folder.tap(name))
         self._outboxes: dict[str, zmq.Socket[bytes]] = {}
         self._lock = threading.Lock()
 
@@ -47,7 +54,7 @@ class Post:
                 self._open(receiver).connect(self._folder.inbox(receiver))
             sent_at = time.time()  # before the receiver can have answered
             self._outboxes[receiver].send(frame)
-            self._outlet.publish(sent_at, receiver, type(message).__name__, frame)
+            self._outlet.publish(sent_at, self.name, receiver, type(message).__name__, frame)
 
     def send_all(self, outgoing: Iterable[Outgoing]) -> None:
         for receiver, message in outgoing:

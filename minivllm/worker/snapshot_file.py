@@ -10,12 +10,10 @@ tokens as int32, so the file also holds all that is needed to compute its conten
 """
 
 import json
-import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import BinaryIO
 
 from minivllm.errors import RequestError
@@ -46,34 +44,18 @@ def _number(value: int) -> bytes:
     return value.to_bytes(4, "little")
 
 
-def _opening(header: Header) -> bytes:
+def opening(header: Header) -> bytes:
     text = json.dumps(asdict(header)).encode()
     return b"minivllm-kv %d\n" % VERSION + _number(len(text)) + text + _number(zlib.crc32(text))
 
 
-def begin(partial: Path, header: Header) -> None:
-    partial.parent.mkdir(parents=True, exist_ok=True)
-    partial.unlink(missing_ok=True)
-    partial.touch(mode=0o600)  # it will hold users' prompts
-    partial.write_bytes(_opening(header))
+def record(recipe: bytes, content: memoryview) -> bytes:
+    return b"".join([b"B", recipe, content, _number(zlib.crc32(content, zlib.crc32(recipe)))])
 
 
-def append(partial: Path, blocks: Iterable[tuple[bytes, memoryview]]) -> None:
-    with partial.open("r+b") as file:
-        file.seek(0, os.SEEK_END)
-        for recipe, content in blocks:
-            file.writelines(
-                [b"B", recipe, content, _number(zlib.crc32(content, zlib.crc32(recipe)))]
-            )
-
-
-def finish(partial: Path, header: Header, path: Path) -> None:
-    count = (partial.stat().st_size - len(_opening(header))) // header.record_bytes
-    with partial.open("ab") as file:
-        file.write(b"E" + _number(count))
-        file.flush()
-        os.fsync(file)
-    partial.replace(path)
+def closing(header: Header, size: int) -> bytes:
+    """For a file that has `size` bytes so far."""
+    return b"E" + _number((size - len(opening(header))) // header.record_bytes)
 
 
 def read_header(file: BinaryIO) -> Header:

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -10,48 +9,55 @@ from torch import Tensor
 from minivllm.errors import RequestError
 from minivllm.wire.messages import CheckSnapshot, LoadBlocks, SaveBlocks
 from minivllm.worker import snapshot_file
+from minivllm.worker.shelf import Shelf, open_on
 from minivllm.worker.snapshot_file import Header
 
 
 class Snapshots:
-    def __init__(self, folder: Path, header: Header, block: Callable[[int], Tensor]) -> None:
-        self._folder, self._header, self._block = folder, header, block
+    def __init__(self, shelf: Shelf, header: Header, block: Callable[[int], Tensor]) -> None:
+        self._shelf, self._header, self._block = shelf, header, block
 
     def do(self, order: SaveBlocks | CheckSnapshot | LoadBlocks) -> list[bytes]:
         """A check returns the recipes of the snapshot's blocks."""
-        path = self._folder / f"{order.name}.kv"
+        file = f"{order.name}.kv"
         try:
             if isinstance(order, CheckSnapshot):
-                return [recipe for recipe, _ in self._read(path)]
+                return [recipe for recipe, _ in self._read(file)]
             if isinstance(order, SaveBlocks):
-                self._save(path, order)
+                self._save(file, order)
             else:
-                self._load(path, dict(order.blocks))
+                self._load(file, dict(order.blocks))
         except (OSError, MemoryError, torch.OutOfMemoryError) as error:
             cause = getattr(error, "strerror", None) or "out of memory"
             raise RequestError(
-                f"cannot use {path}: {cause}", "snapshot_failed", status=500
+                f"cannot use {getattr(error, 'filename', None) or file}: {cause}",
+                "snapshot_failed",
+                status=500,
             ) from None
         return []
 
-    def _save(self, path: Path, order: SaveBlocks) -> None:
-        partial = path.with_name(f".{order.partial}.partial")
+    def _save(self, file: str, order: SaveBlocks) -> None:
+        partial, shelf = f".{order.partial}.partial", self._shelf
         try:
             if order.first:
-                snapshot_file.begin(partial, self._header)
-            snapshot_file.append(partial, ((r, self._bytes(at)) for r, at in order.blocks))
+                shelf("begin", partial)
+                shelf("append", partial, snapshot_file.opening(self._header))
+            for recipe, block in order.blocks:
+                shelf("append", partial, snapshot_file.record(recipe, self._bytes(block)))
             if order.last:
-                snapshot_file.finish(partial, self._header, path)
+                size = shelf("size", partial) or 0
+                shelf("append", partial, snapshot_file.closing(self._header, size))
+                shelf("publish", partial, file)
         except BaseException:
             with contextlib.suppress(OSError):
-                partial.unlink()
+                shelf("remove", partial)
             raise
 
     def _bytes(self, block: int) -> memoryview:
         return self._block(block).contiguous().cpu().flatten().view(torch.uint8).numpy().data
 
-    def _load(self, path: Path, places: dict[bytes, int]) -> None:
-        for recipe, content in self._read(path) if places else ():
+    def _load(self, file: str, places: dict[bytes, int]) -> None:
+        for recipe, content in self._read(file) if places else ():
             if recipe in places:
                 block = self._block(places.pop(recipe))
                 block.copy_(torch.frombuffer(content, dtype=block.dtype).view(block.shape))
@@ -60,11 +66,11 @@ class Snapshots:
                 "the snapshot changed while it was read", "snapshot_damaged", status=409
             )
 
-    def _read(self, path: Path) -> Iterator[tuple[bytes, bytearray]]:
-        if not path.is_file():
-            message = f"there is no snapshot {path.stem!r} in {self._folder}"
+    def _read(self, name: str) -> Iterator[tuple[bytes, bytearray]]:
+        if self._shelf("size", name) is None:
+            message = f"there is no snapshot {name.removesuffix('.kv')!r} in state_dir/snapshots"
             raise RequestError(message, "snapshot_not_found", "name", 404)
-        with path.open("rb") as file:
+        with open_on(self._shelf, name) as file:
             if cause := _difference(snapshot_file.read_header(file), self._header):
                 raise RequestError(f"the snapshot {cause}", "snapshot_mismatch", "name", 409)
             yield from snapshot_file.read_blocks(file, self._header)

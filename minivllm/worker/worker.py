@@ -19,6 +19,7 @@ from minivllm.wire.parts import Manifest, Message
 from minivllm.worker.devices import choose_kernels
 from minivllm.worker.grammars import Grammars
 from minivllm.worker.loading import Loaded
+from minivllm.worker.shelf import Shelf
 from minivllm.worker.snapshot_file import Header
 from minivllm.worker.snapshots import Snapshots
 from minivllm.worker.speculation.draft import DraftGuesser
@@ -32,7 +33,7 @@ log = structlog.get_logger()
 
 
 class Worker:
-    def __init__(self, order: m.Spawn, settings: EngineSettings) -> None:
+    def __init__(self, order: m.Spawn, settings: EngineSettings, shelf: Shelf) -> None:
         began, self.name, self._settings = time.monotonic(), order.child, settings
         self.kernels = choose_kernels(settings, order.worker_id)
         self._share_cores(order.workers)
@@ -42,7 +43,7 @@ class Worker:
         self.stepper = Stepper(
             self.name, self.loaded.main, self.kernels, self.grammars, order.manifest, self._guesser
         )
-        self._snapshots = self._open_snapshots(order)
+        self._snapshots = self._open_snapshots(order, shelf)
         self._answers: list[Message] = []
         self._lean_until = 0.0
         self.ready = self._describe(order)
@@ -135,12 +136,12 @@ class Worker:
             done.refused = m.Refused.because("", error)
         return done
 
-    def _open_snapshots(self, order: m.Spawn) -> Snapshots:
+    def _open_snapshots(self, order: m.Spawn, shelf: Shelf) -> Snapshots:
         model, loaded = order.manifest, self.loaded.main
         made_by = (fingerprint(model), loaded.precision, self.kernels.numerics())
         header = Header(model.name, *made_by, BLOCK_SIZE, loaded.block_bytes)
         block = functools.partial(self.kernels.pool_block, loaded.pool)
-        return Snapshots(self._settings.state_dir / "snapshots", header, block)
+        return Snapshots(shelf, header, block)
 
     def _describe(self, order: m.Spawn) -> m.WorkerReady:
         size, memory = self.loaded.size, psutil.Process().memory_info()
@@ -158,4 +159,5 @@ class Worker:
             private_bytes=memory.rss - getattr(memory, "shared", 0),
             spare_bytes=self.kernels.spare_memory(),
             guessing=self._guessing(order.manifest) if self._guesser else None,
+            numerics=self.kernels.numerics(),
         )

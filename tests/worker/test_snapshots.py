@@ -1,3 +1,4 @@
+import os
 import struct
 
 import pytest
@@ -80,7 +81,7 @@ def test_a_save_that_fails_leaves_the_old_file(tiny_llama, saved, monkeypatch):
         raise OSError(28, "No space left on device")
 
     before, llm = saved.read_bytes(), LLM(tiny_llama)
-    monkeypatch.setattr(snapshot_file, "finish", full)
+    monkeypatch.setattr(os, "fsync", full)
     assert "No space left" in change(llm, "save", name="sound").message
     assert saved.read_bytes() == before and saved.stat().st_mode & 0o777 == 0o600
 

@@ -18,6 +18,8 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 class Source(Protocol):
     caveat: str  # added to an error about the files
+    origin: str  # with `commit`, what `open_source` needs to find the same files again
+    commit: str | None
 
     def fetch(self, name: str) -> Path | None:
         """The file on local disk, or None if the model has no such file."""
@@ -25,9 +27,11 @@ class Source(Protocol):
 
 class FolderSource:
     caveat = ""
+    commit: str | None = None
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder.absolute()
+        self.origin = str(self._folder)
 
     def fetch(self, name: str) -> Path | None:
         path = self._folder / name

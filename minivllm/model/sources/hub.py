@@ -19,9 +19,11 @@ log = structlog.get_logger()
 
 class HubSource:
     caveat = ""
+    commit: str | None = None
 
     def __init__(self, name: str, revision: str | None, state_dir: Path) -> None:
         self._name, self._revision = name, revision or "main"
+        self.origin = name
         self._api = hub.HfApi(os.environ.get("HF_ENDPOINT"))
         self._checked = state_dir / "checked"
         self._listing: set[str] | None = None  # None: the hub gave none, so use the cache alone
@@ -41,7 +43,7 @@ class HubSource:
                 raise ModelError(
                     f"{path} is damaged; start once with the hub in reach to replace it"
                 )
-            return path
+            return path and self._pin(path)
         if name not in self._listing:
             return None
         return with_retries(f"{self._name}/{name}", lambda: self._download(name))
@@ -70,16 +72,16 @@ class HubSource:
             except Exception as error:
                 raise self._explain(error) from None
             if self._intact(path):
-                # The other files must come from this commit, even if the branch moves.
-                self._revision = path.relative_to(self._snapshots(path)).parts[0]
-                return path
+                return self._pin(path)
         path.resolve().unlink()
         path.unlink(missing_ok=True)
         raise TransientError("its hash is not the one that the hub gives")
 
-    @staticmethod
-    def _snapshots(path: Path) -> Path:
-        return next(parent for parent in path.parents if parent.name == "snapshots")
+    def _pin(self, path: Path) -> Path:
+        """The other files must come from this one's commit, even if the branch moves."""
+        snapshots = next(parent for parent in path.parents if parent.name == "snapshots")
+        self.commit = self._revision = path.relative_to(snapshots).parts[0]
+        return path
 
     def _cached(self, name: str) -> Path | None:
         try:

@@ -19,12 +19,13 @@ ABSENT = (403, 404, 410)  # object stores answer 403 for a missing file
 
 class UrlSource:
     caveat = ""
+    commit: str | None = None
 
     def __init__(self, url: str, state_dir: Path) -> None:
         parts = urlsplit(url)
         if parts.query or parts.fragment or "@" in parts.netloc:
             raise ModelError("a model URL must name a folder, with no user name, query or fragment")
-        self._url = url.rstrip("/")
+        self.origin = self._url = url.rstrip("/")
         self._folder = state_dir / "downloads" / hashlib.sha256(self._url.encode()).hexdigest()[:16]
 
     def fetch(self, name: str) -> Path | None:

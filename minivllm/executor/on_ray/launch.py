@@ -1,0 +1,36 @@
+"""Set the `ray` launcher up. Ray reads its variables as it is imported, so they come first."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+
+from minivllm.executor.on_ray import private
+from minivllm.executor.stage import Child
+from minivllm.extras import require_extra
+from minivllm.settings import MAX_WORKERS, Settings
+from minivllm.wire.messages import Spawn
+
+VARIABLES = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it would die of the SIGTERM that begins a drain
+}
+
+
+@contextlib.contextmanager
+def placing_on_ray(settings: Settings) -> Iterator[Callable[[Spawn], Child]]:
+    """A cluster that is not private clears up by itself after a client that has gone."""
+    require_extra("ray", "launcher = ray")
+    os.environ.update(VARIABLES)
+    with contextlib.ExitStack() as cleanup:
+        address: Callable[[], str] = functools.partial(str, settings.ray_address)
+        if settings.one_machine:
+            os.environ.update(private.variables())
+            # With CPUs for any number of workers, which then share the real ones.
+            own = private.PrivateCluster(MAX_WORKERS * (settings.threads or 1))
+            cleanup.callback(own.stop)
+            address = own.address
+        from minivllm.executor.on_ray.actor import Actor
+        from minivllm.executor.on_ray.cluster import RayCluster
+
+        yield functools.partial(Actor, RayCluster(settings, address), settings)

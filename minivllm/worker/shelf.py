@@ -1,0 +1,101 @@
+"""The folder of snapshots. It is on the server's machine, wherever the workers are."""
+
+import io
+import os
+import re
+from pathlib import Path
+from typing import Any, BinaryIO, Protocol
+
+import msgpack
+import zmq
+
+READ_AHEAD = 1 << 20  # bytes
+PATIENCE = 120  # seconds for one operation on another machine's disk
+
+
+class Shelf(Protocol):
+    def __call__(self, operation: str, name: str, *arguments: Any) -> Any:
+        """Do one of `FolderShelf`'s operations on the file `name`. A failure is an OSError."""
+
+
+def open_on(shelf: Shelf, name: str) -> BinaryIO:
+    return io.BufferedReader(_Reader(shelf, name), READ_AHEAD)
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, shelf: Shelf, name: str) -> None:
+        self._shelf, self._name, self._offset = shelf, name, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._shelf("read", self._name, self._offset, len(buffer))
+        buffer[: len(data)] = data
+        self._offset += len(data)
+        return len(data)
+
+
+class FolderShelf:
+    def __init__(self, state_dir: Path) -> None:
+        self._folder = state_dir / "snapshots"
+
+    def __call__(self, operation: str, name: str, *arguments: Any) -> Any:
+        return getattr(self, f"_do_{operation}")(self._path(name), *arguments)
+
+    def answer(self, question: bytes) -> bytes:
+        """For a `DistantShelf`."""
+        try:
+            answer: bytes = msgpack.packb((None, self(*msgpack.unpackb(question))))
+        except OSError as error:
+            answer = msgpack.packb(((error.errno, error.strerror, error.filename), None))
+        return answer
+
+    def _path(self, name: str) -> Path:
+        if not re.fullmatch(r"[^/\0]+\.(kv|partial)", name):
+            raise OSError(22, "Not a snapshot's name", name)
+        return self._folder / name
+
+    def _do_begin(self, path: Path) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)
+        path.touch(mode=0o600)  # it will hold users' prompts
+
+    def _do_append(self, path: Path, data: bytes) -> None:
+        with path.open("r+b") as file:
+            file.seek(0, os.SEEK_END)
+            file.write(data)
+
+    def _do_size(self, path: Path) -> int | None:
+        return path.stat().st_size if path.is_file() else None
+
+    def _do_read(self, path: Path, offset: int, size: int) -> bytes:
+        with path.open("rb") as file:
+            return os.pread(file.fileno(), size, offset)
+
+    def _do_publish(self, path: Path, name: str) -> None:
+        with path.open("ab") as file:
+            os.fsync(file)
+        path.replace(self._path(name))
+
+    def _do_remove(self, path: Path) -> None:
+        path.unlink(missing_ok=True)
+
+
+class DistantShelf:
+    """Asks the executor's `FolderShelf`, for one thread at a time."""
+
+    def __init__(self, socket: "zmq.Socket[bytes]") -> None:
+        self._socket = socket
+        socket.sndtimeo = socket.rcvtimeo = 1000 * PATIENCE
+        socket.req_relaxed = socket.req_correlate = True  # so that it can be used after a timeout
+
+    def __call__(self, operation: str, name: str, *arguments: Any) -> Any:
+        try:
+            self._socket.send(msgpack.packb((operation, name, *arguments)))
+            error, result = msgpack.unpackb(self._socket.recv())
+        except zmq.Again:
+            raise TimeoutError(110, "The server's machine does not answer") from None
+        if error:
+            raise OSError(*error)
+        return result
