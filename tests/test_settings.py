@@ -50,6 +50,8 @@ def test_ordinary_variations_of_a_file(load, encoding):
         (b'precision = "int3"', "'fp16', 'int8' or 'int4'"),
         (b"max_batch_siz = 1", "did you mean max_batch_size"),
         (b"\nport = ", "not valid TOML"),
+        (b'ray_address = "local"', "needs launcher = ray"),
+        (b'launcher = "ray"\nray_address = "ray://head:10001"', "local, auto or host:port"),
         (b"version = 2", "has version 2"),
     ],
 )

@@ -26,7 +26,7 @@ class Identity:
     def call(self, socket: "zmq.Socket[bytes]", host: str, port: int, key: str) -> None:
         """A broken connection stays so: a new one would hide that messages were lost."""
         socket.curve_publickey, socket.curve_secretkey = self.key.encode(), self._secret
-        socket.curve_serverkey, socket.reconnect_ivl = key.encode(), -1
+        socket.curve_serverkey, socket.reconnect_ivl, socket.linger = key.encode(), -1, 0
         socket.ipv6 = ":" in host
         socket.connect(address(host, port))
 

@@ -30,7 +30,7 @@ class WorkerEnd:
         self._context, identity = zmq.Context(), Identity()
         self._context.sndhwm = self._context.rcvhwm = 0
         self._guard = admit_only(self._context, order.callers)
-        sockets = [self._context.socket(kind) for kind in (zmq.PULL, zmq.PUSH, zmq.REQ)]
+        sockets = [self._context.socket(kind) for kind in (zmq.PULL, zmq.PUSH, zmq.DEALER)]
         self.inbox, self._outbox, self.to_shelf = sockets
         self._outbox.sndtimeo = 1000 * ALONE_FOR
         ports = (identity.listen(socket, order.host) for socket in sockets)

@@ -1,6 +1,7 @@
 """The folder of snapshots. It is on the server's machine, wherever the workers are."""
 
 import io
+import itertools
 import os
 import re
 from pathlib import Path
@@ -83,19 +84,24 @@ class FolderShelf:
 
 
 class DistantShelf:
-    """Asks the executor's `FolderShelf`, for one thread at a time."""
+    """Asks the executor's `FolderShelf`, for one thread at a time.
+
+    The socket is a DEALER that faces a REP: libzmq's REQ fails as an authenticating listener.
+    """
 
     def __init__(self, socket: "zmq.Socket[bytes]") -> None:
-        self._socket = socket
+        self._socket, self._tickets = socket, itertools.count()
         socket.sndtimeo = socket.rcvtimeo = 1000 * PATIENCE
-        socket.req_relaxed = socket.req_correlate = True  # so that it can be used after a timeout
 
     def __call__(self, operation: str, name: str, *arguments: Any) -> Any:
+        ticket = b"%d" % next(self._tickets)
         try:
-            self._socket.send(msgpack.packb((operation, name, *arguments)))
-            error, result = msgpack.unpackb(self._socket.recv())
+            self._socket.send_multipart([ticket, b"", msgpack.packb((operation, name, *arguments))])
+            while (answer := self._socket.recv_multipart())[0] != ticket:
+                pass  # it answers a question that timed out
         except zmq.Again:
             raise TimeoutError(110, "The server's machine does not answer") from None
+        error, result = msgpack.unpackb(answer[-1])
         if error:
             raise OSError(*error)
         return result

@@ -7,12 +7,14 @@ import re
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 import structlog
 from huggingface_hub import constants
 
 from minivllm import LLM, ModelError
+from minivllm.model.prepare import fetch_here, prepare
 from minivllm.model.sources import open_source, transfer
 from tests.support import tiny
 from tests.support.engine import greedy
@@ -205,3 +207,26 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights_come(site, model)
     with pytest.raises(ModelError, match="mamba"):
         tokens(model)
     assert "config.json" in site.fetched and not any("safetensors" in n for n in site.fetched)
+
+
+def test_another_machine_fetches_the_same_commit_or_refuses(site, model, tmp_path, monkeypatch):
+    def as_another_machine(name):
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / name / "hub"))
+        return fetch_here(theirs, tmp_path / name)
+
+    theirs = prepare(1, model, None, tmp_path / "state", draft=model)
+    weights = Path(theirs.weight_files[0]).read_bytes()
+    assert as_another_machine("with the same disk") == theirs
+    Path(theirs.tokenizer_file).unlink()
+    ours = as_another_machine("second")
+    for each in (ours, ours.draft):
+        assert each.weight_files[0].startswith(str(tmp_path / "second"))
+        assert Path(each.weight_files[0]).read_bytes() == weights
+        assert Path(each.tokenizer_file).exists()
+    monkeypatch.setitem(COMMITS, "main", "c" * 40)
+    site.folders["c" * 40] = tiny.build(tmp_path / "newer", rms_norm_eps=0.1)
+    if model.startswith("http"):
+        with pytest.raises(ModelError, match="differ from the server's"):
+            as_another_machine("third")
+    else:
+        assert as_another_machine("third").commit == "a" * 40

@@ -235,3 +235,21 @@ def test_a_snapshot_has_every_workers_blocks_and_gives_them_to_each():
     world.finish()
     assert [world.started[f"{n}/0"][1] for n in range(4)] == [8] * 4
     assert_whole(world, *"0123")
+
+
+def test_only_workers_on_one_node_share_cores():
+    world = World(workers=3, nodes=[("a", "alike"), ("b", "alike"), ("a", "alike")])
+    world.wait(1)
+    assert [process.neighbours for process in world.living] == [2, 1, 2]
+
+
+def test_a_node_that_computes_in_another_way_takes_over_no_stream():
+    world = World(nodes=[("a", "wide vectors"), ("b", "narrow vectors"), ("c", "wide vectors")])
+    place(world, task("r", [1] * 9, 30))
+    world.kill(world.living[0])
+    world.finish()
+    assert_whole(world, "r")
+    assert [bool(process.model.told) for process in world.processes.values()] == [True, False, True]
+    assert (
+        "on b computes (narrow vectors) unlike" in world.stats.figures["workers"][0]["last_error"]
+    )

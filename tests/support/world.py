@@ -22,7 +22,7 @@ class Process:
         self.inbox, self.sent = deque(), deque()
         self.loaded = self.frozen = self.dead = False
         self.grammars, self.progress, self.spare = set(), 0, 1 << 40
-        self.most = m.Capacity(0, 0, 0)
+        self.most, self.numerics, self.neighbours = m.Capacity(0, 0, 0), "", 0
 
     def capacity(self, limits):
         size = limits.max_batch_size or 4
@@ -35,7 +35,7 @@ class Process:
         capacity = self.capacity(self.order.limits)
         guessing = m.Guessing(8, 0) if self.order.worker_id % 2 else None
         more = (2, 0, 1 << 20, self.spare, guessing)
-        self.sent.append(m.WorkerReady(self.name, 1, *pool, capacity, *more))
+        self.sent.append(m.WorkerReady(self.name, 1, *pool, capacity, *more, self.numerics))
 
     def handle(self, message, snapshots):
         """Returns the request that kills it, if one does."""
@@ -50,6 +50,8 @@ class Process:
                 if grammar.text == "deadly":
                     return request
                 self.sent.append(answer)
+            case m.Share(workers):
+                self.neighbours = workers
             case m.Discard(request):
                 self.grammars.remove(request)
             case m.GiveBack(blocks):
@@ -88,7 +90,9 @@ class Process:
 
 
 class World:
-    def __init__(self, seed=0, blocks=32, **settings):
+    def __init__(self, seed=0, blocks=32, nodes=(), **settings):
+        """`nodes` has the host and the numerics of each worker in turn, as if on Ray."""
+        self.nodes = deque(nodes)
         self.random, self.blocks, self.now = random.Random(seed), blocks, 100.0
         self.stage = SchedulerStage(Settings(**{"model": "first", "batch_window_ms": 0} | settings))
         self.processes, self.spawned_at, self.snapshots = {}, [], {}
@@ -160,6 +164,10 @@ class World:
         if not options or self.random.random() < 0.7:
             self.flush()
 
+    def flush_executor(self):
+        while self.from_executor:
+            self._deliver(self.from_executor)
+
     def flush(self):
         for receiver, message in self.stage.flush(self.now):
             assert receiver != m.FRONTEND and receiver not in self.hung_up, message
@@ -201,6 +209,10 @@ class World:
                 assert child not in self.processes
                 self.processes[child] = Process(order, self.blocks)
                 self.spawned_at.append(self.now)
+                if self.nodes:
+                    host, self.processes[child].numerics = self.nodes.popleft()
+                    self.from_executor.append(m.Spawned(child, 1, m.Door(host, "", 1, 2, 3)))
+                    self.flush_executor()
             case m.Kill(child):
                 self.kill(self.processes[child], "the scheduler")
 

@@ -1,0 +1,150 @@
+"""The link to a worker on another machine, over real tcp sockets on loopback."""
+
+import contextlib
+import socket
+import threading
+
+import pytest
+import zmq
+
+from minivllm.wire import codec, network
+from minivllm.wire import messages as m
+from minivllm.wire.curve import Identity, address
+from minivllm.wire.folder import RunFolder
+from minivllm.wire.post import Post, waiting_frames
+from minivllm.worker.shelf import DistantShelf, FolderShelf, open_on
+from tests.support.server import eventually, free_port
+
+HOST, WORKER = "127.0.0.1", "worker-0.1"
+BEAT, ORDER = m.Heartbeat(WORKER, 1), m.Discard("from the scheduler")
+
+
+class Link:
+    """The test plays the executor."""
+
+    def __init__(self, cleanup):
+        folder, self.failures, self.identity = RunFolder(free_port()), [], Identity()
+        for name in (m.SCHEDULER, m.EXECUTOR):
+            cleanup.enter_context(folder.claim(name))
+        self.scheduler = network.SchedulerEnd(folder, m.SCHEDULER)
+        self.executor, self.context = Post(folder, m.EXECUTOR), zmq.Context()
+        self.scheduler.send(m.EXECUTOR, m.Spawn(WORKER, 0, None, 1, None, None, host=HOST))
+        [order] = eventually(lambda: list(self.executor.receive_waiting()))
+        order.callers.append(self.identity.key)
+        self.worker = network.WorkerEnd(order, self.failures.append)
+        self.door = self.worker.door
+        self.context.linger = 0
+        cleanup.callback(self.context.destroy, 0)
+        for end in (self.scheduler, self.executor, self.worker):
+            cleanup.callback(end.close, 0)
+
+    def announce(self):
+        self.executor.send(m.SCHEDULER, m.Spawned(WORKER, 1, self.door))
+        assert len(self.heard()) == 1
+
+    def heard(self):
+        return eventually(lambda: list(self.scheduler.receive_waiting()))
+
+    def told(self):
+        return eventually(lambda: list(map(codec.decode, waiting_frames(self.worker.inbox))))
+
+
+@pytest.fixture
+def link():
+    with contextlib.ExitStack() as cleanup:
+        yield Link(cleanup)
+
+
+@pytest.mark.parametrize("stranger", ["has no key", "knows the worker's public key"])
+def test_a_stranger_gets_nothing_in_or_out(link, stranger):
+    door, sockets = link.door, []
+    for kind, port in ((zmq.PUSH, door.inbox), (zmq.PULL, door.outbox), (zmq.DEALER, door.shelf)):
+        sockets.append(own := link.context.socket(kind))
+        monitor = own.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
+        if stranger == "has no key":
+            own.connect(address(HOST, port))
+        else:
+            Identity().call(own, HOST, port, door.key)
+        with contextlib.suppress(zmq.Again, zmq.ZMQError):
+            own.send(codec.encode(m.Discard("from a stranger")), zmq.NOBLOCK)
+        assert monitor.poll(30_000)
+        assert int.from_bytes(monitor.recv()[:2], "little") == zmq.EVENT_DISCONNECTED
+        own.disable_monitor()
+    link.announce()
+    link.scheduler.send(WORKER, ORDER)
+    assert link.told() == [ORDER]
+    for _ in range(4):  # a second listener would get every other one
+        link.worker.send(m.SCHEDULER, BEAT)
+        assert link.heard() == [BEAT]
+    assert not any(own.poll(0) for own in (*sockets[1:], link.worker.to_shelf))
+
+
+class Relay:
+    """A plain tcp hop, which sees the bytes and can break the connection."""
+
+    def __init__(self, port):
+        self.listener, self.seen = socket.create_server((HOST, 0)), b""
+        self.port, self.far = self.listener.getsockname()[1], socket.create_connection((HOST, port))
+
+    def open(self):
+        self.near = self.listener.accept()[0]
+        for pair in ((self.near, self.far), (self.far, self.near)):
+            threading.Thread(target=self._copy, args=pair, daemon=True).start()
+
+    def _copy(self, source, target):
+        with contextlib.suppress(OSError), source:
+            while data := source.recv(1 << 16):
+                self.seen += data
+                target.sendall(data)
+
+
+def test_the_bytes_are_encrypted_and_a_broken_connection_is_never_resumed(link):
+    link.door.inbox = (relay := Relay(link.door.inbox)).port
+    link.announce()
+    relay.open()
+    link.scheduler.send(WORKER, ORDER)
+    assert link.told() == [ORDER] and b"CURVE" in relay.seen and b"Discard" not in relay.seen
+    relay.near.shutdown(socket.SHUT_RDWR)
+    link.worker._outbox.sndtimeo = 10
+
+    def worker_is_told():
+        link.scheduler.send(WORKER, ORDER)
+        list(link.scheduler.receive_waiting())
+        link.worker.send(m.SCHEDULER, BEAT)
+        return link.failures
+
+    assert "the scheduler is not connected to worker-0.1" in str(eventually(worker_is_told)[0])
+    with relay.listener, pytest.raises(BlockingIOError):
+        relay.listener.setblocking(False)
+        relay.listener.accept()
+
+
+def test_a_distant_shelf_is_the_servers_folder_and_nothing_else(link, tmp_path):
+    shelf, own = DistantShelf(link.worker.to_shelf), link.context.socket(zmq.REP)
+    link.identity.call(own, HOST, link.door.shelf, link.door.key)
+    link.worker.to_shelf.rcvtimeo = 1
+    with pytest.raises(TimeoutError):
+        shelf("size", "late.kv")
+    link.worker.to_shelf.rcvtimeo, done = 30_000, threading.Event()
+
+    def serve():
+        while not done.is_set():
+            if own.poll(10):
+                own.send(FolderShelf(tmp_path).answer(own.recv()))
+
+    (server := threading.Thread(target=serve)).start()
+    try:
+        content = bytes(range(256)) * 9000
+        shelf("begin", "a.partial")
+        shelf("append", "a.partial", content)
+        shelf("publish", "a.partial", "a.kv")
+        assert (
+            open_on(shelf, "a.kv").read() == (tmp_path / "snapshots/a.kv").read_bytes() == content
+        )
+        with pytest.raises(FileNotFoundError):
+            shelf("append", "absent.partial", b"")
+        with pytest.raises(OSError, match="Not a snapshot's name"):
+            shelf("publish", "a.kv", "../a.kv")
+    finally:
+        done.set()
+        server.join()
