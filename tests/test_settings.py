@@ -5,6 +5,7 @@ import pytest
 from minivllm import SettingsError
 from minivllm.settings import Settings, as_environment, load_settings, unknown_variables
 from tests.support.server import ROOT
+from tools import settings_page
 
 FILES = [ROOT / "tests/samples/config-v1.toml", *sorted((ROOT / "configs").glob("*.toml"))]
 
@@ -68,6 +69,5 @@ def test_a_bad_variable_or_path_is_named(load):
     assert unknown_variables({"MINIVLLM_PROT": "1", "MINIVLLM_PORT": "1"}) == ["MINIVLLM_PROT"]
 
 
-def test_the_manual_lists_every_setting():
-    manual = (ROOT / "docs/settings.md").read_text()
-    assert [name for name in Settings.model_fields if f"| `{name}` |" not in manual] == []
+def test_the_manual_is_what_the_code_says():
+    assert settings_page.PAGE.read_text() == settings_page.page(), "python -m tools.settings_page"

@@ -39,6 +39,7 @@ RAY_START = [
     "--disable-usage-stats",
 ]
 REQUESTS, CLIENTS = 96, 16
+PATIENT = "--queue-timeout-s=120"  # or the backlog after a pause gives unstarted requests a 408
 
 
 def shell(command: str) -> None:
@@ -154,7 +155,7 @@ def inside(model_folder: str, scratch: Path) -> int:
         with contextlib.ExitStack() as cleanup:
             cleanup.callback((node := Node(home, 4 // workers)).remove)
             flags = ("--launcher=ray", f"--ray-address={HEAD}:6379", f"--workers={workers}")
-            server = cleanup.enter_context(serve(model, *flags, "--threads=1"))
+            server = cleanup.enter_context(serve(model, *flags, "--threads=1", PATIENT))
             report = trial(server, getattr(node, fault), work, calm)
             check_snapshot(server)
         print(f"{fault}, {workers} worker(s): {json.dumps(report)}", flush=True)

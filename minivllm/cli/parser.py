@@ -5,7 +5,7 @@ from argparse import SUPPRESS, ArgumentParser
 from minivllm import __version__
 from minivllm.cli.sampling import add_sampling
 from minivllm.cli.watch_flags import add_bench, add_tap
-from minivllm.settings import LIVE_SETTINGS, EngineSettings, NamedSettings, Settings
+from minivllm.settings import LIVE_SETTINGS, EngineSettings, NamedSettings, Settings, choices_of
 from minivllm.wire.messages import STAGES
 
 
@@ -83,6 +83,7 @@ def _add_settings(parser: ArgumentParser, kind: type[EngineSettings], *only: str
         if name in only or not only:
             plain = field.default not in (None, ()) and field.default_factory is None
             text = f"{field.description} Default: {field.default}." if plain else field.description
-            flag = group.add_argument(f"--{name.replace('_', '-')}", metavar="VALUE", help=text)
+            values = "|".join(choices_of(name)) or "VALUE"
+            flag = group.add_argument(f"--{name.replace('_', '-')}", metavar=values, help=text)
             if field.annotation is bool:
                 flag.nargs, flag.const = "?", "true"

@@ -14,6 +14,7 @@ from minivllm.settings.table import (
     EngineSettings,
     NamedSettings,
     Settings,
+    choices_of,
 )
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "Settings",
     "as_environment",
     "changed_settings",
+    "choices_of",
     "load_settings",
     "unknown_variables",
     "without_settings",

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -58,13 +58,16 @@ class EngineSettings(BaseModel):
         min_length=1,
         description="A hub name, the HTTP(S) URL of a model folder, or a local folder.",
     )
-    revision: str | None = Field(None, description="A hub model's branch, tag or commit.")
+    revision: str | None = Field(
+        None, description="A hub model's branch, tag or commit. Unset: `main`."
+    )
     device: Annotated[Literal["auto", "cpu", "cuda"], ANY_CASE] = Field(
         "auto", description="`auto` is CUDA if there is a GPU, else the CPU."
     )
     backend: Annotated[Literal["auto", "reference"], ANY_CASE] = Field(
         "auto",
-        description="`auto` is the fastest kernels for the device; `reference` is plain torch.",
+        description="`auto` is the fastest kernels for the device; `reference` is plain torch, "
+        "which is slow and not batch-invariant.",
     )
     precision: Annotated[Precision, ANY_CASE] = Field(
         "auto", description="The width of the weights. `auto` keeps the checkpoint's."
@@ -72,22 +75,31 @@ class EngineSettings(BaseModel):
     arithmetic: Annotated[Literal["auto", "float32", "int16"], ANY_CASE] = Field(
         "auto",
         description="How the CPU multiplies by weights. `auto` is `float32`, or 8 bits for "
-        "quantized weights; `int16` is faster and less exact than `float32`.",
+        "quantized weights, which allow no other value. `int16` is faster with VNNI, and less "
+        "exact.",
     )
     speculation: Annotated[Literal["off", "ngram", "draft"], ANY_CASE] = Field(
         "off", description="Guess tokens ahead, from the text so far or with `draft_model`."
     )
     draft_model: str | None = Field(
-        None, min_length=1, description="A small model with the same vocabulary, named as `model`."
+        None,
+        min_length=1,
+        description="For `speculation = draft`: a small model with the same vocabulary, named as "
+        "`model` is.",
     )
     min_acceptance: float = Field(
-        0.5, ge=0, le=1, description="Speculation pauses where fewer guesses than this are right."
+        0.5,
+        ge=0,
+        le=1,
+        description="Speculation pauses where a smaller share of its guesses is right. 0 never "
+        "pauses.",
     )
     threads: int | None = Field(
         None,
         ge=1,
         le=1024,
-        description="A worker's CPU threads. Unset: its share of the usable cores.",
+        description="Of each worker, for the `cpu` and `reference` backends. Unset: its share of "
+        "the physical cores, within the affinity mask and the cgroup's quota.",
     )
     deterministic: bool = Field(
         False,
@@ -97,18 +109,21 @@ class EngineSettings(BaseModel):
         None,
         ge=1,
         le=4096,
-        description="Sequences that run at once. Unset: 32 on the CPU, 64 or 256 on a GPU.",
+        description="Sequences that a worker runs at once; no more than `max_batch_tokens` ever "
+        "do. Unset: 32 on the CPU, 64 on a GPU, 256 on one of 30 GB or more.",
     )
     max_batch_tokens: int | None = Field(
         None,
         ge=1,
         le=2**17,
-        description="Tokens computed in one step. Unset: 128 on the CPU, 1024 or 4096 on a GPU.",
+        description="Tokens computed in one step. Lower it for steadier streams while prompts "
+        "arrive. Unset: 128 on the CPU, 1024 on a GPU, 4096 on one of 30 GB or more.",
     )
     max_model_len: int | None = Field(
         None,
         ge=2,
-        description="Prompt plus output tokens. Unset: the model's, lowered to fit the KV pool.",
+        description="Prompt plus output tokens. Unset: the model's, lowered with a warning to fit"
+        " the KV pool.",
     )
     max_output_tokens: int | None = Field(
         None, ge=1, description="The highest `max_tokens` that a request may have."
@@ -117,23 +132,29 @@ class EngineSettings(BaseModel):
         0.8,
         gt=0,
         le=1,
-        description="The most that the KV pool may take of the available memory.",
+        description="The KV pools' share of the available memory (within the cgroup's limit), up "
+        "to a full batch of full contexts. On the CPU it is taken only as it is used.",
     )
     kv_cache_tokens: int | None = Field(
-        None, ge=1, description="An exact size for the KV pool, rounded up to whole blocks."
+        None,
+        ge=1,
+        description="An exact size for each worker's KV pool instead, rounded up to blocks of 32.",
     )
     prefix_cache_mb: int | None = Field(
         None,
         ge=0,
-        description="KV that finished requests may keep. Unset: 2048 on the CPU, all on a GPU.",
+        description="KV that finished requests may keep, in each worker. Unset: 2048 on the CPU, "
+        "the whole pool on a GPU.",
     )
     state_dir: Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())] = Field(
         default_factory=_default_state_dir,
-        description="Compiled kernels, packed weights, downloads and snapshots. "
-        "Unset: `minivllm` in the user's cache folder.",
+        description="Compiled kernels, packed weights, prepared tokenizers, URL downloads and "
+        "snapshots. All but `snapshots/` is made again if deleted. Unset: `minivllm` in the "
+        "user's cache folder.",
     )
     log_level: Annotated[Literal["debug", "info", "warning", "error"], ANY_CASE] = Field(
-        "info", description="`debug` logs every batch; `info` logs one a second."
+        "info",
+        description="`info` logs each request and one batch a second; `debug` logs every batch.",
     )
     log_format: Annotated[Literal["text", "json"], ANY_CASE] = Field(
         "text", description="`json` writes one object a line."
@@ -154,7 +175,9 @@ class NamedSettings(EngineSettings):
     """For answering requests that may name a model."""
 
     served_model_name: str | None = Field(
-        None, description="The model's name in the API. Unset: the value of `model`."
+        None,
+        description="The model's name in the API, and for `minivllm batch`. Unset: the value of "
+        "`model`.",
     )
 
     def names_of(self, model: str) -> list[str]:
@@ -183,7 +206,9 @@ Key = Annotated[str, _matching(r"[!-~]+", "printable ASCII with no spaces")]
 
 class Settings(NamedSettings):
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
-    port: int = Field(3000, ge=1, le=65535, description="The HTTP port.")
+    port: int = Field(
+        3000, ge=1, le=65535, description="The HTTP port. honcho's own `PORT` variable is not read."
+    )
     grpc_port: int | None = Field(
         None, ge=1, le=65535, description="The gRPC port. Unset: no gRPC."
     )
@@ -191,13 +216,19 @@ class Settings(NamedSettings):
         None, repr=False, description="What clients must send as a bearer token. Unset: no check."
     )
     admin_key: Key | None = Field(
-        None, repr=False, description="The key for /admin. Unset: one is made in the run folder."
+        None,
+        repr=False,
+        description="The key for live changes. Unset: one is made at the start, in the run folder.",
     )
     cors_origins: Annotated[tuple[Origin, ...], BeforeValidator(_names)] = Field(
-        (), description="Origins whose web pages may call the server, with commas; * is any."
+        (),
+        description="Origins whose web pages may call the server, or `*`. A list in TOML, else "
+        "with commas.",
     )
     allowed_hosts: Annotated[tuple[HostName, ...], BeforeValidator(_names)] = Field(
-        (), description="Names that the server answers to besides localhost, with commas."
+        (),
+        description="Names that the server answers to besides localhost, or `*`. A list in TOML, "
+        "else with commas.",
     )
     workers: int = Field(1, ge=1, le=MAX_WORKERS, description="Processes that run the model.")
     launcher: Annotated[Literal["local", "ray"], ANY_CASE] = Field(
@@ -209,7 +240,7 @@ class Settings(NamedSettings):
         "in, or `local` to start a private one. Unset: `local`.",
     )
     routing: Annotated[Routing, ANY_CASE] = Field(
-        "cache-aware", description="Or `round-robin`, `least-loaded` or `memory-aware`."
+        "cache-aware", description="How a request's worker is chosen."
     )
     queue_high: int = Field(
         1000, ge=1, le=10**9, description="With this many choices unstarted, requests get 503."
@@ -236,16 +267,20 @@ class Settings(NamedSettings):
         "Unset: 256, or a tenth of what was available at the start if that is less.",
     )
     load_timeout_s: float = Field(
-        600, gt=0, description="How long a worker may take to load before it is killed."
+        600,
+        gt=0,
+        description="How long a worker may take to load, or over a live change, before it is "
+        "killed. Downloads count only on other Ray nodes.",
     )
     batch_window_ms: float = Field(
         50,
         ge=0,
         le=60_000,
-        description="The longest that an idle worker waits for prompts still being tokenized.",
+        description="The longest that an idle worker waits for prompts still being tokenized. A "
+        "lone request, a full batch and a high priority never wait.",
     )
     drain_timeout_s: float = Field(
-        30, ge=0, description="How long running requests may take to finish after SIGTERM."
+        30, ge=0, description="How long open requests may take to finish after Ctrl-C or SIGTERM."
     )
 
     @field_validator("queue_low")
@@ -267,3 +302,9 @@ class Settings(NamedSettings):
     @property
     def reopening_depth(self) -> int:
         return self.queue_high // 2 if self.queue_low is None else self.queue_low
+
+
+def choices_of(name: str) -> tuple[str, ...]:
+    """Empty unless the setting is one of a few words."""
+    kind = Settings.model_fields[name].annotation
+    return get_args(kind) if get_origin(kind) is Literal else ()

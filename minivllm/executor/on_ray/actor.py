@@ -59,6 +59,8 @@ class Actor:
             outcome = part()
         except MinivllmError as error:
             outcome = m.Exited(child, str(error))
+        except ray.exceptions.ActorUnavailableError:
+            outcome = m.Exited(child, f"Ray lost {child}: its node does not answer")
         except Exception as error:  # whatever Ray raises, the server only loses a worker
             outcome = m.Exited(child, f"Ray lost {child}: {last_line(error)}")
         if isinstance(outcome, m.Exited):
