@@ -13,6 +13,8 @@ from minivllm.api.results import Choice
 from minivllm.errors import RequestError
 from minivllm.wire.messages import Asked, Request
 
+Writer = Callable[[Format, list[Choice]], Mapping[str, Any]]
+
 NOT_FOR_TEXT: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "tool_choice": ("none", "auto"),
@@ -26,9 +28,7 @@ class Endpoint:
     summary: str
     body: type[Body]
     reply: type
-    write: Callable[[Format, list[Choice]], Mapping[str, Any]] | None = (
-        None  # None: the tokenizer answers
-    )
+    write: Writer | None = None  # None: the tokenizer answers
     event: type | None = None
     default_max_tokens: int | None = None
     lacks: dict[str, tuple[Any, ...]] = field(default_factory=dict)

@@ -3,9 +3,8 @@
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import structlog
 
@@ -14,20 +13,12 @@ from minivllm.errors import MinivllmError, ModelError
 from minivllm.executor.process import DOOR, as_line, from_line
 from minivllm.logs import configure_logs, route_library_logs
 from minivllm.settings import Settings, load_settings
-from minivllm.wire import codec
 from minivllm.wire import messages as m
 from minivllm.wire.folder import RunFolder
-from minivllm.wire.loop import defer_to_threads
-from minivllm.wire.post import Post, Sender, has_frame
+from minivllm.wire.post import Post, Sockets
 from minivllm.worker.shelf import DistantShelf, FolderShelf, Shelf
 
-if TYPE_CHECKING:
-    from minivllm.wire.network import WorkerEnd
-    from minivllm.worker.worker import Worker
-
 REASONS = 99  # the descriptor that stdout moves to
-HEARTBEAT_INTERVAL = 0.5  # seconds
-SIDE_THREADS = 3  # for grammars and snapshots
 
 log = structlog.get_logger()
 
@@ -97,28 +88,11 @@ def _work_far_away(order: m.Spawn, settings: Settings) -> NoReturn:
     _work(order, settings, post, DistantShelf(post.to_shelf))
 
 
-def _work(order: m.Spawn, settings: Settings, post: "Post | WorkerEnd", shelf: Shelf) -> NoReturn:
+def _work(order: m.Spawn, settings: Settings, post: Sockets, shelf: Shelf) -> NoReturn:
+    from minivllm.worker.loop import run_worker
     from minivllm.worker.worker import Worker
 
-    worker = Worker(order, settings, shelf)
-    if isinstance(cause := worker.grammars.vocabulary, str):
-        log.warning("structured output is off for this model", cause=cause)
-    defer = defer_to_threads(post, SIDE_THREADS, m.SCHEDULER, lambda error: _fail(post.name, error))
-    post.send(m.SCHEDULER, worker.ready)
-    threading.Thread(target=_beat, args=(post, worker), daemon=True).start()
-    host.trim_heap()
-    while True:
-        # While a GPU runs, this spins: the next step must be queued behind that one before it ends.
-        if has_frame(post.inbox) or not (worker.stepper.busy or worker.idle()):
-            worker.handle(codec.decode(post.inbox.recv()), defer)
-        for result in worker.take_results():
-            post.send(m.SCHEDULER, result)
-
-
-def _beat(post: Sender, worker: "Worker") -> None:
-    while True:
-        post.send(m.SCHEDULER, worker.heartbeat())
-        time.sleep(HEARTBEAT_INTERVAL)
+    run_worker(Worker(order, settings, shelf), post, lambda error: _fail(order.child, error))
 
 
 def _die_with_parent(clear_up: Callable[[], None] = lambda: None) -> None:

@@ -12,7 +12,7 @@ import zmq
 from minivllm.wire.messages import FRONTEND, Fatal, Outgoing, Shutdown
 from minivllm.wire.parent import Parent
 from minivllm.wire.parts import Message
-from minivllm.wire.post import Post, Sender
+from minivllm.wire.post import Post, Sockets
 
 CHECK_INTERVAL = 0.5  # seconds between looks at the parent and at signals
 
@@ -76,7 +76,7 @@ def run_stage(stage: Stage, post: Post, stop: StopSignal, parent: Parent) -> int
 
 
 def defer_to_threads(
-    post: Sender,
+    post: Sockets,
     threads: int,
     receiver: str = "",
     fail: Callable[[BaseException], None] | None = None,

@@ -16,8 +16,11 @@ from minivllm.wire.parts import Message
 _READABLE = int(zmq.POLLIN)
 
 
-class Sender(Protocol):
+class Sockets(Protocol):
+    """What a `Post` has in common with the sockets of a worker on another machine."""
+
     name: str
+    inbox: "zmq.Socket[bytes]"
 
     def send(self, receiver: str, message: Message) -> None: ...
 
