@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run test lint check-install
 
 # The model is downloaded on the first start.
 run: .venv/installed
@@ -18,6 +18,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+check-install:
+	$(PYTHON) tools/check_install.py wheel
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -88,7 +88,7 @@ def _build_executor(settings: Settings, post: Post, cleanup: contextlib.ExitStac
     from minivllm.executor.stage import ExecutorStage
 
     environment = os.environ | as_environment(settings)
-    place = cleanup.enter_context(placing_on_ray(settings)) if settings.launcher == "ray" else None
+    place = placing_on_ray(settings) if settings.launcher == "ray" else None
     defer = defer_to_threads(post, MAX_CHILDREN)
     executor = ExecutorStage(environment, RunFolder(settings.port), defer, place)
     cleanup.callback(executor.kill_children)

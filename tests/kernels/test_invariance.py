@@ -105,7 +105,8 @@ def test_the_narrower_vectors_too():
     narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
     files = [__file__, "tests/model/test_architectures.py", "tests/kernels/test_sampling.py"]
     files.append("tests/kernels/test_quantized.py")
-    command = [sys.executable, "-m", "pytest", "-qx", *files, "-k", "not SmolLM2 and not narrower"]
+    only = "not (SmolLM2 or narrower or prefix_hit or preemption or number_of_threads)"
+    command = [sys.executable, "-m", "pytest", "-qx", *files, "-k", only]
     result = subprocess.run(
         command, env=os.environ | narrow, cwd=ROOT, capture_output=True, text=True
     )

@@ -21,9 +21,10 @@ LONG = {"max_tokens": 1500, "ignore_eos": True, "seed": 1}
 
 
 @pytest.fixture(scope="module")
-def ray(tiny_llama):
+def ray(tiny_llama, tmp_path_factory):
+    ((folder := tmp_path_factory.mktemp("work")) / "minivllm").mkdir()  # it must not be imported
     flags = ("--launcher=ray", "--ray-address=local", "--workers=2", "--log-format=json")
-    with Server("--model", tiny_llama, *flags, "--admin-key=hidden") as running:
+    with Server("--model", tiny_llama, *flags, "--admin-key=hidden", cwd=folder) as running:
         running.admin_headers = lambda: {"Authorization": "Bearer hidden"}
         yield running.wait_until_ready()
 

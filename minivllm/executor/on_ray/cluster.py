@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
+from ray.job_config import JobConfig
 
 from minivllm.errors import SettingsError
 from minivllm.settings import Settings
@@ -68,7 +69,8 @@ def _join(find: Callable[[], str]) -> int:
         if address != "auto":  # Ray would try for minutes
             name, _, port = address.rpartition(":")
             socket.create_connection((name.strip("[]"), int(port)), timeout=10).close()
-        ray.init(address, log_to_driver=False, logging_level="error")
+        job = JobConfig(_client_job=True)  # or our working folder would be on the actors' path
+        ray.init(address, job_config=job, log_to_driver=False, logging_level="error")
     except Exception as error:
         raise SettingsError(
             f"cannot join the Ray cluster at {address}: {last_line(error)}. "

@@ -1,9 +1,8 @@
 """Set the `ray` launcher up. Ray reads its variables as it is imported, so they come first."""
 
-import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from minivllm.executor.on_ray import private
 from minivllm.executor.stage import Child
@@ -17,20 +16,16 @@ VARIABLES = {
 }
 
 
-@contextlib.contextmanager
-def placing_on_ray(settings: Settings) -> Iterator[Callable[[Spawn], Child]]:
-    """A cluster that is not private clears up by itself after a client that has gone."""
+def placing_on_ray(settings: Settings) -> Callable[[Spawn], Child]:
+    """Nothing needs closing: Ray clears up after a client, however that ends."""
     require_extra("ray", "launcher = ray")
     os.environ.update(VARIABLES)
-    with contextlib.ExitStack() as cleanup:
-        address: Callable[[], str] = functools.partial(str, settings.ray_address)
-        if settings.one_machine:
-            os.environ.update(private.variables())
-            # With CPUs for any number of workers, which then share the real ones.
-            own = private.PrivateCluster(MAX_WORKERS * (settings.threads or 1))
-            cleanup.callback(own.stop)
-            address = own.address
-        from minivllm.executor.on_ray.actor import Actor
-        from minivllm.executor.on_ray.cluster import RayCluster
+    address: Callable[[], str] = functools.partial(str, settings.ray_address)
+    if settings.one_machine:
+        os.environ.update(private.variables())
+        # With CPUs for any number of workers, which then share the real ones.
+        address = private.start(MAX_WORKERS * (settings.threads or 1))
+    from minivllm.executor.on_ray.actor import Actor
+    from minivllm.executor.on_ray.cluster import RayCluster
 
-        yield functools.partial(Actor, RayCluster(settings, address), settings)
+    return functools.partial(Actor, RayCluster(settings, address), settings)

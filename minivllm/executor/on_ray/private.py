@@ -9,6 +9,7 @@ import secrets
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from unittest import mock
 
 from minivllm import host
@@ -30,27 +31,24 @@ def variables() -> dict[str, str]:
     }
 
 
-class PrivateCluster:
-    def __init__(self, cpus: int) -> None:
-        self._process = subprocess.Popen(
-            [*host.python_command("minivllm.executor.on_ray.private"), str(cpus)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            start_new_session=True,
-        )
+def start(cpus: int) -> Callable[[], str]:
+    """Returns a function that waits for the cluster's address."""
+    lifeline, _held_until_we_end = os.pipe()
+    process = subprocess.Popen(
+        [*host.python_command("minivllm.executor.on_ray.private"), str(cpus)],
+        stdin=lifeline,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    )
+    os.close(lifeline)
 
-    def address(self) -> str:
-        assert self._process.stdout
-        if not (line := str(self._process.stdout.readline()).strip()):
+    def address() -> str:
+        assert process.stdout
+        if not (line := process.stdout.readline()):
             raise SettingsError("the private Ray cluster did not start; the log above says why")
-        return line
+        return str(line.decode().strip())
 
-    def stop(self) -> None:
-        assert self._process.stdin
-        self._process.stdin.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(4)  # honcho is about to kill us; it goes on alone
+    return address
 
 
 def main(cpus: int) -> None:
