@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# In the default mode, Python run beside the checkout would take that folder for the package.
+EDITABLE := -c constraints.txt --config-settings editable_mode=compat -e
 
 .PHONY: run test lint check-install
 
@@ -10,7 +12,7 @@ run: .venv/installed
 # The tests start hundreds of processes, which need not each compile the package.
 test: .venv/installed-dev
 	$(BIN)/python -m compileall -q minivllm
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/cuda
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 3 --dist loadfile --ignore tests/cuda
 	$(BIN)/python tools/gpu_check.py --no-gpu
 
 lint: .venv/installed-dev
@@ -26,9 +28,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -c constraints.txt -e .
+	$(BIN)/pip install $(EDITABLE) .
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install $(EDITABLE) '.[dev]'
 	touch $@ .venv/installed

@@ -50,7 +50,7 @@ def server(state_dir):
         "--served-model-name=smol",
         f"--grpc-port={(port := free_port())}",
     ]
-    with Server(*flags) as running:
+    with Server(*flags, threads=None) as running:
         running.grpc_port = port
         yield running.wait_until_ready()
 

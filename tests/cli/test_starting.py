@@ -45,7 +45,8 @@ def test_a_second_server_with_a_long_tmpdir_and_one_core(server, tiny_llama, tmp
     folder = tmp_path / ("long" * 30)
     folder.mkdir()
     one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
-    with Server("--model", tiny_llama, env={"TMPDIR": str(folder)}, before=one_core) as second:
+    env = {"TMPDIR": str(folder)}
+    with Server("--model", tiny_llama, env=env, before=one_core, threads=None) as second:
         second.wait_until_ready()
         counts = [s.generate("My dog")["usage"]["prompt_tokens"] for s in (server, second)]
         assert counts == [2, 3]  # only the second model adds a BOS

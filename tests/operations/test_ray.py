@@ -22,9 +22,11 @@ LONG = {"max_tokens": 1500, "ignore_eos": True, "seed": 1}
 
 @pytest.fixture(scope="module")
 def ray(tiny_llama, tmp_path_factory):
-    ((folder := tmp_path_factory.mktemp("work")) / "minivllm").mkdir()  # it must not be imported
+    folder, env = tmp_path_factory.mktemp("work"), {"PYTHONSAFEPATH": "1"}
+    (folder / "minivllm.py").write_text("raise SystemExit('the working folder is on the path')")
     flags = ("--launcher=ray", "--ray-address=local", "--workers=2", "--log-format=json")
-    with Server("--model", tiny_llama, *flags, "--admin-key=hidden", cwd=folder) as running:
+    flags += ("--admin-key=hidden",)
+    with Server("--model", tiny_llama, *flags, cwd=folder, env=env, threads=None) as running:
         running.admin_headers = lambda: {"Authorization": "Bearer hidden"}
         yield running.wait_until_ready()
 

@@ -117,7 +117,8 @@ class Client:
 
 
 class Server(Client):
-    def __init__(self, *flags, honcho=False, env=None, port=None, before=(), cwd=None):
+    def __init__(self, *flags, honcho=False, env=None, port=None, before=(), cwd=None, threads=1):
+        """With a tiny model, a second thread would only spin and slow the other tests."""
         super().__init__(port or free_port())
         self.folder = RunFolder(self.port).path
         for model in (flag for flag in flags if isinstance(flag, Path)):
@@ -130,6 +131,7 @@ class Server(Client):
             [*before, *command],
             env=os.environ
             | {"MINIVLLM_PORT": str(self.port), "VIRTUAL_ENV": sys.prefix}
+            | {"MINIVLLM_THREADS": str(threads or "")}
             | (env or {}),
             cwd=cwd or (ROOT if honcho else tempfile.gettempdir()),
             stdout=self._log,
