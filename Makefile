@@ -12,7 +12,7 @@ run: .venv/installed
 # The tests start hundreds of processes, which need not each compile the package.
 test: .venv/installed-dev
 	$(BIN)/python -m compileall -q minivllm
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 3 --dist loadfile --ignore tests/cuda
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/cuda
 	$(BIN)/python tools/gpu_check.py --no-gpu
 
 lint: .venv/installed-dev

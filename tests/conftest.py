@@ -7,7 +7,7 @@ import structlog
 import torch
 
 from tests.support import tiny
-from tests.support.server import Server, free_port
+from tests.support.server import ALL_THREADS, Server, free_port
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -26,6 +26,8 @@ def state_dir(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("MINIVLLM_STATE_DIR", str(folder))
         patch.setenv("MINIVLLM_DEVICE", "cpu")
+        # Tests run side by side, so a second thread would mostly spin. Some ask for more.
+        patch.setenv("MINIVLLM_THREADS", "1")
         yield folder
 
 
@@ -50,7 +52,7 @@ def server(state_dir):
         "--served-model-name=smol",
         f"--grpc-port={(port := free_port())}",
     ]
-    with Server(*flags, threads=None) as running:
+    with Server(*flags, env=ALL_THREADS) as running:
         running.grpc_port = port
         yield running.wait_until_ready()
 

@@ -10,7 +10,7 @@ import pytest
 from minivllm.wire.folder import RunFolder
 from minivllm.wire.messages import STAGES
 from tests.support import tiny
-from tests.support.server import BIN, Client, Server, eventually, free_port
+from tests.support.server import ALL_THREADS, BIN, Client, Server, eventually, free_port
 
 
 def test_one_line_says_that_it_is_ready_and_where(server):
@@ -45,8 +45,8 @@ def test_a_second_server_with_a_long_tmpdir_and_one_core(server, tiny_llama, tmp
     folder = tmp_path / ("long" * 30)
     folder.mkdir()
     one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
-    env = {"TMPDIR": str(folder)}
-    with Server("--model", tiny_llama, env=env, before=one_core, threads=None) as second:
+    env = {"TMPDIR": str(folder)} | ALL_THREADS
+    with Server("--model", tiny_llama, env=env, before=one_core) as second:
         second.wait_until_ready()
         counts = [s.generate("My dog")["usage"]["prompt_tokens"] for s in (server, second)]
         assert counts == [2, 3]  # only the second model adds a BOS

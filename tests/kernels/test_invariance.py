@@ -67,7 +67,7 @@ def test_in_a_crowd_at_any_chunk_size(subject, chunk):
     subject.assert_same_together(subject.load(max_batch_tokens=chunk))
 
 
-@pytest.mark.parametrize("threads", [1, 7])
+@pytest.mark.parametrize("threads", [2, 7])
 def test_on_any_number_of_threads(subject, threads):
     """With more threads than cores, items are taken over all the time."""
     subject.assert_same_together(subject.load(threads=threads))

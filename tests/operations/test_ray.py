@@ -15,18 +15,18 @@ from minivllm import LLM, SamplingParams
 from minivllm.tap.listener import Tap
 from minivllm.wire.folder import RunFolder
 from tests.support import tiny
-from tests.support.server import Server, alive, eventually, free_port
+from tests.support.server import ALL_THREADS, Server, alive, eventually, free_port
 
 LONG = {"max_tokens": 1500, "ignore_eos": True, "seed": 1}
 
 
 @pytest.fixture(scope="module")
 def ray(tiny_llama, tmp_path_factory):
-    folder, env = tmp_path_factory.mktemp("work"), {"PYTHONSAFEPATH": "1"}
+    folder, env = tmp_path_factory.mktemp("work"), {"PYTHONSAFEPATH": "1"} | ALL_THREADS
     (folder / "minivllm.py").write_text("raise SystemExit('the working folder is on the path')")
     flags = ("--launcher=ray", "--ray-address=local", "--workers=2", "--log-format=json")
     flags += ("--admin-key=hidden",)
-    with Server("--model", tiny_llama, *flags, cwd=folder, env=env, threads=None) as running:
+    with Server("--model", tiny_llama, *flags, cwd=folder, env=env) as running:
         running.admin_headers = lambda: {"Authorization": "Bearer hidden"}
         yield running.wait_until_ready()
 

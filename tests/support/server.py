@@ -19,6 +19,7 @@ from minivllm.wire.folder import RunFolder
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
+ALL_THREADS = {"MINIVLLM_THREADS": ""}  # the default, in place of the tests' one
 
 
 def free_port():
@@ -117,8 +118,7 @@ class Client:
 
 
 class Server(Client):
-    def __init__(self, *flags, honcho=False, env=None, port=None, before=(), cwd=None, threads=1):
-        """With a tiny model, a second thread would only spin and slow the other tests."""
+    def __init__(self, *flags, honcho=False, env=None, port=None, before=(), cwd=None):
         super().__init__(port or free_port())
         self.folder = RunFolder(self.port).path
         for model in (flag for flag in flags if isinstance(flag, Path)):
@@ -131,7 +131,6 @@ class Server(Client):
             [*before, *command],
             env=os.environ
             | {"MINIVLLM_PORT": str(self.port), "VIRTUAL_ENV": sys.prefix}
-            | {"MINIVLLM_THREADS": str(threads or "")}
             | (env or {}),
             cwd=cwd or (ROOT if honcho else tempfile.gettempdir()),
             stdout=self._log,
