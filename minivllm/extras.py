@@ -1,6 +1,8 @@
 """The optional dependencies."""
 
 import importlib.util
+import shlex
+import sys
 
 from minivllm.errors import SettingsError
 
@@ -14,4 +16,6 @@ MODULES = {
 
 def require_extra(extra: str, setting: str) -> None:
     if not all(map(importlib.util.find_spec, MODULES[extra])):
-        raise SettingsError(f"{setting} needs more packages: pip install 'minivllm[{extra}]'")
+        # Only this environment's pip has minivllm already; another would look for it on an index.
+        command = f"{shlex.quote(sys.executable)} -m pip install 'minivllm[{extra}]'"
+        raise SettingsError(f"{setting} needs more packages: {command}")
