@@ -86,7 +86,7 @@ async def stream(port: int, prompt: str | list[int], max_tokens: int, **fields: 
     arrivals, received = list[float](), b""
     while data := await reader.read(1 << 16):
         received += data
-        arrivals += [time.time()] * data.count(b"\n\n")  # an event ends so; HTTP's lines do not
+        arrivals += [time.time()] * data.count(b"}\n\n")  # an event ends so; a comment does not
     writer.close()
     if received.count(b'"token":') != max_tokens:
         raise RuntimeError(f"the reply is short of {max_tokens} tokens: {received[-500:]!r}")

@@ -25,7 +25,7 @@ from minivllm.wire import messages as m
 from minivllm.wire.parts import Job, Manifest, Message, Sampling, Task
 
 CASES = ("5:1", "5:32", "10:64", "25:256")
-COUNTS = [n for n in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64) if n <= MAX_WORKERS]
+COUNTS = (1, 4, 6, 8, 10, 12, 16, 32, 48, MAX_WORKERS)
 PROMPT, OUTPUT = (100, 900), (100, 400)  # tokens
 HOP = 0.00025  # seconds from one process to another
 HEARTBEAT = 0.5

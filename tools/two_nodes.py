@@ -39,7 +39,6 @@ RAY_START = [
     "--disable-usage-stats",
 ]
 REQUESTS, CLIENTS = 96, 16
-PATIENT = "--queue-timeout-s=120"  # or the backlog after a pause gives unstarted requests a 408
 
 
 def shell(command: str) -> None:
@@ -151,11 +150,11 @@ def inside(model_folder: str, scratch: Path) -> int:
     work, failed = make_work(REQUESTS, random.Random(0)), False
     with serve(model) as server:
         calm = send_all(server, work, CLIENTS)
-    for workers, fault in ((2, "blink"), (2, "kill"), (2, "cut"), (1, "kill"), (1, "cut")):
+    for workers, fault in ((1, "cut"), (1, "kill"), (2, "cut"), (2, "kill"), (2, "blink")):
         with contextlib.ExitStack() as cleanup:
             cleanup.callback((node := Node(home, 4 // workers)).remove)
             flags = ("--launcher=ray", f"--ray-address={HEAD}:6379", f"--workers={workers}")
-            server = cleanup.enter_context(serve(model, *flags, "--threads=1", PATIENT))
+            server = cleanup.enter_context(serve(model, *flags, "--threads=1"))
             report = trial(server, getattr(node, fault), work, calm)
             check_snapshot(server)
         print(f"{fault}, {workers} worker(s): {json.dumps(report)}", flush=True)

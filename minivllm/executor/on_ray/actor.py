@@ -30,6 +30,10 @@ KILL_PATIENCE = 3  # seconds; a node that has not answered by then is taken for 
 log = structlog.get_logger()
 
 
+class _GivenUp(Exception):
+    """It was to be killed, and Ray has not answered."""
+
+
 class Actor:
     def __init__(self, cluster: RayCluster, settings: Settings, order: m.Spawn) -> None:
         self._cluster, self._settings, self._order = cluster, settings, order
@@ -59,7 +63,9 @@ class Actor:
             outcome = part()
         except MinivllmError as error:
             outcome = m.Exited(child, str(error))
-        except ray.exceptions.ActorUnavailableError:
+        except (ray.exceptions.ActorUnavailableError, _GivenUp):
+            if self._keeper and self._seat and self._seat.node:
+                self._cluster.shun(self._seat.node)
             outcome = m.Exited(child, f"Ray lost {child}: its node does not answer")
         except Exception as error:  # whatever Ray raises, the server only loses a worker
             outcome = m.Exited(child, f"Ray lost {child}: {last_line(error)}")
@@ -85,12 +91,11 @@ class Actor:
         self._cluster.gpus.result()
         seat = self._seat = self._cluster.take_seat(self._order.worker_id)
         warn_at = time.monotonic() + SLOW_PLACING
-        while not seat.group.wait(1):
+        while not self._cluster.placed(seat):
             self._check_wanted()
             if time.monotonic() >= warn_at:
                 warn_at = math.inf
                 log.warning("waiting for room on Ray", worker=self._order.child, needs=seat.needs)
-        [seat.node] = ray.util.placement_group_table(seat.group)["bundles_to_node_id"].values()
         actor: Any = ray.remote(Keeper).options(
             num_cpus=0,
             num_gpus=0.5 if "GPU" in seat.needs else 0,  # the other half is for a swap
@@ -124,7 +129,7 @@ class Actor:
 
     def _check_wanted(self) -> None:
         if time.monotonic() >= self._give_up_at:
-            raise MinivllmError(f"{self._order.child} was given up")
+            raise _GivenUp
 
     def _clear_up(self) -> None:
         if self._keeper:  # a worker that is still there ends with it

@@ -1,7 +1,9 @@
 """Join a Ray cluster, and reserve room on it for each worker."""
 
+import math
 import socket
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -13,6 +15,9 @@ from ray.job_config import JobConfig
 from minivllm.errors import SettingsError
 from minivllm.settings import Settings
 
+SHUN_FOR = 300  # seconds; Ray can take minutes to give up on a node that is cut off
+PICKY_FOR = 5  # seconds that a seat waits for a node that is not shunned
+
 
 @dataclass
 class Seat:
@@ -20,6 +25,7 @@ class Seat:
 
     group: Any  # a placement group
     needs: dict[str, int]
+    picky_until: float
     users: int = 0
     node: str | None = None
 
@@ -28,16 +34,32 @@ class RayCluster:
     def __init__(self, settings: Settings, address: Callable[[], str]) -> None:
         self._settings, self._cpus = settings, settings.threads or 1
         self._seats: dict[int, Seat] = {}
+        self._shunned: dict[str, float] = {}  # nodes, each until when
         self._lock = threading.Lock()
         self.gpus = ThreadPoolExecutor(1).submit(_join, address)  # while the model is prepared
 
     def take_seat(self, worker_id: int) -> Seat:
         with self._lock:
             if worker_id not in self._seats:
-                needs = self._needs()
-                self._seats[worker_id] = Seat(ray.util.placement_group([{**needs}]), needs)
+                self._seats[worker_id] = self._reserve(self._needs())
             self._seats[worker_id].users += 1
             return self._seats[worker_id]
+
+    def placed(self, seat: Seat) -> bool:
+        """Waits up to a second for that."""
+        if seat.group.wait(1):
+            [seat.node] = ray.util.placement_group_table(seat.group)["bundles_to_node_id"].values()
+            return True
+        with self._lock:
+            if time.monotonic() >= seat.picky_until:  # a shunned node may be the only one
+                ray.util.remove_placement_group(seat.group)
+                seat.group, seat.picky_until = ray.util.placement_group([{**seat.needs}]), math.inf
+        return False
+
+    def shun(self, node: str) -> None:
+        """It does not answer, yet Ray would choose it, since it has just gained a free seat."""
+        with self._lock:
+            self._shunned[node] = time.monotonic() + SHUN_FOR
 
     def leave_seat(self, worker_id: int) -> None:
         with self._lock:
@@ -52,6 +74,13 @@ class RayCluster:
         with self._lock:
             beside = [each for each in self._seats.values() if each.node == seat.node]
         return 1 if "GPU" in seat.needs else len(beside)
+
+    def _reserve(self, needs: dict[str, int]) -> Seat:
+        now = time.monotonic()
+        self._shunned = {node: until for node, until in self._shunned.items() if until > now}
+        others = [{"ray.io/node-id": f"!in({','.join(self._shunned)})"}] if self._shunned else None
+        group = ray.util.placement_group([{**needs}], bundle_label_selector=others)
+        return Seat(group, needs, now + PICKY_FOR if others else math.inf)
 
     def _needs(self) -> dict[str, int]:
         device, gpus = self._settings.device, self.gpus.result()
