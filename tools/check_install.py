@@ -74,7 +74,7 @@ def check_server(program: Path, folder: Path) -> None:
     try:
         while "is ready at" not in log.read_text() and server.poll() is None:
             time.sleep(0.2)
-        expect(server.poll() is None, f"serve starts {log.read_text() * bool(server.poll())}")
+        expect(server.poll() is None, f"serve starts{log.read_text() * bool(server.poll())}")
         body = {"prompt": PROMPT, "max_tokens": 8, "temperature": 0}
         text = json.loads(get("/generate", json.dumps(body).encode()))["text"]
         expect(text.startswith(EXPECTED), f"the server says {text!r}")

@@ -30,7 +30,13 @@ def choose_kernels(settings: EngineSettings, worker_id: int) -> Kernels:
         cache = settings.state_dir if quantized else None
         return CudaKernels(Gpu(gpu) if gpu else Interpreter(), settings.deterministic, cache)
     from minivllm.kernels.cpu.backend import CpuKernels
+    from minivllm.kernels.cpu.vector import FEATURES
 
+    if "+sse2" in FEATURES and "+f16c" not in FEATURES:  # LLVM would abort
+        raise SettingsError(
+            "this CPU lacks the F16C instructions. In a virtual machine, give it the host's CPU "
+            "type; or set backend = reference to run slowly"
+        )
     arithmetic = settings.arithmetic.replace("auto", "int8" if quantized else "float32")
     return CpuKernels(settings.threads or host.usable_cores(), arithmetic, settings.state_dir)
 

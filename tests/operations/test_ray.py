@@ -17,7 +17,7 @@ from minivllm.wire.folder import RunFolder
 from tests.support import tiny
 from tests.support.server import ALL_THREADS, Server, alive, eventually, free_port
 
-LONG = {"max_tokens": 1500, "ignore_eos": True, "seed": 1}
+LONG = {"max_tokens": 4000, "ignore_eos": True, "seed": 1}
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,7 @@ def workers(server):
 
 def held_stream(server):
     """A stream whose worker is stopped, so that it is surely still open."""
-    stream = server.stream("My", **LONG | {"max_tokens": 8000})
+    stream = server.stream("My", **LONG)
     first = next(stream)
     [busy] = eventually(lambda: [w for w in server.stats()["workers"] if w["active_requests"]])
     (worker := psutil.Process(busy["pid"])).suspend()
@@ -84,19 +84,36 @@ def test_the_tap_sees_both_ways_over_tcp(ray):
         eventually(both_ways)
 
 
-@pytest.mark.parametrize("lost", ["worker", "actor"])
-def test_a_stream_outlives_its(ray, calm, lost):
-    worker, finish = held_stream(ray)
-    if lost == "actor":
-        worker.parent().kill()
-        worker.resume()
-    else:
-        worker.kill()
-    assert finish().startswith(calm[:-4])
+def assert_replaced(server, worker, cause):
     eventually(lambda: not alive(worker))
-    eventually(lambda: all(each["status"] == "ready" for each in ray.stats()["workers"]), 120)
-    cause = "was killed by SIGKILL" if lost == "worker" else "Ray lost worker"
-    assert any(cause in (each["last_error"] or "") for each in ray.stats()["workers"])
+    eventually(lambda: all(each["status"] == "ready" for each in server.stats()["workers"]), 120)
+    assert any(cause in (each["last_error"] or "") for each in server.stats()["workers"])
+
+
+def test_a_stream_outlives_its_worker(ray, calm):
+    worker, finish = held_stream(ray)
+    worker.kill()
+    assert finish() == calm
+    assert_replaced(ray, worker, "was killed by SIGKILL")
+
+
+def test_a_stream_outlives_its_actor(ray, calm):
+    worker, finish = held_stream(ray)
+    worker.parent().kill()
+    worker.resume()
+    assert finish() == calm
+    assert_replaced(ray, worker, "Ray lost worker")
+
+
+def test_a_node_that_falls_silent_is_used_again_if_there_is_no_other(ray, calm):
+    worker, finish = held_stream(ray)
+    (actor := worker.parent()).suspend()
+    assert finish() == calm
+    eventually(lambda: any(each["status"] == "loading" for each in ray.stats()["workers"]))
+    for process in (actor, worker):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.resume()
+    assert_replaced(ray, worker, "sent no heartbeat")
 
 
 def test_a_snapshot_outlives_a_resize_and_a_swap(ray, tiny_llama, state_dir):
@@ -125,7 +142,7 @@ def test_a_drain_finishes_the_stream_and_then_the_cluster_is_gone(ray, calm):
     ray.process.send_signal(signal.SIGTERM)
     eventually(lambda: not ray.healthy())
     worker.resume()
-    assert finish().startswith(calm[:-4])
+    assert finish() == calm
     assert ray.assert_gone() == 0 and not Path(folder).exists()
 
 

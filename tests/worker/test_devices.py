@@ -10,6 +10,7 @@ import torch
 from minivllm import LLM, SettingsError
 from minivllm.settings import EngineSettings
 from minivllm.worker import gpus
+from minivllm.worker.devices import choose_kernels
 
 PROBE = "minivllm.kernels.cuda.probe"
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 11040).\nPlease update"
@@ -104,3 +105,9 @@ def test_the_cpu_is_taken_in_silence_only_if_no_gpu_is_meant_for_us(choose, monk
 def test_a_setting_that_the_backend_cannot_honour_is_refused(tiny_llama, setting):
     with pytest.raises(SettingsError, match=next(iter(setting))):
         LLM(tiny_llama, backend="reference", **setting)
+
+
+def test_a_cpu_that_the_kernels_cannot_use_is_explained(monkeypatch):
+    monkeypatch.setattr("minivllm.kernels.cpu.vector.FEATURES", ["+sse2", "-f16c"])
+    with pytest.raises(SettingsError, match=r"lacks the F16C.*backend = reference"):
+        choose_kernels(EngineSettings(device="cpu"), 0)
