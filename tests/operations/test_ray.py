@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from minivllm import LLM, SamplingParams
 from minivllm.tap.listener import Tap
 from minivllm.wire.folder import RunFolder
 from tests.support import tiny
-from tests.support.server import ALL_THREADS, Server, alive, eventually, free_port
+from tests.support.server import ALL_THREADS, ROOT, Server, alive, eventually, free_port
 
 LONG = {"max_tokens": 4000, "ignore_eos": True, "seed": 1}
 
@@ -151,3 +152,18 @@ def test_a_cluster_that_is_not_there_stops_the_start(tiny_llama):
     with Server("--model", tiny_llama, "--launcher=ray", f"--ray-address={nowhere}") as server:
         assert server.assert_gone() == 1
         assert f"cannot join the Ray cluster at {nowhere}" in server.log()
+
+
+def test_a_node_with_other_code_under_the_same_version_is_refused(tiny_llama, tmp_path):
+    theirs = shutil.copytree(ROOT / "minivllm", tmp_path / "node/minivllm")
+    with (theirs / "worker/stepper.py").open("a") as source:
+        source.write("# a later commit\n")
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\n"
+        "if any(word.endswith('default_worker.py') for word in sys.orig_argv):\n"
+        f"    sys.path.insert(0, {str(theirs.parent)!r})\n"
+    )
+    env = {"PYTHONPATH": str(tmp_path)}
+    with Server("--model", tiny_llama, "--launcher=ray", env=env) as server:
+        assert server.assert_gone() == 1
+        assert "install the same code on every node" in server.log()

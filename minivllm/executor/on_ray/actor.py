@@ -13,7 +13,6 @@ import structlog
 import zmq
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from minivllm import __version__
 from minivllm.errors import MinivllmError
 from minivllm.executor.on_ray.cluster import RayCluster, Seat, last_line
 from minivllm.executor.on_ray.keeper import Keeper
@@ -103,8 +102,11 @@ class Actor:
             max_concurrency=2,  # `kill` must pass `news`
         )
         self._keeper = actor.remote()
-        if (theirs := self._result(self._keeper.version.remote())) != __version__:
-            raise MinivllmError(f"a Ray node has minivllm {theirs}, and the server {__version__}")
+        if (theirs := self._result(self._keeper.version.remote())) != self._cluster.code:
+            raise MinivllmError(
+                f"a Ray node has minivllm {theirs}, and the server runs {self._cluster.code}; "
+                "install the same code on every node, and then restart the server"
+            )
         return seat
 
     def _next(self) -> m.Spawned | m.Exited:

@@ -13,6 +13,7 @@ import ray
 from ray.job_config import JobConfig
 
 from minivllm.errors import SettingsError
+from minivllm.executor.on_ray.keeper import installed_code
 from minivllm.settings import Settings
 
 SHUN_FOR = 300  # seconds; Ray can take minutes to give up on a node that is cut off
@@ -33,6 +34,7 @@ class Seat:
 class RayCluster:
     def __init__(self, settings: Settings, address: Callable[[], str]) -> None:
         self._settings, self._cpus = settings, settings.threads or 1
+        self.code = installed_code()  # now, since the files may change under a running server
         self._seats: dict[int, Seat] = {}
         self._shunned: dict[str, float] = {}  # nodes, each until when
         self._lock = threading.Lock()

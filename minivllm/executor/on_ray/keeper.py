@@ -3,10 +3,12 @@
 So Ray's threads stay out of the step loop, and a worker that is frozen can still be killed.
 """
 
+import hashlib
 import os
 import queue
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 import ray
 
@@ -17,6 +19,14 @@ from minivllm.wire import codec
 from minivllm.wire import messages as m
 
 
+def installed_code() -> str:
+    """Two installs from git may have one version and still differ, so their sources count too."""
+    digest = hashlib.sha256()
+    for source in sorted(Path(__file__).parents[2].rglob("[!.]*.py")):
+        digest.update(source.read_text("utf-8").encode())
+    return f"{__version__} ({digest.hexdigest()[:8]})"
+
+
 class Keeper:
     """Messages go in and out as msgpack frames, and lines of the worker's log as text."""
 
@@ -25,7 +35,7 @@ class Keeper:
         self._news: queue.SimpleQueue[str | bytes] = queue.SimpleQueue()
 
     def version(self) -> str:
-        return __version__
+        return installed_code()
 
     def start(self, frame: bytes, settings: dict[str, str]) -> None:
         order = codec.decode(frame)
