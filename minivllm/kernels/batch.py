@@ -93,11 +93,8 @@ class Batch:
 
     def add_decode(self, token: int, position: int, table: NDArray[np.int32]) -> None:
         row = self.row_count
-        self._tokens[row], self._positions[row], self._owners[row] = (
-            token,
-            position,
-            self.span_count,
-        )
+        self._tokens[row], self._positions[row] = token, position
+        self._owners[row] = self.span_count
         self._add_span(1, position, table)
 
     def add_draw(

@@ -30,10 +30,8 @@ class ChatWriter:
 
     def write(self, chat: Chat, turns: list[Json]) -> str:
         tools = chat.tools if chat.tool_choice != "none" else []
-        template, variables = (
-            self._for_tools if tools else self._default,
-            json.loads(chat.variables),
-        )
+        template = self._for_tools if tools else self._default
+        variables = json.loads(chat.variables)
         if not template.takes_calls:
             turns = _with_calls_as_text(turns)
         if tools and template.takes_tools:

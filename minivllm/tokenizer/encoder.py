@@ -78,9 +78,8 @@ class Encoder:
 
     # The batch calls are the ones that release the GIL.
     def _ids(self, text: str, special: bool) -> list[int]:
-        tokens: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=special)[
-            0
-        ].ids
+        [encoded] = self._tokenizer.encode_batch_fast([text], add_special_tokens=special)
+        tokens: list[int] = encoded.ids
         return tokens
 
     def _text(self, tokens: list[int]) -> str:

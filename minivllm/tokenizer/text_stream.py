@@ -64,7 +64,7 @@ class TextStream:
         if not spelled:  # the tags that we read may be special tokens
             shown = self._spelling.shown(token)
             return shown if shown.decode() in self._tags else b""
-        if self._at_start and spelled:
+        if self._at_start:
             self._at_start = False
             return self._spelling.at_start(token)
         return spelled

@@ -95,10 +95,8 @@ class CallReader:
         """A call that could not be streamed, since its name came last or it has no arguments."""
         try:
             call = json.loads(text)
-            name, absent = (
-                call["name"],
-                dict[str, str]() if self._tagged else None,
-            )  # bare, it may be an answer
+            name = call["name"]
+            absent = dict[str, str]() if self._tagged else None  # bare, it may be an answer
             if (given := call.get("arguments", call.get("parameters", absent))) is None:
                 raise KeyError
             arguments = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)

@@ -1,5 +1,6 @@
 """A client generated from the .proto, as a user would make it, against the real processes."""
 
+import contextlib
 import importlib
 import json
 import sys
@@ -14,8 +15,11 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 from grpc_tools import protoc
 
+from minivllm.tap.listener import Tap
+from minivllm.wire.folder import RunFolder
+from minivllm.wire.parts import HIGH, LOW
 from tests.support.scripted import WEATHER
-from tests.support.server import ROOT
+from tests.support.server import ROOT, eventually
 
 GREEDY = {"temperature": 0, "max_tokens": 6}
 QUESTION = [{"role": "user", "content": "Weather in Lima?"}]
@@ -105,6 +109,23 @@ def test_embeddings_and_stats_agree_with_http(server, call):
     assert [list(embedding.values) for embedding in reply.embeddings] == right
     stats = call("Stats")
     assert (stats.status, json.loads(stats.json)["workers"]) == ("ok", server.stats()["workers"])
+
+
+def test_a_priority_reaches_the_scheduler(server, call):
+    seen = set()
+
+    def both_seen():
+        call("Generate", prompt=["a"], options={"max_tokens": 1, "priority": "high"})
+        call("Embed", input=["a"], priority="low")
+        admitted = [each.message for each in tap.take() if each.type == "Admit"]
+        seen.update(
+            (bool(task.shared.dimensions), task.priority) for a in admitted for task in a.tasks
+        )
+        return len(seen) > 1
+
+    with contextlib.closing(Tap(RunFolder(server.port))) as tap:
+        eventually(both_seen)
+    assert seen == {(False, HIGH), (True, LOW)}
 
 
 @pytest.mark.parametrize("method", ["Generate", "GenerateStream"])

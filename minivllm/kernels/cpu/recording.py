@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from minivllm.kernels.batch import Batch
 from minivllm.kernels.cpu import ops
-from minivllm.kernels.cpu.memory import Arena
+from minivllm.kernels.cpu.memory import Arena, address
 from minivllm.kernels.cpu.tile import PANEL
 
 Buffer = NDArray[np.float32]
@@ -69,8 +69,8 @@ def build_table(calls: list[Call], buffers: dict[Rows, Buffer]) -> NDArray[np.vo
     for op, call in zip(table, calls, strict=True):
         op["extent"] = call.out.extent
         for name, rows in (("x", call.x), ("out", call.out)):
-            op[name] = buffers[rows].ctypes.data
+            op[name] = address(buffers[rows])
             op[f"{name}_stride"], op[f"{name}_width"] = buffers[rows].shape[1], rows.width
         for name, value in call.fields.items():
-            op[name] = value.ctypes.data if isinstance(value, np.ndarray) else value
+            op[name] = address(value) if isinstance(value, np.ndarray) else value
     return table

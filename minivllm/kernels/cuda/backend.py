@@ -203,10 +203,8 @@ class CudaKernels:
         if isinstance(weight, Narrow):
             return narrow.multiply(x, weight, bias, add_to, self._deterministic)
         if add_to is not None:
-            weight, bias = (
-                weight[: matrix.outputs],
-                bias if bias is None else bias[: matrix.outputs],
-            )
+            weight = weight[: matrix.outputs]
+            bias = None if bias is None else bias[: matrix.outputs]
         multiply = product.in_fixed_order if self._deterministic else product.by_cublas
         return multiply(x, weight, bias, add_to)
 

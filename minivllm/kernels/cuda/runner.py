@@ -95,10 +95,8 @@ class CudaRunner:
         def wait() -> Outcome:
             seconds = ticket.wait()
             self._progress += 1
-            tokens, states = (
-                slot.sampled[:draws].tolist(),
-                hidden[0].float().numpy() if pools else None,
-            )
+            tokens = slot.sampled[:draws].tolist()
+            states = hidden[0].float().numpy() if pools else None
             return Outcome(tokens, scorer.read(), states, rows - real, seconds)
 
         ticket = self._device.submit(work)
