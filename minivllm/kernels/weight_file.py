@@ -4,7 +4,6 @@ The file has the arrays, then a JSON index of them, then the index's length.
 """
 
 import contextlib
-import hashlib
 import json
 import mmap
 import os
@@ -18,6 +17,7 @@ import structlog
 from filelock import FileLock
 
 from minivllm.kernels.interface import Recall
+from minivllm.source_digest import source_digest
 
 UNUSED_DAYS = 14  # after which a file is deleted to make room for a new one
 ALIGNMENT, HUGE_PAGE = 128, 2 << 20
@@ -50,10 +50,8 @@ def open_weights(
     state_dir: Path, key: str, layout: Iterable[Path], pack: Callable[[Recall], object]
 ) -> WeightFile | None:
     """`layout` names the sources that decide the bytes. None if no file can be kept."""
-    digest = hashlib.sha256(key.encode())
-    for source in (*layout, Path(__file__), Path(__file__).with_name("quantized.py")):
-        digest.update(source.read_bytes())
-    path = state_dir / "weights" / f"{digest.hexdigest()[:24]}.packed"
+    sources = (*layout, Path(__file__), Path(__file__).with_name("quantized.py"))
+    path = state_dir / "weights" / f"{source_digest(sources, key)[:24]}.packed"
     try:
         return _open_or_make(path, pack)
     except OSError as error:

@@ -3,7 +3,6 @@
 So Ray's threads stay out of the step loop, and a worker that is frozen can still be killed.
 """
 
-import hashlib
 import os
 import queue
 import threading
@@ -15,16 +14,15 @@ import ray
 from minivllm import __version__
 from minivllm.executor.process import Process
 from minivllm.settings import without_settings
+from minivllm.source_digest import source_digest
 from minivllm.wire import codec
 from minivllm.wire import messages as m
 
 
 def installed_code() -> str:
     """Two installs from git may have one version and still differ, so their sources count too."""
-    digest = hashlib.sha256()
-    for source in sorted(Path(__file__).parents[2].rglob("[!.]*.py")):
-        digest.update(source.read_text("utf-8").encode())
-    return f"{__version__} ({digest.hexdigest()[:8]})"
+    sources = sorted(Path(__file__).parents[2].rglob("[!.]*.py"))
+    return f"{__version__} ({source_digest(sources)[:8]})"
 
 
 class Keeper:

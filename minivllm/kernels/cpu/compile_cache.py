@@ -1,6 +1,5 @@
 """Keep the compiled kernels on disk."""
 
-import hashlib
 import os
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -16,6 +15,7 @@ from minivllm.kernels.cpu.pair_tile import multiply_pairs
 from minivllm.kernels.cpu.program import work
 from minivllm.kernels.cpu.tile import multiply, multiply_weights
 from minivllm.kernels.cpu.vector import LANES
+from minivllm.source_digest import source_digest
 
 APART: list[Any] = [multiply, multiply_weights, multiply_lone, multiply_pairs, multiply_narrow]
 
@@ -29,10 +29,8 @@ def enable_compile_cache(state_dir: Path) -> AbstractContextManager[Any]:
     """
     if work.signatures:
         return nullcontext()
-    digest = hashlib.sha256(f"{numba.__version__} {LANES}".encode())
-    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(source.read_bytes())
-    folder = state_dir / "kernels" / digest.hexdigest()[:16]
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    folder = state_dir / "kernels" / source_digest(sources, f"{numba.__version__} {LANES}")[:16]
     if first := not any(folder.rglob("*.work-*.nbc")):
         log.info("compiling the CPU kernels; later starts reuse them")
     before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, os.fspath(folder)
