@@ -6,6 +6,7 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool
 from grpc_tools import protoc
+from msgspec.structs import asdict
 
 from minivllm.api import shapes
 from minivllm.api.checks import Json, invalid, parse_json
@@ -68,7 +69,7 @@ def whole_choice(index: int, choice: Choice) -> Json:
 
 
 def part_of_choice(index: int, piece: Piece) -> Json:
-    calls = [vars(c) | {"id": c.name and call_id(piece.job, c.index)} for c in piece.calls or ()]
+    calls = [asdict(c) | {"id": c.name and call_id(piece.job, c.index)} for c in piece.calls or ()]
     tokens = [] if piece.token is None else [piece.token]
     made = {"text": piece.text, "token_ids": tokens, "tool_calls": calls}
     made["reasoning_content"] = piece.reasoning

@@ -4,11 +4,12 @@ The file has the arrays, then a JSON index of them, then the index's length.
 """
 
 import contextlib
+import hashlib
 import json
 import mmap
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,8 +18,8 @@ import structlog
 from filelock import FileLock
 
 from minivllm.kernels.interface import Recall
-from minivllm.source_digest import source_digest
 
+PACKING_VERSION = 1  # raise it when the same checkpoint would be packed into other bytes
 UNUSED_DAYS = 14  # after which a file is deleted to make room for a new one
 ALIGNMENT, HUGE_PAGE = 128, 2 << 20
 
@@ -46,12 +47,10 @@ class WeightFile:
         }
 
 
-def open_weights(
-    state_dir: Path, key: str, layout: Iterable[Path], pack: Callable[[Recall], object]
-) -> WeightFile | None:
-    """`layout` names the sources that decide the bytes. None if no file can be kept."""
-    sources = (*layout, Path(__file__), Path(__file__).with_name("quantized.py"))
-    path = state_dir / "weights" / f"{source_digest(sources, key)[:24]}.packed"
+def open_weights(state_dir: Path, key: str, pack: Callable[[Recall], object]) -> WeightFile | None:
+    """None if no file can be kept."""
+    name = hashlib.sha256(f"{PACKING_VERSION} {key}".encode()).hexdigest()[:24]
+    path = state_dir / "weights" / f"{name}.packed"
     try:
         return _open_or_make(path, pack)
     except OSError as error:

@@ -111,7 +111,7 @@ def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
     if generation.get("do_sample") is False:
         chosen["temperature"] = 0.0
     try:
-        SamplingParams(**chosen)
+        checked = SamplingParams(**chosen)
     except RequestError as error:
         raise ModelError(f"generation_config.json is not usable: {error}") from None
-    return BUILT_IN_SAMPLING | chosen
+    return BUILT_IN_SAMPLING | checked.model_dump(include=set(chosen))

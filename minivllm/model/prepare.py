@@ -6,12 +6,12 @@ import json
 import os
 import shutil
 import tempfile
-from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import structlog
+from msgspec.structs import replace
 
 from minivllm.errors import ModelError
 from minivllm.model import pooling
@@ -19,6 +19,7 @@ from minivllm.model.digests import file_digest, fingerprint
 from minivllm.model.sources import Source, open_source
 from minivllm.wire.parts import Manifest
 
+DESCRIPTION_VERSION = 1  # raise it when `describe` would return something else for the same files
 EXTRAS = (
     "generation_config.json",
     "tokenizer_config.json",
@@ -150,8 +151,8 @@ def _present(source: Source, names: tuple[str, ...] | list[str]) -> Files:
 
 def _described(files: Files, cache: Path) -> Path:
     """Importing transformers takes seconds, so its reading of the files is kept, by their hash."""
-    digest = hashlib.sha256(version("transformers").encode())
-    for path in (*files.values(), *sorted(Path(__file__).parent.rglob("*.py"))):
+    digest = hashlib.sha256(f"{DESCRIPTION_VERSION} {version('transformers')}".encode())
+    for path in files.values():
         digest.update(hashlib.sha256(path.name.encode() + path.read_bytes()).digest())
     folder = cache / digest.hexdigest()[:16]
     if not folder.exists():

@@ -74,7 +74,7 @@ def read_edges(text: str) -> list[tuple[str, str]]:
 
 
 def read_type(text: str) -> str:
-    names = {name.lower(): name for name in codec.CLASSES}
+    names = {name.lower(): name for name in codec.WIRE_NAMES.values()}
     if (wanted := text.strip().lower()) not in names:
         close = difflib.get_close_matches(wanted, names, n=1)
         hint = f"; did you mean {names[close[0]]}?" if close else ""

@@ -1,7 +1,8 @@
 """Load a model's tokenizer off a stage's loop, so that the streams of the old model go on."""
 
 from collections.abc import Callable
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from minivllm.wire.loop import Defer
 from minivllm.wire.messages import ModelLoaded, Staged

@@ -1,31 +1,24 @@
-"""Messages as msgpack maps, with the class's name under the key "@"."""
+"""Messages as msgpack maps, with the type's wire name under the key "@"."""
 
-from typing import Any
+import functools
+import operator
 
 import msgpack
+import msgspec
 
-from minivllm.wire import messages as _  # noqa: F401  # it defines most of the classes
-from minivllm.wire.parts import Message
+from minivllm.wire.messages import Message
 
 TAG = "@"
-CLASSES = {kind.__name__: kind for kind in Message.__subclasses__()}
+WIRE_NAMES = {kind: str(kind.__struct_config__.tag) for kind in Message.__subclasses__()}
+_DECODER = msgspec.msgpack.Decoder(functools.reduce(operator.or_, WIRE_NAMES))
 
 
 def encode(message: Message) -> bytes:
-    frame: bytes = msgpack.packb(message, default=_to_map)
+    frame: bytes = msgpack.packb(msgspec.to_builtins(message, builtin_types=[bytes]))
     return frame
 
 
 def decode(frame: bytes) -> Message:
-    message: Message = msgpack.unpackb(frame, object_hook=_from_map)
+    """Raises ValueError if a field is missing or has the wrong type."""
+    message: Message = _DECODER.decode(frame)
     return message
-
-
-def _to_map(value: object) -> dict[str, Any]:
-    if not isinstance(value, Message):
-        raise TypeError(f"a message cannot hold {value!r}")
-    return {TAG: type(value).__name__, **vars(value)}
-
-
-def _from_map(fields: dict[str, Any]) -> object:
-    return CLASSES[fields.pop(TAG)](**fields) if TAG in fields else fields

@@ -7,9 +7,9 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 import zmq
+from msgspec.structs import replace
 
 from minivllm.errors import MinivllmError
 from minivllm.wire import codec
@@ -79,7 +79,7 @@ class SchedulerEnd(Post):
                     self._hang_up(child)
                 case _ if isinstance(message, m.FromWorker | m.WorkerReady):
                     # No tap can reach the worker, and its clock may differ from ours.
-                    route = (message.worker, self.name, type(message).__name__)
+                    route = (message.worker, self.name, codec.WIRE_NAMES[type(message)])
                     with self._lock:
                         self._outlet.publish(time.time(), *route, frame)
             yield message

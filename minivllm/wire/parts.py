@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 FinishReason = Literal["stop", "length", "stop_sequence", "tool_calls"]
 CallStyle = Literal["hermes", "llama3"]  # how a model writes a tool call
@@ -16,8 +18,11 @@ Score = tuple[float, list[int], list[float]]
 MAX_TOP_LOGPROBS = 20
 
 
-class Message:
-    """A dataclass that the codec can carry, alone or inside another."""
+class Message(Struct, tag_field="@"):
+    """A record that the codec can carry, alone or inside another.
+
+    Recordings and `tap --type` depend on its `tag` and its fields' wire names, so those are fixed.
+    """
 
 
 def job_id(request: str, index: int) -> str:
@@ -29,8 +34,7 @@ def request_of(job: str) -> tuple[str, int]:
     return request, int(index)
 
 
-@dataclass
-class Manifest(Message):
+class Manifest(Message, tag="Manifest"):
     """A model whose files are on disk. `instance` tells two loads apart."""
 
     instance: int
@@ -59,21 +63,18 @@ class Manifest(Message):
 # A request, as its sender wrote it
 
 
-@dataclass
-class Schema(Message):
+class Schema(Message, tag="Schema"):
     text: str
     strict: bool  # else keywords that cannot be enforced are passed over
 
 
-@dataclass
-class Tool(Message):
+class Tool(Message, tag="Tool"):
     name: str
     definition: str  # JSON, for the template
     parameters: Schema
 
 
-@dataclass
-class Chat(Message):
+class Chat(Message, tag="Chat"):
     turns: str  # JSON, for the template
     tools: list[Tool]
     tool_choice: Literal["none", "auto", "required"]
@@ -92,8 +93,7 @@ Prompt = str | list[int] | Chat
 # A request, in tokens
 
 
-@dataclass
-class Sampling(Message):
+class Sampling(Message, tag="Sampling"):
     """What the worker needs in order to draw."""
 
     temperature: float
@@ -105,13 +105,12 @@ class Sampling(Message):
     repetition_penalty: float = 1
     presence_penalty: float = 0
     frequency_penalty: float = 0
-    logit_bias: list[tuple[int, float]] = field(default_factory=list)
+    logit_bias: list[tuple[int, float]] = []
     guided: bool = False  # by its request's grammar
     logprobs: int | None = None  # how many of the likeliest tokens to report
 
 
-@dataclass
-class Calling(Message):
+class Calling(Message, tag="Calling"):
     """How to find tool calls in a reply."""
 
     style: CallStyle
@@ -119,8 +118,7 @@ class Calling(Message):
     parallel: bool
 
 
-@dataclass
-class Job(Message):
+class Job(Message, tag="Job"):
     """One choice of a request, with every default filled in."""
 
     id: str
@@ -141,14 +139,12 @@ class Job(Message):
         return self.echo is not None and self.sampling.logprobs is not None
 
 
-@dataclass(frozen=True)
-class Grammar(Message):
+class Grammar(Message, tag="Grammar"):
     text: str
     param: str  # the request's field to blame if it cannot be used
 
 
-@dataclass
-class Task(Message):
+class Task(Message, tag="Task"):
     """A request's jobs, with what they share written once."""
 
     id: str
@@ -180,8 +176,7 @@ class Task(Message):
 # A reply
 
 
-@dataclass
-class Ending(Message):
+class Ending(Message, tag="Ending"):
     reason: FinishReason
     prompt_tokens: int
     completion_tokens: int
@@ -190,8 +185,7 @@ class Ending(Message):
     early: bool = False  # the text ended it, and the scheduler sees no text: it needs an abort
 
 
-@dataclass
-class Logprob(Message):
+class Logprob(Message, tag="Logprob"):
     token_id: int
     spelling: bytes
     logprob: float | None  # None for a prompt's first token
@@ -199,8 +193,7 @@ class Logprob(Message):
     offset: int  # where it begins in the text, in characters
 
 
-@dataclass
-class CallPart(Message):
+class CallPart(Message, tag="CallPart"):
     """More of a tool call's arguments. Its first part has the name."""
 
     index: int

@@ -57,7 +57,9 @@ class Post:
                 self._open(receiver).connect(self._folder.inbox(receiver))
             sent_at = time.time()  # before the receiver can have answered
             self._outboxes[receiver].send(frame)
-            self._outlet.publish(sent_at, self.name, receiver, type(message).__name__, frame)
+            self._outlet.publish(
+                sent_at, self.name, receiver, codec.WIRE_NAMES[type(message)], frame
+            )
 
     def send_all(self, outgoing: Iterable[Outgoing]) -> None:
         for receiver, message in outgoing:

@@ -63,7 +63,7 @@ class Grammars:
     def compile(self, request: str, grammar: Grammar, slot: Future[Guide]) -> Refused | None:
         try:
             if slot.set_running_or_notify_cancel():
-                slot.set_result(self._build(grammar))
+                slot.set_result(self._build(grammar.text, grammar.param))
         except RequestError as error:
             return Refused.because(request, error)
         return None
@@ -74,12 +74,12 @@ class Grammars:
     def guide(self, request: str) -> Guide:
         return self._by_request[request].result(timeout=0).copy()
 
-    def _build_anew(self, grammar: Grammar) -> Guide:
+    def _build_anew(self, text: str, param: str) -> Guide:
         if isinstance(self.vocabulary, str):
             message = f"this model cannot follow a schema: {self.vocabulary}"
-            raise RequestError(message, "unsupported_parameter", grammar.param)
-        matcher = llguidance.LLMatcher(self.vocabulary, grammar.text, log_level=0, limits=LIMITS)
-        guide = Guide(matcher, grammar.param, -(-self._manifest.vocab_size // 32))
+            raise RequestError(message, "unsupported_parameter", param)
+        matcher = llguidance.LLMatcher(self.vocabulary, text, log_level=0, limits=LIMITS)
+        guide = Guide(matcher, param, -(-self._manifest.vocab_size // 32))
         guide.mask_after([])
         return guide
 

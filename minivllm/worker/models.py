@@ -1,13 +1,10 @@
 """Load a manifest's weights into our decoder, or into transformers' layers."""
 
-import hashlib
-from pathlib import Path
 from typing import Protocol
 
 import structlog
 from torch import Tensor
 
-from minivllm import model
 from minivllm.errors import SettingsError
 from minivllm.kernels.batch import Batch
 from minivllm.kernels.interface import AttentionShape, Kernels, KVPool, Runner
@@ -37,12 +34,8 @@ def load_model(manifest: Manifest, settings: EngineSettings, kernels: Kernels) -
     if isinstance(spec := read_spec(manifest.decoder), BorrowedSpec):
         return _borrow(manifest, spec, settings, kernels)
     checkpoint = Checkpoint(manifest.weight_files, spec.architecture, settings.precision)
-    key = hashlib.sha256(f"{fingerprint(manifest)} {settings.precision} {spec}".encode())
-    for source in sorted(Path(model.__file__).parent.glob("*.py")):
-        key.update(source.read_bytes())
-    weights = kernels.load_weights(
-        key.hexdigest(), lambda recall: Weights(spec, checkpoint, kernels, recall)
-    )
+    key = f"{fingerprint(manifest)} {settings.precision} {spec}"
+    weights = kernels.load_weights(key, lambda recall: Weights(spec, checkpoint, kernels, recall))
     return Decoder(spec, weights, kernels)
 
 

@@ -17,15 +17,13 @@ def compiles(package_parent, model):
     return "compiling" in verdict
 
 
-def test_the_cache_is_outside_the_package_and_keyed_by_every_kernel_source(
-    tiny_llama, tmp_path, state_dir
-):
+def test_the_cache_is_outside_the_package_and_keyed_by_a_version(tiny_llama, tmp_path, state_dir):
     LLM(tiny_llama)
     assert list(state_dir.rglob("*.nbc"))
     assert not list((ROOT / "minivllm").rglob("*.nbc"))
     assert not compiles(ROOT, tiny_llama)
 
     shutil.copytree(ROOT / "minivllm", tmp_path / "minivllm")
-    with (tmp_path / "minivllm/kernels/cpu/tile.py").open("a") as callee:
-        callee.write("# edited\n")
+    [source] = tmp_path.rglob("compile_cache.py")
+    source.write_text(source.read_text().replace("KERNELS_VERSION = ", "KERNELS_VERSION = 1 + "))
     assert compiles(tmp_path, tiny_llama)

@@ -4,6 +4,8 @@ import random
 from collections import Counter, defaultdict, deque
 from types import SimpleNamespace
 
+from msgspec.structs import astuple
+
 from minivllm.scheduler.stage import SchedulerStage
 from minivllm.settings import Settings
 from minivllm.wire import messages as m
@@ -27,7 +29,7 @@ class Process:
     def capacity(self, limits):
         size = limits.max_batch_size or 4
         asked = m.Capacity(size, limits.max_batch_tokens or 16, max(8, size))
-        self.most = m.Capacity(*map(max, vars(asked).values(), vars(self.most).values()))
+        self.most = m.Capacity(*map(max, astuple(asked), astuple(self.most)))
         return asked
 
     def load(self):

@@ -1,10 +1,10 @@
 """Conversations as ids, against `apply_chat_template`."""
 
 import json
-from dataclasses import replace
 
 import pytest
 import transformers
+from msgspec.structs import replace
 
 from minivllm import RequestError
 from minivllm.api.bodies import ChatBody

@@ -17,6 +17,7 @@ from tests.support.server import eventually, free_port
 
 HOST, WORKER = "127.0.0.1", "worker-0.1"
 BEAT, ORDER = m.Heartbeat(WORKER, 1), m.Discard("from the scheduler")
+MANIFEST = m.Manifest(1, "model", [], [], "", "", {}, 1, 1, [], [], {}, {}, {}, [])
 
 
 class Link:
@@ -28,7 +29,8 @@ class Link:
             cleanup.enter_context(folder.claim(name))
         self.scheduler = network.SchedulerEnd(folder, m.SCHEDULER)
         self.executor, self.context = Post(folder, m.EXECUTOR), zmq.Context()
-        self.scheduler.send(m.EXECUTOR, m.Spawn(WORKER, 0, None, 1, None, None, host=HOST))
+        limits = m.BatchLimits(None, None)
+        self.scheduler.send(m.EXECUTOR, m.Spawn(WORKER, 0, MANIFEST, 1, limits, None, host=HOST))
         [order] = eventually(lambda: list(self.executor.receive_waiting()))
         order.callers.append(self.identity.key)
         self.worker = network.WorkerEnd(order, self.failures.append)

@@ -19,8 +19,13 @@ def test_nested_messages_are_plain_msgpack():
 
 
 def test_only_messages_travel():
-    with pytest.raises(TypeError, match="cannot hold"):
+    with pytest.raises(TypeError, match="type object is unsupported"):
         codec.encode(m.Stats(True, {"x": object()}))
+
+
+def test_a_field_of_the_wrong_type_is_refused():
+    with pytest.raises(ValueError, match=r"Expected `int`, got `str` - at `\$.choices\[0\]`"):
+        codec.decode(codec.encode(m.Abort("a", ["0"])))
 
 
 def test_sends_wait_in_order_for_a_receiver_that_starts_late():

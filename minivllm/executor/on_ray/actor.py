@@ -5,12 +5,12 @@ import math
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import ray
 import structlog
 import zmq
+from msgspec.structs import replace
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from minivllm.errors import MinivllmError

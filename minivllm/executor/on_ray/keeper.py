@@ -3,18 +3,18 @@
 So Ray's threads stay out of the step loop, and a worker that is frozen can still be killed.
 """
 
+import hashlib
 import os
 import queue
 import threading
-from dataclasses import replace
 from pathlib import Path
 
 import ray
+from msgspec.structs import replace
 
 from minivllm import __version__
 from minivllm.executor.process import Process
 from minivllm.settings import without_settings
-from minivllm.source_digest import source_digest
 from minivllm.wire import codec
 from minivllm.wire import messages as m
 
@@ -22,7 +22,8 @@ from minivllm.wire import messages as m
 def installed_code() -> str:
     """Two installs from git may have one version and still differ, so their sources count too."""
     sources = sorted(Path(__file__).parents[2].rglob("[!.]*.py"))
-    return f"{__version__} ({source_digest(sources)[:8]})"
+    text = "".join(source.read_text("utf-8") for source in sources)  # with any line endings
+    return f"{__version__} ({hashlib.sha256(text.encode()).hexdigest()[:8]})"
 
 
 class Keeper:

@@ -43,7 +43,6 @@ ACTIVATIONS = {None: ops.IDENTITY, "gelu_tanh": ops.GELU_TANH, "silu": ops.SILU}
 # In a VM a first touch can cost 2 ms a MB. So beyond the used pool, as much again is kept touched.
 LEAST_WARM, MOST_WARM = 32 << 20, 192 << 20  # bytes
 NUMERICS_VERSION = 1  # raise it with any change to the bits or the layout of keys and values
-LAYOUT_SOURCES = ("packing.py", "fixed_point.py", "narrow.py", "ops.py", "tile.py")
 
 
 @dataclass
@@ -88,8 +87,7 @@ class CpuKernels:
         self._team.in_use = min(count, self._team.size)
 
     def load_weights(self, key: str, build: Callable[[Recall], Model]) -> Model:
-        layout = [Path(__file__).with_name(name) for name in LAYOUT_SOURCES]
-        if not (file := open_weights(self._state_dir, f"{key} {self.numerics()}", layout, build)):
+        if not (file := open_weights(self._state_dir, f"{key} {self.numerics()}", build)):
             return build(read_afresh)
         self._mapped_bytes += file.size
         return build(file.recall)

@@ -15,8 +15,8 @@ from minivllm.kernels.cpu.pair_tile import multiply_pairs
 from minivllm.kernels.cpu.program import work
 from minivllm.kernels.cpu.tile import multiply, multiply_weights
 from minivllm.kernels.cpu.vector import LANES
-from minivllm.source_digest import source_digest
 
+KERNELS_VERSION = 1  # raise it with any change to the code of a kernel
 APART: list[Any] = [multiply, multiply_weights, multiply_lone, multiply_pairs, multiply_narrow]
 
 log = structlog.get_logger()
@@ -29,8 +29,7 @@ def enable_compile_cache(state_dir: Path) -> AbstractContextManager[Any]:
     """
     if work.signatures:
         return nullcontext()
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    folder = state_dir / "kernels" / source_digest(sources, f"{numba.__version__} {LANES}")[:16]
+    folder = state_dir / "kernels" / f"{KERNELS_VERSION}-numba{numba.__version__}-{LANES}"
     if first := not any(folder.rglob("*.work-*.nbc")):
         log.info("compiling the CPU kernels; later starts reuse them")
     before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, os.fspath(folder)

@@ -12,8 +12,6 @@ from minivllm.kernels.cuda.narrow import Narrow
 from minivllm.kernels.interface import Model, Recall, read_afresh
 from minivllm.kernels.weight_file import Fields, open_weights
 
-LAYOUT_SOURCES = ("matrix.py", "narrow.py", "backend.py", "runner.py")
-
 
 @dataclass(frozen=True)
 class Matrix:
@@ -36,8 +34,7 @@ def load_cached(
     def pack(keep: Recall) -> None:
         build(lambda name, read: keep(name, lambda: _to_fields(read())))
 
-    layout = [Path(__file__).with_name(name) for name in LAYOUT_SOURCES]
-    if not (file := open_weights(state_dir, key, layout, pack)):
+    if not (file := open_weights(state_dir, f"{key} cuda", pack)):
         return build(read_afresh)
 
     def recall(name: str, read: Callable[[], Any]) -> Any:

@@ -8,3 +8,4 @@ Tap recordings hold these messages, so a new field needs a default: see `tap/rec
 
 from minivllm.wire.messages.ring import *  # noqa: F403
 from minivllm.wire.messages.workers import *  # noqa: F403
+from minivllm.wire.parts import *  # noqa: F403

@@ -1,6 +1,5 @@
 """The ring's messages: frontend -> tokenizer -> scheduler -> detokenizer -> frontend."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
 from minivllm.errors import RequestError
@@ -28,8 +27,7 @@ Outgoing = tuple[str, Message]  # (receiver, message)
 # Round the ring
 
 
-@dataclass
-class ModelLoaded(Message):
+class ModelLoaded(Message, tag="ModelLoaded"):
     """Goes once round from the scheduler; its return means that every stage has the model."""
 
     manifest: Manifest
@@ -37,16 +35,14 @@ class ModelLoaded(Message):
     error: str | None = None  # why a stage could not load it
 
 
-@dataclass
-class Switch(Message):
+class Switch(Message, tag="Switch"):
     """Goes once round after `ModelLoaded`. Requests that follow it are for that model."""
 
     model: str
     max_model_len: int
 
 
-@dataclass
-class Refused(Message):
+class Refused(Message, tag="Refused"):
     """A request's end in an error: from the tokenizer, or from the worker by way of the ring."""
 
     id: str
@@ -63,36 +59,33 @@ class Refused(Message):
         return RequestError(self.message, self.code, self.param, self.status)
 
 
-@dataclass
-class Abort(Message):
+class Abort(Message, tag="Abort"):
     """Follows a request from the frontend to the scheduler."""
 
     id: str
     choices: list[int]
 
 
-@dataclass
-class Stats(Message):
+class Stats(Message, tag="Stats"):
     """The scheduler's latest figures, for the frontend."""
 
     serving: bool
     figures: dict[str, Any]
-    histograms: dict[str, Counted] = field(default_factory=dict)
-    restarts: list[tuple[int, int]] = field(default_factory=list)  # by worker, over all models
+    histograms: dict[str, Counted] = {}
+    restarts: list[tuple[int, int]] = []  # by worker, over all models
 
 
 # To the tokenizer
 
 
-@dataclass
-class Request(Message):
+class Request(Message, tag="Request"):
     id: str
     prompts: list[Prompt]
     n: int  # choices for each prompt
     max_tokens: int | None
     default_max_tokens: int | None  # applies, as far as it fits, when `max_tokens` is None
     sampling: dict[str, Any]  # the fields of `Sampling` that it sets
-    stop: list[str] = field(default_factory=list)
+    stop: list[str] = []
     ignore_eos: bool = False
     echo: bool = False
     schema: Schema | None = None
@@ -106,16 +99,14 @@ class Request(Message):
         return len(self.prompts) * self.n
 
 
-@dataclass
-class Tokenize(Message):
+class Tokenize(Message, tag="Tokenize"):
     id: str
     prompt: str | Chat
     special_tokens: bool | None  # whether to add a BOS and the like; None: as for generating
     with_names: bool
 
 
-@dataclass
-class Detokenize(Message):
+class Detokenize(Message, tag="Detokenize"):
     id: str
     tokens: list[int]
 
@@ -123,15 +114,13 @@ class Detokenize(Message):
 Asked = Request | Tokenize | Detokenize
 
 
-@dataclass
-class Staged(Message):
+class Staged(Message, tag="Staged"):
     """From one of the tokenizer's or the detokenizer's own threads."""
 
     loaded: ModelLoaded
 
 
-@dataclass
-class Encoded(Message):
+class Encoded(Message, tag="Encoded"):
     """From one of the tokenizer's own threads."""
 
     id: str
@@ -141,14 +130,12 @@ class Encoded(Message):
 # To the scheduler
 
 
-@dataclass
-class Admit(Message):
+class Admit(Message, tag="Admit"):
     tasks: list[Task]
     more_follow: bool  # other prompts are being tokenized
 
 
-@dataclass
-class Admin(Message):
+class Admin(Message, tag="Admin"):
     """Straight from the frontend. It is answered by way of the ring when the change has ended."""
 
     id: str
@@ -159,53 +146,43 @@ class Admin(Message):
 # To the detokenizer
 
 
-@dataclass
-class Started(Message):
+class Started(Message, tag="Started"):
     job: Job
     cached_tokens: int
 
 
-@dataclass
-class Outputs(Message):
+class Outputs(Message, tag="Outputs"):
     """A job's scores come in the order of its positions: the prompt's, if wanted, come first."""
 
-    started: list[Started] = field(default_factory=list)
-    scores: dict[str, list[Score]] = field(default_factory=dict)
-    tokens: dict[str, list[int]] = field(default_factory=dict)
+    started: list[Started] = []
+    scores: dict[str, list[Score]] = {}
+    tokens: dict[str, list[int]] = {}
     # Jobs that asked for no tokens and are complete, each with its embedding if it wanted one.
-    read: dict[str, bytes | None] = field(default_factory=dict)
-    failed: list[Refused] = field(default_factory=list)
-    released: list[str] = field(default_factory=list)  # each job's id comes here exactly once
+    read: dict[str, bytes | None] = {}
+    failed: list[Refused] = []
+    released: list[str] = []  # each job's id comes here exactly once
 
 
-@dataclass
-class Unload(Message):
+class Unload(Message, tag="Unload"):
     instance: int
 
 
 # To the frontend
 
 
-@dataclass
-class Deltas(Message):
+class Deltas(Message, tag="Deltas"):
     started: dict[str, int]  # jobs, each with the length of its prompt
     pieces: list[Piece]
 
-    def __post_init__(self) -> None:
-        if self.pieces and type(self.pieces[0]) is not Piece:  # msgpack gives plain lists
-            self.pieces = [tuple.__new__(Piece, fields) for fields in self.pieces]
 
-
-@dataclass
-class Answer(Message):
+class Answer(Message, tag="Answer"):
     """For an `Admin`, or straight from the tokenizer for a `Tokenize` or a `Detokenize`."""
 
     id: str
     content: dict[str, Any]
 
 
-@dataclass
-class Fatal(Message):
+class Fatal(Message, tag="Fatal"):
     """A stage cannot go on, so the server stops."""
 
     reason: str
@@ -214,6 +191,5 @@ class Fatal(Message):
 # From the frontend to every stage
 
 
-@dataclass
-class Shutdown(Message):
+class Shutdown(Message, tag="Shutdown"):
     exit_code: int

@@ -1,7 +1,5 @@
 """The messages between the scheduler and the executor, and between it and each worker."""
 
-from dataclasses import dataclass, field
-
 from minivllm.wire.messages.ring import Refused
 from minivllm.wire.parts import (
     Grammar,
@@ -14,14 +12,12 @@ from minivllm.wire.parts import (
 # To the scheduler
 
 
-@dataclass
-class Prepared(Message):
+class Prepared(Message, tag="Prepared"):
     manifest: Manifest
     weight_bytes: int  # about, once loaded
 
 
-@dataclass
-class Door(Message):
+class Door(Message, tag="Door"):
     """Where a worker on Ray listens."""
 
     host: str
@@ -31,15 +27,13 @@ class Door(Message):
     shelf: int
 
 
-@dataclass
-class Spawned(Message):
+class Spawned(Message, tag="Spawned"):
     child: str
     pid: int
     door: Door | None = None
 
 
-@dataclass
-class Capacity(Message):
+class Capacity(Message, tag="Capacity"):
     """Of one step."""
 
     sequences: int
@@ -47,16 +41,14 @@ class Capacity(Message):
     draws: int  # rows whose logits it can compute
 
 
-@dataclass
-class Guessing(Message):
+class Guessing(Message, tag="Guessing"):
     """What speculation costs on a worker."""
 
     cheap_rows: int  # a step of this many takes little longer than one of a single row
     cost: float  # of making a candidate, as a share of a step
 
 
-@dataclass
-class WorkerReady(Message):
+class WorkerReady(Message, tag="WorkerReady"):
     worker: str
     pid: int
     blocks: int
@@ -73,19 +65,18 @@ class WorkerReady(Message):
     numerics: str = ""  # what decides the bits of its results, besides the model
 
 
-@dataclass
-class StepResult(Message):
+class StepResult(Message, tag="StepResult"):
     worker: str
     step: int
-    tokens: dict[str, list[int]] = field(default_factory=dict)  # by job, as are the next three
-    scores: dict[str, list[Score]] = field(default_factory=dict)
-    embeddings: dict[str, bytes] = field(default_factory=dict)
-    failed: dict[str, Refused] = field(default_factory=dict)
+    tokens: dict[str, list[int]] = {}  # by job, as are the next three
+    scores: dict[str, list[Score]] = {}
+    embeddings: dict[str, bytes] = {}
+    failed: dict[str, Refused] = {}
     padding: int = 0  # rows computed beyond those planned
     seconds: float = 0
     sampled_at: float = 0  # Unix time
     short_of_memory: bool = False  # an allocation failed, though perhaps not for good
-    guessed: dict[str, int] = field(default_factory=dict)  # candidates, for each job that had any
+    guessed: dict[str, int] = {}  # candidates, for each job that had any
     guessing_seconds: float = 0
 
     def verdict(self, job: str) -> tuple[int, int]:
@@ -94,27 +85,24 @@ class StepResult(Message):
         return accepted, min(accepted + 1, self.guessed[job])
 
 
-@dataclass
-class Compiled(Message):
+class Compiled(Message, tag="Compiled"):
     worker: str
     request: str
     ticket: int
     refused: Refused | None
 
 
-@dataclass
-class Done(Message):
+class Done(Message, tag="Done"):
     """A chore's end."""
 
     worker: str
     ticket: int
     refused: Refused | None = None
     capacity: Capacity | None = None  # after `BatchLimits`
-    recipes: list[bytes] = field(default_factory=list)  # after `CheckSnapshot`
+    recipes: list[bytes] = []  # after `CheckSnapshot`
 
 
-@dataclass
-class Heartbeat(Message):
+class Heartbeat(Message, tag="Heartbeat"):
     worker: str
     progress: int
     gpu_memory: dict[str, int] | None = None
@@ -124,8 +112,7 @@ class Heartbeat(Message):
 FromWorker = StepResult | Heartbeat | Compiled | Done  # once it is ready
 
 
-@dataclass
-class Exited(Message):
+class Exited(Message, tag="Exited"):
     """A child of the executor has ended. `reason` is empty if it did its job."""
 
     child: str
@@ -135,24 +122,21 @@ class Exited(Message):
 # To the executor
 
 
-@dataclass
-class Prepare(Message):
+class Prepare(Message, tag="Prepare"):
     child: str
     instance: int
     model: str
     revision: str | None
 
 
-@dataclass
-class BatchLimits(Message):
+class BatchLimits(Message, tag="BatchLimits"):
     """None is the device's default."""
 
     max_batch_size: int | None
     max_batch_tokens: int | None
 
 
-@dataclass
-class Spawn(Message):
+class Spawn(Message, tag="Spawn"):
     child: str  # "worker-<id>.<incarnation>", which is also the worker's address
     worker_id: int
     manifest: Manifest
@@ -160,20 +144,18 @@ class Spawn(Message):
     limits: BatchLimits
     max_model_len: int | None  # which it must offer; None leaves that to the settings
     # On Ray, these two are filled in on the way.
-    callers: list[str] = field(default_factory=list)  # the public keys that may connect to it
+    callers: list[str] = []  # the public keys that may connect to it
     host: str = ""  # to listen on
 
 
-@dataclass
-class Kill(Message):
+class Kill(Message, tag="Kill"):
     child: str
 
 
 # To a worker
 
 
-@dataclass
-class Compile(Message):
+class Compile(Message, tag="Compile"):
     """A request's grammar. Its jobs wait until the worker has answered with `Compiled`."""
 
     request: str
@@ -181,29 +163,25 @@ class Compile(Message):
     ticket: int
 
 
-@dataclass
-class Discard(Message):
+class Discard(Message, tag="Discard"):
     """No later step needs this request's grammar."""
 
     request: str
 
 
-@dataclass
-class Share(Message):
+class Share(Message, tag="Share"):
     """This many workers now share the cores."""
 
     workers: int
 
 
-@dataclass
-class GiveBack(Message):
+class GiveBack(Message, tag="GiveBack"):
     """Return the memory of these unused blocks to the system."""
 
     blocks: list[int]
 
 
-@dataclass
-class SaveBlocks(Message):
+class SaveBlocks(Message, tag="SaveBlocks"):
     name: str
     blocks: list[tuple[bytes, int]]  # each with its recipe, which says what it holds
     partial: str  # names the file until it is whole
@@ -211,13 +189,11 @@ class SaveBlocks(Message):
     last: bool
 
 
-@dataclass
-class CheckSnapshot(Message):
+class CheckSnapshot(Message, tag="CheckSnapshot"):
     name: str
 
 
-@dataclass
-class LoadBlocks(Message):
+class LoadBlocks(Message, tag="LoadBlocks"):
     name: str
     blocks: list[tuple[bytes, int]]
 
@@ -225,21 +201,18 @@ class LoadBlocks(Message):
 Order = BatchLimits | SaveBlocks | CheckSnapshot | LoadBlocks
 
 
-@dataclass
-class Chore(Message):
+class Chore(Message, tag="Chore"):
     """Work besides the steps. The worker answers with `Done`."""
 
     ticket: int
     order: Order
 
 
-@dataclass
-class HangUp(Message):
+class HangUp(Message, tag="HangUp"):
     """Never travels: it closes the socket to a receiver that is gone for good."""
 
 
-@dataclass
-class NewSequence(Message):
+class NewSequence(Message, tag="NewSequence"):
     id: str
     tokens: list[int]
     prompt_length: int
@@ -249,15 +222,13 @@ class NewSequence(Message):
     dimensions: int  # as in its job
 
 
-@dataclass
-class Prefill(Message):
+class Prefill(Message, tag="Prefill"):
     id: str
     start: int
     length: int
 
 
-@dataclass
-class Step(Message):
+class Step(Message, tag="Step"):
     """The changes since the last step, applied in this order, and then the work.
 
     A decode names no token: the worker feeds in its own last sample, so a step can be planned
@@ -270,4 +241,4 @@ class Step(Message):
     blocks: dict[str, list[int]]  # to append to each block table
     decodes: list[str]
     prefills: list[Prefill]
-    guesses: dict[str, int] = field(default_factory=dict)  # the most candidates a decode may have
+    guesses: dict[str, int] = {}  # the most candidates a decode may have
