@@ -16,10 +16,9 @@ from minivllm.api.params import SamplingParams
 from minivllm.api.results import Choice, ToolCall
 from minivllm.errors import RequestError
 from minivllm.local_ring import LocalRing
-from minivllm.logs import configure_logs
 from minivllm.settings import EngineSettings, load_settings
-from minivllm.wire import parts
-from minivllm.wire.messages import Request
+from minivllm.utils.logs import configure_logs
+from minivllm.wire.messages import Request, parts
 
 Prompt = str | list[int]
 Conversation = Sequence[Mapping[str, Any]]
@@ -147,12 +146,12 @@ def _checked(prompt: Any) -> parts.Prompt:
 
 
 def _completion(request: Request, choice: Choice) -> Completion:
-    scores = [
-        TokenLogprob(e.token_id, token_text(e.spelling), e.logprob, {t: v for t, _, v in e.top})
+    entries = [
+        TokenLogprob(e.token_id, token_text(e.token_bytes), e.logprob, {t: v for t, _, v in e.top})
         for e in choice.logprobs
     ]
-    end, asked = choice.ending, request.sampling
+    end, asked = choice.finish, request.sampling
     counts = (end.prompt_tokens, end.cached_tokens, asked["seed"])
-    logprobs = scores if "logprobs" in asked else None
+    logprobs = entries if "logprobs" in asked else None
     extras = (logprobs, choice.calls, choice.reasoning)
     return Completion(choice.text, choice.tokens, end.reason, *counts, *extras)

@@ -9,19 +9,18 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 from minivllm.api.results import Choice, new_choices
+from minivllm.control.stage import SchedulerStage
 from minivllm.errors import MinivllmError, ModelError, RequestError
-from minivllm.model.prepare import prepare
-from minivllm.scheduler.stage import SchedulerStage
+from minivllm.loader.prepare import prepare
 from minivllm.settings import EngineSettings, Settings
 from minivllm.tokenizer.detokenizer import DetokenizerStage
 from minivllm.tokenizer.tokenizer import TokenizerStage
 from minivllm.wire import messages as m
 from minivllm.wire.loop import Defer, Stage
-from minivllm.wire.parts import Message, Piece, request_of
-from minivllm.worker.shelf import FolderShelf
+from minivllm.worker.snapshots.store import FolderStore
 from minivllm.worker.worker import Worker
 
-News = tuple[m.Request, Piece | RequestError, bool]  # the flag is set on a request's last
+News = tuple[m.Request, m.OutputDelta | RequestError, bool]  # the flag is set on a request's last
 
 
 def _without_deadlines(settings: EngineSettings) -> Settings:
@@ -37,8 +36,8 @@ class LocalRing:
     def __init__(self, settings: EngineSettings) -> None:
         self._settings = settings
         self._mail: deque[m.Outgoing] = deque()
-        self._for_worker: deque[Message] = deque()
-        self._listeners: dict[str, deque[Piece | m.Refused]] = {}
+        self._for_worker: deque[m.Message] = deque()
+        self._listeners: dict[str, deque[m.OutputDelta | m.RequestFailed]] = {}
         self._lock = threading.Lock()
         self._interrupted = False
         self._stages: dict[str, Stage] = {
@@ -50,7 +49,7 @@ class LocalRing:
 
     def run(self, requests: Iterable[m.Request], at_once: int | None = None) -> Iterator[News]:
         """Takes the next request only when fewer than `at_once` are open."""
-        inbox, waiting = deque[Piece | m.Refused](), iter(requests)
+        inbox, waiting = deque[m.OutputDelta | m.RequestFailed](), iter(requests)
         left: dict[str, tuple[m.Request, set[int]]] = {}  # each with its unfinished choices
         try:
             while True:
@@ -76,24 +75,28 @@ class LocalRing:
         for request, news, last in self.run(requests, at_once):
             if request.id not in found:
                 found[request.id] = new_choices(request)
-            if isinstance(news, Piece):
-                found[request.id][request_of(news.job)[1]].add(news)
+            if isinstance(news, m.OutputDelta):
+                found[request.id][m.split_sequence_id(news.sequence_id)[1]].add(news)
             if last:
                 choices = found.pop(request.id)
-                yield request, choices if isinstance(news, Piece) else news
+                yield request, choices if isinstance(news, m.OutputDelta) else news
 
     def _follow(
-        self, news: Piece | m.Refused, left: dict[str, tuple[m.Request, set[int]]]
+        self, news: m.OutputDelta | m.RequestFailed, left: dict[str, tuple[m.Request, set[int]]]
     ) -> Iterator[News]:
-        name, index = request_of(news.job) if isinstance(news, Piece) else (news.id, 0)
+        name, index = (
+            m.split_sequence_id(news.sequence_id)
+            if isinstance(news, m.OutputDelta)
+            else (news.id, 0)
+        )
         if name not in left:  # it has failed
             return
         request, choices = left[name]
-        if isinstance(news, Piece) and news.ending:
+        if isinstance(news, m.OutputDelta) and news.finish:
             choices.remove(index)
-        if last := not choices or isinstance(news, m.Refused):
+        if last := not choices or isinstance(news, m.RequestFailed):
             self._close(*left.pop(name))
-        yield request, news if isinstance(news, Piece) else news.error(), last
+        yield request, news if isinstance(news, m.OutputDelta) else news.error(), last
 
     def _close(self, request: m.Request, unfinished: set[int]) -> None:
         del self._listeners[request.id]
@@ -101,7 +104,7 @@ class LocalRing:
             self._mail.append((m.TOKENIZER, m.Abort(request.id, sorted(unfinished))))
 
     def _at_once(self, receiver: str) -> Defer:
-        def run(job: Callable[[], Message]) -> None:
+        def run(job: Callable[[], m.Message]) -> None:
             self._mail.append((receiver, job()))
 
         return run
@@ -128,17 +131,17 @@ class LocalRing:
             if not self._mail:
                 return
 
-    def _deliver(self, receiver: str, message: Message) -> None:
+    def _deliver(self, receiver: str, message: m.Message) -> None:
         if receiver in self._stages:
             self._mail.extend(self._stages[receiver].handle(message, time.monotonic()))
             return
         match message:
             case _ if receiver not in (m.FRONTEND, m.EXECUTOR):
                 self._for_worker.append(message)
-            case m.Deltas(_, pieces):
-                for piece in pieces:
-                    self._pass_on(piece)
-            case m.Refused(request):
+            case m.Deltas(_, deltas):
+                for delta in deltas:
+                    self._pass_on(delta)
+            case m.RequestFailed(request):
                 self._listeners.get(request, deque()).append(message)
             case m.Prepare(_, instance, model, revision):
                 manifest = prepare(
@@ -146,16 +149,16 @@ class LocalRing:
                 )
                 self._mail.append((m.SCHEDULER, m.Prepared(manifest, weight_bytes=0)))
             case m.Spawn():
-                shelf = FolderShelf(self._settings.state_dir)
-                self.worker = Worker(message, self._settings, shelf)
+                store = FolderStore(self._settings.state_dir)
+                self.worker = Worker(message, self._settings, store)
                 self._mail.append((m.SCHEDULER, self.worker.ready))
             case m.ModelLoaded() | m.Switch():
                 self._mail.append((m.TOKENIZER, message))
             case m.Fatal(reason):
                 raise ModelError(reason)
 
-    def _pass_on(self, piece: Piece) -> None:
-        request, index = request_of(piece.job)
-        self._listeners.get(request, deque()).append(piece)
-        if piece.ending and piece.ending.early:
+    def _pass_on(self, delta: m.OutputDelta) -> None:
+        request, index = m.split_sequence_id(delta.sequence_id)
+        self._listeners.get(request, deque()).append(delta)
+        if delta.finish and delta.finish.early:
             self._mail.append((m.TOKENIZER, m.Abort(request, [index])))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from minivllm import host
+from minivllm.utils import host
 
 V2, V1 = "0::/pod/app", "3:cpu,cpuacct:/app\n2:memory:/app"
 

@@ -20,7 +20,7 @@ def assert_nothing_is_kept(llm):
     stages, scheduler = llm._ring._stages, scheduler_of(llm)
     assert not (scheduler.running or scheduler.waiting or scheduler.cache.used)
     assert not (stages["detokenizer"]._writers or stages["tokenizer"]._encoding)
-    assert len(llm._ring.worker.stepper._sequences) <= 1
+    assert len(llm._ring.worker.model_runner._sequences) <= 1
 
 
 def test_results_come_in_the_order_of_the_prompts(llm):

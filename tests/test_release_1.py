@@ -9,7 +9,7 @@ import msgspec
 import pytest
 
 from minivllm import LLM
-from minivllm.kernels.cpu.vector import LANES
+from minivllm.kernels.cpu.simd.vector import LANES
 from minivllm.settings import Settings, load_settings
 from minivllm.tap.recording import read_recording
 from minivllm.wire import codec

@@ -17,13 +17,12 @@ from rich.text import Text
 
 from minivllm.bench.client import Client
 from minivllm.errors import MinivllmError
-from minivllm.frontend.listener import url
-from minivllm.logs import printable
+from minivllm.frontend.http.listener import url
 from minivllm.settings import Settings, load_settings
 from minivllm.tap.listener import Tap
+from minivllm.utils.logs import printable
 from minivllm.wire.folder import RunFolder
-from minivllm.wire.messages import Step
-from minivllm.wire.parts import request_of
+from minivllm.wire.messages import SchedulerOutput, split_sequence_id
 
 QUESTIONS = {
     "cyan": "Why is the sky blue?",
@@ -91,9 +90,11 @@ async def watch(tap: Tap, screen: Screen, clients: asyncio.Future[list[None]]) -
     while not last:
         last = clients.done()
         for tapped in await asyncio.to_thread(tap.take, last):
-            if tapped.type == "Step" and isinstance(step := tapped.message, Step):
+            if tapped.type == "Step" and isinstance(step := tapped.message, SchedulerOutput):
                 marks = dict.fromkeys(step.decodes, "▄") | {c.id: "█" for c in step.prefills}
-                screen.steps.append({request_of(job)[0]: mark for job, mark in marks.items()})
+                screen.steps.append(
+                    {split_sequence_id(job)[0]: mark for job, mark in marks.items()}
+                )
 
 
 async def show(settings: Settings, tokens: int) -> None:

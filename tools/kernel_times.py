@@ -16,13 +16,14 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from minivllm import LLM, host
+from minivllm import LLM
 from minivllm.kernels.batch import BLOCK_SIZE
-from minivllm.kernels.cpu import ops
-from minivllm.kernels.cpu.machine import floats, prefetch
-from minivllm.kernels.cpu.memory import Arena
-from minivllm.kernels.cpu.vector import LANES, fma, lane_sum, load, splat
-from minivllm.tables import print_table
+from minivllm.kernels.cpu.simd import records as ops
+from minivllm.kernels.cpu.simd.machine import floats, prefetch
+from minivllm.kernels.cpu.simd.memory import Arena
+from minivllm.kernels.cpu.simd.vector import LANES, fma, lane_sum, load, splat
+from minivllm.utils import host
+from minivllm.utils.tables import print_table
 
 # Sequences, the tokens that each has already, how many of those they share, and each one's rows.
 STEPS = {
@@ -103,7 +104,7 @@ def fill(batch: Any, sequences: int, known: int, shared: int, rows: int) -> None
         table = np.arange(blocks, dtype=np.int32)
         table[shared // BLOCK_SIZE :] += number * blocks
         batch.add_prefill([500 + number] * rows, known, table)
-        batch.add_draw(0.8 * (sequences > 8), 40, 0.95, number)
+        batch.add_sample(0.8 * (sequences > 8), 40, 0.95, number)
 
 
 def work_of(

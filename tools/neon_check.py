@@ -18,16 +18,19 @@ def portable_modules() -> Iterator[tuple[str, str]]:
     import numba
     import numpy as np
 
-    from minivllm.kernels.batch import DRAW, SPAN
-    from minivllm.kernels.cpu import ops, vector
+    from minivllm.kernels.batch import SAMPLE, SPAN
+    from minivllm.kernels.cpu.simd import records, vector
 
     vector.FEATURES.clear()  # Numba must still build for this machine, but our code sees none
-    from minivllm.kernels.cpu.compile_cache import APART
-    from minivllm.kernels.cpu.program import work
+    from minivllm.kernels.cpu.runtime.compile_cache import APART
+    from minivllm.kernels.cpu.runtime.program import work
 
     for each in APART:
         yield each.symbol, each.link(cache=False).inspect_llvm()
-    arrays = [np.zeros(1, kind) for kind in (ops.OP, np.int64, ops.STEP, SPAN, DRAW, ops.EXTRA)]
+    arrays = [
+        np.zeros(1, kind)
+        for kind in (records.OP, np.int64, records.STEP, SPAN, SAMPLE, records.EXTRA)
+    ]
     with mock.patch("platform.machine", return_value="aarch64"):
         work.compile(tuple(map(numba.typeof, (*arrays, 0, 0, 0))))
     yield "work", work.inspect_llvm(work.signatures[0])

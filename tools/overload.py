@@ -17,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from minivllm.host import allow_many_files
+from minivllm.utils.host import allow_many_files
 from tools.harness import Served, serve
 
 PROBE_SECONDS = 10

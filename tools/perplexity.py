@@ -9,7 +9,7 @@ from pydoc_data.topics import topics
 from tokenizers import Tokenizer
 
 from minivllm import LLM, MinivllmError, SamplingParams
-from minivllm.model.prepare import prepare
+from minivllm.loader.prepare import prepare
 from minivllm.settings import EngineSettings, load_settings
 
 

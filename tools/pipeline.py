@@ -10,10 +10,9 @@ import sys
 import tempfile
 import time
 
-from minivllm.logs import configure_logs
-from minivllm.scheduler.stage import SchedulerStage
+from minivllm.control.stage import SchedulerStage
+from minivllm.utils.logs import configure_logs
 from minivllm.wire import messages as m
-from minivllm.wire.parts import Task
 from tests.support.simulator import task
 from tests.support.world import World
 from tools.harness import Served, serve, stage_seconds
@@ -101,14 +100,17 @@ def scheduling_time(queued: int, blocks: int) -> float:
     """Microseconds a step, with a pretend worker, 32 seats and a cache that keeps evicting."""
     world = World(blocks=blocks, max_batch_size=32, max_batch_tokens=256, queue_timeout_s=1e9)
     [scheduler], world.stage = world.cluster.current.schedulers, (timed := Timed(world.stage))
-    [replica], draw = world.cluster.replicas(), random.Random(0)
+    [replica], sample = world.cluster.replicas(), random.Random(0)
 
-    def request(number: int) -> Task:
-        return task(f"r{number}", draw.choices(range(1, 99), k=24), draw.randint(8, 24))
+    def request(number: int) -> m.TokenizedRequest:
+        return task(f"r{number}", sample.choices(range(1, 99), k=24), sample.randint(8, 24))
 
     def run(steps: int) -> None:
         for _ in range(steps):
-            numbers = range(len(world.jobs), len(world.jobs) + queued - len(scheduler.waiting))
+            numbers = range(
+                len(world.sequence_requests),
+                len(world.sequence_requests) + queued - len(scheduler.waiting),
+            )
             world.submit(*map(request, numbers))  # together, or the queue drains as it is filled
             world.run_until(
                 lambda done=replica.steps: replica.steps > done and not world.from_tokenizer

@@ -16,13 +16,12 @@ from dataclasses import dataclass, field
 
 import zmq
 
-from minivllm import host
-from minivllm.logs import configure_logs
-from minivllm.scheduler.stage import SchedulerStage
+from minivllm.control.stage import SchedulerStage
 from minivllm.settings import MAX_WORKERS, Settings
+from minivllm.utils import host
+from minivllm.utils.logs import configure_logs
 from minivllm.wire import codec
 from minivllm.wire import messages as m
-from minivllm.wire.parts import Job, Manifest, Message, Sampling, Task
 
 CASES = ("5:1", "5:32", "10:64", "25:256")
 COUNTS = (1, 4, 6, 8, 10, 12, 16, 32, 48, MAX_WORKERS)
@@ -31,7 +30,7 @@ HOP = 0.00025  # seconds from one process to another
 HEARTBEAT = 0.5
 WARM_STEPS, TIMED_STEPS, ROUNDS = 400, 300, 3
 FED = 0.95  # of the time, a worker must have a step to run
-MODEL = Manifest(1, "pretend", [], [], "", "", {}, 128_000, 8192, [], [], {}, {}, {}, [])
+MODEL = m.Manifest(1, "pretend", [], [], "", "", {}, 128_000, 8192, [], [], {}, {}, {}, [])
 
 
 @dataclass
@@ -40,14 +39,14 @@ class Pretend:
     steps: int = 0
     prompts: dict[str, int] = field(default_factory=dict)  # the lengths of those not yet read
 
-    def run(self, name: str, step: m.Step, pick: random.Random) -> m.StepResult:
+    def run(self, name: str, step: m.SchedulerOutput, pick: random.Random) -> m.ModelRunnerOutput:
         self.steps += 1
         self.prompts |= {new.id: len(new.tokens) for new in step.new}
         read = [c.id for c in step.prefills if c.start + c.length == self.prompts[c.id]]
         for job in read:
             del self.prompts[job]
         tokens = {job: [pick.randrange(MODEL.vocab_size)] for job in step.decodes + read}
-        return m.StepResult(name, step.number, tokens)
+        return m.ModelRunnerOutput(name, step.number, tokens)
 
 
 class Simulation:
@@ -93,13 +92,13 @@ class Simulation:
         self._out.send(frame)
         return self._in.recv()
 
-    def _send(self, message: Message, at: float = 0) -> None:
+    def _send(self, message: m.Message, at: float = 0) -> None:
         due = max(at, self.now) + HOP
         heapq.heappush(self._due, (due, next(self._serial), codec.encode(message)))
 
-    def _receive(self, receiver: str, message: Message) -> None:
+    def _receive(self, receiver: str, message: m.Message) -> None:
         match message:
-            case m.Step():
+            case m.SchedulerOutput():
                 worker = self.workers[receiver]
                 worker.free_at = max(worker.free_at, self.now + HOP) + self._step_seconds
                 self._send(worker.run(receiver, message, self._pick), worker.free_at)
@@ -122,9 +121,13 @@ class Simulation:
         for _ in range(count):
             start = self._pick.randrange(len(self._words) - PROMPT[1])
             prompt = self._words[start : start + self._pick.randint(*PROMPT)]
-            job = Job("", 1, [], 0, Sampling(1, 0, 1, 0), [], [])
+            job = m.SequenceRequest("", 1, [], 0, m.Sampling(1, 0, 1, 0), [], [])
             prompts = [(prompt, self._pick.randint(*OUTPUT), None)]
-            self._send(m.Admit([Task(f"req-{next(self._serial):016x}", job, prompts, 1)], False))
+            self._send(
+                m.Admit(
+                    [m.TokenizedRequest(f"req-{next(self._serial):016x}", job, prompts, 1)], False
+                )
+            )
 
     def _beat(self) -> None:
         if self.now >= self._beat_at:

@@ -25,7 +25,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from minivllm.model.prepare import prepare
+from minivllm.loader.prepare import prepare
 from minivllm.settings import EngineSettings
 from tools.chaos import make_work, send_all
 from tools.harness import Served, serve, stream_all

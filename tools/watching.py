@@ -21,11 +21,11 @@ from typing import Any
 
 import psutil
 
-from minivllm import host
 from minivllm.bench.client import Client
 from minivllm.bench.load import Target, run_round
 from minivllm.bench.workloads import PRESETS, Workload
 from minivllm.frontend.outcomes import Outcomes
+from minivllm.utils import host
 from tools.harness import Served, serve, stage_seconds
 
 SCRAPE_INTERVAL = 1.0  # seconds: more often than is usual

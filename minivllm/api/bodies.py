@@ -10,8 +10,7 @@ from minivllm.api.conversation import Messages, ToolChoice, Tools, make_chat
 from minivllm.api.params import Count, Prompts, SamplingFields, Stops, TopCount
 from minivllm.errors import RequestError
 from minivllm.settings.table import ANY_CASE
-from minivllm.wire.messages import Detokenize, Request, Tokenize
-from minivllm.wire.parts import HIGH, LOW, NORMAL, Chat
+from minivllm.wire.messages import HIGH, LOW, NORMAL, Chat, Detokenize, Request, Tokenize
 
 # Features of other servers that we lack, each with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {

@@ -8,7 +8,7 @@ from minivllm.api import checks
 from minivllm.api.checks import Checked, Json, JsonObject, Text, json_text
 from minivllm.errors import RequestError
 from minivllm.settings.table import ANY_CASE
-from minivllm.wire import parts
+from minivllm.wire.messages import parts
 
 
 class TextPart(Checked):

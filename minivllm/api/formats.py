@@ -8,8 +8,7 @@ from typing import cast
 from minivllm.api import logprobs, shapes
 from minivllm.api.results import Choice, total_usage
 from minivllm.errors import RequestError
-from minivllm.wire.messages import Request
-from minivllm.wire.parts import Ending, Logprob
+from minivllm.wire.messages import FinishInfo, Logprob, Request
 
 
 def error_json(error: RequestError) -> shapes.Error:
@@ -34,28 +33,28 @@ class Format:
     def head(self, kind: str) -> shapes.Head:
         return {"id": self.request.id, "object": kind, "created": self.created, "model": self.model}
 
-    def reason(self, ending: Ending | None) -> shapes.Reason | None:
-        if ending is None:
+    def reason(self, finish: FinishInfo | None) -> shapes.Reason | None:
+        if finish is None:
             return None
-        return "stop" if ending.reason == "stop_sequence" and not self.native else ending.reason
+        return "stop" if finish.reason == "stop_sequence" and not self.native else finish.reason
 
     def text_choice(
-        self, index: int, text: str, scores: list[Logprob] | None, ending: Ending | None
+        self, index: int, text: str, entries: list[Logprob] | None, finish: FinishInfo | None
     ) -> shapes.TextChoice:
-        found = logprobs.for_text(scores or []) if "logprobs" in self.request.sampling else None
+        found = logprobs.for_text(entries or []) if "logprobs" in self.request.sampling else None
         return {
             "index": index,
             "text": text,
             "logprobs": found,
-            "finish_reason": self.reason(ending),
+            "finish_reason": self.reason(finish),
         }
 
-    def chat_logprobs(self, scores: list[Logprob] | None) -> shapes.ChatLogprobs | None:
+    def chat_logprobs(self, entries: list[Logprob] | None) -> shapes.ChatLogprobs | None:
         wanted = "logprobs" in self.request.sampling
-        return {"content": logprobs.for_chat(scores or [])} if wanted else None
+        return {"content": logprobs.for_chat(entries or [])} if wanted else None
 
     def completion(self, choices: list[Choice]) -> shapes.Completion:
-        listed = [self.text_choice(i, c.text, c.logprobs, c.ending) for i, c in enumerate(choices)]
+        listed = [self.text_choice(i, c.text, c.logprobs, c.finish) for i, c in enumerate(choices)]
         used = total_usage(choices, self.request.n)
         return {**self.head("text_completion"), "choices": listed, "usage": used}
 
@@ -78,7 +77,7 @@ class Format:
         reply["usage"] = total_usage(choices, self.request.n)
         if self.native:
             reply["seed"] = self.seed
-        if dropped := choices[0].ending.dropped_messages:
+        if dropped := choices[0].finish.dropped_messages:
             reply["dropped_messages"] = dropped
         return reply
 
@@ -110,5 +109,5 @@ class Format:
                 }
                 for c in choice.calls
             ]
-        scores, reason = self.chat_logprobs(choice.logprobs), self.reason(choice.ending)
-        return {"index": index, "message": message, "logprobs": scores, "finish_reason": reason}
+        entries, reason = self.chat_logprobs(choice.logprobs), self.reason(choice.finish)
+        return {"index": index, "message": message, "logprobs": entries, "finish_reason": reason}

@@ -1,20 +1,20 @@
 """Logprobs in OpenAI's two forms."""
 
 from minivllm.api import shapes
-from minivllm.wire.parts import Logprob
+from minivllm.wire.messages import Logprob
 
 
-def token_text(spelling: bytes) -> str:
+def token_text(token_bytes: bytes) -> str:
     """Part of a character is written out as bytes, so that two such tokens stay apart."""
     try:
-        return spelling.decode()
+        return token_bytes.decode()
     except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token_bytes)
 
 
 def for_text(logprobs: list[Logprob]) -> shapes.TextLogprobs:
     return {
-        "tokens": [token_text(each.spelling) for each in logprobs],
+        "tokens": [token_text(each.token_bytes) for each in logprobs],
         "token_logprobs": [each.logprob for each in logprobs],
         "top_logprobs": list(map(_by_text, logprobs)),
         "text_offset": [each.offset for each in logprobs],
@@ -24,8 +24,8 @@ def for_text(logprobs: list[Logprob]) -> shapes.TextLogprobs:
 def for_chat(logprobs: list[Logprob]) -> list[shapes.TokenLogprob]:
     return [
         {
-            **_candidate(each.spelling, each.logprob),
-            "top_logprobs": [_candidate(spelling, value) for _, spelling, value in each.top],
+            **_candidate(each.token_bytes, each.logprob),
+            "top_logprobs": [_candidate(token_bytes, value) for _, token_bytes, value in each.top],
         }
         for each in logprobs
     ]
@@ -36,10 +36,10 @@ def _by_text(entry: Logprob) -> dict[str, float] | None:
     if entry.logprob is None:
         return None
     found: dict[str, float] = {}
-    for _, spelling, value in (*entry.top, (entry.token_id, entry.spelling, entry.logprob)):
-        found.setdefault(token_text(spelling), value)
+    for _, token_bytes, value in (*entry.top, (entry.token_id, entry.token_bytes, entry.logprob)):
+        found.setdefault(token_text(token_bytes), value)
     return found
 
 
-def _candidate(spelling: bytes, logprob: float | None) -> shapes.Candidate:
-    return {"token": token_text(spelling), "logprob": logprob, "bytes": list(spelling)}
+def _candidate(token_bytes: bytes, logprob: float | None) -> shapes.Candidate:
+    return {"token": token_text(token_bytes), "logprob": logprob, "bytes": list(token_bytes)}

@@ -16,12 +16,11 @@ from pydantic import (
 from minivllm.api import checks
 from minivllm.api.checks import INT32_MAX, WHOLE, Checked, JsonObject, encodable, invalid
 from minivllm.settings.table import ANY_CASE
-from minivllm.wire.messages import Request
-from minivllm.wire.parts import MAX_TOP_LOGPROBS, Prompt, Schema
+from minivllm.wire.messages import MAX_TOP_LOGPROBS, Prompt, Request, Schema
 
 # The fields that reach the worker under their own names, if they are set.
-DRAWING = {"temperature", "top_k", "top_p", "min_p"}
-DRAWING |= {"repetition_penalty", "presence_penalty", "frequency_penalty"}
+SAMPLING_FIELDS = {"temperature", "top_k", "top_p", "min_p"}
+SAMPLING_FIELDS |= {"repetition_penalty", "presence_penalty", "frequency_penalty"}
 
 
 def _listed(value: Any) -> Any:
@@ -120,7 +119,9 @@ class SamplingFields(Checked):
     ) -> Request:
         if len(prompts) * self.n > checks.MAX_CHOICES:
             raise invalid("n", f"prompts times n must be at most {checks.MAX_CHOICES}")
-        sampling = {name: value for name in DRAWING if (value := getattr(self, name)) is not None}
+        sampling = {
+            name: value for name in SAMPLING_FIELDS if (value := getattr(self, name)) is not None
+        }
         sampling["seed"] = (
             secrets.randbits(53) if self.seed is None else self.seed
         )  # 53 bits survive JSON

@@ -5,8 +5,7 @@ import struct
 from dataclasses import dataclass, field
 
 from minivllm.api import shapes
-from minivllm.wire.messages import Request
-from minivllm.wire.parts import Ending, Logprob, Piece
+from minivllm.wire.messages import FinishInfo, Logprob, OutputDelta, Request
 
 
 @dataclass
@@ -22,7 +21,7 @@ def call_id(job: str, index: int) -> str:
 
 @dataclass
 class Choice:
-    ending: Ending = field(init=False)
+    finish: FinishInfo = field(init=False)
     texts: list[str] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
@@ -37,29 +36,29 @@ class Choice:
     def vector(self) -> list[float]:
         return list(struct.unpack(f"<{len(self.embedding) // 4}f", self.embedding))
 
-    def add(self, piece: Piece) -> None:
-        self.texts.append(piece.text)
-        self.reasoning += piece.reasoning
-        if piece.token is not None:
-            self.tokens.append(piece.token)
-        self.logprobs += piece.logprobs or ()
-        for part in piece.calls or ():
+    def add(self, delta: OutputDelta) -> None:
+        self.texts.append(delta.text)
+        self.reasoning += delta.reasoning
+        if delta.token is not None:
+            self.tokens.append(delta.token)
+        self.logprobs += delta.logprobs or ()
+        for part in delta.calls or ():
             if part.name is not None:
-                self.calls.append(ToolCall(call_id(piece.job, part.index), part.name, ""))
+                self.calls.append(ToolCall(call_id(delta.sequence_id, part.index), part.name, ""))
             self.calls[part.index].arguments += part.arguments
-        if piece.ending:
-            self.ending, self.embedding = piece.ending, piece.embedding or b""
+        if delta.finish:
+            self.finish, self.embedding = delta.finish, delta.embedding or b""
 
 
 def new_choices(request: Request) -> list[Choice]:
     return [Choice() for _ in range(request.choices)]
 
 
-def usage(endings: dict[int, Ending], n: int) -> shapes.Usage:
+def usage(finishes: dict[int, FinishInfo], n: int) -> shapes.Usage:
     """A prompt counts once, however many choices it has."""
-    firsts = [ending for index, ending in endings.items() if index % n == 0]
+    firsts = [finish for index, finish in finishes.items() if index % n == 0]
     prompt, cached = sum(e.prompt_tokens for e in firsts), sum(e.cached_tokens for e in firsts)
-    completion = sum(ending.completion_tokens for ending in endings.values())
+    completion = sum(finish.completion_tokens for finish in finishes.values())
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
@@ -69,4 +68,4 @@ def usage(endings: dict[int, Ending], n: int) -> shapes.Usage:
 
 
 def total_usage(choices: list[Choice], n: int) -> shapes.Usage:
-    return usage({index: choice.ending for index, choice in enumerate(choices)}, n)
+    return usage({index: choice.finish for index, choice in enumerate(choices)}, n)

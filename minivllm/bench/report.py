@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from minivllm.bench.figures import Figures, Percentiles
-from minivllm.tables import print_table
+from minivllm.utils.tables import print_table
 
 HEADINGS = ("workload", "server", "tokens/s", "range", "first token", "token gap", "total")
 

@@ -7,7 +7,7 @@ import sys
 
 from minivllm.cli.parser import build_parser
 from minivllm.errors import MinivllmError
-from minivllm.logs import printable
+from minivllm.utils.logs import printable
 
 
 def main(arguments: list[str] | None = None) -> int:

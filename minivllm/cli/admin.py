@@ -8,7 +8,7 @@ from typing import Any
 from minivllm.api.admin import ADMIN_ROUTES
 from minivllm.cli.remote import Remote
 from minivllm.errors import SettingsError
-from minivllm.frontend.listener import url
+from minivllm.frontend.http.listener import url
 from minivllm.settings import Settings, load_settings
 from minivllm.wire.folder import RunFolder
 

@@ -14,8 +14,8 @@ from minivllm.batch.rows import read_rows
 from minivllm.cli.sampling import take_sampling
 from minivllm.cli.startup import start_up
 from minivllm.errors import MinivllmError, RequestError
-from minivllm.logs import printable
 from minivllm.settings import NamedSettings
+from minivllm.utils.logs import printable
 
 LINE_INTERVAL = 10.0  # seconds between lines of progress, where there is no terminal for a bar
 

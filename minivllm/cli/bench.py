@@ -12,17 +12,18 @@ from typing import Any
 
 from tqdm import tqdm
 
-from minivllm import __version__, host
+from minivllm import __version__
 from minivllm.bench.client import Client, split_url
 from minivllm.bench.figures import Figures, figures
 from minivllm.bench.load import Round, Target, run_round
 from minivllm.bench.report import caveats, print_figures
 from minivllm.bench.workloads import PRESETS, Workload
 from minivllm.errors import MinivllmError, SettingsError
-from minivllm.extras import require_extra
-from minivllm.frontend.listener import url
-from minivllm.logs import printable
+from minivllm.frontend.http.listener import url
 from minivllm.settings import Settings, load_settings
+from minivllm.utils import host
+from minivllm.utils.extras import require_extra
+from minivllm.utils.logs import printable
 
 JSON_VERSION = 1
 MAX_TOKENS = 10**8  # of one round's prompts, which are made beforehand

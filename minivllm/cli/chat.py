@@ -11,9 +11,9 @@ from minivllm.cli.remote import Remote
 from minivllm.cli.sampling import take_sampling
 from minivllm.cli.terminal import show
 from minivllm.errors import MinivllmError
-from minivllm.frontend.listener import url
-from minivllm.logs import printable
+from minivllm.frontend.http.listener import url
 from minivllm.settings import Settings, load_settings
+from minivllm.utils.logs import printable
 
 HELP = "/clear forgets the conversation, Ctrl-C stops a reply, and /exit or Ctrl-D leaves."
 

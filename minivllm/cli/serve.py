@@ -10,11 +10,11 @@ from typing import Any
 from honcho.manager import Manager
 from honcho.printer import Printer
 
-from minivllm import host
 from minivllm.cli.startup import start_up
-from minivllm.extras import require_extra
-from minivllm.frontend.listener import listen
+from minivllm.frontend.http.listener import listen
 from minivllm.settings import Settings, as_environment
+from minivllm.utils import host
+from minivllm.utils.extras import require_extra
 from minivllm.wire.messages import FRONTEND, STAGES
 
 

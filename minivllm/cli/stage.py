@@ -4,25 +4,22 @@ import contextlib
 import os
 from typing import Any
 
-import structlog
-
-from minivllm import host
 from minivllm.cli.startup import start_up
 from minivllm.errors import MinivllmError
-from minivllm.frontend.listener import listen
+from minivllm.frontend.http.listener import listen
 from minivllm.settings import Settings, as_environment
 from minivllm.tracing.setup import start_tracing
 from minivllm.tracing.traced_stage import TracedStage
+from minivllm.utils import host
+from minivllm.utils.logs import log
 from minivllm.wire import messages as m
 from minivllm.wire.folder import RunFolder
 from minivllm.wire.loop import Stage, StopSignal, defer_to_threads, run_stage
 from minivllm.wire.parent import Parent
-from minivllm.wire.post import Post
+from minivllm.wire.transport import Transport
 
 TOKENIZER_THREADS = 2
 MAX_CHILDREN = 256  # the executor waits for each on a thread
-
-log = structlog.get_logger()
 
 
 def run(options: dict[str, Any]) -> int:
@@ -33,8 +30,8 @@ def run(options: dict[str, Any]) -> int:
     with folder.claim(name), contextlib.ExitStack() as cleanup:
         # Before the inbox, so that the others never see a frontend whose port is taken.
         listener = listen(settings.host, settings.port) if name == m.FRONTEND else None
-        post = _open_post(name, settings, folder)
-        cleanup.callback(post.close)
+        transport = _open_transport(name, settings, folder)
+        cleanup.callback(transport.close)
         if spans := start_tracing(name):
             cleanup.callback(spans.close)
         try:
@@ -43,12 +40,12 @@ def run(options: dict[str, Any]) -> int:
 
                 from minivllm.frontend.server import Frontend
 
-                frontend = Frontend(settings, post, parent, folder, spans)
+                frontend = Frontend(settings, transport, parent, folder, spans)
                 code = uvloop.run(frontend.run(listener, stop))
             else:
-                stage = _build(name, settings, post, cleanup)
-                stage = TracedStage(stage, name, spans.add_journey) if spans else stage
-                code = run_stage(stage, post, stop, parent)
+                stage = _build(name, settings, transport, cleanup)
+                stage = TracedStage(stage, name, spans.add_timeline) if spans else stage
+                code = run_stage(stage, transport, stop, parent)
         except MinivllmError:
             raise
         except Exception:
@@ -57,39 +54,45 @@ def run(options: dict[str, Any]) -> int:
     os._exit(code)  # without waiting for a background job
 
 
-def _open_post(name: str, settings: Settings, folder: RunFolder) -> Post:
+def _open_transport(name: str, settings: Settings, folder: RunFolder) -> Transport:
     if name == m.SCHEDULER and settings.launcher == "ray":
         from minivllm.wire.network import SchedulerEnd
 
         return SchedulerEnd(folder, name)
-    return Post(folder, name)
+    return Transport(folder, name)
 
 
-def _build(name: str, settings: Settings, post: Post, cleanup: contextlib.ExitStack) -> Stage:
+def _build(
+    name: str, settings: Settings, transport: Transport, cleanup: contextlib.ExitStack
+) -> Stage:
     """Each process imports only its own stage."""
     if name == m.TOKENIZER:
         from minivllm.tokenizer.tokenizer import TokenizerStage
 
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the worker's
-        return TokenizerStage(settings.max_output_tokens, defer_to_threads(post, TOKENIZER_THREADS))
+        return TokenizerStage(
+            settings.max_output_tokens, defer_to_threads(transport, TOKENIZER_THREADS)
+        )
     if name == m.SCHEDULER:
-        from minivllm.scheduler.stage import SchedulerStage
+        from minivllm.control.stage import SchedulerStage
 
         return SchedulerStage(settings)
     if name == m.DETOKENIZER:
         from minivllm.tokenizer.detokenizer import DetokenizerStage
 
-        return DetokenizerStage(defer_to_threads(post, 1))
-    return _build_executor(settings, post, cleanup)
+        return DetokenizerStage(defer_to_threads(transport, 1))
+    return _build_executor(settings, transport, cleanup)
 
 
-def _build_executor(settings: Settings, post: Post, cleanup: contextlib.ExitStack) -> Stage:
+def _build_executor(
+    settings: Settings, transport: Transport, cleanup: contextlib.ExitStack
+) -> Stage:
     from minivllm.executor.on_ray.launch import placing_on_ray
     from minivllm.executor.stage import ExecutorStage
 
     environment = os.environ | as_environment(settings)
     place = placing_on_ray(settings) if settings.launcher == "ray" else None
-    defer = defer_to_threads(post, MAX_CHILDREN)
+    defer = defer_to_threads(transport, MAX_CHILDREN)
     executor = ExecutorStage(environment, RunFolder(settings.port), defer, place)
     cleanup.callback(executor.kill_children)
     return executor

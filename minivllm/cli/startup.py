@@ -4,8 +4,8 @@ from typing import Any
 
 import structlog
 
-from minivllm.logs import configure_logs, route_library_logs
 from minivllm.settings import Kind, load_settings, unknown_variables
+from minivllm.utils.logs import configure_logs, route_library_logs
 
 
 def start_up(kind: type[Kind], options: dict[str, Any], warn: bool = True) -> Kind:

@@ -10,11 +10,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from minivllm import host
 from minivllm.bench.client import Client
 from minivllm.errors import MinivllmError, SettingsError
-from minivllm.frontend.listener import url
-from minivllm.logs import printable
+from minivllm.frontend.http.listener import url
 from minivllm.settings import Settings, load_settings
 from minivllm.tap.flow import Flow, JsonLines
 from minivllm.tap.listener import SCAN_INTERVAL, Tap
@@ -25,6 +23,8 @@ from minivllm.tap.selection import Selection, read_edges, read_request, read_typ
 from minivllm.tap.summary import Summary
 from minivllm.tap.tapped import Tapped, View
 from minivllm.tap.timeline import Timelines
+from minivllm.utils import host
+from minivllm.utils.logs import printable
 from minivllm.wire.folder import RunFolder, running_ports
 from minivllm.wire.loop import StopSignal
 

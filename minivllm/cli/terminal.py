@@ -2,7 +2,7 @@
 
 import sys
 
-from minivllm.logs import printable
+from minivllm.utils.logs import printable
 
 
 def show(text: str) -> None:

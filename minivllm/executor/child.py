@@ -6,21 +6,17 @@ import threading
 from collections.abc import Callable
 from typing import NoReturn
 
-import structlog
-
-from minivllm import host
 from minivllm.errors import MinivllmError, ModelError
-from minivllm.executor.process import DOOR, as_line, from_line
-from minivllm.logs import configure_logs, route_library_logs
+from minivllm.executor.process import ADDRESS, as_line, from_line
 from minivllm.settings import Settings, load_settings
+from minivllm.utils import host
+from minivllm.utils.logs import configure_logs, log, route_library_logs
 from minivllm.wire import messages as m
 from minivllm.wire.folder import RunFolder
-from minivllm.wire.post import Post, Sockets
-from minivllm.worker.shelf import DistantShelf, FolderShelf, Shelf
+from minivllm.wire.transport import Sockets, Transport
+from minivllm.worker.snapshots.store import FolderStore, RemoteStore, SnapshotStore
 
 REASONS = 99  # the descriptor that stdout moves to
-
-log = structlog.get_logger()
 
 
 def main() -> int:
@@ -38,17 +34,19 @@ def main() -> int:
         elif order.host:
             _work_far_away(order, settings)
         else:
-            _work(order, settings, _open_post(order, settings), FolderShelf(settings.state_dir))
+            _work(
+                order, settings, _open_transport(order, settings), FolderStore(settings.state_dir)
+            )
     except Exception as error:
         _fail(order.child, error)
     return 0
 
 
-def _open_post(order: m.Prepare | m.Spawn, settings: Settings) -> Post:
+def _open_transport(order: m.Prepare | m.Spawn, settings: Settings) -> Transport:
     folder = RunFolder(settings.port)
-    post = Post(folder, order.child)
+    transport = Transport(folder, order.child)
     _die_with_parent(lambda: folder.remove(order.child))
-    return post
+    return transport
 
 
 def _fail(child: str, error: BaseException) -> NoReturn:
@@ -62,37 +60,37 @@ def _fail(child: str, error: BaseException) -> NoReturn:
 
 
 def _prepare(order: m.Prepare, settings: Settings) -> None:
-    post = _open_post(order, settings)
-    from minivllm.model.prepare import prepare
-    from minivllm.model.sizes import weight_bytes
+    transport = _open_transport(order, settings)
+    from minivllm.loader.prepare import prepare
+    from minivllm.loader.sizes import weight_bytes
 
     manifest = prepare(
         order.instance, order.model, order.revision, settings.state_dir, settings.draft_model
     )
-    post.send(m.SCHEDULER, m.Prepared(manifest, weight_bytes(manifest, settings.precision)))
-    post.close(linger=10)
+    transport.send(m.SCHEDULER, m.Prepared(manifest, weight_bytes(manifest, settings.precision)))
+    transport.close(linger=10)
 
 
 def _work_far_away(order: m.Spawn, settings: Settings) -> NoReturn:
     from minivllm.wire.network import WorkerEnd
 
     _die_with_parent()
-    post = WorkerEnd(order, lambda error: _fail(order.child, error))
-    os.write(REASONS, DOOR + as_line(post.door))
-    from minivllm.model.prepare import fetch_here
+    transport = WorkerEnd(order, lambda error: _fail(order.child, error))
+    os.write(REASONS, ADDRESS + as_line(transport.address))
+    from minivllm.loader.prepare import fetch_here
 
     try:
         order.manifest = fetch_here(order.manifest, settings.state_dir)
     except ModelError as error:
         raise ModelError(f"on the Ray node {order.host}, {error}") from None
-    _work(order, settings, post, DistantShelf(post.to_shelf))
+    _work(order, settings, transport, RemoteStore(transport.to_store))
 
 
-def _work(order: m.Spawn, settings: Settings, post: Sockets, shelf: Shelf) -> NoReturn:
+def _work(order: m.Spawn, settings: Settings, transport: Sockets, store: SnapshotStore) -> NoReturn:
     from minivllm.worker.loop import run_worker
     from minivllm.worker.worker import Worker
 
-    run_worker(Worker(order, settings, shelf), post, lambda error: _fail(order.child, error))
+    run_worker(Worker(order, settings, store), transport, lambda error: _fail(order.child, error))
 
 
 def _die_with_parent(clear_up: Callable[[], None] = lambda: None) -> None:

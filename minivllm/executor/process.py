@@ -1,6 +1,6 @@
 """One child process. It reads its order from stdin, and writes to stdout only why it failed.
 
-A worker that listens on tcp first writes its `Door` there.
+A worker that listens on tcp first writes its `WorkerAddress` there.
 """
 
 import contextlib
@@ -12,20 +12,19 @@ from collections.abc import Mapping
 
 import psutil
 
-from minivllm import host
+from minivllm.utils import host
 from minivllm.wire import codec
 from minivllm.wire import messages as m
-from minivllm.wire.parts import Message
 
 STOPPED_LOOKS = 5  # a second apart
-DOOR = b"door "
+ADDRESS = b"door "
 
 
-def as_line(message: Message) -> bytes:
+def as_line(message: m.Message) -> bytes:
     return codec.encode(message).hex().encode() + b"\n"
 
 
-def from_line(line: bytes) -> Message:
+def from_line(line: bytes) -> m.Message:
     return codec.decode(bytes.fromhex(line.decode()))
 
 
@@ -56,12 +55,12 @@ class Process:
         if not (isinstance(self._order, m.Spawn) and self._order.host):
             return m.Spawned(self._order.child, self._popen.pid)
         self._said = self._read()
-        if not self._said.startswith(DOOR):
+        if not self._said.startswith(ADDRESS):
             return self.wait()
-        line, _, self._said = self._said.removeprefix(DOOR).partition(b"\n")
-        door = from_line(line)
-        assert isinstance(door, m.Door)
-        return m.Spawned(self._order.child, self._popen.pid, door)
+        line, _, self._said = self._said.removeprefix(ADDRESS).partition(b"\n")
+        address = from_line(line)
+        assert isinstance(address, m.WorkerAddress)
+        return m.Spawned(self._order.child, self._popen.pid, address)
 
     def wait(self) -> m.Exited:
         while more := self._read():

@@ -8,7 +8,6 @@ from minivllm.executor.process import Process
 from minivllm.wire import messages as m
 from minivllm.wire.folder import RunFolder
 from minivllm.wire.loop import Defer, Stage
-from minivllm.wire.parts import Message
 
 LAST_WAIT = 10  # seconds for a killed child to end, as the server stops
 
@@ -37,7 +36,7 @@ class ExecutorStage(Stage):
         self._children: dict[str, Child] = {}
         self._busy: dict[str, threading.Event] = {}  # by child: set when its thread is done
 
-    def handle(self, message: Message, now: float) -> list[m.Outgoing]:
+    def handle(self, message: m.Message, now: float) -> list[m.Outgoing]:
         match message:
             case m.Prepare() | m.Spawn():
                 return self._start(message)
@@ -75,8 +74,8 @@ class ExecutorStage(Stage):
         self._follow(order.child, child.start)
         return []
 
-    def _follow(self, name: str, part: Callable[[], Message]) -> None:
-        def job() -> Message:
+    def _follow(self, name: str, part: Callable[[], m.Message]) -> None:
+        def job() -> m.Message:
             try:
                 return part()
             finally:

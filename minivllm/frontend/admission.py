@@ -1,10 +1,7 @@
 """Refuse new requests while too many choices are waiting to start."""
 
-import structlog
-
 from minivllm.errors import RequestError
-
-log = structlog.get_logger()
+from minivllm.utils.logs import log
 
 
 class Admission:

@@ -14,7 +14,6 @@ from minivllm.frontend.outcomes import Outcomes
 from minivllm.frontend.reply import Reply, size_of
 from minivllm.settings import Settings
 from minivllm.wire import messages as m
-from minivllm.wire.parts import Message, Piece, request_of
 
 if TYPE_CHECKING:
     from minivllm.tracing.spans import Spans
@@ -30,7 +29,7 @@ class Gateway:
     def __init__(
         self,
         settings: Settings,
-        send: Callable[[str, Message], None],
+        send: Callable[[str, m.Message], None],
         clock: Callable[[], float] = time.monotonic,
         spans: "Spans | None" = None,
     ) -> None:
@@ -57,11 +56,14 @@ class Gateway:
     def stats(self) -> dict[str, Any]:
         figures = self.latest.figures
         age = {"age_s": round(self._clock() - self._stats_at, 3)} if figures else {}
-        door = {"overloaded": self.admission.shedding, "overload_refusals": self.admission.refused}
+        admission = {
+            "overloaded": self.admission.shedding,
+            "overload_refusals": self.admission.refused,
+        }
         return {
             "status": self.status(),
             "open_replies": len(self.replies),
-            **door,
+            **admission,
             **figures,
             **age,
         }
@@ -89,17 +91,17 @@ class Gateway:
                 del self._started[job]
             self.outcomes.end(reply, self.names[0], self._clock())
 
-    def take(self, reply: Reply) -> list[tuple[int, Piece]]:
-        pieces, reply.pieces = reply.pieces, []
+    def take(self, reply: Reply) -> list[tuple[int, m.OutputDelta]]:
+        deltas, reply.deltas = reply.deltas, []
         self._held_bytes -= reply.held_bytes
         reply.taken_bytes += reply.held_bytes
         reply.held_bytes = 0
-        return pieces
+        return deltas
 
-    async def pieces(self, reply: Reply) -> AsyncIterator[tuple[int, Piece]]:
+    async def deltas(self, reply: Reply) -> AsyncIterator[tuple[int, m.OutputDelta]]:
         """Each with its choice, as they come. An error is raised after the pieces before it."""
-        while reply.pieces or not reply.over:
-            if not reply.pieces:
+        while reply.deltas or not reply.over:
+            if not reply.deltas:
                 await reply.change()
             for each in self.take(reply):
                 yield each
@@ -108,8 +110,8 @@ class Gateway:
 
     async def gather(self, reply: Reply) -> list[Choice]:
         choices = [Choice() for _ in range(reply.choices)]
-        async for index, piece in self.pieces(reply):
-            choices[index].add(piece)
+        async for index, delta in self.deltas(reply):
+            choices[index].add(delta)
             if reply.taken_bytes > WHOLE_REPLY_BYTES:
                 message = (
                     f"the reply passed {WHOLE_REPLY_BYTES >> 20} MB; stream it, or ask for less"
@@ -123,11 +125,11 @@ class Gateway:
             reply.wake()
             self._send(m.TOKENIZER, m.Abort(reply.request.id, reply.unfinished()))
 
-    def handle(self, message: Message) -> None:
+    def handle(self, message: m.Message) -> None:
         match message:
             case m.Deltas():
                 self._deliver(message)
-            case m.Refused(request):
+            case m.RequestFailed(request):
                 if reply := self._open(request):
                     self.fail(reply, message.error())
             case m.Answer(request, content):
@@ -164,7 +166,7 @@ class Gateway:
     def _deliver(self, deltas: m.Deltas) -> None:
         now = self._clock()
         for job, prompt_tokens in deltas.started.items():
-            request, index = request_of(job)
+            request, index = m.split_sequence_id(job)
             if reply := self._open(request):
                 self._started[job] = (reply, index)
                 reply.started.append(job)
@@ -173,26 +175,26 @@ class Gateway:
                     reply.prompt_tokens += prompt_tokens
                     self.outcomes.prompt_tokens += prompt_tokens
                 reply.wake()
-        for piece in deltas.pieces:
-            reply, index = self._started.get(piece.job) or (None, 0)
+        for delta in deltas.items:
+            reply, index = self._started.get(delta.sequence_id) or (None, 0)
             if reply and not reply.over:
-                self._hold(reply, index, piece, now)
+                self._hold(reply, index, delta, now)
         if self._held_bytes > BUFFER_BYTES:
             self._drop_stalled(now)
 
-    def _hold(self, reply: Reply, index: int, piece: Piece, now: float) -> None:
-        if not reply.pieces:
+    def _hold(self, reply: Reply, index: int, delta: m.OutputDelta, now: float) -> None:
+        if not reply.deltas:
             reply.held_since = now
             reply.wake()
-        if piece.token is not None:
+        if delta.token is not None:
             self.outcomes.token(reply, index, now)
-        reply.pieces.append((index, piece))
-        reply.held_bytes += (size := size_of(piece))
+        reply.deltas.append((index, delta))
+        reply.held_bytes += (size := size_of(delta))
         self._held_bytes += size
-        if piece.ending:
-            reply.endings[index] = piece.ending
-            reply.over = len(reply.endings) == reply.choices
-            if piece.ending.early:
+        if delta.finish:
+            reply.finishes[index] = delta.finish
+            reply.over = len(reply.finishes) == reply.choices
+            if delta.finish.early:
                 self._send(m.TOKENIZER, m.Abort(reply.request.id, [index]))
 
     def _drop_stalled(self, now: float) -> None:

@@ -13,7 +13,7 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.utils import floatToGoString
 
 from minivllm.frontend.gateway import Gateway
-from minivllm.histogram import Counted
+from minivllm.utils.histogram import Counted
 
 PREFIX = "minivllm:"
 STATUSES = ("loading", "ready", "frozen", "restarting", "stopping")

@@ -5,12 +5,11 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import structlog
-
 from minivllm.api.results import usage
 from minivllm.errors import RequestError
 from minivllm.frontend.reply import Reply
-from minivllm.histogram import COUNTS, SECONDS, Histogram
+from minivllm.utils.histogram import COUNTS, SECONDS, Histogram
+from minivllm.utils.logs import log
 from minivllm.wire.messages import Request
 
 if TYPE_CHECKING:
@@ -26,8 +25,6 @@ FAULTS = (
     "out_of_memory",
     "internal_error",
 )
-
-log = structlog.get_logger()
 
 
 class Outcomes:
@@ -62,8 +59,8 @@ class Outcomes:
         fields = _describe(reply, now)
         if reply.error:
             self.errors[reply.error.code] += 1
-        elif reply.endings:
-            self.reasons.update(ending.reason for ending in reply.endings.values())
+        elif reply.finishes:
+            self.reasons.update(finish.reason for finish in reply.finishes.values())
             self.total.observe(now - reply.arrived)
             self.prompt_size.observe(fields["prompt_tokens"])
             self.reply_size.observe(fields["completion_tokens"])
@@ -83,9 +80,9 @@ def _describe(reply: Reply, now: float) -> dict[str, Any]:
     fields: dict[str, Any] = {"request_id": reply.request.id}
     if reply.error:
         fields |= {"reason": reply.error.code, "error": str(reply.error)}
-    elif reply.endings:
-        used = usage(reply.endings, reply.n)
-        fields["reason"] = ",".join(sorted({end.reason for end in reply.endings.values()}))
+    elif reply.finishes:
+        used = usage(reply.finishes, reply.n)
+        fields["reason"] = ",".join(sorted({end.reason for end in reply.finishes.values()}))
         fields["prompt_tokens"] = used["prompt_tokens"]
         fields["completion_tokens"] = used["completion_tokens"]
         fields |= used["prompt_tokens_details"]

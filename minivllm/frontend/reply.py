@@ -5,15 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from minivllm.errors import RequestError
-from minivllm.wire.messages import Admin, Asked, Request
-from minivllm.wire.parts import Ending, Piece
+from minivllm.wire.messages import Admin, Asked, FinishInfo, OutputDelta, Request
 
-PIECE_BYTES = 200  # what holding a token costs, apart from its text; likewise each logprob
+DELTA_BYTES = 200  # what holding a token costs, apart from its text; likewise each logprob
 
 
-def size_of(piece: Piece) -> int:
-    scores = sum(1 + len(each.top) for each in piece.logprobs) if piece.logprobs else 0
-    return PIECE_BYTES * (1 + scores) + len(piece.text) + len(piece.embedding or b"")
+def size_of(delta: OutputDelta) -> int:
+    entries = sum(1 + len(each.top) for each in delta.logprobs) if delta.logprobs else 0
+    return DELTA_BYTES * (1 + entries) + len(delta.text) + len(delta.embedding or b"")
 
 
 @dataclass(eq=False)
@@ -25,11 +24,13 @@ class Reply:
     first_token_at: float | None = None
     token_at: dict[int, float] = field(default_factory=dict)  # each choice's latest
     span: Any = None  # if there is tracing
-    pieces: list[tuple[int, Piece]] = field(default_factory=list)  # untaken, with their choices
+    deltas: list[tuple[int, OutputDelta]] = field(
+        default_factory=list
+    )  # untaken, with their choices
     held_bytes: int = 0
     held_since: float = 0.0
     taken_bytes: int = 0
-    endings: dict[int, Ending] = field(default_factory=dict)
+    finishes: dict[int, FinishInfo] = field(default_factory=dict)
     answer: dict[str, Any] | None = None  # the tokenizer's, or to an admin change
     error: RequestError | None = None
     over: bool = False  # every choice has ended, or it has its answer or an error
@@ -41,7 +42,7 @@ class Reply:
         self.queued = 0 if isinstance(asked, Admin) else self.choices  # those not yet started
 
     def unfinished(self) -> list[int]:
-        return [index for index in range(self.choices) if index not in self.endings]
+        return [index for index in range(self.choices) if index not in self.finishes]
 
     def wake(self) -> None:
         if self._changed and not self._changed.done():

@@ -9,32 +9,30 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-import structlog
 import uvicorn
 import zmq
 
-from minivllm import host
 from minivllm.errors import RequestError
-from minivllm.extras import require_extra
-from minivllm.frontend.app import create_app
 from minivllm.frontend.gateway import Gateway
-from minivllm.frontend.listener import BACKLOG, on_loopback, url
+from minivllm.frontend.http.app import create_app
+from minivllm.frontend.http.listener import BACKLOG, on_loopback, url
 from minivllm.settings import Settings
+from minivllm.utils import host
+from minivllm.utils.extras import require_extra
+from minivllm.utils.logs import log
 from minivllm.wire import messages as m
 from minivllm.wire.folder import RunFolder
 from minivllm.wire.loop import CHECK_INTERVAL, StopSignal
 from minivllm.wire.parent import Parent
-from minivllm.wire.post import Post
+from minivllm.wire.transport import Transport
 
 if TYPE_CHECKING:
-    from minivllm.frontend.grpc_server import GrpcServer
+    from minivllm.frontend.grpc.server import GrpcServer
     from minivllm.tracing.spans import Spans
 
 FAREWELL = 1  # seconds for last events to reach their clients, and again for the stages to exit
 WRITES_PER_SECOND = 8000  # to all streams together
 SHORTEST_REST, LONGEST_REST = 0.005, 0.05  # seconds
-
-log = structlog.get_logger()
 
 
 class _Http(uvicorn.Server):
@@ -47,15 +45,15 @@ class Frontend:
     def __init__(
         self,
         settings: Settings,
-        post: Post,
+        transport: Transport,
         parent: Parent,
         folder: RunFolder,
         spans: "Spans | None",
     ) -> None:
         self._folder, self._admin_key = folder, settings.admin_key or secrets.token_urlsafe(32)
-        self._settings, self._post, self._parent = settings, post, parent
-        self._lifelines = {name: post.watch(name) for name in m.STAGES if name != m.FRONTEND}
-        self._gateway = Gateway(settings, post.send, spans=spans)
+        self._settings, self._transport, self._parent = settings, transport, parent
+        self._lifelines = {name: transport.watch(name) for name in m.STAGES if name != m.FRONTEND}
+        self._gateway = Gateway(settings, transport.send, spans=spans)
         self._failure: str | None = None
         self._stop_at = float("inf")  # the end of the drain
         self._changed = asyncio.Event()
@@ -67,7 +65,7 @@ class Frontend:
             loop.add_signal_handler(number, self._on_signal)
         if early.received:
             self._on_signal()
-        _on_readable(self._post.inbox, self._receive_and_rest)
+        _on_readable(self._transport.inbox, self._receive_and_rest)
         for lifeline in self._lifelines.values():
             _on_readable(lifeline.monitor, self._check_stages)
 
@@ -95,7 +93,7 @@ class Frontend:
         if not self._settings.grpc_port:
             return None
         require_extra("grpc", "grpc_port")
-        from minivllm.frontend.grpc_server import GrpcServer
+        from minivllm.frontend.grpc.server import GrpcServer
 
         server = GrpcServer(self._gateway, self._settings, self._settings.grpc_port)
         await server.start()
@@ -136,7 +134,7 @@ class Frontend:
 
     def _receive_and_rest(self) -> None:
         """A write costs more than a token, so when both are many, each write takes a few."""
-        rest, inbox = min(LONGEST_REST, self._receive() / WRITES_PER_SECOND), self._post.inbox
+        rest, inbox = min(LONGEST_REST, self._receive() / WRITES_PER_SECOND), self._transport.inbox
         loop = asyncio.get_running_loop()
         if rest >= SHORTEST_REST:
             loop.remove_reader(inbox.fileno())
@@ -145,9 +143,9 @@ class Frontend:
     def _receive(self) -> int:
         """Returns about how many streams now have something to write."""
         streams = 0
-        for message in self._post.receive_waiting():
+        for message in self._transport.receive_waiting():
             if isinstance(message, m.Deltas):
-                streams = max(streams, min(len(message.pieces), len(self._gateway.replies)))
+                streams = max(streams, min(len(message.items), len(self._gateway.replies)))
             if isinstance(message, m.Fatal):
                 self._fail(message.reason)
             else:
@@ -186,7 +184,7 @@ class Frontend:
             self._gateway.fail(reply, error)
 
     async def _stop_stages(self, exit_code: int) -> None:
-        self._post.send_all((name, m.Shutdown(exit_code)) for name in self._lifelines)
+        self._transport.send_all((name, m.Shutdown(exit_code)) for name in self._lifelines)
         give_up = time.monotonic() + FAREWELL
         while time.monotonic() < give_up:
             if all(line.lost or not line.seen for line in self._lifelines.values()):

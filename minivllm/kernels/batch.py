@@ -12,10 +12,10 @@ BLOCK_SIZE = 32  # tokens per block of the KV pool
 
 # The rows of one sequence: the first, how many, and the first one's position in the sequence.
 SPAN = np.dtype([("row", "i8"), ("length", "i8"), ("start", "i8")])
-# A token to sample from the logits of a row, which `kept` names by its index in `Batch.kept`.
-DRAW = np.dtype(
+# A token to sample from the logits of a row, named by its index in `Batch.selected`.
+SAMPLE = np.dtype(
     [
-        ("kept", "i8"),
+        ("selected", "i8"),
         ("temperature", "f8"),
         ("top_k", "i8"),
         ("top_p", "f8"),
@@ -23,12 +23,12 @@ DRAW = np.dtype(
         ("key", "u8"),
     ]
 )
-_SPAN_BYTES, _DRAW_BYTES = struct.Struct("3q"), struct.Struct("qdqddQ")
-SCORED_ROWS = 64  # a step has room for the logits of at least this many rows
+_SPAN_BYTES, _SAMPLE_BYTES = struct.Struct("3q"), struct.Struct("qdqddQ")
+MIN_LOGIT_ROWS = 64  # a step has room for the logits of at least this many rows
 
 
 @dataclass(frozen=True)
-class Steering:
+class LogitsAdjustment:
     """Changes to a draw's logits. Each of `tokens` is made worse by a factor, then shifted."""
 
     tokens: NDArray[np.int32]
@@ -39,23 +39,25 @@ class Steering:
     def allows(self, token: int) -> bool:
         return self.mask is None or bool(self.mask[token // 32] >> token % 32 & 1)
 
-    def resized(self, vocabulary: int) -> "Steering":
+    def resized(self, vocabulary: int) -> "LogitsAdjustment":
         """For a model whose vocabulary is padded to another size."""
-        kept, mask, words = self.tokens < vocabulary, self.mask, -(-vocabulary // 32)
+        selected, mask, words = self.tokens < vocabulary, self.mask, -(-vocabulary // 32)
         if mask is not None and len(mask) != words:
             mask = np.pad(mask, (0, words))[:words]
-        return Steering(self.tokens[kept], self.penalties[kept], self.shifts[kept], mask)
+        return LogitsAdjustment(
+            self.tokens[selected], self.penalties[selected], self.shifts[selected], mask
+        )
 
 
 @dataclass(frozen=True)
-class Scoring:
+class LogprobsRequest:
     """Asks for logprobs at a draw: the model's own, before any steering or temperature."""
 
     top: int
     token: int = -1  # the one to score; -1 is the one that is drawn
 
 
-def earlier_draw(index: int) -> int:
+def pending_sample(index: int) -> int:
     """Stands for the token of the previous run's draw `index`, while that run is not done."""
     return -1 - index
 
@@ -70,18 +72,18 @@ class Batch:
         self.owners = np.zeros(max_rows, np.int32)  # each row's index in `spans` and `tables`
         self.spans = np.zeros(max_sequences, SPAN)
         self.tables = np.zeros((max_sequences, -(-max_length // BLOCK_SIZE)), np.int32)
-        self.kept = np.zeros(max_rows, np.int32)  # the rows whose last hidden state is needed
-        self.draws = np.zeros(max(max_sequences, min(max_rows, SCORED_ROWS)), DRAW)
+        self.selected = np.zeros(max_rows, np.int32)  # the rows whose last hidden state is needed
+        self.samples = np.zeros(max(max_sequences, min(max_rows, MIN_LOGIT_ROWS)), SAMPLE)
         # Through these, one element is written several times as fast.
         self._tokens, self._positions = self.tokens.data, self.positions.data
-        self._owners, self._kept = self.owners.data, self.kept.data
-        self._spans, self._draws = self.spans.view("B").data, self.draws.view("B").data
+        self._owners, self._selected = self.owners.data, self.selected.data
+        self._spans, self._samples = self.spans.view("B").data, self.samples.view("B").data
         self.clear()
 
     def clear(self) -> None:
-        self.row_count = self.span_count = self.kept_count = self.draw_count = 0
-        self.steering: dict[int, Steering] = {}  # by draw, as is the next
-        self.scoring: dict[int, Scoring] = {}
+        self.row_count = self.span_count = self.selected_count = self.sample_count = 0
+        self.adjustment: dict[int, LogitsAdjustment] = {}  # by draw, as is the next
+        self.logprob_requests: dict[int, LogprobsRequest] = {}
         self.pools = False  # whether the host wants the kept rows' hidden states
 
     def add_prefill(self, tokens: list[int], start: int, table: NDArray[np.int32]) -> None:
@@ -97,7 +99,7 @@ class Batch:
         self._owners[row] = self.span_count
         self._add_span(1, position, table)
 
-    def add_draw(
+    def add_sample(
         self,
         temperature: float,
         top_k: int,
@@ -111,30 +113,37 @@ class Batch:
         if top_k == 1 or top_p == 0:
             temperature = 0
         key = position_key(stream, self._positions[row] + 1) if temperature else 0
-        return self._draw(row, temperature, top_k, top_p, min_p, key)
+        return self._sample(row, temperature, top_k, top_p, min_p, key)
 
-    def add_score(self, row: int, scoring: Scoring) -> None:
+    def add_prompt_logprob(self, row: int, logprob_requests: LogprobsRequest) -> None:
         """Ask for the logprob of a token that is known to follow `row`."""
-        self.scoring[self._draw(row, 0, 0, 1, 0, 0)] = scoring
+        self.logprob_requests[self._sample(row, 0, 0, 1, 0, 0)] = logprob_requests
 
     def add_pooled(self, count: int) -> slice:
         """Ask for the hidden states of the last rows added. Returns their place in the outcome."""
-        place = slice(self.kept_count, self.kept_count + count)
-        self.kept[place] = np.arange(self.row_count - count, self.row_count)
-        self.kept_count, self.pools = place.stop, True
+        place = slice(self.selected_count, self.selected_count + count)
+        self.selected[place] = np.arange(self.row_count - count, self.row_count)
+        self.selected_count, self.pools = place.stop, True
         return place
 
     def indices(self) -> tuple[NDArray[np.integer], ...]:
         """The tokens, their positions, the kept rows, and which of those each draw is from."""
-        rows, drawn = self.row_count, self.draws["kept"][: self.draw_count]
-        return self.tokens[:rows], self.positions[:rows], self.kept[: self.kept_count], drawn
+        rows, logit_rows = self.row_count, self.samples["selected"][: self.sample_count]
+        return (
+            self.tokens[:rows],
+            self.positions[:rows],
+            self.selected[: self.selected_count],
+            logit_rows,
+        )
 
-    def _draw(self, row: int, *how: float) -> int:
-        self._kept[self.kept_count] = row
-        _DRAW_BYTES.pack_into(self._draws, self.draw_count * DRAW.itemsize, self.kept_count, *how)
-        self.kept_count += 1
-        self.draw_count += 1
-        return self.draw_count - 1
+    def _sample(self, row: int, *how: float) -> int:
+        self._selected[self.selected_count] = row
+        _SAMPLE_BYTES.pack_into(
+            self._samples, self.sample_count * SAMPLE.itemsize, self.selected_count, *how
+        )
+        self.selected_count += 1
+        self.sample_count += 1
+        return self.sample_count - 1
 
     def _add_span(self, length: int, start: int, table: NDArray[np.int32]) -> None:
         at = self.span_count * SPAN.itemsize

@@ -4,7 +4,7 @@ import gc
 
 import torch
 
-from minivllm import host
+from minivllm.utils import host
 
 
 def free_bytes(place: torch.device) -> int:

@@ -12,17 +12,17 @@ from torch import Tensor
 
 from minivllm.kernels.batch import Batch
 from minivllm.kernels.quantized import Quantized
-from minivllm.wire.parts import Score
+from minivllm.wire.messages import Logprobs
 
 # Each backend has its own form of these; the decoder only hands them back.
 Inputs = Any  # the batch
-Rows = Any  # activations: one row per token of the batch
-Matrix = Any
+Hidden = Any  # activations: one row per token of the batch
+LinearWeight = Any
 Norm = Any
 KVPool = Any
 
 Activation = Literal["gelu_tanh", "silu"]
-Forward = Callable[[Inputs, KVPool], tuple[Rows, Rows]]  # kept hidden states, and draws' logits
+Forward = Callable[[Inputs, KVPool], tuple[Hidden, Hidden]]  # kept hidden states, and draws' logits
 
 # Gives the matrix or norm of this name. It calls the function only if it has none stored.
 Recall = Callable[[str, Callable[[], Any]], Any]
@@ -61,11 +61,11 @@ class Attention:
 class TorchStep:
     """A step, for layers that are written in torch. Its tensors are on the backend's device."""
 
-    attend: Callable[[Tensor, Attention], Tensor]  # as `Kernels.attend`; call it layer by layer
+    attend: Callable[[Tensor, Attention], Tensor]  # as `Backend.attend`; call it layer by layer
     tokens: Tensor
     positions: Tensor
-    kept: Tensor  # rows
-    drawn: Tensor  # for each draw, an index into `kept`
+    selected: Tensor  # rows
+    logit_rows: Tensor  # for each draw, an index into `selected`
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class TorchLayers:
 @dataclass(frozen=True)
 class Outcome:
     tokens: list[int]  # one for each draw
-    scores: dict[int, Score] = field(default_factory=dict)  # by draw
+    logprobs: dict[int, Logprobs] = field(default_factory=dict)  # by draw
     hidden: NDArray[np.float32] | None = None  # the kept rows, if the batch pools
     padding: int = 0  # rows computed beyond the batch's
     seconds: float = 0  # on the device
@@ -115,7 +115,7 @@ class Runner(Protocol):
         """A count that rises while a run advances. Any thread may read it."""
 
 
-class Kernels(Protocol):
+class Backend(Protocol):
     # The defaults for the settings of these names.
     max_batch_size: int
     max_batch_tokens: int
@@ -140,7 +140,7 @@ class Kernels(Protocol):
 
     def matrix(
         self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False
-    ) -> Matrix:
+    ) -> LinearWeight:
         """Take an [outputs, inputs] weight. A gated one has the gate's rows, then the values'."""
 
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, *, centred: bool) -> Norm:
@@ -173,32 +173,32 @@ class Kernels(Protocol):
         """Spend an idle moment on the blocks past those ever used. False if nothing is to do."""
 
     def embed(
-        self, inputs: Inputs, tokens: Matrix, positions: Matrix | None, scale: float = 1
-    ) -> Rows:
+        self, inputs: Inputs, tokens: LinearWeight, positions: LinearWeight | None, scale: float = 1
+    ) -> Hidden:
         """`scale` multiplies the tokens' rows."""
 
-    def normalize(self, x: Rows, norm: Norm, add_to: Rows | None = None) -> Rows:
+    def normalize(self, x: Hidden, norm: Norm, add_to: Hidden | None = None) -> Hidden:
         """`add_to` may be overwritten with the result."""
 
-    def normalize_heads(self, qkv: Rows, norm: Norm, shape: AttentionShape) -> Rows:
+    def normalize_heads(self, qkv: Hidden, norm: Norm, shape: AttentionShape) -> Hidden:
         """Each query and key by itself, perhaps in place. `norm` has weights for them all."""
 
     def linear(
         self,
-        x: Rows,
-        matrix: Matrix,
+        x: Hidden,
+        matrix: LinearWeight,
         activation: Activation | None = None,
-        add_to: Rows | None = None,
-    ) -> Rows:
+        add_to: Hidden | None = None,
+    ) -> Hidden:
         """`add_to` may be overwritten with the result."""
 
-    def attend(self, inputs: Inputs, qkv: Rows, pool: KVPool, how: Attention) -> Rows:
+    def attend(self, inputs: Inputs, qkv: Hidden, pool: KVPool, how: Attention) -> Hidden:
         """Rotate queries and keys, store keys and values, and attend causally over the pool."""
 
-    def keep(self, inputs: Inputs, x: Rows) -> Rows:
+    def select_hidden(self, inputs: Inputs, x: Hidden) -> Hidden:
         """Only the rows that the batch keeps."""
 
-    def keep_drawn(self, inputs: Inputs, kept: Rows) -> Rows:
+    def select_logit_rows(self, inputs: Inputs, selected: Hidden) -> Hidden:
         """Of the kept rows, one for each draw."""
 
     def bind(self, forward: Forward, batch: Batch, pool: KVPool, allowed: Tensor) -> Runner:

@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from minivllm import host
+from minivllm.utils import host
 
 BITS = {"int8": 8, "int4": 4}
 GROUP = 32

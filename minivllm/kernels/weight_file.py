@@ -14,18 +14,16 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-import structlog
 from filelock import FileLock
 
 from minivllm.kernels.interface import Recall
+from minivllm.utils.logs import log
 
 PACKING_VERSION = 1  # raise it when the same checkpoint would be packed into other bytes
 UNUSED_DAYS = 14  # after which a file is deleted to make room for a new one
 ALIGNMENT, HUGE_PAGE = 128, 2 << 20
 
 Fields = dict[str, Any]  # of one matrix or norm: numbers, and flat arrays
-
-log = structlog.get_logger()
 
 
 class WeightFile:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 
 from minivllm.scheduler.sequence import Sequence
-from minivllm.wire.parts import HIGH, LOW, NORMAL
+from minivllm.wire.messages import HIGH, LOW, NORMAL
 
 HIGHS_PER_PROMOTION = 4
 _serial = attrgetter("serial")

@@ -6,10 +6,10 @@ import sys
 from datetime import datetime
 from typing import Any
 
-from minivllm.logs import printable
 from minivllm.tap.colours import BOLD, FAINT, RED, Paint
 from minivllm.tap.selection import Selection
 from minivllm.tap.tapped import Tapped, View
+from minivllm.utils.logs import printable
 from minivllm.wire.codec import TAG
 
 SHOWN_ITEMS, SHOWN_CHARACTERS = 4, 80  # of a list or a map by job, and of a string
@@ -63,7 +63,7 @@ class Flow(View):
                 return f"{value[:SHOWN_CHARACTERS]!r}... ({len(value)} characters)"
             return value if JOB.fullmatch(value) else repr(value)
         if isinstance(value, list):
-            return self._piece(value) if _is_piece(value) else f"[{self._items(value)}]"
+            return self._delta(value) if _is_delta(value) else f"[{self._items(value)}]"
         if isinstance(value, dict):
             if _job_of(next(iter(value), None)):
                 return f"{{{self._items(list(value.items()))}}}"
@@ -84,10 +84,10 @@ class Flow(View):
                 break
         return ", ".join(shown + [f"... {len(items)} in all"] * (len(shown) < len(items)))
 
-    def _piece(self, piece: list[Any]) -> str:
-        job, _, text, ending, *rest = piece
+    def _delta(self, delta: list[Any]) -> str:
+        job, _, text, finish, *rest = delta
         thought = f" reasoning={rest[3]!r}" if rest[3] else ""
-        return f"{job} {self._brief(text)}{thought}" + (f" {ending['reason']}" if ending else "")
+        return f"{job} {self._brief(text)}{thought}" + (f" {finish['reason']}" if finish else "")
 
 
 def _job_of(item: Any) -> str | None:
@@ -99,5 +99,5 @@ def _job_of(item: Any) -> str | None:
     return item if isinstance(item, str) and item.startswith("req-") else None
 
 
-def _is_piece(value: list[Any]) -> bool:
+def _is_delta(value: list[Any]) -> bool:
     return len(value) >= 8 and bool(_job_of(value)) and not isinstance(value[1], str | dict)

@@ -10,7 +10,7 @@ import zmq
 
 from minivllm.tap.tapped import Tapped
 from minivllm.wire.folder import RunFolder
-from minivllm.wire.post import waiting_frames
+from minivllm.wire.transport import waiting_frames
 
 SCAN_INTERVAL = 0.2  # seconds between looks for new processes
 PAUSE = 0.1  # seconds between reads: waking for each message would take time from the worker

@@ -7,21 +7,21 @@ from typing import Any
 
 from minivllm.tap.recording import create_private
 from minivllm.tap.tapped import Tapped
-from minivllm.tap.timeline import JourneyView
-from minivllm.tracing.phases import Journey
+from minivllm.tap.timeline import TimelineView
+from minivllm.tracing.phases import RequestTimeline
 from minivllm.wire import messages as m
 
 GROUPS = ("workers", "messages", "requests")
 
 
-class Perfetto(JourneyView):
+class Perfetto(TimelineView):
     """A track for each worker's steps, each process's messages, and each choice's phases."""
 
     def __init__(self, path: Path, follows: Callable[[str], bool]) -> None:
         super().__init__(follows)
         self._file, self._separator = create_private(path), "[\n"
         self._tracks: dict[tuple[str, str], dict[str, int]] = {}
-        self._steps: dict[tuple[str, int], m.Step] = {}
+        self._steps: dict[tuple[str, int], m.SchedulerOutput] = {}
         self._busy_until: dict[str, float] = {}
         self._zero = 0.0
         for number, group in enumerate(GROUPS, 1):
@@ -36,10 +36,10 @@ class Perfetto(JourneyView):
         if tapped.type in ("Step", "StepResult"):
             self._follow_step(tapped)
 
-    def show(self, journey: Journey) -> None:
-        for phase in journey.phases:
+    def show(self, timeline: RequestTimeline) -> None:
+        for phase in timeline.phases:
             if phase.end > phase.start:
-                track = self._track("requests", f"{journey.id}/{phase.choice or 0}")
+                track = self._track("requests", f"{timeline.id}/{phase.choice or 0}")
                 about = {"process": phase.process, **phase.figures()}
                 self._slice(track, phase.name, phase.start, phase.end, about)
 
@@ -50,9 +50,11 @@ class Perfetto(JourneyView):
 
     def _follow_step(self, tapped: Tapped) -> None:
         match message := tapped.message:
-            case m.Step():
+            case m.SchedulerOutput():
                 self._steps[tapped.receiver, message.number] = message
-            case m.StepResult(worker, number) if step := self._steps.pop((worker, number), None):
+            case m.ModelRunnerOutput(worker, number) if step := self._steps.pop(
+                (worker, number), None
+            ):
                 start = max(tapped.time - message.seconds, self._busy_until.get(worker, 0))
                 self._busy_until[worker] = tapped.time
                 rows = {

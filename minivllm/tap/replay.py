@@ -13,10 +13,9 @@ from minivllm.api.checks import Json
 from minivllm.api.endpoints import ENDPOINTS
 from minivllm.bench.client import Client
 from minivllm.errors import MinivllmError, RequestError
-from minivllm.logs import printable
 from minivllm.tap.tapped import Tapped, View
+from minivllm.utils.logs import printable
 from minivllm.wire import messages as m
-from minivllm.wire.parts import Chat, request_of
 
 Reply = defaultdict[int, list[str]]  # for each choice, what each token said
 
@@ -39,16 +38,16 @@ class Requests(View):
         match tapped.message if tapped.type in ("Request", "Deltas", "Refused") else None:
             case m.Request() as request if self._follows(request.id):
                 self.found[request.id] = Recorded(tapped.time, request)
-            case m.Refused() as refused if refused.id in self.found:
+            case m.RequestFailed() as refused if refused.id in self.found:
                 self.found[refused.id].refusal = refused.code
-            case m.Deltas(_, pieces):
-                for piece in pieces:
-                    name, choice = request_of(piece.job)
+            case m.Deltas(_, deltas):
+                for delta in deltas:
+                    name, choice = m.split_sequence_id(delta.sequence_id)
                     if recorded := self.found.get(name):
-                        recorded.ended += piece.ending is not None
-                        if piece.token is not None:
-                            calls = "".join(call.arguments for call in piece.calls or ())
-                            recorded.reply[choice].append(piece.reasoning + piece.text + calls)
+                        recorded.ended += delta.finish is not None
+                        if delta.token is not None:
+                            calls = "".join(call.arguments for call in delta.calls or ())
+                            recorded.reply[choice].append(delta.reasoning + delta.text + calls)
 
 
 async def replay(client: Client, work: list[Recorded], speed: float) -> Counter[str]:
@@ -102,7 +101,7 @@ def as_call(request: m.Request) -> tuple[str, Json]:
         described = {"schema": json.loads(schema.text), "strict": schema.strict}
         body["response_format"] = {"type": "json_schema", "json_schema": described}
     body["max_tokens"] = request.max_tokens
-    if isinstance(chat := request.prompts[0], Chat):
+    if isinstance(chat := request.prompts[0], m.Chat):
         return "/chat", body | _conversation(chat)
     if (
         request.max_tokens is None
@@ -116,7 +115,7 @@ def _priority(request: m.Request) -> Json:
     return {"priority": next(name for name, at in PRIORITIES.items() if at == request.priority)}
 
 
-def _conversation(chat: Chat) -> Json:
+def _conversation(chat: m.Chat) -> Json:
     return {
         "messages": json.loads(chat.turns),
         "tools": [json.loads(tool.definition) for tool in chat.tools],

@@ -8,7 +8,6 @@ from minivllm.errors import SettingsError
 from minivllm.tap.tapped import Tapped
 from minivllm.wire import codec
 from minivllm.wire import messages as m
-from minivllm.wire.parts import Chat
 
 PROCESS = re.compile("|".join([*m.STAGES, r"worker(-\d+(\.\d+)?)?", r"preparer.*", ""]))
 
@@ -43,7 +42,7 @@ class Selection:
         request = tapped.message
         assert isinstance(request, m.Request)
         for prompt in request.prompts:
-            text = prompt.said() if isinstance(prompt, Chat) else str(prompt)
+            text = prompt.said() if isinstance(prompt, m.Chat) else str(prompt)
             if any(wanted.casefold() in text.casefold() for wanted in self.prompts):
                 self.requests.append(request.id)
                 return

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from minivllm.tables import print_table
 from minivllm.tap.tapped import Tapped, View
+from minivllm.utils.tables import print_table
 
 HEADINGS = ("from", "to", "type", "count", "per s", "mean B", "max B", "kB/s")
 

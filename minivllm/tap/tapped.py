@@ -8,7 +8,7 @@ from typing import Any
 import msgpack
 
 from minivllm.wire import codec
-from minivllm.wire.parts import Message
+from minivllm.wire.messages import Message
 
 
 @dataclass

@@ -4,10 +4,10 @@ import json
 from typing import Any
 
 from minivllm.errors import RequestError
-from minivllm.tokenizer.reasoning import thinking_after
+from minivllm.tokenizer.parsers.reasoning import thinking_after
+from minivllm.tokenizer.parsers.tool_calls import CLOSE, OPEN
 from minivllm.tokenizer.template import Json, Template
-from minivllm.tokenizer.tool_calls import CLOSE, OPEN
-from minivllm.wire.parts import Calling, Chat, Manifest, Thinking, Tool
+from minivllm.wire.messages import Calling, Chat, Manifest, Thinking, Tool
 
 PLAIN_TEMPLATE = (
     "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content | trim }}\n\n{% endfor %}"

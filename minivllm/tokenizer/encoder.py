@@ -9,8 +9,19 @@ from tokenizers import Tokenizer
 from minivllm.errors import RequestError
 from minivllm.tokenizer.chat import PLAIN_STOPS, ChatWriter, beginning_at, shortenings
 from minivllm.tokenizer.grammar import after_reasoning, schema_grammar, tools_grammar
-from minivllm.wire.messages import Answer, Detokenize, ModelLoaded, Request, Tokenize
-from minivllm.wire.parts import Chat, Grammar, Job, Prompt, Sampling, Task
+from minivllm.wire.messages import (
+    Answer,
+    Chat,
+    Detokenize,
+    Grammar,
+    ModelLoaded,
+    Prompt,
+    Request,
+    Sampling,
+    SequenceRequest,
+    Tokenize,
+    TokenizedRequest,
+)
 
 MAX_REQUEST_TOKENS = 2**21  # of prompts, over all choices; each logprob of a prompt counts too
 REPLY_ROOM = 512  # the most that dropping turns frees for a reply with no `max_tokens`
@@ -35,8 +46,8 @@ class Encoder:
         self._added_tokens = {token.content: number for number, token in added.items()}
         self._chat = ChatWriter(self._model)
 
-    def task(self, request: Request) -> Task:
-        task = Task(request.id, self._shared(request), [], request.n)
+    def task(self, request: Request) -> TokenizedRequest:
+        task = TokenizedRequest(request.id, self._shared(request), [], request.n)
         task.priority, task.trace = request.priority, request.trace
         param = "input" if request.embed else "prompt"
         if isinstance(chat := request.prompts[0], Chat):
@@ -119,7 +130,7 @@ class Encoder:
         encoding = self._encode_text(self._chat.write(chat, kept), plain, "messages")
         return Encoding(encoding.tokens, encoding.text, len(turns) - len(kept))
 
-    def _shared(self, request: Request) -> Job:
+    def _shared(self, request: Request) -> SequenceRequest:
         model, dimensions = self._model, 0
         if cause := model.cannot_embed if request.embed else model.cannot_generate:
             action = "embed" if request.embed else "generate"
@@ -135,9 +146,11 @@ class Encoder:
         if sampling.logprobs:
             sampling.logprobs = min(sampling.logprobs, model.vocab_size)
         ends = [] if request.ignore_eos else model.eos_tokens
-        return Job("", model.instance, [], 0, sampling, request.stop, ends, dimensions=dimensions)
+        return SequenceRequest(
+            "", model.instance, [], 0, sampling, request.stop, ends, dimensions=dimensions
+        )
 
-    def _grammar(self, request: Request, job: Job) -> Grammar | None:
+    def _grammar(self, request: Request, job: SequenceRequest) -> Grammar | None:
         if job.calling and isinstance(chat := request.prompts[0], Chat):
             grammar = tools_grammar(chat, job.calling.style, request.schema, self._added_tokens)
         else:

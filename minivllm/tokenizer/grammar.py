@@ -4,9 +4,9 @@ import json
 import re
 from typing import Any
 
-from minivllm.tokenizer.reasoning import END_THINK, THINK
-from minivllm.tokenizer.tool_calls import CLOSE, OPEN
-from minivllm.wire.parts import CallStyle, Chat, Schema, Tool
+from minivllm.tokenizer.parsers.reasoning import END_THINK, THINK
+from minivllm.tokenizer.parsers.tool_calls import CLOSE, OPEN
+from minivllm.wire.messages import CallStyle, Chat, Schema, Tool
 
 PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put it before a call
 # With free whitespace a small model can fill its whole reply with it.

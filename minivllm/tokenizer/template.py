@@ -10,8 +10,8 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from minivllm.errors import RequestError
-from minivllm.tokenizer.reasoning import END_THINK, THINK
-from minivllm.wire.parts import CallStyle
+from minivllm.tokenizer.parsers.reasoning import END_THINK, THINK
+from minivllm.wire.messages import CallStyle
 
 Json = dict[str, Any]
 MAX_CHARACTERS = 16 << 20

@@ -5,7 +5,6 @@ from minivllm.tokenizer.encoder import Encoder
 from minivllm.tokenizer.staging import stage_model
 from minivllm.wire import messages as m
 from minivllm.wire.loop import Defer, Stage
-from minivllm.wire.parts import Chat, Message, Prompt, Task
 
 INLINE_SIZE = 1000  # characters or ids; below this, a thread would cost more than the work
 
@@ -17,12 +16,12 @@ class TokenizerStage(Stage):
     def __init__(self, max_output_tokens: int | None, defer: Defer) -> None:
         self._max_output_tokens, self._defer = max_output_tokens, defer
         self._encoding: dict[str, bool] = {}  # on a thread: whether each is for the scheduler
-        self._tasks: dict[str, Task] = {}
+        self._tasks: dict[str, m.TokenizedRequest] = {}
         self._promised_more = False
         self._barrier: m.Switch | None = None
         self._before_barrier: set[str] = set()  # the old model's requests that are on threads
 
-    def handle(self, message: Message, now: float) -> list[m.Outgoing]:
+    def handle(self, message: m.Message, now: float) -> list[m.Outgoing]:
         match message:
             case m.Request() | m.Tokenize() | m.Detokenize():
                 encoder = self._encoder
@@ -68,14 +67,16 @@ class TokenizerStage(Stage):
     def _unless_aborted(self, encoder: Encoder, asked: m.Asked) -> m.Encoded:
         return m.Encoded(asked.id, _work(encoder, asked) if asked.id in self._encoding else None)
 
-    def _pass_on(self, outcome: Task | m.Answer | m.Refused) -> list[m.Outgoing]:
-        if isinstance(outcome, Task):
+    def _pass_on(
+        self, outcome: m.TokenizedRequest | m.Answer | m.RequestFailed
+    ) -> list[m.Outgoing]:
+        if isinstance(outcome, m.TokenizedRequest):
             self._tasks[outcome.id] = outcome
             return []
         return [(m.FRONTEND if isinstance(outcome, m.Answer) else m.SCHEDULER, outcome)]
 
 
-def _work(encoder: Encoder, asked: m.Asked) -> Task | m.Answer | m.Refused:
+def _work(encoder: Encoder, asked: m.Asked) -> m.TokenizedRequest | m.Answer | m.RequestFailed:
     try:
         if isinstance(asked, m.Request):
             return encoder.task(asked)
@@ -83,7 +84,7 @@ def _work(encoder: Encoder, asked: m.Asked) -> Task | m.Answer | m.Refused:
             encoder.tokenize(asked) if isinstance(asked, m.Tokenize) else encoder.detokenize(asked)
         )
     except RequestError as error:
-        return m.Refused.because(asked.id, error)
+        return m.RequestFailed.because(asked.id, error)
 
 
 def _size(asked: m.Asked) -> int:
@@ -92,7 +93,7 @@ def _size(asked: m.Asked) -> int:
     return _length(asked.prompt if isinstance(asked, m.Tokenize) else asked.tokens)
 
 
-def _length(prompt: Prompt) -> int:
-    if not isinstance(prompt, Chat):
+def _length(prompt: m.Prompt) -> int:
+    if not isinstance(prompt, m.Chat):
         return len(prompt)
     return len(prompt.turns + prompt.variables) + sum(len(tool.definition) for tool in prompt.tools)

@@ -33,7 +33,7 @@ class Phase:
 
 
 @dataclass
-class Journey:
+class RequestTimeline:
     id: str
     start: float
     whole: bool  # it was seen from its beginning
@@ -55,17 +55,17 @@ class Journey:
 class Track:
     """Where one choice is now."""
 
-    journey: Journey
+    timeline: RequestTimeline
     phase: Phase
     passed_at: float = 0  # when its latest token was last sent on
 
     def move(self, name: PhaseName, process: str, time: float) -> Phase:
         self.phase.end = time = max(time, self.phase.start)
-        self.phase = self.journey.begin(name, process, self.phase.choice, time)
+        self.phase = self.timeline.begin(name, process, self.phase.choice, time)
         return self.phase
 
     def pass_through(self, process: str, time: float) -> None:
         if self.passed_at:
-            seconds, count = self.journey.hops.get(process, (0, 0))
-            self.journey.hops[process] = (seconds + time - self.passed_at, count + 1)
+            seconds, count = self.timeline.hops.get(process, (0, 0))
+            self.timeline.hops[process] = (seconds + time - self.passed_at, count + 1)
             self.passed_at = time

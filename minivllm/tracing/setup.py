@@ -3,18 +3,15 @@
 import os
 from typing import TYPE_CHECKING
 
-import structlog
-
 from minivllm.errors import SettingsError
-from minivllm.extras import require_extra
+from minivllm.utils.extras import require_extra
+from minivllm.utils.logs import log
 from minivllm.wire.messages import FRONTEND, SCHEDULER, TOKENIZER
 
 if TYPE_CHECKING:
     from minivllm.tracing.spans import Spans
 
 TRACED_STAGES = (FRONTEND, TOKENIZER, SCHEDULER)
-
-log = structlog.get_logger()
 
 
 def start_tracing(stage: str) -> "Spans | None":

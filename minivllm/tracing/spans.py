@@ -14,7 +14,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from minivllm import __version__
 from minivllm.errors import SettingsError
-from minivllm.tracing.phases import Journey
+from minivllm.tracing.phases import RequestTimeline
 
 LAST_EXPORT = 0.9  # seconds that an exit waits for the collector
 _W3C = TraceContextTextMapPropagator()  # on our own wire, whatever the clients use
@@ -53,10 +53,10 @@ class Spans:
         span = self._tracer.start_span(name, context, attributes=named, start_time=int(start * 1e9))
         span.end(int(end * 1e9))
 
-    def add_journey(self, journey: Journey) -> None:
-        for phase in journey.phases:
+    def add_timeline(self, timeline: RequestTimeline) -> None:
+        for phase in timeline.phases:
             about = {"process": phase.process, "choice": phase.choice, **phase.figures()}
-            self.add(journey.trace, phase.name, phase.start, phase.end, **about)
+            self.add(timeline.trace, phase.name, phase.start, phase.end, **about)
 
     def close(self) -> None:
         """An exporter retries for many seconds if its collector is away."""

@@ -7,7 +7,7 @@ import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
 
-def address(host: str, port: int | str) -> str:
+def tcp_url(host: str, port: int | str) -> str:
     return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
 
 
@@ -20,7 +20,7 @@ class Identity:
         """On a free port, which it returns. Call `admit_only` first."""
         socket.curve_server, socket.curve_secretkey = True, self._secret
         socket.ipv6 = ":" in host
-        socket.bind(address(host, "*"))
+        socket.bind(tcp_url(host, "*"))
         return int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
     def call(self, socket: "zmq.Socket[bytes]", host: str, port: int, key: str) -> None:
@@ -28,7 +28,7 @@ class Identity:
         socket.curve_publickey, socket.curve_secretkey = self.key.encode(), self._secret
         socket.curve_serverkey, socket.reconnect_ivl, socket.linger = key.encode(), -1, 0
         socket.ipv6 = ":" in host
-        socket.connect(address(host, port))
+        socket.connect(tcp_url(host, port))
 
 
 class _Guests:

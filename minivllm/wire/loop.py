@@ -6,21 +6,18 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-import structlog
 import zmq
 
-from minivllm.wire.messages import FRONTEND, Fatal, Outgoing, Shutdown
+from minivllm.utils.logs import log
+from minivllm.wire.messages import FRONTEND, Fatal, Message, Outgoing, Shutdown
 from minivllm.wire.parent import Parent
-from minivllm.wire.parts import Message
-from minivllm.wire.post import Post, Sockets
+from minivllm.wire.transport import Sockets, Transport
 
 CHECK_INTERVAL = 0.5  # seconds between looks at the parent and at signals
 
 # Runs a slow job off the loop. The message that it returns comes to the stage's own `handle`.
 Defer = Callable[[Callable[[], Message]], None]
-Tell = Callable[[Message], None]  # sends to one receiver
-
-log = structlog.get_logger()
+Send = Callable[[Message], None]  # sends to one receiver
 
 
 class Stage:
@@ -45,22 +42,22 @@ class StopSignal:
             signal.signal(number, lambda *_: setattr(self, "received", True))
 
 
-def run_stage(stage: Stage, post: Post, stop: StopSignal, parent: Parent) -> int:
+def run_stage(stage: Stage, transport: Transport, stop: StopSignal, parent: Parent) -> int:
     """Run until the frontend says to stop, and return the exit code.
 
     A signal counts only while there is no frontend, because the frontend drains first.
     """
-    frontend, poller = post.watch(FRONTEND), zmq.Poller()
-    for socket in (post.inbox, frontend.monitor):
+    frontend, poller = transport.watch(FRONTEND), zmq.Poller()
+    for socket in (transport.inbox, frontend.monitor):
         poller.register(socket, zmq.POLLIN)
     check_at = 0.0
     while True:
-        for message in post.receive_waiting():
+        for message in transport.receive_waiting():
             if isinstance(message, Shutdown):
                 return message.exit_code
-            post.send_all(stage.handle(message, time.monotonic()))
+            transport.send_all(stage.handle(message, time.monotonic()))
         now = time.monotonic()
-        post.send_all(stage.flush(now))
+        transport.send_all(stage.flush(now))
         if now >= check_at:
             check_at = now + CHECK_INTERVAL
             frontend.update()
@@ -76,7 +73,7 @@ def run_stage(stage: Stage, post: Post, stop: StopSignal, parent: Parent) -> int
 
 
 def defer_to_threads(
-    post: Sockets,
+    transport: Sockets,
     threads: int,
     receiver: str = "",
     fail: Callable[[BaseException], None] | None = None,
@@ -89,12 +86,12 @@ def defer_to_threads(
 
     def run(job: Callable[[], Message]) -> None:
         try:
-            post.send(receiver or post.name, job())
+            transport.send(receiver or transport.name, job())
         except BaseException as error:  # Rust panics are not Exceptions
             if fail:
                 return fail(error)
             log.exception("a background job failed")
-            post.send(FRONTEND, Fatal(f"the {post.name} failed: {type(error).__name__}"))
+            transport.send(FRONTEND, Fatal(f"the {transport.name} failed: {type(error).__name__}"))
 
     def defer(job: Callable[[], Message]) -> None:
         pool.submit(run, job)

@@ -14,16 +14,15 @@ from msgspec.structs import replace
 from minivllm.errors import MinivllmError
 from minivllm.wire import codec
 from minivllm.wire import messages as m
-from minivllm.wire.curve import Identity, address, admit_only
+from minivllm.wire.curve import Identity, admit_only, tcp_url
 from minivllm.wire.folder import RunFolder
-from minivllm.wire.parts import Message
-from minivllm.wire.post import Post, waiting_frames
+from minivllm.wire.transport import Transport, waiting_frames
 
 ALONE_FOR = 20  # seconds that a worker waits for the scheduler to be connected
 
 
 class WorkerEnd:
-    """A worker's sockets, in place of a `Post`. All that it sends goes to the scheduler."""
+    """A worker's sockets, in place of a `Transport`. All that it sends goes to the scheduler."""
 
     def __init__(self, order: m.Spawn, fail: Callable[[BaseException], None]) -> None:
         self.name, self._fail, self._lock = order.child, fail, threading.Lock()
@@ -31,18 +30,18 @@ class WorkerEnd:
         self._context.sndhwm = self._context.rcvhwm = 0
         self._guard = admit_only(self._context, order.callers)
         sockets = [self._context.socket(kind) for kind in (zmq.PULL, zmq.PUSH, zmq.DEALER)]
-        self.inbox, self._outbox, self.to_shelf = sockets
+        self.inbox, self._outbox, self.to_store = sockets
         self._outbox.sndtimeo = 1000 * ALONE_FOR
         ports = (identity.listen(socket, order.host) for socket in sockets)
-        self.door = m.Door(order.host, identity.key, *ports)
+        self.address = m.WorkerAddress(order.host, identity.key, *ports)
 
-    def send(self, receiver: str, message: Message) -> None:
+    def send(self, receiver: str, message: m.Message) -> None:
         frame = codec.encode(message)
         with self._lock:
             try:
                 self._outbox.send(frame)
             except zmq.Again:
-                where = address(self.door.host, self.door.outbox)
+                where = tcp_url(self.address.host, self.address.outbox)
                 cause = f"the {receiver} is not connected to {self.name} at {where}"
                 self._fail(MinivllmError(f"{cause}; a firewall may be in the way"))
 
@@ -51,18 +50,18 @@ class WorkerEnd:
         self._context.destroy(int(1000 * linger))
 
 
-class SchedulerEnd(Post):
-    """A `Post` that connects to each worker as it is spawned, so the stage sees no difference."""
+class SchedulerEnd(Transport):
+    """A `Transport` that connects to each worker as it is spawned, unknown to the stage."""
 
     def __init__(self, folder: RunFolder, name: str) -> None:
         super().__init__(folder, name)
         self._identity = Identity()
-        self._doors: dict[str, m.Door] = {}
+        self._addresses: dict[str, m.WorkerAddress] = {}
 
-    def send(self, receiver: str, message: Message) -> None:
+    def send(self, receiver: str, message: m.Message) -> None:
         if isinstance(message, m.Spawn):
             message = replace(message, callers=[self._identity.key])
-        if receiver in m.STAGES or receiver in self._doors:
+        if receiver in m.STAGES or receiver in self._addresses:
             try:
                 super().send(receiver, message)
             except zmq.Again:  # the connection broke; with no heartbeats it will be replaced
@@ -70,28 +69,28 @@ class SchedulerEnd(Post):
         if isinstance(message, m.HangUp):
             self._hang_up(receiver)
 
-    def receive_waiting(self) -> Iterator[Message]:
+    def receive_waiting(self) -> Iterator[m.Message]:
         for frame in waiting_frames(self.inbox):
             match message := codec.decode(frame):
-                case m.Spawned(child, _, m.Door() as door):
-                    self._call(child, door)
+                case m.Spawned(child, _, m.WorkerAddress() as address):
+                    self._call(child, address)
                 case m.Exited(child):
                     self._hang_up(child)
                 case _ if isinstance(message, m.FromWorker | m.WorkerReady):
                     # No tap can reach the worker, and its clock may differ from ours.
                     route = (message.worker, self.name, codec.WIRE_NAMES[type(message)])
                     with self._lock:
-                        self._outlet.publish(time.time(), *route, frame)
+                        self._publisher.publish(time.time(), *route, frame)
             yield message
 
-    def _call(self, worker: str, door: m.Door) -> None:
-        self._doors[worker], outbox = door, self._open(worker)
+    def _call(self, worker: str, address: m.WorkerAddress) -> None:
+        self._addresses[worker], outbox = address, self._open(worker)
         outbox.sndtimeo = 0
-        self._identity.call(outbox, door.host, door.inbox, door.key)
-        self._identity.call(self.inbox, door.host, door.outbox, door.key)
+        self._identity.call(outbox, address.host, address.inbox, address.key)
+        self._identity.call(self.inbox, address.host, address.outbox, address.key)
 
     def _hang_up(self, worker: str) -> None:
-        if door := self._doors.pop(worker, None):
+        if address := self._addresses.pop(worker, None):
             super().send(worker, m.HangUp())
             with contextlib.suppress(zmq.ZMQError):  # it has broken already
-                self.inbox.disconnect(address(door.host, door.outbox))
+                self.inbox.disconnect(tcp_url(address.host, address.outbox))

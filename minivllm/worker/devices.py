@@ -2,16 +2,16 @@
 
 import torch
 
-from minivllm import host
 from minivllm.errors import SettingsError
-from minivllm.kernels.interface import Kernels
+from minivllm.kernels.interface import Backend
 from minivllm.kernels.quantized import BITS
-from minivllm.kernels.reference.backend import ReferenceKernels
+from minivllm.kernels.reference.backend import ReferenceBackend
 from minivllm.settings import EngineSettings
+from minivllm.utils import host
 from minivllm.worker.gpus import choose_gpu
 
 
-def choose_kernels(settings: EngineSettings, worker_id: int) -> Kernels:
+def choose_backend(settings: EngineSettings, worker_id: int) -> Backend:
     """Each backend is imported only if it is chosen: Numba and Triton are slow, or absent."""
     interpreted = settings.device == "cuda" and settings.backend == "auto" and _interpreting()
     gpu = None if interpreted else choose_gpu(settings, worker_id)
@@ -22,15 +22,15 @@ def choose_kernels(settings: EngineSettings, worker_id: int) -> Kernels:
     if settings.backend == "reference":
         if settings.deterministic:
             raise SettingsError("the reference backend cannot be deterministic")
-        return ReferenceKernels(gpu or torch.device("cpu"))
+        return ReferenceBackend(gpu or torch.device("cpu"))
     if gpu or interpreted:
-        from minivllm.kernels.cuda.backend import CudaKernels
+        from minivllm.kernels.cuda.backend import CudaBackend
         from minivllm.kernels.cuda.gpu import Gpu, Interpreter
 
         cache = settings.state_dir if quantized else None
-        return CudaKernels(Gpu(gpu) if gpu else Interpreter(), settings.deterministic, cache)
-    from minivllm.kernels.cpu.backend import CpuKernels
-    from minivllm.kernels.cpu.vector import FEATURES
+        return CudaBackend(Gpu(gpu) if gpu else Interpreter(), settings.deterministic, cache)
+    from minivllm.kernels.cpu.backend import CpuBackend
+    from minivllm.kernels.cpu.simd.vector import FEATURES
 
     if "+sse2" in FEATURES and "+f16c" not in FEATURES:  # LLVM would abort
         raise SettingsError(
@@ -38,7 +38,7 @@ def choose_kernels(settings: EngineSettings, worker_id: int) -> Kernels:
             "type; or set backend = reference to run slowly"
         )
     arithmetic = settings.arithmetic.replace("auto", "int8" if quantized else "float32")
-    return CpuKernels(settings.threads or host.usable_cores(), arithmetic, settings.state_dir)
+    return CpuBackend(settings.threads or host.usable_cores(), arithmetic, settings.state_dir)
 
 
 def _interpreting() -> bool:

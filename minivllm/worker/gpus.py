@@ -6,18 +6,16 @@ import sysconfig
 import warnings
 from pathlib import Path
 
-import structlog
 import torch
 
-from minivllm import host
 from minivllm.errors import SettingsError
 from minivllm.settings import EngineSettings
+from minivllm.utils import host
+from minivllm.utils.logs import log
 
 OLDEST = (8, 0)  # Ampere: the first with bf16, and the oldest that Triton supports
 NVIDIA = "0x10de"
 TO_CPU = "set device = cpu to use the CPU"
-
-log = structlog.get_logger()
 
 
 def choose_gpu(

@@ -7,18 +7,17 @@ import numpy as np
 import torch
 
 from minivllm.errors import SettingsError
-from minivllm.kernels.batch import Batch, Scoring, Steering
-from minivllm.kernels.interface import Kernels, KVPool, Runner
+from minivllm.kernels.batch import Batch, LogitsAdjustment, LogprobsRequest
+from minivllm.kernels.interface import Backend, KVPool, Runner
 from minivllm.settings import EngineSettings
-from minivllm.wire.messages import BatchLimits, Capacity, Spawn
-from minivllm.wire.parts import Manifest
+from minivllm.wire.messages import BatchLimits, Capacity, Manifest, Spawn
 from minivllm.worker.models import load_model
 from minivllm.worker.pool_size import requested_length, size_pool
 
 STEP_MEMORY = ("a step's working memory", "lower max_batch_tokens or max_batch_size")
 
 
-class Seated:
+class LoadedModel:
     """One model, with the pool, the batch and the runner that it has been given."""
 
     pool: KVPool
@@ -26,17 +25,17 @@ class Seated:
     runner: Runner
 
     def __init__(
-        self, manifest: Manifest, drawable: int, settings: EngineSettings, kernels: Kernels
+        self, manifest: Manifest, vocab_limit: int, settings: EngineSettings, backend: Backend
     ) -> None:
-        """No id from `drawable` on is ever drawn."""
-        self._model, self._kernels = load_model(manifest, settings, kernels), kernels
+        """No id from `vocab_limit` on is ever drawn."""
+        self._model, self._backend = load_model(manifest, settings, backend), backend
         self.precision, self.vocabulary = self._model.precision, manifest.vocab_size
-        self.block_bytes = kernels.block_bytes(self._model.attention)
+        self.block_bytes = backend.block_bytes(self._model.attention)
         self._context_length = manifest.context_length
-        self._allowed = torch.arange(manifest.vocab_size) < drawable
+        self._allowed = torch.arange(manifest.vocab_size) < vocab_limit
         self._allowed[manifest.missing_tokens] = False
 
-    def furnish(self, blocks: int, rows: int, sequences: int, length: int) -> None:
+    def init_kv_cache(self, blocks: int, rows: int, sequences: int, length: int) -> None:
         self.pool, self.batch, self.runner = self.trial(blocks, rows, sequences, length)
         warm_up(self.batch, self.runner)
 
@@ -45,7 +44,7 @@ class Seated:
     ) -> tuple[KVPool, Batch, Runner]:
         batch = Batch(rows, sequences, min(length, self._context_length))
         ropes = self._model.ropes(batch.max_length)
-        pool = self._kernels.kv_pool(self._model.attention, blocks, ropes)
+        pool = self._backend.kv_pool(self._model.attention, blocks, ropes)
         return pool, batch, self._model.bind(batch, pool, self._allowed)
 
     def make_room(self, rows: int, sequences: int) -> None:
@@ -57,14 +56,14 @@ class Seated:
             self.batch, self.runner = batch, self._model.bind(batch, self.pool, self._allowed)
 
 
-class Loaded:
-    def __init__(self, order: Spawn, settings: EngineSettings, kernels: Kernels) -> None:
-        manifest, self._kernels = order.manifest, kernels
+class LoadedModels:
+    def __init__(self, order: Spawn, settings: EngineSettings, backend: Backend) -> None:
+        manifest, self._backend = order.manifest, backend
         length = order.max_model_len or requested_length(settings, manifest.context_length)
         with _must_fit("the weights", "use a smaller model or a narrower precision"):
-            self.main = Seated(manifest, manifest.vocab_size, settings, kernels)
+            self.main = LoadedModel(manifest, manifest.vocab_size, settings, backend)
             self.draft = (
-                Seated(manifest.draft, manifest.vocab_size, settings, kernels)
+                LoadedModel(manifest.draft, manifest.vocab_size, settings, backend)
                 if manifest.draft
                 else None
             )
@@ -72,24 +71,24 @@ class Loaded:
 
         sequences, rows = self._sizes(order.limits)
         with _must_fit(*STEP_MEMORY):
-            free = kernels.free_memory(
+            free = backend.free_memory(
                 lambda: [each.trial(1, rows, sequences, length) for each in self.models]
             )
         self.block_bytes = sum(each.block_bytes for each in self.models)
-        gpus = torch.cuda.device_count() if kernels.gpu_memory() else 1
+        gpus = torch.cuda.device_count() if backend.gpu_memory() else 1
         self.size = size_pool(
             settings,
             sequences,
             length,
             self.block_bytes,
             free,
-            kernels.prefix_cache_mb,
+            backend.prefix_cache_mb,
             neighbours=-(-order.workers // gpus),
             promised=order.max_model_len is not None,
         )
         with _must_fit("the KV pool", "lower kv_cache_fraction or kv_cache_tokens"):
             for each in self.models:
-                each.furnish(self.size.blocks, rows, sequences, self.size.max_model_len)
+                each.init_kv_cache(self.size.blocks, rows, sequences, self.size.max_model_len)
 
     def limit_steps(self, limits: BatchLimits) -> Capacity:
         """Makes more room if these limits need it. No run may be under way."""
@@ -97,19 +96,19 @@ class Loaded:
         with _must_fit(*STEP_MEMORY):
             for each in self.models:
                 each.make_room(rows, sequences)
-        return Capacity(sequences, rows, len(self.main.batch.draws))
+        return Capacity(sequences, rows, len(self.main.batch.samples))
 
     def _sizes(self, limits: BatchLimits) -> tuple[int, int]:
-        sequences = limits.max_batch_size or self._kernels.max_batch_size
-        return sequences, limits.max_batch_tokens or max(self._kernels.max_batch_tokens, sequences)
+        sequences = limits.max_batch_size or self._backend.max_batch_size
+        return sequences, limits.max_batch_tokens or max(self._backend.max_batch_tokens, sequences)
 
 
 def warm_up(batch: Batch, runner: Runner) -> None:
     """So that no request waits for a compiler."""
     batch.add_decode(0, 0, np.zeros(1, np.int32))
-    draw, one = batch.add_draw(0, 0, 1, 0), np.ones(1, np.float32)
-    batch.steering[draw] = Steering(np.zeros(1, np.int32), one, one, None)
-    batch.scoring[draw] = Scoring(1)
+    sample, one = batch.add_sample(0, 0, 1, 0), np.ones(1, np.float32)
+    batch.adjustment[sample] = LogitsAdjustment(np.zeros(1, np.int32), one, one, None)
+    batch.logprob_requests[sample] = LogprobsRequest(1)
     runner.start().wait()
 
 

@@ -2,22 +2,20 @@
 
 from typing import Protocol
 
-import structlog
 from torch import Tensor
 
 from minivllm.errors import SettingsError
 from minivllm.kernels.batch import Batch
-from minivllm.kernels.interface import AttentionShape, Kernels, KVPool, Runner
+from minivllm.kernels.interface import AttentionShape, Backend, KVPool, Runner
 from minivllm.kernels.quantized import BITS
-from minivllm.model.checkpoint import Checkpoint
-from minivllm.model.decoder import Decoder
-from minivllm.model.digests import check_unchanged, fingerprint
-from minivllm.model.spec import BorrowedSpec, read_spec
-from minivllm.model.weights import Weights
+from minivllm.loader.checkpoint import Checkpoint
+from minivllm.loader.digests import check_unchanged, fingerprint
+from minivllm.models.decoder import Decoder
+from minivllm.models.spec import TransformersConfig, read_spec
+from minivllm.models.weights import Weights
 from minivllm.settings import EngineSettings
-from minivllm.wire.parts import Manifest
-
-log = structlog.get_logger()
+from minivllm.utils.logs import log
+from minivllm.wire.messages import Manifest
 
 
 class Model(Protocol):
@@ -29,20 +27,22 @@ class Model(Protocol):
     def bind(self, batch: Batch, pool: KVPool, allowed: Tensor) -> Runner: ...
 
 
-def load_model(manifest: Manifest, settings: EngineSettings, kernels: Kernels) -> Model:
+def load_model(manifest: Manifest, settings: EngineSettings, backend: Backend) -> Model:
     check_unchanged(manifest, settings.state_dir)
-    if isinstance(spec := read_spec(manifest.decoder), BorrowedSpec):
-        return _borrow(manifest, spec, settings, kernels)
+    if isinstance(spec := read_spec(manifest.decoder), TransformersConfig):
+        return _load_transformers(manifest, spec, settings, backend)
     checkpoint = Checkpoint(manifest.weight_files, spec.architecture, settings.precision)
     key = f"{fingerprint(manifest)} {settings.precision} {spec}"
-    weights = kernels.load_weights(key, lambda recall: Weights(spec, checkpoint, kernels, recall))
-    return Decoder(spec, weights, kernels)
+    weights = backend.load_weights(key, lambda recall: Weights(spec, checkpoint, backend, recall))
+    return Decoder(spec, weights, backend)
 
 
-def _borrow(
-    manifest: Manifest, spec: BorrowedSpec, settings: EngineSettings, kernels: Kernels
+def _load_transformers(
+    manifest: Manifest, spec: TransformersConfig, settings: EngineSettings, backend: Backend
 ) -> Model:
-    from minivllm.model.borrowed.decoder import BorrowedDecoder  # transformers is slow to import
+    from minivllm.models.transformers.decoder import (
+        TransformersModel,  # transformers is slow to import
+    )
 
     about = f"{manifest.name} ({spec.architecture}) runs on transformers' layers"
     for name, lacking in (
@@ -54,4 +54,4 @@ def _borrow(
             setting = f"{name} = {str(getattr(settings, name)).lower()}"
             raise SettingsError(f"{about}, as {spec.reason}, and they cannot have {setting}")
     log.warning(f"{about}: it is slower, and a batch can change its replies", cause=spec.reason)
-    return BorrowedDecoder(spec, manifest.weight_files, settings.precision, kernels)
+    return TransformersModel(spec, manifest.weight_files, settings.precision, backend)

@@ -2,13 +2,10 @@
 
 from dataclasses import dataclass
 
-import structlog
-
 from minivllm.errors import SettingsError
 from minivllm.kernels.batch import BLOCK_SIZE
 from minivllm.settings import EngineSettings
-
-log = structlog.get_logger()
+from minivllm.utils.logs import log
 
 
 @dataclass(frozen=True)

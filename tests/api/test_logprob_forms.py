@@ -1,5 +1,5 @@
 from minivllm.api.logprobs import for_text
-from minivllm.wire.parts import Logprob
+from minivllm.wire.messages import Logprob
 
 
 def test_tokens_that_read_alike_keep_the_better_and_half_characters_stay_apart():

@@ -7,11 +7,11 @@ import torch
 from minivllm.kernels.batch import BLOCK_SIZE, Batch
 from minivllm.kernels.interface import Attention, AttentionShape
 from minivllm.kernels.quantized import quantize
-from minivllm.kernels.reference.backend import ReferenceKernels
-from tests.support.cuda import ON_GPU, cuda_kernels, each_dtype, exact_interpreter
-from tests.support.kernels import apply, draw, random_logits
+from minivllm.kernels.reference.backend import ReferenceBackend
+from tests.support.cuda import ON_GPU, cuda_backend, each_dtype, exact_interpreter
+from tests.support.kernels import apply, random_logits, sample
 
-REFERENCE = ReferenceKernels(torch.device("cpu"))
+REFERENCE = ReferenceBackend(torch.device("cpu"))
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 
@@ -21,7 +21,7 @@ def random(dtype, *shape, seed=0):
 
 def assert_agrees(compute, dtype, deterministic=False):
     """Row by row, so that one wrong row of many shows."""
-    ours, right = compute(cuda_kernels(deterministic)), compute(REFERENCE)
+    ours, right = compute(cuda_backend(deterministic)), compute(REFERENCE)
     assert ours.shape == right.shape
     assert ((ours - right).norm(dim=1) / right.norm(dim=1)).max() < TOLERANCE[dtype]
 
@@ -31,10 +31,10 @@ def assert_agrees(compute, dtype, deterministic=False):
     ("width", "centred"), [(39, True), (768, True), (54, False), (4096, False)]
 )
 def test_norms(dtype, width, centred):
-    def compute(kernels):
-        table, bias = kernels.matrix(random(dtype, 3, width) + 1), random(dtype, width, seed=1)
-        norm = kernels.norm(random(dtype, width), bias if centred else None, 0.1, centred=centred)
-        return apply(kernels, table, 3, width, lambda rows: kernels.normalize(rows, norm))
+    def compute(backend):
+        table, bias = backend.matrix(random(dtype, 3, width) + 1), random(dtype, width, seed=1)
+        norm = backend.norm(random(dtype, width), bias if centred else None, 0.1, centred=centred)
+        return apply(backend, table, 3, width, lambda rows: backend.normalize(rows, norm))
 
     assert_agrees(compute, dtype)
 
@@ -46,18 +46,18 @@ def test_norms(dtype, width, centred):
 def test_products_with_activation_bias_and_residual(
     dtype, deterministic, rows, hidden, wide, activation, gated
 ):
-    def compute(kernels):
+    def compute(backend):
         def matrix(outputs, inputs, gated=False):
             bias = None if activation == "silu" else random(dtype, outputs)
-            return kernels.matrix(random(dtype, outputs, inputs) / inputs**0.5, bias, gated=gated)
+            return backend.matrix(random(dtype, outputs, inputs) / inputs**0.5, bias, gated=gated)
 
-        table = kernels.matrix(3 * random(dtype, rows, hidden))
+        table = backend.matrix(3 * random(dtype, rows, hidden))
         up, down = matrix(wide * (1 + gated), hidden, gated), matrix(hidden, wide)
 
         def mlp(x):
-            return kernels.linear(kernels.linear(x, up, activation), down, add_to=x)
+            return backend.linear(backend.linear(x, up, activation), down, add_to=x)
 
-        return apply(kernels, table, rows, hidden, mlp)
+        return apply(backend, table, rows, hidden, mlp)
 
     assert_agrees(compute, dtype, deterministic)
 
@@ -66,18 +66,18 @@ def test_products_with_activation_bias_and_residual(
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize(("rows", "hidden", "wide"), [(2, 300, 83), (67, 39, 70), (130, 64, 32)])
 def test_products_with_quantized_weights(dtype, bits, rows, hidden, wide):
-    def compute(kernels):
+    def compute(backend):
         def matrix(outputs, inputs, gated=False):
             weight = quantize(random(dtype, outputs, inputs) / inputs**0.5, bits)
-            return kernels.matrix(weight, random(dtype, outputs), gated=gated)
+            return backend.matrix(weight, random(dtype, outputs), gated=gated)
 
-        table = kernels.matrix(quantize(random(dtype, rows, hidden), 8))
+        table = backend.matrix(quantize(random(dtype, rows, hidden), 8))
         up, down = matrix(2 * wide, hidden, True), matrix(hidden, wide)
 
         def mlp(x):
-            return kernels.linear(kernels.linear(x, up, "silu"), down, add_to=x)
+            return backend.linear(backend.linear(x, up, "silu"), down, add_to=x)
 
-        return apply(kernels, table, rows, hidden, mlp)
+        return apply(backend, table, rows, hidden, mlp)
 
     assert_agrees(compute, dtype)
 
@@ -85,11 +85,11 @@ def test_products_with_quantized_weights(dtype, bits, rows, hidden, wide):
 @each_dtype
 def test_a_quantized_row_has_the_same_bits_in_any_batch(dtype, monkeypatch):
     exact_interpreter(monkeypatch)
-    kernels = cuda_kernels(deterministic=True)
+    backend = cuda_backend(deterministic=True)
     table, matrix = (
-        kernels.matrix(quantize(random(dtype, rows, 150), bits)) for rows, bits in ((70, 8), (9, 4))
+        backend.matrix(quantize(random(dtype, rows, 150), bits)) for rows, bits in ((70, 8), (9, 4))
     )
-    few, many = (apply(kernels, table, n, 9, lambda x: kernels.linear(x, matrix)) for n in (2, 70))
+    few, many = (apply(backend, table, n, 9, lambda x: backend.linear(x, matrix)) for n in (2, 70))
     assert torch.equal(few, many[:2])
 
 
@@ -125,23 +125,23 @@ def test_rope_cache_and_attention(
     tables = np.random.default_rng(0).permutation(4 * blocks).astype(np.int32).reshape(4, -1)
     rows = max(map(sum, STEPS))
 
-    def compute(kernels):
-        table = kernels.matrix(random(dtype, 997, (heads + 2 * kv_heads) * size))
+    def compute(backend):
+        table = backend.matrix(random(dtype, 997, (heads + 2 * kv_heads) * size))
 
         def forward(inputs, pool):
-            mixed = kernels.attend(inputs, kernels.embed(inputs, table, None), pool, how)
-            return mixed, kernels.keep_drawn(inputs, kernels.keep(inputs, mixed))
+            mixed = backend.attend(inputs, backend.embed(inputs, table, None), pool, how)
+            return mixed, backend.select_logit_rows(inputs, backend.select_hidden(inputs, mixed))
 
-        batch, pool = Batch(rows, rows, length), kernels.kv_pool(shape, 4 * blocks, ropes)
-        runner = kernels.bind(forward, batch, pool, torch.ones(heads * size, dtype=torch.bool))
+        batch, pool = Batch(rows, rows, length), backend.kv_pool(shape, 4 * blocks, ropes)
+        runner = backend.bind(forward, batch, pool, torch.ones(heads * size, dtype=torch.bool))
         known, results, tokens = np.zeros(4, int), [], np.random.default_rng(0)
         for counts in STEPS:
             batch.clear()
             for count, start, blocks_of in zip(counts, known, tables, strict=True):
                 if count:
                     batch.add_prefill(tokens.integers(997, size=count), start, blocks_of)
-            batch.kept[:] = batch.draws["kept"] = range(rows)
-            batch.kept_count = batch.draw_count = batch.row_count
+            batch.selected[:] = batch.samples["selected"] = range(rows)
+            batch.selected_count = batch.sample_count = batch.row_count
             runner.start().wait()
             results.append(runner.logits())
             known += counts
@@ -160,11 +160,15 @@ def test_sampling_draws_the_reference_tokens(dtype, size, spread):
     rules = [(0, 40, 1), (1e-40, 0, 1), (1, 0, 1), (100, 0, 1), (0.7, 2, 1), (2, 10**6, 0.5)]
     rules += [(1, 0, 0.9), (0.8, 40, 0.95), (1, 0, 1e-9), (0.1, 300, 1)]
     seeds = [-(2**63), 2**64 - 1, *range(40 if ON_GPU else 1)]
-    draws = [(*rule, seed, i % 3, 997 * i) for seed in seeds for i, rule in enumerate(rules)]
-    assert draw(cuda_kernels(), logits, draws, allowed) == draw(REFERENCE, logits, draws, allowed)
+    samples = [(*rule, seed, i % 3, 997 * i) for seed in seeds for i, rule in enumerate(rules)]
+    assert sample(cuda_backend(), logits, samples, allowed) == sample(
+        REFERENCE, logits, samples, allowed
+    )
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 3e38])
 def test_broken_logits_still_give_a_token_of_the_vocabulary(value):
-    draws = [(0, 0, 1, 0, 0, 0), (1, 0, 1, 0, 0, 0), (1, 3, 0.5, 0, 0, 0)]
-    assert all(0 <= token < 21 for token in draw(cuda_kernels(), torch.full((21,), value), draws))
+    samples = [(0, 0, 1, 0, 0, 0), (1, 0, 1, 0, 0, 0), (1, 3, 0.5, 0, 0, 0)]
+    assert all(
+        0 <= token < 21 for token in sample(cuda_backend(), torch.full((21,), value), samples)
+    )

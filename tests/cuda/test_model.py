@@ -76,7 +76,7 @@ def test_quantized_weights_come_from_their_file_the_second_time(tmp_path, monkey
     for _ in range(2):
         [result] = generate_with_logits(on_cuda(tmp_path, precision="int4"), PROMPTS[:1], greedy(2))
         assert logprob_error(reference, PROMPTS[0], *result) < 0.002
-        monkeypatch.setattr("minivllm.model.checkpoint.quantize", None)
+        monkeypatch.setattr("minivllm.loader.checkpoint.quantize", None)
 
 
 def test_speculation_gives_the_plain_tokens(tmp_path):
@@ -128,14 +128,14 @@ def test_steering_scores_and_pooling_share_steps_with_plain_draws(llama, expecte
     """On the strict device, so a token or an output that the host read too soon is seen."""
     with strict_device():
         llm = on_cuda(llama)
-    steered = {"repetition_penalty": 1.5, "logit_bias": {7: 4}, "min_p": 0.1, "seed": 1}
+    adjusted = {"repetition_penalty": 1.5, "logit_bias": {7: 4}, "min_p": 0.1, "seed": 1}
     work = [
         request("plain", PROMPTS[0], SEEDED[0]),
         request("scored", PROMPTS[1], greedy(2, echo=True, logprobs=2)),
         request(
             "steered",
             [5],
-            SamplingParams(max_tokens=4, response_format={"type": "json_object"}, **steered),
+            SamplingParams(max_tokens=4, response_format={"type": "json_object"}, **adjusted),
         ),
         EmbeddingBody.check({"input": PROMPTS[2]}).message("pooled"),
     ]
@@ -156,15 +156,15 @@ def test_steering_scores_and_pooling_share_steps_with_plain_draws(llama, expecte
 def test_a_snapshot_and_a_larger_batch_in_the_middle_of_a_stream(llama):
     first, prompt = on_cuda(llama, max_batch_size=1, max_batch_tokens=40), PROMPTS[2][:33]
     stream = first._ring.run([request("a", prompt, greedy(4))])
-    pieces = [next(stream)[1]]
+    deltas = [next(stream)[1]]
     change(first, "save", name="cuda")
     assert change(first, "config", max_batch_size=2, max_batch_tokens=48).content
-    pieces += [piece for _, piece, _ in stream]
+    deltas += [delta for _, delta, _ in stream]
     second = on_cuda(llama, max_batch_size=1, max_batch_tokens=8)
     assert change(second, "load", name="cuda").content["tokens"] == 32
     [restored] = second.generate(prompt, greedy(4))
     [right] = LLM(llama, backend="reference").generate(prompt, greedy(4))
-    assert [piece.token for piece in pieces] == restored.token_ids == right.token_ids
+    assert [delta.token for delta in deltas] == restored.token_ids == right.token_ids
     assert restored.cached_tokens == 32
 
 

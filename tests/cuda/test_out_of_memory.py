@@ -6,12 +6,12 @@ import torch
 from minivllm import LLM, RequestError, SettingsError
 from minivllm.kernels import device_memory
 from tests.support import tiny
-from tests.support.cuda import CudaKernels
+from tests.support.cuda import CudaBackend
 from tests.support.engine import greedy
 
 
 def fail_when(monkeypatch, method, condition):
-    original, failures = getattr(CudaKernels, method), []
+    original, failures = getattr(CudaBackend, method), []
 
     def failing(self, *args, **options):
         if condition(*args):
@@ -19,7 +19,7 @@ def fail_when(monkeypatch, method, condition):
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 20.00 MiB")
         return original(self, *args, **options)
 
-    monkeypatch.setattr(CudaKernels, method, failing)
+    monkeypatch.setattr(CudaBackend, method, failing)
     return failures
 
 

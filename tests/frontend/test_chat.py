@@ -94,7 +94,7 @@ def test_logprobs_carry_the_bytes_of_half_a_character(client):
         "top_logprobs": 3,
     }
     entries = sdk.chat(client, **ask).choices[0].logprobs.content
-    assert "🦩".encode().startswith(spelling := bytes(entries[0].bytes)) and len(spelling) < 4
+    assert "🦩".encode().startswith(token_bytes := bytes(entries[0].bytes)) and len(token_bytes) < 4
     assert entries[0].token.startswith(r"bytes:\xf0") and len(entries[0].top_logprobs) == 3
     assert (
         entries[0].logprob < entries[0].top_logprobs[2].logprob

@@ -7,7 +7,6 @@ import pytest
 
 from minivllm.frontend import gateway as limits
 from minivllm.wire import messages as m
-from minivllm.wire.parts import Piece
 from tests.support.engine import ready_gateway, request
 from tests.support.server import Server, events, eventually
 
@@ -75,9 +74,11 @@ def test_over_the_cap_only_a_stalled_client_is_ended(monkeypatch):
     ):
         gateway.handle(m.Deltas({"s/0": 1, "r/0": 1}, []))
         for now in range(100):  # noqa: B007
-            gateway.handle(m.Deltas({}, [Piece("s/0", 1, "x"), Piece("r/0", 1, "y")]))
-            read += [piece.text for _, piece in gateway.take(reading)]
-        assert (stalled.error.code, stalled.pieces) == ("slow_client", [])
+            gateway.handle(
+                m.Deltas({}, [m.OutputDelta("s/0", 1, "x"), m.OutputDelta("r/0", 1, "y")])
+            )
+            read += [delta.text for _, delta in gateway.take(reading)]
+        assert (stalled.error.code, stalled.deltas) == ("slow_client", [])
         assert (reading.error, read, sent[2:]) == (None, ["y"] * 100, [m.Abort("s", [0])])
 
 

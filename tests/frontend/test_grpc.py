@@ -17,7 +17,7 @@ from grpc_tools import protoc
 
 from minivllm.tap.listener import Tap
 from minivllm.wire.folder import RunFolder
-from minivllm.wire.parts import HIGH, LOW
+from minivllm.wire.messages import HIGH, LOW
 from tests.support.scripted import WEATHER
 from tests.support.server import ROOT, eventually
 
@@ -63,8 +63,10 @@ def test_generate_agrees_with_http(server, call):
     assert [choice.text for choice in reply.choices] == [
         choice["text"] for choice in right["choices"]
     ]
-    first, *scores = reply.choices[3].logprobs
-    assert [None] + [s.logprob for s in scores] == right["choices"][3]["logprobs"]["token_logprobs"]
+    first, *entries = reply.choices[3].logprobs
+    assert [None] + [s.logprob for s in entries] == right["choices"][3]["logprobs"][
+        "token_logprobs"
+    ]
     assert not first.HasField("logprob") and (reply.seed, reply.usage.prompt_tokens) == (-4, 2)
 
     *events, last = call("GenerateStream", **ask)
@@ -119,7 +121,7 @@ def test_a_priority_reaches_the_scheduler(server, call):
         call("Embed", input=["a"], priority="low")
         admitted = [each.message for each in tap.take() if each.type == "Admit"]
         seen.update(
-            (bool(task.shared.dimensions), task.priority) for a in admitted for task in a.tasks
+            (bool(task.shared.dimensions), task.priority) for a in admitted for task in a.requests
         )
         return len(seen) > 1
 

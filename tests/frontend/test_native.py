@@ -36,14 +36,14 @@ def test_only_openais_stream_ends_with_done(server):
 
 
 def test_each_way_to_end(server):
-    def ending(**fields):
+    def finish(**fields):
         reply = server.generate(CHAT, temperature=0, **fields)
         return reply["choices"][0]["finish_reason"], reply["tokens_generated"], reply["text"]
 
-    reason, count, text = ending()
+    reason, count, text = finish()
     assert reason == "stop" and "<|im_end|>" not in text
-    assert ending(ignore_eos=True, max_tokens=count + 2)[:2] == ("length", count + 2)
-    assert ending(stop_sequences=[text[2:]])[::2] == ("stop_sequence", text[:2])
+    assert finish(ignore_eos=True, max_tokens=count + 2)[:2] == ("length", count + 2)
+    assert finish(stop_sequences=[text[2:]])[::2] == ("stop_sequence", text[:2])
 
 
 def test_the_reported_seed_repeats_the_reply(server):

@@ -8,7 +8,7 @@ import pytest
 from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from minivllm.frontend.grpc_messages import load_service
+from minivllm.frontend.grpc.convert import load_service
 from tests.support import scripted, sdk
 from tests.support.scripted import CLOCK, WEATHER
 from tests.support.server import Client, Server, eventually, free_port

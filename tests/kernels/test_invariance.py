@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from minivllm import LLM, SamplingParams
-from minivllm.kernels.cpu.vector import AVX512
+from minivllm.kernels.cpu.simd.vector import AVX512
 from tests.support import tiny
 from tests.support.engine import generate_with_logits, scheduler_of
 from tests.support.server import ROOT
@@ -103,7 +103,7 @@ def test_after_preemption(subject):
 def test_the_narrower_vectors_too():
     """The tile has another shape without AVX-512, and integers take other paths without VNNI."""
     narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
-    files = [__file__, "tests/model/test_architectures.py", "tests/kernels/test_sampling.py"]
+    files = [__file__, "tests/models/test_architectures.py", "tests/kernels/test_sampling.py"]
     files.append("tests/kernels/test_quantized.py")
     only = "not (SmolLM2 or narrower or prefix_hit or preemption or number_of_threads)"
     command = [sys.executable, "-m", "pytest", "-qx", *files, "-k", only]

@@ -5,7 +5,7 @@ import pytest
 
 from minivllm import LLM
 from minivllm.kernels.cpu import backend
-from minivllm.kernels.cpu.memory import Arena, discard
+from minivllm.kernels.cpu.simd.memory import Arena, discard
 from tests.support import tiny
 from tests.support.engine import greedy
 

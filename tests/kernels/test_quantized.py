@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from minivllm import LLM, SettingsError
 from minivllm.kernels import quantized
-from minivllm.kernels.cpu.backend import CpuKernels
+from minivllm.kernels.cpu.backend import CpuBackend
 from minivllm.kernels.quantized import quantize
 from tests.support import tiny
 from tests.support.engine import generate_with_logits, greedy, logprob_error, oracle, worst_error
@@ -20,13 +20,13 @@ each_width = pytest.mark.parametrize("bits", [8, 4])
 
 
 @pytest.fixture(scope="module")
-def kernels(state_dir):
-    return CpuKernels(2, "int8", state_dir)
+def backend(state_dir):
+    return CpuBackend(2, "int8", state_dir)
 
 
-def product(kernels, x, weight, bias=None):
-    table, matrix = kernels.matrix(x), kernels.matrix(weight, bias)
-    return apply(kernels, table, len(x), len(weight.codes), lambda x: kernels.linear(x, matrix))
+def product(backend, x, weight, bias=None):
+    table, matrix = backend.matrix(x), backend.matrix(weight, bias)
+    return apply(backend, table, len(x), len(weight.codes), lambda x: backend.linear(x, matrix))
 
 
 def error(found, right):
@@ -64,33 +64,33 @@ def test_the_codes_do_not_depend_on_the_threads(bits, monkeypatch):
 @each_width
 @settings(max_examples=30)
 @given(st.integers(1, 40), st.integers(1, 700), st.integers(1, 150))
-def test_products_of_any_size(kernels, bits, rows, inputs, outputs):
+def test_products_of_any_size(backend, bits, rows, inputs, outputs):
     torch.manual_seed(rows)
     x, bias = torch.randn(rows, inputs), torch.randn(outputs)
     weight = quantize(torch.randn(outputs, inputs), bits)
     scale = x.norm(dim=1)[:, None] * weight.floats().norm(dim=1) / inputs**0.5
-    found = product(kernels, x, weight, bias) - (x @ weight.floats().T + bias)
+    found = product(backend, x, weight, bias) - (x @ weight.floats().T + bias)
     assert (found.abs() <= 0.04 * scale + 1e-6).all()  # only the activations' rounding
 
 
 @each_width
-def test_the_largest_codes_multiply_exactly(kernels, bits):
+def test_the_largest_codes_multiply_exactly(backend, bits):
     """Sums that would saturate 16 bits, with activations that need no rounding."""
     signs = torch.tensor([[1.0], [-1.0]])
     top = 2**bits - 1
     codes = torch.tensor([[top], [bits == 8]], dtype=torch.uint8).repeat(1, 64)
     weight = quantized.Quantized(bits, 64, torch.float32, codes, torch.ones(2, 2).bfloat16(), None)
     x = 127 * signs * torch.ones(64)
-    assert torch.equal(product(kernels, x, weight), (x @ weight.floats().T).double())
+    assert torch.equal(product(backend, x, weight), (x @ weight.floats().T).double())
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "phi", "gemma3_text"])
 @pytest.mark.parametrize("precision", ["int8", "int4"])
 def test_a_model_computes_with_its_rounded_weights(kind, precision, tmp_path):
     reference = oracle(tiny.build(tmp_path, kind))
-    unrounded = worst_error(tmp_path, reference, precision=precision, backend="reference")
+    unrounded = worst_error(tmp_path, reference, precision=precision, cpu_backend="reference")
     round_like_ours(reference, quantized.BITS[precision])
-    assert worst_error(tmp_path, reference, precision=precision, backend="reference") < 0.002
+    assert worst_error(tmp_path, reference, precision=precision, cpu_backend="reference") < 0.002
     assert unrounded > 0.01
 
     # The CPU rounds activations too. Now and then one falls the other way, hence the median.
@@ -103,7 +103,7 @@ def test_a_model_computes_with_its_rounded_weights(kind, precision, tmp_path):
 
 def test_weights_are_quantized_only_once(tiny_llama, monkeypatch):
     first = LLM(tiny_llama, precision="int4").generate("dog", greedy(4, logprobs=0, seed=0))
-    monkeypatch.setattr("minivllm.model.checkpoint.quantize", None)
+    monkeypatch.setattr("minivllm.loader.checkpoint.quantize", None)
     assert LLM(tiny_llama, precision="INT4").generate("dog", greedy(4, logprobs=0, seed=0)) == first
 
 

@@ -4,23 +4,27 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minivllm.kernels.cpu.backend import CpuKernels
-from minivllm.kernels.reference.backend import ReferenceKernels
-from tests.support.kernels import DRAWS, draw, random_logits
+from minivllm.kernels.cpu.backend import CpuBackend
+from minivllm.kernels.reference.backend import ReferenceBackend
+from tests.support.kernels import SAMPLES, random_logits, sample
 
 
 @pytest.fixture(scope="module")
 def backends(state_dir):
     return {
-        "cpu": CpuKernels(2, "float32", state_dir),
-        "reference": ReferenceKernels(torch.device("cpu")),
+        "cpu": CpuBackend(2, "float32", state_dir),
+        "reference": ReferenceBackend(torch.device("cpu")),
     }
 
 
-@given(st.integers(1, 3000), st.sampled_from([0, 1, 30]), st.lists(DRAWS, min_size=1, max_size=12))
-def test_the_backends_draw_the_same_tokens(backends, size, spread, draws):
+@given(
+    st.integers(1, 3000), st.sampled_from([0, 1, 30]), st.lists(SAMPLES, min_size=1, max_size=12)
+)
+def test_the_backends_draw_the_same_tokens(backends, size, spread, samples):
     logits = random_logits(size, spread, seed=size)
-    assert draw(backends["cpu"], logits, draws) == draw(backends["reference"], logits, draws)
+    assert sample(backends["cpu"], logits, samples) == sample(
+        backends["reference"], logits, samples
+    )
 
 
 @pytest.mark.parametrize(
@@ -38,7 +42,7 @@ def test_frequencies_follow_the_distribution_of_transformers(
         [i if name == varied else 0 for name in ("seed", "choice", "position")]
         for i in range(count)
     ]
-    tokens = draw(backends["cpu"], logits, [(temperature, top_k, top_p, *key) for key in keys])
+    tokens = sample(backends["cpu"], logits, [(temperature, top_k, top_p, *key) for key in keys])
     seen = torch.tensor(tokens).bincount(minlength=45)
     assert not seen[expected == 0].any()
     assert ((seen - expected).abs() < 4 * expected.sqrt() + 2).all()
@@ -48,7 +52,7 @@ def test_frequencies_follow_the_distribution_of_transformers(
 def test_edges_side_by_side_in_one_batch(backends, backend):
     logits = random_logits(100, spread=0.1)
     kinds = [(0, 40, 1), (5, 0, 0), (5, 1, 1), (5, 3, 1), (5, 0, 1)]
-    tokens = draw(
+    tokens = sample(
         backends[backend], logits, [(*k, seed, 0, 0) for seed in range(900) for k in kinds]
     )
     ranked = logits.argsort(descending=True).tolist()
@@ -60,11 +64,13 @@ def test_edges_side_by_side_in_one_batch(backends, backend):
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_forbidden_tokens_are_never_drawn(backends, backend):
     logits, allowed = torch.tensor([9.0, -5, 9, -5, 9]), torch.tensor([0, 1, 0, 1, 0]).bool()
-    draws = [(t, k, 1, seed, 0, 0) for seed in range(30) for t, k in ((0, 0), (1, 0), (1, 4))]
-    assert set(draw(backends[backend], logits, draws, allowed)) == {1, 3}
+    samples = [(t, k, 1, seed, 0, 0) for seed in range(30) for t, k in ((0, 0), (1, 0), (1, 4))]
+    assert set(sample(backends[backend], logits, samples, allowed)) == {1, 3}
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_broken_logits_still_give_a_token_of_the_vocabulary(backends, value):
-    draws = [(0, 0, 1, 0, 0, 0), (1, 0, 1, 0, 0, 0), (1, 3, 0.5, 0, 0, 0)]
-    assert all(0 <= token < 21 for token in draw(backends["cpu"], torch.full((21,), value), draws))
+    samples = [(0, 0, 1, 0, 0, 0), (1, 0, 1, 0, 0, 0), (1, 3, 0.5, 0, 0, 0)]
+    assert all(
+        0 <= token < 21 for token in sample(backends["cpu"], torch.full((21,), value), samples)
+    )

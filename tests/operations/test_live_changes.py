@@ -22,7 +22,7 @@ def configured(server, **changes):
     server.change("PATCH", "config", **before)
 
 
-def hold_a_seat(server):
+def hold_a_slot(server):
     return server.open("/generate", {"prompt": "My", "stream": True, "n": 100} | LONG)
 
 
@@ -68,7 +68,7 @@ def test_overload_is_refused_from_the_high_mark_until_the_low_one(own):
     def depth_is(count):
         eventually(lambda: own.stats()["queue_depth"] == count)
 
-    with configured(own, max_batch_size=1, queue_high=102, queue_low=101), hold_a_seat(own):
+    with configured(own, max_batch_size=1, queue_high=102, queue_low=101), hold_a_slot(own):
         waiting = [own.send("/generate", {"prompt": "My"}) for _ in range(3)]
         for depth in (102, 101):
             depth_is(depth)
@@ -85,7 +85,7 @@ def test_overload_is_refused_from_the_high_mark_until_the_low_one(own):
 
 
 def test_a_stream_that_cannot_start_gets_a_real_408(own):
-    with configured(own, max_batch_size=1, queue_timeout_s=0.5), hold_a_seat(own):
+    with configured(own, max_batch_size=1, queue_timeout_s=0.5), hold_a_slot(own):
         status, reply = own.call("/generate", {"prompt": "My", "stream": True, "priority": 1})
         assert (status, reply["error"]["code"]) == (408, "queue_timeout")
         assert own.stats()["open_replies"] == 1

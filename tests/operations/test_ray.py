@@ -156,7 +156,7 @@ def test_a_cluster_that_is_not_there_stops_the_start(tiny_llama):
 
 def test_a_node_with_other_code_under_the_same_version_is_refused(tiny_llama, tmp_path):
     theirs = shutil.copytree(ROOT / "minivllm", tmp_path / "node/minivllm")
-    with (theirs / "worker/stepper.py").open("a") as source:
+    with (theirs / "worker/model_runner.py").open("a") as source:
         source.write("# a later commit\n")
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\n"

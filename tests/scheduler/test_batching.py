@@ -70,11 +70,11 @@ def test_a_request_aborted_in_the_queue_never_starts():
 
 
 def test_a_full_pool_preempts_the_youngest():
-    jobs = [job(name, [n, n, n], 18) for n, name in enumerate("abc", 1)]
-    sim = Simulator(blocks=8).add(*jobs).run()
+    sequence_requests = [job(name, [n, n, n], 18) for n, name in enumerate("abc", 1)]
+    sim = Simulator(blocks=8).add(*sequence_requests).run()
     recomputed = {name for (name, _), count in sim.worker.computed.items() if count > 1}
     assert "c" in recomputed and "a" not in recomputed
-    assert sim.outputs == {each.id: expected_tokens(each) for each in jobs}
+    assert sim.outputs == {each.id: expected_tokens(each) for each in sequence_requests}
 
 
 def test_a_finished_requests_prompt_and_reply_are_reused():

@@ -1,6 +1,6 @@
 import pytest
 
-from minivllm.wire.parts import HIGH, LOW, NORMAL
+from minivllm.wire.messages import HIGH, LOW, NORMAL
 from tests.support.simulator import AGING, Simulator, expected_tokens, job
 
 

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.simulator import BLOCK, END, Simulator, expected_scores, expected_tokens, job
+from tests.support.simulator import BLOCK, END, Simulator, expected_logprobs, expected_tokens, job
 
 # Few distinct beginnings, so that prompts often share blocks.
 PROMPTS = st.builds(
@@ -28,15 +28,17 @@ ENGINES = st.builds(
 
 
 def drive(sim, actions):
-    jobs, aborted, room = {}, set(), sim.cache.blocks * BLOCK
+    sequence_requests, aborted, room = {}, set(), sim.cache.blocks * BLOCK
     for kind, *arguments in actions:
         if kind == "add":
             prompt, count, ends, scored = arguments[0][: room - 1], *arguments[1:]
-            name = str(len(jobs))
-            jobs[name] = job(name, prompt, min(count, room - len(prompt)), [END] * ends, scored)
-            sim.add(jobs[name])
+            name = str(len(sequence_requests))
+            sequence_requests[name] = job(
+                name, prompt, min(count, room - len(prompt)), [END] * ends, scored
+            )
+            sim.add(sequence_requests[name])
         elif kind == "abort":
-            aborted |= {str(arguments[0])} & jobs.keys()
+            aborted |= {str(arguments[0])} & sequence_requests.keys()
             sim.abort(str(arguments[0]))
         elif kind == "plan":
             sim.plan()
@@ -45,20 +47,20 @@ def drive(sim, actions):
                 sim.plan()
                 sim.finish_step()
     sim.run()
-    return jobs, aborted
+    return sequence_requests, aborted
 
 
 @settings(max_examples=600)
 @given(ENGINES, st.lists(ACTIONS, min_size=8, max_size=50))
 def test_any_arrivals_aborts_and_pool(sim, actions):
-    jobs, aborted = drive(sim, actions)
+    sequence_requests, aborted = drive(sim, actions)
 
-    assert sim.released == dict.fromkeys(jobs, 1)
-    for name, each in jobs.items():
+    assert sim.released == dict.fromkeys(sequence_requests, 1)
+    for name, each in sequence_requests.items():
         tokens, right = sim.outputs.get(name, []), expected_tokens(each)
         assert tokens == (right[: len(tokens)] if name in aborted else right)
-        scores, every = sim.scores.get(name, []), expected_scores(each)
-        assert scores == (every[: len(scores)] if name in aborted else every)
+        logprobs, every = sim.logprobs.get(name, []), expected_logprobs(each)
+        assert logprobs == (every[: len(logprobs)] if name in aborted else every)
         assert name in aborted or sim.read.count(name) == (each.max_tokens == 0)
 
     cache, limits = sim.cache, sim.scheduler.limits
@@ -66,7 +68,7 @@ def test_any_arrivals_aborts_and_pool(sim, actions):
     assert sorted([*cache.unused, *cache._idle]) == list(range(cache.blocks))
     for step in sim.steps:
         assert len(step.decodes) + len(step.prefills) <= limits.batch_size
-        rows = len(step.decodes) + sum(step.guesses.values())
+        rows = len(step.decodes) + sum(step.max_drafts.values())
         assert rows + sum(c.length for c in step.prefills) <= limits.batch_tokens
     if not sim.scheduler.preemptions:
         assert set(sim.worker.computed.values()) <= {1}

@@ -4,10 +4,9 @@ from collections import Counter
 
 import pytest
 
-from minivllm.scheduler.routing import COSTS
+from minivllm.control.routing import COSTS
 from minivllm.wire import messages as m
-from minivllm.wire.parts import HIGH, LOW, NORMAL, Grammar, Task
-from tests.support.simulator import END, expected_scores, expected_tokens, job
+from tests.support.simulator import END, expected_logprobs, expected_tokens, job
 from tests.support.world import POISON, World
 
 SEEDS_EACH, EVENTS = 500, 20
@@ -24,13 +23,15 @@ def random_task(name, pick):
     text = pick.choices([None, "good", "bad", "deadly"], [75, 21, 3, 1])[0]
     shared = job("", [], ends=[END] * pick.randint(0, 1), scored=pick.random() < 0.3)
     shared.sampling.guided = bool(text)
-    priority = pick.choice([HIGH, NORMAL, NORMAL, LOW])
-    return Task(name, shared, prompts, pick.choice([1, 1, 3]), text and Grammar(text, ""), priority)
+    priority = pick.choice([m.HIGH, m.NORMAL, m.NORMAL, m.LOW])
+    return m.TokenizedRequest(
+        name, shared, prompts, pick.choice([1, 1, 3]), text and m.Grammar(text, ""), priority
+    )
 
 
 class Schedule:
     def __init__(self, seed):
-        self.tasks, self.aborted, self.outages = {}, set(), 0
+        self.requests, self.aborted, self.outages = {}, set(), 0
         self.world = world = World(seed, 12 + seed % 30, workers=1 + seed % 3, queue_aging_s=0.05)
         events = {self.arrive: 40, self.abort: 8, self.kill: 7, self.freeze: 2, self.resize: 4}
         events |= {self.swap: 3, self.configure: 4, self.snapshot: 3, self.squeeze: 2}
@@ -45,12 +46,12 @@ class Schedule:
         world.finish()
 
     def arrive(self, pick):
-        self.tasks[name] = random_task(name := f"r{len(self.tasks)}", pick)
-        self.world.submit(self.tasks[name])
+        self.requests[name] = random_task(name := f"r{len(self.tasks)}", pick)
+        self.world.submit(self.requests[name])
 
     def abort(self, pick):
-        for task in pick.sample(list(self.tasks.values())[-4:], bool(self.tasks)):
-            choices = [at for at, _ in enumerate(task.jobs()) if pick.random() < 0.8]
+        for task in pick.sample(list(self.requests.values())[-4:], bool(self.requests)):
+            choices = [at for at, _ in enumerate(task.sequence_requests()) if pick.random() < 0.8]
             self.aborted |= {f"{task.id}/{at}" for at in choices}
             self.world.from_tokenizer.append(m.Abort(task.id, choices))
 
@@ -96,15 +97,15 @@ class Schedule:
         return pick.sample(self.world.living, bool(self.world.living))
 
 
-def check_endings(schedule):
+def check_finishes(schedule):
     world = schedule.world
-    assert world.released == dict.fromkeys(world.jobs, 1)
-    for name, each in world.jobs.items():
+    assert world.released == dict.fromkeys(world.sequence_requests, 1)
+    for name, each in world.sequence_requests.items():
         request = name.partition("/")[0]
         salt, cut = world.models[request], name in schedule.aborted or request in world.errors
         for found, right in (
             (world.tokens[name], expected_tokens(each, salt)),
-            (world.scores[name], expected_scores(each, salt)),
+            (world.logprobs[name], expected_logprobs(each, salt)),
         ):
             assert found == (right[: len(found)] if cut else right)
 
@@ -113,11 +114,11 @@ def check_errors(schedule):
     """No request fails for another's fault."""
     world = schedule.world
     for name, error in world.errors.items():
-        task = schedule.tasks[name]
+        task = schedule.requests[name]
         grammar = task.grammar and task.grammar.text
         guilty = grammar == "deadly" or any(POISON in prompt for prompt, *_ in task.prompts)
         assert {
-            "queue_timeout": not any(each.id in world.started for each in task.jobs()),
+            "queue_timeout": not any(each.id in world.started for each in task.sequence_requests()),
             "invalid_schema": grammar == "bad",
             "no_worker": schedule.outages or world.killers.count(None) >= 3,
             "request_failed": guilty or world.killers.count(None) >= 2,
@@ -132,9 +133,9 @@ def check_nothing_is_left(world):
 
     world.run_until(lambda: whole() and not world.from_executor)
     [deployment] = world.cluster.deployments.values()
-    assert world.spellings == {deployment.manifest.instance} == {world.model.instance}
+    assert world.token_bytes == {deployment.manifest.instance} == {world.model.instance}
     assert len(world.living) == len(deployment.schedulers) == world.cluster.settings.workers
-    assert not (deployment.ledger.open or deployment.ledger._unstarted or deployment.unplaced)
+    assert not (deployment.tracker.open or deployment.tracker._unstarted or deployment.unplaced)
     assert not any(process.grammars for process in world.living)
     for scheduler in deployment.schedulers:
         cache, waiting = scheduler.cache, scheduler.waiting
@@ -151,7 +152,7 @@ def test_every_request_ends_once_and_rightly_and_nothing_leaks(first):
     for seed in range(first, first + SEEDS_EACH):
         try:
             schedule = Schedule(seed)
-            check_endings(schedule)
+            check_finishes(schedule)
             check_errors(schedule)
             check_nothing_is_left(schedule.world)
         except Exception as error:

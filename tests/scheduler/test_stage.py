@@ -12,7 +12,9 @@ def every_log(no_logs):
 
 
 def steps_at(world, now):
-    return [message for _, message in world.stage.flush(now) if isinstance(message, m.Step)]
+    return [
+        message for _, message in world.stage.flush(now) if isinstance(message, m.SchedulerOutput)
+    ]
 
 
 def test_it_wakes_itself_when_the_window_ends():

@@ -6,7 +6,6 @@ from collections import Counter
 import pytest
 
 from minivllm.wire import messages as m
-from minivllm.wire.parts import HIGH, LOW, Grammar
 from tests.support.simulator import expected_tokens, task
 from tests.support.world import POISON, World
 
@@ -16,14 +15,14 @@ pytestmark = pytest.mark.usefixtures("no_logs")
 def place(world, *tasks):
     """The worker that each task's first choice began on."""
     world.submit(*tasks)
-    jobs = [f"{each.id}/0" for each in tasks]
-    world.run_until(lambda: all(world.tokens[name] for name in jobs))
+    sequence_requests = [f"{each.id}/0" for each in tasks]
+    world.run_until(lambda: all(world.tokens[name] for name in sequence_requests))
     told = {name: p.order.worker_id for p in world.processes.values() for name in p.model.told}
-    return [told[name] for name in jobs]
+    return [told[name] for name in sequence_requests]
 
 
 def assert_whole(world, *requests):
-    for name, each in world.jobs.items():
+    for name, each in world.sequence_requests.items():
         if (request := name.partition("/")[0]) in requests:
             assert world.tokens[name] == expected_tokens(each, world.models[request])
 
@@ -44,7 +43,7 @@ def test_least_loaded_counts_batches_and_then_tokens():
     world.stage.handle(world.from_tokenizer.pop(), world.now)
     world.flush()
     workers = world.cluster.current.schedulers
-    assert [{s.request for s in (*w.running.values(), *w.waiting)} for w in workers] == [
+    assert [{s.request_id for s in (*w.running.values(), *w.waiting)} for w in workers] == [
         {"long", "d"},
         {"a", "b", "c"},
     ]
@@ -57,7 +56,7 @@ def test_memory_aware_counts_what_requests_may_yet_need():
 
 
 def test_cache_aware_follows_a_prefix_until_that_worker_is_too_busy(monkeypatch):
-    monkeypatch.setattr("minivllm.scheduler.routing.TOKENS_PER_NEIGHBOUR", 8)
+    monkeypatch.setattr("minivllm.control.routing.TOKENS_PER_NEIGHBOUR", 8)
     world = World(workers=3, blocks=64, max_batch_size=8)
     homes = []
     for number in range(6):
@@ -70,7 +69,7 @@ def test_cache_aware_follows_a_prefix_until_that_worker_is_too_busy(monkeypatch)
 
 def test_a_new_worker_takes_over_part_of_the_queue_most_urgent_first():
     world = World(max_batch_size=1)
-    world.submit(task("first", [1], 45), task("low", [2], priority=LOW), task("next", [3], 45))
+    world.submit(task("first", [1], 45), task("low", [2], priority=m.LOW), task("next", [3], 45))
     world.run_until(lambda: world.started)
     world.living[0].frozen = True
     world.change("workers", count=2)
@@ -80,8 +79,8 @@ def test_a_new_worker_takes_over_part_of_the_queue_most_urgent_first():
 
 def test_a_high_one_goes_to_a_worker_that_can_make_room():
     world = World(workers=2, max_batch_size=1, routing="round-robin")
-    homes = place(world, task("a", [1], 45, HIGH), task("b", [2], 45))
-    assert place(world, task("c", [3], 5, HIGH)) == homes[1:]
+    homes = place(world, task("a", [1], 45, m.HIGH), task("b", [2], 45))
+    assert place(world, task("c", [3], 5, m.HIGH)) == homes[1:]
     assert "a/0" not in world.released
 
 
@@ -153,7 +152,7 @@ def test_a_request_that_keeps_killing_workers_fails_alone(workers, by):
     world, killer = World(workers=workers), task("killer", [1] * 20 + [POISON], n=2)
     if by == "its grammar":
         killer = task("killer", [1])
-        killer.grammar = Grammar("deadly", "")
+        killer.grammar = m.Grammar("deadly", "")
     world.submit(task("a", [2], 30), killer, task("b", [3], 30), task("c", [4], 30))
     world.finish()
     assert {name: error.code for name, error in world.errors.items()} == {
@@ -221,7 +220,7 @@ def test_a_failed_swap_changes_nothing_and_says_why(model, cause):
 def test_a_failed_resize_changes_nothing():
     world = World()
     before, world.can_load = world.living, False
-    assert isinstance(world.change("workers", count=3), m.Refused)
+    assert isinstance(world.change("workers", count=3), m.RequestFailed)
     assert (world.living, statuses(world)) == (before, ["ready"])
 
 

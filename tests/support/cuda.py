@@ -6,7 +6,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from minivllm.kernels.cuda.backend import CudaKernels
+from minivllm.kernels.cuda.backend import CudaBackend
 from minivllm.kernels.cuda.gpu import Gpu, Interpreter
 
 ON_GPU = torch.cuda.is_available()
@@ -19,5 +19,5 @@ def exact_interpreter(monkeypatch):
     monkeypatch.setattr(np, "matmul", lambda a, b, dtype: np.einsum("ik,kj", a, b, dtype=dtype))
 
 
-def cuda_kernels(deterministic=False):
-    return CudaKernels(Gpu(torch.device("cuda", 0)) if ON_GPU else Interpreter(), deterministic)
+def cuda_backend(deterministic=False):
+    return CudaBackend(Gpu(torch.device("cuda", 0)) if ON_GPU else Interpreter(), deterministic)

@@ -52,16 +52,16 @@ def scheduler_of(llm):
 
 def generate_with_logits(llm, prompts, params):
     """Each prompt's completion, with the logits that its tokens were drawn from."""
-    worker, rows = llm._ring.worker.stepper, {}
+    worker, rows = llm._ring.worker.model_runner, {}
     run = worker._run
 
-    def spy(draws, collectors):
-        flight, logits = run(draws, collectors), llm._ring.worker.loaded.main.runner.logits()
-        for job, draw in draws.items():
+    def spy(samples, collectors):
+        pending, logits = run(samples, collectors), llm._ring.worker.loaded.main.runner.logits()
+        for job, sample in samples.items():
             rows.setdefault(int(job.removeprefix("req-").removesuffix("/0")), []).append(
-                logits[draw]
+                logits[sample]
             )
-        return flight
+        return pending
 
     worker._run = spy
     completions = llm.generate(prompts, params)

@@ -48,7 +48,7 @@ def build(folder, template, *scripts, special=()):
     tokenizer = tiny.tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": [*TAGS, *special]})
     tokenizer.add_tokens(
-        [piece for script in scripts for piece in script if piece not in (*TAGS, *special)]
+        [delta for script in scripts for delta in script if delta not in (*TAGS, *special)]
     )
     tokenizer.chat_template = template
     tiny.build(folder, max_position_embeddings=2048)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from minivllm.model.prepare import prepare
+from minivllm.loader.prepare import prepare
 from minivllm.wire.folder import RunFolder
 
 ROOT = Path(__file__).parents[2]

@@ -4,14 +4,13 @@ import zlib
 from collections import Counter, deque
 from types import SimpleNamespace
 
-from minivllm.scheduler.kv_cache import KVCacheManager
-from minivllm.scheduler.ledger import Ledger
+from minivllm.scheduler.cache.manager import KVCacheManager
 from minivllm.scheduler.plan import Limits
 from minivllm.scheduler.queue import Queue
 from minivllm.scheduler.scheduler import Scheduler
-from minivllm.scheduler.speculation import Speculation
+from minivllm.scheduler.speculation.policy import Speculation
+from minivllm.scheduler.tracker import RequestTracker
 from minivllm.wire import messages as m
-from minivllm.wire.parts import NORMAL, Job, Sampling, Task
 
 BLOCK = 4
 END = 0
@@ -23,12 +22,16 @@ def next_token(context, salt=""):
 
 
 def job(name, prompt, max_tokens=5, ends=(), scored=False):
-    sampling = Sampling(0, 0, 1, 0, logprobs=0 if scored else None)
-    return Job(name, 1, list(prompt), max_tokens, sampling, [], list(ends), "" if scored else None)
+    sampling = m.Sampling(0, 0, 1, 0, logprobs=0 if scored else None)
+    return m.SequenceRequest(
+        name, 1, list(prompt), max_tokens, sampling, [], list(ends), "" if scored else None
+    )
 
 
-def task(name, prompt, max_tokens=5, priority=NORMAL, n=1):
-    return Task(name, job("", []), [(list(prompt), max_tokens, None)], n, None, priority)
+def task(name, prompt, max_tokens=5, priority=m.NORMAL, n=1):
+    return m.TokenizedRequest(
+        name, job("", []), [(list(prompt), max_tokens, None)], n, None, priority
+    )
 
 
 def expected_tokens(job, salt=""):
@@ -40,9 +43,9 @@ def expected_tokens(job, salt=""):
     return tokens[len(job.prompt) :]
 
 
-def expected_scores(job, salt=""):
+def expected_logprobs(job, salt=""):
     whole = job.prompt + expected_tokens(job, salt)
-    first = 1 if job.scores_prompt else len(job.prompt)
+    first = 1 if job.prompt_logprobs else len(job.prompt)
     ends = range(first, len(whole)) if job.sampling.logprobs is not None else ()
     return [next_token(whole[:end], salt) for end in ends]
 
@@ -69,16 +72,16 @@ class PretendWorker:
             for at in range(start, start + length):
                 self.pool[self._slot(request, at)] = self.tokens[request][at]
                 self.computed[request, at] += 1
-        result, self.draws = m.StepResult(self.name, step.number), 0
+        result, self.samples = m.ModelRunnerOutput(self.name, step.number), 0
         for request, start, length in spans:
             for at in range(max(start, self.told[request].wanted_from), start + length):
                 self._output(request, at, result)
-        for request, room in step.guesses.items():
-            self._guess(request, room, result)
-        result.seconds = 1 + sum(result.guessed.values()) / 10
+        for request, room in step.max_drafts.items():
+            self._propose(request, room, result)
+        result.seconds = 1 + sum(result.drafted.values()) / 10
         return result
 
-    def _guess(self, request, room, result):
+    def _propose(self, request, room, result):
         """A wrong candidate leaves rubbish in its slot and in all that follow."""
         tokens, first = self.tokens[request], len(self.tokens[request]) - 1
         count = 0 if tokens[-1] == END else room  # an end token is never a candidate
@@ -88,21 +91,21 @@ class PretendWorker:
             if right:
                 self._output(request, at, result)
             else:
-                self.draws += 1
+                self.samples += 1
         if count:
-            result.guessed[request] = count
+            result.drafted[request] = count
 
     def _output(self, request, at, result):
         """A score is pretend too: the token that would follow its position."""
         told, last = self.told[request], at == len(self.tokens[request]) - 1
-        if last and not told.draws:
+        if last and not told.samples:
             return
-        self.draws += 1
+        self.samples += 1
         table = self.tables[request]
         held = [self.pool[table[each // BLOCK], each % BLOCK] for each in range(at + 1)]
         token = next_token(held, self.salt)
         if told.sampling.logprobs is not None:
-            result.scores.setdefault(request, []).append(token)
+            result.logprobs.setdefault(request, []).append(token)
         if last:
             result.tokens.setdefault(request, []).append(token)
             self.tokens[request].append(token)
@@ -120,30 +123,34 @@ class Simulator:
         depth=2,
         window=0.0,
         max_idle=None,
-        draws=8,
+        samples=8,
         right=None,
         cost=0,
     ):
         self.cache = KVCacheManager(blocks, BLOCK, blocks if max_idle is None else max_idle)
-        self.ledger, limits = Ledger(), Limits(size, tokens, draws, depth, window)
-        self.scheduler = Scheduler(self.cache, limits, Queue(AGING), self.ledger, tell=None)
+        self.tracker, limits = RequestTracker(), Limits(size, tokens, samples, depth, window)
+        self.scheduler = Scheduler(self.cache, limits, Queue(AGING), self.tracker, send=None)
         self.worker, self.now = PretendWorker(right=right), 0.0
         if right:
-            self.scheduler.speculation = Speculation(m.Guessing(8, cost), 0.5, self.ledger.gain)
+            self.scheduler.speculation = Speculation(
+                m.DraftCost(8, cost), 0.5, self.tracker.spec_stats
+            )
         self.sent, self.steps = deque(), []
         self.cached, self.outputs, self.released = {}, {}, Counter()
-        self.scores, self.read = {}, []
+        self.logprobs, self.read = {}, []
 
-    def add(self, *jobs, priority=NORMAL):
-        for each in jobs:
-            alone = SimpleNamespace(id=each.id, grammar=None, priority=priority, jobs=[each].copy)
-            self.scheduler.waiting.add(*self.ledger.enter(alone, self.now))
+    def add(self, *sequence_requests, priority=m.NORMAL):
+        for each in sequence_requests:
+            alone = SimpleNamespace(
+                id=each.id, grammar=None, priority=priority, sequence_requests=[each].copy
+            )
+            self.scheduler.waiting.add(*self.tracker.enter(alone, self.now))
         return self
 
     def abort(self, name):
-        for sequence in list(self.ledger.open.get(name, {}).values()):
+        for sequence in list(self.tracker.open.get(name, {}).values()):
             self.scheduler.withdraw(sequence)
-            self.ledger.release(sequence)
+            self.tracker.release(sequence)
 
     def plan(self):
         while step := self.scheduler.plan(self.now):
@@ -154,7 +161,7 @@ class Simulator:
     def finish_step(self):
         if self.sent:
             self.scheduler.apply(self.worker.run(self.sent.popleft()), self.now)
-            assert self.worker.draws <= self.scheduler.limits.batch_draws
+            assert self.worker.samples <= self.scheduler.limits.max_samples
         self._collect()
 
     def run(self):
@@ -166,14 +173,14 @@ class Simulator:
         return self
 
     def _collect(self):
-        if outputs := self.ledger.take_outputs():
+        if outputs := self.tracker.take_outputs():
             for started in outputs.started:
-                assert started.job.id not in self.cached
-                self.cached[started.job.id] = started.cached_tokens
+                assert started.request.id not in self.cached
+                self.cached[started.request.id] = started.cached_tokens
             for request, tokens in outputs.tokens.items():
                 assert request in self.cached and not self.released[request]
                 self.outputs.setdefault(request, []).extend(tokens)
-            for request, scores in outputs.scores.items():
-                self.scores.setdefault(request, []).extend(scores)
+            for request, logprobs in outputs.logprobs.items():
+                self.logprobs.setdefault(request, []).extend(logprobs)
             self.read += outputs.read
             self.released.update(outputs.released)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from msgspec.structs import astuple
 
-from minivllm.scheduler.stage import SchedulerStage
+from minivllm.control.stage import SchedulerStage
 from minivllm.settings import Settings
 from minivllm.wire import messages as m
 from tests.support.simulator import BLOCK, PretendWorker
@@ -35,20 +35,20 @@ class Process:
     def load(self):
         self.loaded, pool = True, (self.blocks, BLOCK, 100, self.blocks, CONTEXT)
         capacity = self.capacity(self.order.limits)
-        guessing = m.Guessing(8, 0) if self.order.worker_id % 2 else None
-        more = (2, 0, 1 << 20, self.spare, guessing)
+        draft_cost = m.DraftCost(8, 0) if self.order.worker_id % 2 else None
+        more = (2, 0, 1 << 20, self.spare, draft_cost)
         self.sent.append(m.WorkerReady(self.name, 1, *pool, capacity, *more, self.numerics))
 
     def handle(self, message, snapshots):
         """Returns the request that kills it, if one does."""
         match message:
-            case m.Step():
+            case m.SchedulerOutput():
                 return self._step(message)
             case m.Compile(request, grammar, ticket):
                 self.grammars.add(request)
-                refused = m.Refused(request, "bad", "invalid_schema", None)
-                answer = m.Compiled(self.name, request, ticket, refused)
-                answer.refused = refused if grammar.text == "bad" else None
+                failure = m.RequestFailed(request, "bad", "invalid_schema", None)
+                answer = m.Compiled(self.name, request, ticket, failure)
+                answer.failure = failure if grammar.text == "bad" else None
                 if grammar.text == "deadly":
                     return request
                 self.sent.append(answer)
@@ -58,8 +58,8 @@ class Process:
                 self.grammars.remove(request)
             case m.GiveBack(blocks):
                 self.model.pool = {k: v for k, v in self.model.pool.items() if k[0] not in blocks}
-            case m.Chore(ticket, order):
-                self.sent.append(m.Done(self.name, ticket, **self._chore(order, snapshots)))
+            case m.WorkerCall(ticket, order):
+                self.sent.append(m.CallResult(self.name, ticket, **self._call(order, snapshots)))
 
     def _step(self, step):
         assert len(step.decodes) + len(step.prefills) <= self.most.sequences
@@ -73,7 +73,7 @@ class Process:
                 return chunk.id.partition("/")[0]
         self.sent.append(result)
 
-    def _chore(self, order, snapshots):
+    def _call(self, order, snapshots):
         pool, model = self.model.pool, self.order.manifest.name
         if isinstance(order, m.BatchLimits):
             return {"capacity": self.capacity(order)}
@@ -84,11 +84,11 @@ class Process:
                 snapshots[model, order.name] = partial
             return {}
         if (model, order.name) not in snapshots:
-            return {"refused": m.Refused("", "none", "snapshot_not_found", None, 404)}
+            return {"failure": m.RequestFailed("", "none", "snapshot_not_found", None, 404)}
         saved = snapshots[model, order.name]
-        for recipe, at in getattr(order, "blocks", ()):
-            pool |= {(at, slot): value for slot, value in enumerate(saved[recipe])}
-        return {"recipes": list(saved)}
+        for hash_input, at in getattr(order, "blocks", ()):
+            pool |= {(at, slot): value for slot, value in enumerate(saved[hash_input])}
+        return {"hash_inputs": list(saved)}
 
 
 class World:
@@ -100,10 +100,10 @@ class World:
         self.processes, self.spawned_at, self.snapshots = {}, [], {}
         self.from_tokenizer, self.from_executor, self.to_frontend = deque(), deque(), deque()
         self.can_load, self.model, self.staged, self.stats = True, None, None, None
-        self.spellings, self.hung_up, self.killers = set(), set(), []
-        self.jobs, self.models, self.answers, self.errors = {}, {}, {}, {}
+        self.token_bytes, self.hung_up, self.killers = set(), set(), []
+        self.sequence_requests, self.models, self.answers, self.errors = {}, {}, {}, {}
         self.started, self.released = {}, Counter()  # by job, as are the next two
-        self.tokens, self.scores = defaultdict(list), defaultdict(list)
+        self.tokens, self.logprobs = defaultdict(list), defaultdict(list)
         self.flush()
         self.run_until(lambda: self.model and not self.from_tokenizer)
 
@@ -118,7 +118,7 @@ class World:
     def submit(self, *tasks):
         for task in tasks:
             task.shared.instance = self.model.instance
-            self.jobs |= {job.id: job for job in task.jobs()}
+            self.sequence_requests |= {job.id: job for job in task.sequence_requests()}
             self.models[task.id] = self.model.name
         self.from_tokenizer.append(m.Admit(list(tasks), False))
 
@@ -145,7 +145,9 @@ class World:
             self.act()
 
     def finish(self):
-        self.run_until(lambda: len(self.released) == len(self.jobs) and all(self.answers.values()))
+        self.run_until(
+            lambda: len(self.released) == len(self.sequence_requests) and all(self.answers.values())
+        )
 
     def wait(self, seconds):
         end = self.now + seconds
@@ -213,7 +215,9 @@ class World:
                 self.spawned_at.append(self.now)
                 if self.nodes:
                     host, self.processes[child].numerics = self.nodes.popleft()
-                    self.from_executor.append(m.Spawned(child, 1, m.Door(host, "", 1, 2, 3)))
+                    self.from_executor.append(
+                        m.Spawned(child, 1, m.WorkerAddress(host, "", 1, 2, 3))
+                    )
                     self.flush_executor()
             case m.Kill(child):
                 self.kill(self.processes[child], "the scheduler")
@@ -233,22 +237,25 @@ class World:
                 self._take(message)
             case m.Stats():
                 self.stats = message
-            case m.Answer(name) | m.Refused(name):
+            case m.Answer(name) | m.RequestFailed(name):
                 assert self.answers[name] is None
                 self.answers[name] = message
             case m.Unload(instance):
-                self.spellings.discard(instance)
+                self.token_bytes.discard(instance)
             case m.ModelLoaded(manifest):
-                self.spellings.add(manifest.instance)
+                self.token_bytes.add(manifest.instance)
                 self.to_frontend.append(message)
             case _:
                 self.to_frontend.append(message)
 
     def _take(self, outputs):
         for started in outputs.started:
-            assert started.job.id not in self.started and started.job.instance in self.spellings
-            self.started[started.job.id] = (self.now, started.cached_tokens)
-        for record, news in ((self.tokens, outputs.tokens), (self.scores, outputs.scores)):
+            assert (
+                started.request.id not in self.started
+                and started.request.instance in self.token_bytes
+            )
+            self.started[started.request.id] = (self.now, started.cached_tokens)
+        for record, news in ((self.tokens, outputs.tokens), (self.logprobs, outputs.logprobs)):
             for job, items in news.items():
                 assert job in self.started and job not in self.released
                 record[job] += items

@@ -11,9 +11,9 @@ import pytest
 
 from minivllm.tap.listener import Tap
 from minivllm.wire import messages as m
-from minivllm.wire import outlet
+from minivllm.wire import tap_publisher
 from minivllm.wire.folder import RunFolder, running_ports
-from minivllm.wire.post import Post
+from minivllm.wire.transport import Transport
 from tests.support.commands import run
 from tests.support.scripted import WEATHER
 from tests.support.server import BIN, ROOT, Server, eventually, free_port
@@ -69,24 +69,24 @@ def test_a_tap_finds_its_server_and_prints_text_as_text(tiny_llama, tap, own_tmp
     assert any(r"prompts=['My\x1b[2J\ndog']" in line for line in shown)
 
 
-@pytest.mark.parametrize(("count", "size"), [(50_000, 200), (8000, outlet.LARGE)])
+@pytest.mark.parametrize(("count", "size"), [(50_000, 200), (8000, tap_publisher.LARGE)])
 def test_a_tap_that_stops_reading_blocks_nothing_and_learns_what_it_missed(
     count, size, monkeypatch
 ):
-    monkeypatch.setattr(outlet, "LARGE_BACKLOG", 1 << 20)
+    monkeypatch.setattr(tap_publisher, "LARGE_BACKLOG", 1 << 20)
     folder = RunFolder(free_port())
     with folder.claim("sender"):
-        post, tap = Post(folder, "sender"), Tap(folder)
-        eventually(lambda: post.send("sender", m.Discard("hello")) or tap.next())
+        transport, tap = Transport(folder, "sender"), Tap(folder)
+        eventually(lambda: transport.send("sender", m.Discard("hello")) or tap.next())
         for number in range(count):
-            post.send("sender", m.Discard(f"{number}".ljust(size)))
+            transport.send("sender", m.Discard(f"{number}".ljust(size)))
         seen, later = [], itertools.count(count)
         while not seen or int(seen[-1].body["request"]) < count:
             if (message := tap.next()) is None:
-                post.send("sender", m.Discard(str(next(later))))
+                transport.send("sender", m.Discard(str(next(later))))
             elif message.body["request"] != "hello":
                 seen.append(message)
-        post.close(), tap.close()
+        transport.close(), tap.close()
     dropped = sum(message.dropped for message in seen)
     assert dropped > 0 and len(seen) + dropped == int(seen[-1].body["request"]) + 1
 
@@ -96,11 +96,11 @@ def test_a_killed_server_is_passed_over_and_two_need_a_choice(own_tmp, capsys):
     with folders[0].claim("a"), folders[1].claim("a"), folders[2].claim("a"):
         with socket.socket(socket.AF_UNIX) as dead:
             dead.bind(str(folders[0].path / "a.tap"))
-        posts = [Post(folder, "a") for folder in folders[1:]]
+        transports = [Transport(folder, "a") for folder in folders[1:]]
         assert running_ports() == [2, 3]
         assert "[2, 3]; choose one" in subprocess.getoutput(f"TMPDIR={own_tmp} {BIN}/minivllm tap")
-        for post in posts:
-            post.close()
+        for transport in transports:
+            transport.close()
 
 
 def test_another_user_cannot_attach(server):

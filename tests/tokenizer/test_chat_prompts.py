@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from minivllm import RequestError
 from minivllm.api.bodies import ChatBody
-from minivllm.model.prepare import prepare
+from minivllm.loader.prepare import prepare
 from minivllm.tokenizer.encoder import Encoder
 from minivllm.wire.messages import ModelLoaded
 from tests.support import scripted
@@ -34,7 +34,7 @@ def job(model, messages, template=scripted.HERMES, length=2000, **fields):
     named = {"default": template} if isinstance(template, str) else template
     manifest = model[0] if template == scripted.HERMES else replace(model[0], chat_templates=named)
     request = ChatBody.check({"messages": messages, **fields}).message("a")
-    return next(Encoder(ModelLoaded(manifest, length), None).task(request).jobs())
+    return next(Encoder(ModelLoaded(manifest, length), None).task(request).sequence_requests())
 
 
 def text(model, *args, **fields):

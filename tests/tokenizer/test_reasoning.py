@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from minivllm import LLM, SamplingParams
 from minivllm.api.bodies import ChatBody
-from minivllm.tokenizer.reasoning import ReasoningReader
+from minivllm.tokenizer.parsers.reasoning import ReasoningParser
 from tests.support import scripted
 from tests.support.scripted import THINKER, WEATHER
 
@@ -27,7 +27,7 @@ def split_whole(text, thinking):
 
 @given(PARTS, st.sampled_from(["may", "begun"]), st.integers(1, 9))
 def test_any_text_in_pieces_of_any_size(parts, thinking, size):
-    text, reader = "".join(parts), ReasoningReader(thinking)
+    text, reader = "".join(parts), ReasoningParser(thinking)
     read = [reader.read(text[at : at + size], False) for at in range(0, len(text), size)]
     read.append(reader.read("", True))
     assert tuple(map("".join, zip(*read, strict=True))) == split_whole(text, thinking)
@@ -83,8 +83,8 @@ def test_without_thinking_all_is_content(thinker):
 
 
 @pytest.mark.parametrize("ending", ["", "<think>\n"])
-def test_a_schema_holds_for_the_content_alone(thinker, ending):
+def test_a_schema_holds_for_the_content_alone(thinker, finish):
     form = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": 7}}}
-    bias = thinker.inside if ending else thinker.start
-    reply = ask(thinker, bias, variables={"ending": ending}, response_format=form)
+    bias = thinker.inside if finish else thinker.start
+    reply = ask(thinker, bias, variables={"ending": finish}, response_format=form)
     assert reply.reasoning_content.startswith("No ") and json.loads(reply.text) == 7

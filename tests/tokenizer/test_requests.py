@@ -4,10 +4,9 @@ import pytest
 import transformers
 
 from minivllm import LLM, RequestError, SamplingParams
-from minivllm.model.prepare import prepare
+from minivllm.loader.prepare import prepare
 from minivllm.tokenizer.tokenizer import TokenizerStage
 from minivllm.wire import messages as m
-from minivllm.wire.parts import Sampling
 from tests.support import tiny
 from tests.support.engine import greedy, request
 
@@ -32,7 +31,7 @@ def submit(stage, prompt, name="a", default=None, **params):
 
 def job_for(stage, prompt, **params):
     [admit] = submit(stage, prompt, **params)
-    return next(admit.tasks[0].jobs())
+    return next(admit.requests[0].sequence_requests())
 
 
 @pytest.mark.parametrize("model", ["tiny", "gpt2", tiny.SMOL])
@@ -50,9 +49,11 @@ def test_sampling_comes_from_the_request_then_the_model_then_us(tmp_path, state_
         generation={"do_sample": True, "top_k": 5, "temperature": 0.5, "repetition_penalty": 1.25},
     )
     stage, _ = stage_for(tmp_path, state_dir)
-    assert job_for(stage, "My", seed=1).sampling == Sampling(0.5, 5, 1, 1, repetition_penalty=1.25)
+    assert job_for(stage, "My", seed=1).sampling == m.Sampling(
+        0.5, 5, 1, 1, repetition_penalty=1.25
+    )
     chosen = job_for(stage, "My", temperature=0, top_k=0, top_p=0.3, seed=0, repetition_penalty=1)
-    assert chosen.sampling == Sampling(0, 0, 0.3, 0)
+    assert chosen.sampling == m.Sampling(0, 0, 0.3, 0)
 
 
 def test_each_of_several_end_tokens_ends_the_reply(tmp_path):
@@ -104,10 +105,10 @@ def test_a_short_prompt_passes_a_long_one_and_says_that_more_follow(tiny_llama, 
     stage, deferred = stage_for(tiny_llama, state_dir)
     assert submit(stage, LONG, "long") == [m.Admit([], True)]
     [admit] = submit(stage, "My", "short")
-    assert ([task.id for task in admit.tasks], admit.more_follow) == (["short"], True)
+    assert ([task.id for task in admit.requests], admit.more_follow) == (["short"], True)
     stage.handle(deferred.pop()(), 0)
     [(_, admit)] = stage.flush(0)
-    assert ([task.id for task in admit.tasks], admit.more_follow) == (["long"], False)
+    assert ([task.id for task in admit.requests], admit.more_follow) == (["long"], False)
 
 
 def test_a_request_aborted_while_it_is_encoded_goes_no_further(tiny_llama, state_dir):
@@ -126,4 +127,4 @@ def test_a_switch_waits_behind_the_old_models_last_request(tiny_llama, state_dir
     assert job_for(stage, "My").instance == 2
     stage.handle(deferred.pop()(), 0)
     [(_, admit), (_, barrier)] = stage.flush(0)
-    assert (admit.tasks[0].shared.instance, barrier) == (1, switch)
+    assert (admit.requests[0].shared.instance, barrier) == (1, switch)

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minivllm.tokenizer.tool_calls import CallReader
-from minivllm.wire.parts import Calling
+from minivllm.tokenizer.parsers.tool_calls import ToolCallParser
+from minivllm.wire.messages import Calling
 
 F, EMPTY = ("f", '{"a": 1}'), ("f", "{}")
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
@@ -32,10 +32,10 @@ CASES = [
 ]
 
 
-def read(style, pieces):
-    reader, content, calls = CallReader(Calling(style, ["f"], True)), "", []
-    for piece in pieces:
-        text, parts = reader.read(piece)
+def read(style, deltas):
+    reader, content, calls = ToolCallParser(Calling(style, ["f"], True)), "", []
+    for delta in deltas:
+        text, parts = reader.read(delta)
         content += text
         for part in parts:
             calls += [(part.name, "")] * (part.name is not None)
@@ -58,7 +58,7 @@ def test_arguments_may_hold_any_text(arguments):
 
 
 def test_text_and_arguments_are_not_held_longer_than_needed():
-    reader = CallReader(Calling("hermes", ["f"], True))
+    reader = ToolCallParser(Calling("hermes", ["f"], True))
     assert reader.read("a <tool")[0] == "a" and reader.read("s")[0] == " <tools"
     assert reader.read(CALL[:43])[1][0].arguments == '{"a"'
-    assert CallReader(Calling("llama3", ["f"], True)).read('{"age":')[0] == '{"age":'
+    assert ToolCallParser(Calling("llama3", ["f"], True)).read('{"age":')[0] == '{"age":'

@@ -6,9 +6,9 @@ import pytest
 import structlog
 from google.protobuf.message_factory import GetMessageClass
 
-from minivllm import extras
-from minivllm.frontend.grpc_messages import load_service
+from minivllm.frontend.grpc.convert import load_service
 from minivllm.tracing.setup import exporter_names, start_tracing
+from minivllm.utils import extras
 from tests.support.server import eventually
 
 PARENT = "b7ad6b7169203331"

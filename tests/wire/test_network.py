@@ -9,10 +9,10 @@ import zmq
 
 from minivllm.wire import codec, network
 from minivllm.wire import messages as m
-from minivllm.wire.curve import Identity, address
+from minivllm.wire.curve import Identity, tcp_url
 from minivllm.wire.folder import RunFolder
-from minivllm.wire.post import Post, waiting_frames
-from minivllm.worker.shelf import DistantShelf, FolderShelf, open_on
+from minivllm.wire.transport import Transport, waiting_frames
+from minivllm.worker.snapshots.store import FolderStore, RemoteStore, open_on
 from tests.support.server import eventually, free_port
 
 HOST, WORKER = "127.0.0.1", "worker-0.1"
@@ -28,20 +28,20 @@ class Link:
         for name in (m.SCHEDULER, m.EXECUTOR):
             cleanup.enter_context(folder.claim(name))
         self.scheduler = network.SchedulerEnd(folder, m.SCHEDULER)
-        self.executor, self.context = Post(folder, m.EXECUTOR), zmq.Context()
+        self.executor, self.context = Transport(folder, m.EXECUTOR), zmq.Context()
         limits = m.BatchLimits(None, None)
         self.scheduler.send(m.EXECUTOR, m.Spawn(WORKER, 0, MANIFEST, 1, limits, None, host=HOST))
         [order] = eventually(lambda: list(self.executor.receive_waiting()))
         order.callers.append(self.identity.key)
         self.worker = network.WorkerEnd(order, self.failures.append)
-        self.door = self.worker.door
+        self.address = self.worker.address
         self.context.linger = 0
         cleanup.callback(self.context.destroy, 0)
         for end in (self.scheduler, self.executor, self.worker):
             cleanup.callback(end.close, 0)
 
     def announce(self):
-        self.executor.send(m.SCHEDULER, m.Spawned(WORKER, 1, self.door))
+        self.executor.send(m.SCHEDULER, m.Spawned(WORKER, 1, self.address))
         assert len(self.heard()) == 1
 
     def heard(self):
@@ -59,14 +59,18 @@ def link():
 
 @pytest.mark.parametrize("stranger", ["has no key", "knows the worker's public key"])
 def test_a_stranger_gets_nothing_in_or_out(link, stranger):
-    door, sockets = link.door, []
-    for kind, port in ((zmq.PUSH, door.inbox), (zmq.PULL, door.outbox), (zmq.DEALER, door.shelf)):
+    address, sockets = link.address, []
+    for kind, port in (
+        (zmq.PUSH, address.inbox),
+        (zmq.PULL, address.outbox),
+        (zmq.DEALER, address.store),
+    ):
         sockets.append(own := link.context.socket(kind))
         monitor = own.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
         if stranger == "has no key":
-            own.connect(address(HOST, port))
+            own.connect(tcp_url(HOST, port))
         else:
-            Identity().call(own, HOST, port, door.key)
+            Identity().call(own, HOST, port, address.key)
         with contextlib.suppress(zmq.Again, zmq.ZMQError):
             own.send(codec.encode(m.Discard("from a stranger")), zmq.NOBLOCK)
         assert monitor.poll(30_000)
@@ -78,7 +82,7 @@ def test_a_stranger_gets_nothing_in_or_out(link, stranger):
     for _ in range(4):  # a second listener would get every other one
         link.worker.send(m.SCHEDULER, BEAT)
         assert link.heard() == [BEAT]
-    assert not any(own.poll(0) for own in (*sockets[1:], link.worker.to_shelf))
+    assert not any(own.poll(0) for own in (*sockets[1:], link.worker.to_store))
 
 
 class Relay:
@@ -101,7 +105,7 @@ class Relay:
 
 
 def test_the_bytes_are_encrypted_and_a_broken_connection_is_never_resumed(link):
-    link.door.inbox = (relay := Relay(link.door.inbox)).port
+    link.address.inbox = (relay := Relay(link.address.inbox)).port
     link.announce()
     relay.open()
     link.scheduler.send(WORKER, ORDER)
@@ -122,31 +126,31 @@ def test_the_bytes_are_encrypted_and_a_broken_connection_is_never_resumed(link):
 
 
 def test_a_distant_shelf_is_the_servers_folder_and_nothing_else(link, tmp_path):
-    shelf, own = DistantShelf(link.worker.to_shelf), link.context.socket(zmq.REP)
-    link.identity.call(own, HOST, link.door.shelf, link.door.key)
-    link.worker.to_shelf.rcvtimeo = 1
+    store, own = RemoteStore(link.worker.to_store), link.context.socket(zmq.REP)
+    link.identity.call(own, HOST, link.address.store, link.address.key)
+    link.worker.to_store.rcvtimeo = 1
     with pytest.raises(TimeoutError):
-        shelf("size", "late.kv")
-    link.worker.to_shelf.rcvtimeo, done = 30_000, threading.Event()
+        store("size", "late.kv")
+    link.worker.to_store.rcvtimeo, done = 30_000, threading.Event()
 
     def serve():
         while not done.is_set():
             if own.poll(10):
-                own.send(FolderShelf(tmp_path).answer(own.recv()))
+                own.send(FolderStore(tmp_path).answer(own.recv()))
 
     (server := threading.Thread(target=serve)).start()
     try:
         content = bytes(range(256)) * 9000
-        shelf("begin", "a.partial")
-        shelf("append", "a.partial", content)
-        shelf("publish", "a.partial", "a.kv")
+        store("begin", "a.partial")
+        store("append", "a.partial", content)
+        store("publish", "a.partial", "a.kv")
         assert (
-            open_on(shelf, "a.kv").read() == (tmp_path / "snapshots/a.kv").read_bytes() == content
+            open_on(store, "a.kv").read() == (tmp_path / "snapshots/a.kv").read_bytes() == content
         )
         with pytest.raises(FileNotFoundError):
-            shelf("append", "absent.partial", b"")
+            store("append", "absent.partial", b"")
         with pytest.raises(OSError, match="Not a snapshot's name"):
-            shelf("publish", "a.kv", "../a.kv")
+            store("publish", "a.kv", "../a.kv")
     finally:
         done.set()
         server.join()

@@ -10,7 +10,7 @@ import torch
 from minivllm import LLM, SettingsError
 from minivllm.settings import EngineSettings
 from minivllm.worker import gpus
-from minivllm.worker.devices import choose_kernels
+from minivllm.worker.devices import choose_backend
 
 PROBE = "minivllm.kernels.cuda.probe"
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 11040).\nPlease update"
@@ -108,6 +108,6 @@ def test_a_setting_that_the_backend_cannot_honour_is_refused(tiny_llama, setting
 
 
 def test_a_cpu_that_the_kernels_cannot_use_is_explained(monkeypatch):
-    monkeypatch.setattr("minivllm.kernels.cpu.vector.FEATURES", ["+sse2", "-f16c"])
+    monkeypatch.setattr("minivllm.kernels.cpu.simd.vector.FEATURES", ["+sse2", "-f16c"])
     with pytest.raises(SettingsError, match=r"lacks the F16C.*backend = reference"):
-        choose_kernels(EngineSettings(device="cpu"), 0)
+        choose_backend(EngineSettings(device="cpu"), 0)

@@ -8,7 +8,7 @@ import pytest
 
 from minivllm import LLM, RequestError, SamplingParams
 from minivllm.wire import messages as m
-from minivllm.worker import grammars
+from minivllm.worker.sampling import grammars
 from tests.support import scripted, tiny
 from tests.support.engine import greedy, request
 from tests.support.scripted import CLOCK, WEATHER
@@ -119,9 +119,9 @@ def test_a_grammar_that_gives_out_midway_fails_alone(tiny_llama, monkeypatch):
             [request("guided", "My", long), request("plain", "My", greedy(99))]
         )
     )
-    *before, error = [piece for asked, piece, _ in news if asked.id == "guided"]
+    *before, error = [delta for asked, delta, _ in news if asked.id == "guided"]
     assert before and error.code == "invalid_schema"
-    assert news[-1][1].ending.completion_tokens == 99
+    assert news[-1][1].finish.completion_tokens == 99
 
 
 def test_llama_3_calls(tmp_path):

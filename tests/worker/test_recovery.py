@@ -6,7 +6,6 @@ import torch
 from minivllm import LLM, RequestError, SamplingParams
 from minivllm.kernels.interface import Run
 from minivllm.wire import messages as m
-from minivllm.wire.parts import Piece
 from tests.support import tiny
 from tests.support.engine import ready_gateway, request, scheduler_of
 
@@ -32,7 +31,7 @@ def short_of_memory(model, monkeypatch, fails):
         return start()
 
     monkeypatch.setattr(worker.loaded.main.runner, "start", start_or_fail)
-    monkeypatch.setattr(worker.kernels, "release_memory", lambda: releases.append(1))
+    monkeypatch.setattr(worker.backend, "release_memory", lambda: releases.append(1))
     return llm, releases
 
 
@@ -60,7 +59,7 @@ def test_only_a_request_that_cannot_run_alone_fails(tiny_llama, monkeypatch, exp
     with pytest.raises(RequestError, match="out of memory") as caught:
         llm.generate([*PROMPTS[2][:45], POISON, *tiny.ids(100)], PARAMS)
     assert (caught.value.code, caught.value.status) == ("out_of_memory", 503)
-    assert [piece.token for _, piece, _ in [first, *beside]] == expected[0]
+    assert [delta.token for _, delta, _ in [first, *beside]] == expected[0]
     assert not scheduler_of(llm).cache.used
 
 
@@ -77,9 +76,9 @@ def test_blocks_that_a_failed_step_left_empty_are_not_reused(tiny_llama, monkeyp
 def test_a_stream_that_fails_keeps_its_tokens_and_gets_the_error():
     gateway = ready_gateway()
     with gateway.exchange(request("a", "My", PARAMS)) as reply:
-        gateway.handle(m.Deltas({"a/0": 1}, [piece := Piece("a/0", 1, "dog")]))
-        gateway.handle(m.Refused("a", "no room", "out_of_memory", None, 503))
-        assert (gateway.take(reply), reply.error.status) == ([(0, piece)], 503)
+        gateway.handle(m.Deltas({"a/0": 1}, [delta := m.OutputDelta("a/0", 1, "dog")]))
+        gateway.handle(m.RequestFailed("a", "no room", "out_of_memory", None, 503))
+        assert (gateway.take(reply), reply.error.status) == ([(0, delta)], 503)
 
 
 def test_a_failed_allocation_shrinks_later_batches(tiny_llama, monkeypatch):

@@ -4,9 +4,9 @@ import struct
 import pytest
 
 from minivllm import LLM
-from minivllm.scheduler.sequence import block_name
+from minivllm.scheduler.sequence import hash_block
 from minivllm.wire import messages as m
-from minivllm.worker import snapshot_file
+from minivllm.worker.snapshots import file_format
 from tests.support import tiny
 from tests.support.engine import change, greedy
 from tests.support.server import ROOT
@@ -88,10 +88,10 @@ def test_a_save_that_fails_leaves_the_old_file(tiny_llama, saved, monkeypatch):
 
 def test_version_1_still_opens():
     with (ROOT / "tests/samples/snapshot-v1.kv").open("rb") as file:
-        header = snapshot_file.read_header(file)
-        recipes = [recipe for recipe, _ in snapshot_file.read_blocks(file, header)]
+        header = file_format.read_header(file)
+        hash_inputs = [hash_input for hash_input, _ in file_format.read_blocks(file, header)]
     assert (header.model, header.precision, header.block_size) == ("tiny", "fp32", 32)
-    assert [struct.unpack("<16s32i", recipe) for recipe in recipes] == [
+    assert [struct.unpack("<16s32i", hash_input) for hash_input in hash_inputs] == [
         (bytes(16), *range(3, 35)),
-        (block_name(recipes[0]), *range(35, 67)),
+        (hash_block(hash_inputs[0]), *range(35, 67)),
     ]

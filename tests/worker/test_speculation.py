@@ -60,7 +60,7 @@ def replies(llm, prompts=PROMPTS, params=PARAMS):
 
 
 def figures(llm):
-    return scheduler_of(llm).speculation.gain.figures()
+    return scheduler_of(llm).speculation.spec_stats.figures()
 
 
 @pytest.mark.parametrize("precision", ["auto", "int4"])
@@ -101,13 +101,13 @@ def test_a_model_that_drafts_for_itself_is_always_right(model):
 
 def test_a_draft_reads_a_cached_prefix_only_once(model, monkeypatch):
     llm, rows = LLM(model, speculation="draft", draft_model=model), []
-    seated = llm._ring.worker.loaded.draft
-    start = seated.runner.start
+    loaded = llm._ring.worker.loaded.draft
+    start = loaded.runner.start
     monkeypatch.setattr(
-        seated.runner, "start", lambda: rows.append(seated.batch.row_count) or start()
+        loaded.runner, "start", lambda: rows.append(loaded.batch.row_count) or start()
     )
-    for ending in (5, 6):
-        llm.generate([*tiny.ids(130), ending], greedy(12))
+    for finish in (5, 6):
+        llm.generate([*tiny.ids(130), finish], greedy(12))
     assert sum(count > 32 for count in rows) == 1
 
 

@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from minivllm.kernels.batch import Batch
-from minivllm.kernels.cuda.backend import CudaKernels
+from minivllm.kernels.cuda.backend import CudaBackend
 from minivllm.kernels.cuda.gpu import Interpreter, Work
 from minivllm.kernels.cuda.probe import increment
 from minivllm.kernels.cuda.runner import OUTPUT_ALIGNMENT
@@ -38,47 +38,47 @@ class Compiler(Interpreter):
 
 
 def launch_layer(dtype: torch.dtype, like_gpt2: bool, head_size: int) -> None:
-    kernels, hidden = CudaKernels(Compiler(), deterministic=False), 768 if like_gpt2 else 4096
-    products = CudaKernels(Compiler(), deterministic=True)
+    backend, hidden = CudaBackend(Compiler(), deterministic=False), 768 if like_gpt2 else 4096
+    products = CudaBackend(Compiler(), deterministic=True)
     shape = AttentionShape(1, *((12, 12) if like_gpt2 else (32, 8)), head_size)
     vocabulary, vector = 50_257 if like_gpt2 else 128_256, torch.ones(hidden)
-    table = kernels.matrix(torch.empty(1, hidden, dtype=dtype))
-    norm = kernels.norm(vector, vector if like_gpt2 else None, 1e-5, centred=like_gpt2)
+    table = backend.matrix(torch.empty(1, hidden, dtype=dtype))
+    norm = backend.norm(vector, vector if like_gpt2 else None, 1e-5, centred=like_gpt2)
     square, bias = torch.empty(hidden, hidden, dtype=dtype), vector if like_gpt2 else None
     up, down = products.matrix(square, bias, gated=not like_gpt2), products.matrix(square, bias)
 
     like_gemma = head_size == 256  # and its rope is like Phi's
-    head_norms = kernels.norm(torch.ones(2 * head_size), None, 1e-5, centred=False)
+    head_norms = backend.norm(torch.ones(2 * head_size), None, 1e-5, centred=False)
 
     def forward(inputs: Any, pool: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        x = kernels.normalize(kernels.embed(inputs, table, table if like_gpt2 else None), norm)
+        x = backend.normalize(backend.embed(inputs, table, table if like_gpt2 else None), norm)
         products.linear(x, up, "gelu_tanh" if like_gpt2 else "silu")
         products.linear(x, down, add_to=x)
         qkv = x.new_empty(len(x), (shape.heads + 2 * shape.kv_heads) * head_size)
         if like_gemma:
-            kernels.normalize(x, norm, add_to=x)
-            kernels.normalize_heads(qkv, head_norms, shape)
-        kernels.attend(inputs, qkv, pool, Attention(0, 0.1, 1024 * like_gemma, 50.0 * like_gemma))
+            backend.normalize(x, norm, add_to=x)
+            backend.normalize_heads(qkv, head_norms, shape)
+        backend.attend(inputs, qkv, pool, Attention(0, 0.1, 1024 * like_gemma, 50.0 * like_gemma))
         padded = vocabulary + -vocabulary % OUTPUT_ALIGNMENT
-        return x, x.new_empty(inputs.draws, padded)[:, :vocabulary]
+        return x, x.new_empty(inputs.samples, padded)[:, :vocabulary]
 
-    pool = kernels.kv_pool(shape, 1, [] if like_gpt2 else [torch.empty(1, head_size >> like_gemma)])
+    pool = backend.kv_pool(shape, 1, [] if like_gpt2 else [torch.empty(1, head_size >> like_gemma)])
     batch = Batch(ROWS, ROWS, 1)
-    warm_up(batch, kernels.bind(forward, batch, pool, torch.ones(vocabulary, dtype=torch.bool)))
+    warm_up(batch, backend.bind(forward, batch, pool, torch.ones(vocabulary, dtype=torch.bool)))
 
 
 def launch_quantized(dtype: torch.dtype) -> None:
     """Every tile at 4 bits, and at 8 the one that needs the most shared memory."""
-    kernels, weight = (
-        CudaKernels(Compiler(), deterministic=False),
+    backend, weight = (
+        CudaBackend(Compiler(), deterministic=False),
         torch.ones(128, 4096, dtype=dtype),
     )
-    table, narrow = (kernels.matrix(quantize(weight, bits), weight[:, 0]) for bits in (8, 4))
+    table, narrow = (backend.matrix(quantize(weight, bits), weight[:, 0]) for bits in (8, 4))
     for rows, matrix in ((1, narrow), (64, narrow), (256, narrow), (1, table), (256, table)):
-        kernels.linear(weight.new_empty(rows, 4096), matrix, add_to=weight.new_empty(rows, 128))
+        backend.linear(weight.new_empty(rows, 4096), matrix, add_to=weight.new_empty(rows, 128))
     ids = torch.zeros(1, dtype=torch.int32)
     inputs = mock.Mock(rows=1, sampled=ids, parts={"tokens": ids, "positions": ids})
-    kernels.embed(inputs, table, table)
+    backend.embed(inputs, table, table)
 
 
 def compile_all(architecture: int, dtype: torch.dtype) -> list[Any]:
@@ -102,13 +102,13 @@ def compile_all(architecture: int, dtype: torch.dtype) -> list[Any]:
 
 
 def main(architecture: int, dtype: str) -> None:
-    kernels = compile_all(architecture, getattr(torch, dtype))
-    if missing := KERNELS - {kernel.name for kernel in kernels if kernel.asm["cubin"]}:
+    backend = compile_all(architecture, getattr(torch, dtype))
+    if missing := KERNELS - {kernel.name for kernel in backend if kernel.asm["cubin"]}:
         sys.exit(f"never compiled: {sorted(missing)}")
-    largest = max(kernels, key=lambda kernel: kernel.metadata.shared)
+    largest = max(backend, key=lambda kernel: kernel.metadata.shared)
     if largest.metadata.shared > SHARED_BYTES[architecture]:
         sys.exit(f"{largest.name} needs {largest.metadata.shared} bytes of shared memory")
-    print(json.dumps({"variants": len(kernels), "most_shared_bytes": largest.metadata.shared}))
+    print(json.dumps({"variants": len(backend), "most_shared_bytes": largest.metadata.shared}))
 
 
 if __name__ == "__main__":

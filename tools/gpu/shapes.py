@@ -16,10 +16,10 @@ class Shape:
 
     def work(self, seed: int = 0) -> list[tuple[list[int], int]]:
         """(prompt, max_tokens) for each request of the crowd."""
-        draw = random.Random(seed)
+        sample = random.Random(seed)
         ids = range(self.config["vocab_size"])
         return [
-            (draw.choices(ids, k=draw.randint(*self.lengths)), draw.randint(*self.lengths))
+            (sample.choices(ids, k=sample.randint(*self.lengths)), sample.randint(*self.lengths))
             for _ in range(self.requests)
         ]
 

@@ -30,8 +30,8 @@ def watching_the_gpu() -> Iterator[list[tuple[int, int]]]:
     samples, over = list[tuple[int, int]](), threading.Event()
 
     def watch() -> None:
-        while not over.wait(0.2) and (sample := ask_nvidia_smi()):
-            samples.append(sample)
+        while not over.wait(0.2) and (sample_tokens := ask_nvidia_smi()):
+            samples.append(sample_tokens)
 
     threading.Thread(target=watch, daemon=True).start()
     try:

@@ -8,25 +8,23 @@ from collections.abc import Callable
 from typing import Any
 
 import ray
-import structlog
 import zmq
 from msgspec.structs import replace
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from minivllm.errors import MinivllmError
-from minivllm.executor.on_ray.cluster import RayCluster, Seat, last_line
+from minivllm.executor.on_ray.cluster import Placement, RayCluster, last_line
 from minivllm.executor.on_ray.keeper import Keeper
 from minivllm.settings import EngineSettings, Settings, as_environment
+from minivllm.utils.logs import log
 from minivllm.wire import codec
 from minivllm.wire import messages as m
 from minivllm.wire.curve import Identity
-from minivllm.worker.shelf import FolderShelf
+from minivllm.worker.snapshots.store import FolderStore
 
 LOOK_INTERVAL = 0.1  # seconds
 SLOW_PLACING = 10  # seconds after which the wait for room is logged
 KILL_PATIENCE = 3  # seconds; a node that has not answered by then is taken for lost
-
-log = structlog.get_logger()
 
 
 class _GivenUp(Exception):
@@ -36,9 +34,9 @@ class _GivenUp(Exception):
 class Actor:
     def __init__(self, cluster: RayCluster, settings: Settings, order: m.Spawn) -> None:
         self._cluster, self._settings, self._order = cluster, settings, order
-        self._identity, self._shelf = Identity(), FolderShelf(settings.state_dir)
-        self._shelf_socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.REP)
-        self._seat: Seat | None = None
+        self._identity, self._store = Identity(), FolderStore(settings.state_dir)
+        self._store_socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.REP)
+        self._placement: Placement | None = None
         self._keeper: Any = None
         self._give_up_at = math.inf
 
@@ -63,8 +61,8 @@ class Actor:
         except MinivllmError as error:
             outcome = m.Exited(child, str(error))
         except (ray.exceptions.ActorUnavailableError, _GivenUp):
-            if self._keeper and self._seat and self._seat.node:
-                self._cluster.shun(self._seat.node)
+            if self._keeper and self._placement and self._placement.node:
+                self._cluster.shun(self._placement.node)
             outcome = m.Exited(child, f"Ray lost {child}: its node does not answer")
         except Exception as error:  # whatever Ray raises, the server only loses a worker
             outcome = m.Exited(child, f"Ray lost {child}: {last_line(error)}")
@@ -73,32 +71,34 @@ class Actor:
         return outcome
 
     def _start(self) -> m.Spawned | m.Exited:
-        seat, order = self._place(), self._order
+        placement, order = self._place(), self._order
         callers = [*order.callers, self._identity.key]
-        order = replace(order, workers=self._cluster.neighbours(seat), callers=callers)
+        order = replace(order, workers=self._cluster.neighbours(placement), callers=callers)
         # Only a reserved GPU may be used, and the API's keys are none of a worker's business.
-        device = "cuda" if "GPU" in seat.needs else "cpu"
+        device = "cuda" if "GPU" in placement.needs else "cpu"
         own = self._settings.model_dump(include={*EngineSettings.model_fields}, exclude_unset=True)
         variables = as_environment(EngineSettings.model_validate(own | {"device": device}))
         self._result(self._keeper.start.remote(codec.encode(order), variables))
-        if isinstance(outcome := self._next(), m.Spawned) and (door := outcome.door):
-            self._identity.call(self._shelf_socket, door.host, door.shelf, door.key)
+        if isinstance(outcome := self._next(), m.Spawned) and (address := outcome.address):
+            self._identity.call(self._store_socket, address.host, address.store, address.key)
         return outcome
 
-    def _place(self) -> Seat:
+    def _place(self) -> Placement:
         self._until(self._cluster.gpus.done)
         self._cluster.gpus.result()
-        seat = self._seat = self._cluster.take_seat(self._order.worker_id)
+        placement = self._placement = self._cluster.reserve_placement(self._order.worker_id)
         warn_at = time.monotonic() + SLOW_PLACING
-        while not self._cluster.placed(seat):
+        while not self._cluster.placed(placement):
             self._check_wanted()
             if time.monotonic() >= warn_at:
                 warn_at = math.inf
-                log.warning("waiting for room on Ray", worker=self._order.child, needs=seat.needs)
+                log.warning(
+                    "waiting for room on Ray", worker=self._order.child, needs=placement.needs
+                )
         actor: Any = ray.remote(Keeper).options(
             num_cpus=0,
-            num_gpus=0.5 if "GPU" in seat.needs else 0,  # the other half is for a swap
-            scheduling_strategy=PlacementGroupSchedulingStrategy(seat.group),
+            num_gpus=0.5 if "GPU" in placement.needs else 0,  # the other half is for a swap
+            scheduling_strategy=PlacementGroupSchedulingStrategy(placement.group),
             max_concurrency=2,  # `kill` must pass `news`
         )
         self._keeper = actor.remote()
@@ -107,7 +107,7 @@ class Actor:
                 f"a Ray node has minivllm {theirs}, and the server runs {self._cluster.code}; "
                 "install the same code on every node, and then restart the server"
             )
-        return seat
+        return placement
 
     def _next(self) -> m.Spawned | m.Exited:
         while isinstance(news := self._result(self._keeper.news.remote()), str):
@@ -126,8 +126,8 @@ class Actor:
         """Meanwhile, this thread does the worker's snapshot files for it."""
         while not done():
             self._check_wanted()
-            if self._shelf_socket.poll(int(1000 * LOOK_INTERVAL)):
-                self._shelf_socket.send(self._shelf.answer(self._shelf_socket.recv()))
+            if self._store_socket.poll(int(1000 * LOOK_INTERVAL)):
+                self._store_socket.send(self._store.answer(self._store_socket.recv()))
 
     def _check_wanted(self) -> None:
         if time.monotonic() >= self._give_up_at:
@@ -136,6 +136,6 @@ class Actor:
     def _clear_up(self) -> None:
         if self._keeper:  # a worker that is still there ends with it
             ray.kill(self._keeper)
-        self._shelf_socket.close(linger=0)
-        if self._seat:
-            self._cluster.leave_seat(self._order.worker_id)
+        self._store_socket.close(linger=0)
+        if self._placement:
+            self._cluster.release_placement(self._order.worker_id)

@@ -21,7 +21,7 @@ PICKY_FOR = 5  # seconds that a seat waits for a node that is not shunned
 
 
 @dataclass
-class Seat:
+class Placement:
     """What is reserved for one worker's id. During a swap, the old and the new worker share it."""
 
     group: Any  # a placement group
@@ -35,27 +35,32 @@ class RayCluster:
     def __init__(self, settings: Settings, address: Callable[[], str]) -> None:
         self._settings, self._cpus = settings, settings.threads or 1
         self.code = installed_code()  # now, since the files may change under a running server
-        self._seats: dict[int, Seat] = {}
+        self._placements: dict[int, Placement] = {}
         self._shunned: dict[str, float] = {}  # nodes, each until when
         self._lock = threading.Lock()
         self.gpus = ThreadPoolExecutor(1).submit(_join, address)  # while the model is prepared
 
-    def take_seat(self, worker_id: int) -> Seat:
+    def reserve_placement(self, worker_id: int) -> Placement:
         with self._lock:
-            if worker_id not in self._seats:
-                self._seats[worker_id] = self._reserve(self._needs())
-            self._seats[worker_id].users += 1
-            return self._seats[worker_id]
+            if worker_id not in self._placements:
+                self._placements[worker_id] = self._reserve(self._needs())
+            self._placements[worker_id].users += 1
+            return self._placements[worker_id]
 
-    def placed(self, seat: Seat) -> bool:
+    def placed(self, placement: Placement) -> bool:
         """Waits up to a second for that."""
-        if seat.group.wait(1):
-            [seat.node] = ray.util.placement_group_table(seat.group)["bundles_to_node_id"].values()
+        if placement.group.wait(1):
+            [placement.node] = ray.util.placement_group_table(placement.group)[
+                "bundles_to_node_id"
+            ].values()
             return True
         with self._lock:
-            if time.monotonic() >= seat.picky_until:  # a shunned node may be the only one
-                ray.util.remove_placement_group(seat.group)
-                seat.group, seat.picky_until = ray.util.placement_group([{**seat.needs}]), math.inf
+            if time.monotonic() >= placement.picky_until:  # a shunned node may be the only one
+                ray.util.remove_placement_group(placement.group)
+                placement.group, placement.picky_until = (
+                    ray.util.placement_group([{**placement.needs}]),
+                    math.inf,
+                )
         return False
 
     def shun(self, node: str) -> None:
@@ -63,32 +68,34 @@ class RayCluster:
         with self._lock:
             self._shunned[node] = time.monotonic() + SHUN_FOR
 
-    def leave_seat(self, worker_id: int) -> None:
+    def release_placement(self, worker_id: int) -> None:
         with self._lock:
-            self._seats[worker_id].users -= 1
-            if self._seats[worker_id].users:
+            self._placements[worker_id].users -= 1
+            if self._placements[worker_id].users:
                 return
-            seat = self._seats.pop(worker_id)
-        ray.util.remove_placement_group(seat.group)
+            placement = self._placements.pop(worker_id)
+        ray.util.remove_placement_group(placement.group)
 
-    def neighbours(self, seat: Seat) -> int:
+    def neighbours(self, placement: Placement) -> int:
         """The workers that divide its memory, itself included."""
         with self._lock:
-            beside = [each for each in self._seats.values() if each.node == seat.node]
-        return 1 if "GPU" in seat.needs else len(beside)
+            beside = [each for each in self._placements.values() if each.node == placement.node]
+        return 1 if "GPU" in placement.needs else len(beside)
 
-    def _reserve(self, needs: dict[str, int]) -> Seat:
+    def _reserve(self, needs: dict[str, int]) -> Placement:
         now = time.monotonic()
         self._shunned = {node: until for node, until in self._shunned.items() if until > now}
         others = [{"ray.io/node-id": f"!in({','.join(self._shunned)})"}] if self._shunned else None
         group = ray.util.placement_group([{**needs}], bundle_label_selector=others)
-        return Seat(group, needs, now + PICKY_FOR if others else math.inf)
+        return Placement(group, needs, now + PICKY_FOR if others else math.inf)
 
     def _needs(self) -> dict[str, int]:
         device, gpus = self._settings.device, self.gpus.result()
         if device == "cpu" or (device == "auto" and not gpus):
             return {"CPU": self._cpus}
-        if self._settings.one_machine and len(self._seats) >= gpus:  # no autoscaler will add one
+        if (
+            self._settings.one_machine and len(self._placements) >= gpus
+        ):  # no autoscaler will add one
             raise SettingsError(f"on Ray each worker needs its own GPU, and it finds {gpus} here")
         return {"CPU": self._cpus, "GPU": 1}
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from minivllm.executor.on_ray import private
 from minivllm.executor.stage import Child
-from minivllm.extras import require_extra
 from minivllm.settings import MAX_WORKERS, Settings
+from minivllm.utils.extras import require_extra
 from minivllm.wire.messages import Spawn
 
 VARIABLES = {

@@ -12,8 +12,8 @@ import tempfile
 from collections.abc import Callable
 from unittest import mock
 
-from minivllm import host
 from minivllm.errors import SettingsError
+from minivllm.utils import host
 
 OBJECT_STORE_BYTES = 80 << 20  # Ray's least; we put nothing there
 MAX_TEMP_BYTES = 16  # Ray adds about 90 to make a socket's path

@@ -11,19 +11,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from minivllm import host
 from minivllm.kernels.batch import Batch
-from minivllm.kernels.cpu import narrow, ops
-from minivllm.kernels.cpu.compile_cache import enable_compile_cache
-from minivllm.kernels.cpu.fixed_point import row_words
-from minivllm.kernels.cpu.memory import Arena, discard
-from minivllm.kernels.cpu.packing import pack_matrix, pack_vector
-from minivllm.kernels.cpu.pages import page_floats
-from minivllm.kernels.cpu.recording import Call, Rows
-from minivllm.kernels.cpu.runner import CpuRunner, TorchRunner
-from minivllm.kernels.cpu.table import Table
-from minivllm.kernels.cpu.team import Team
-from minivllm.kernels.cpu.vector import LANES, VNNI
+from minivllm.kernels.cpu.attention.pages import page_floats
+from minivllm.kernels.cpu.matmul import quantized
+from minivllm.kernels.cpu.matmul.fixed_point import row_words
+from minivllm.kernels.cpu.matmul.packing import pack_matrix, pack_vector
+from minivllm.kernels.cpu.runtime.compile_cache import enable_compile_cache
+from minivllm.kernels.cpu.runtime.recording import Call, Hidden
+from minivllm.kernels.cpu.runtime.runner import CpuRunner, TorchRunner
+from minivllm.kernels.cpu.runtime.table import Table
+from minivllm.kernels.cpu.runtime.thread_pool import ThreadPool
+from minivllm.kernels.cpu.simd import records
+from minivllm.kernels.cpu.simd.memory import Arena, discard
+from minivllm.kernels.cpu.simd.vector import LANES, VNNI
 from minivllm.kernels.interface import (
     CPU_PREFIX_CACHE_MB,
     SILENT_STEP_PATIENCE,
@@ -38,8 +38,9 @@ from minivllm.kernels.interface import (
 )
 from minivllm.kernels.quantized import Quantized
 from minivllm.kernels.weight_file import HUGE_PAGE, Fields, open_weights
+from minivllm.utils import host
 
-ACTIVATIONS = {None: ops.IDENTITY, "gelu_tanh": ops.GELU_TANH, "silu": ops.SILU}
+ACTIVATIONS = {None: records.IDENTITY, "gelu_tanh": records.GELU_TANH, "silu": records.SILU}
 # In a VM a first touch can cost 2 ms a MB. So beyond the used pool, as much again is kept touched.
 LEAST_WARM, MOST_WARM = 32 << 20, 192 << 20  # bytes
 NUMERICS_VERSION = 1  # raise it with any change to the bits or the layout of keys and values
@@ -64,7 +65,7 @@ def _for_op(matrix: Fields) -> Fields:
     }
 
 
-class CpuKernels:
+class CpuBackend:
     max_batch_size, max_batch_tokens, cheap_rows = 32, 128, 8
     place = torch.device("cpu")
     prefix_cache_mb: int | None = CPU_PREFIX_CACHE_MB
@@ -72,19 +73,19 @@ class CpuKernels:
 
     def __init__(self, threads: int, arithmetic: str, state_dir: Path) -> None:
         self._arithmetic, self._state_dir = arithmetic, state_dir
-        self._team = Team(threads, enable_compile_cache(state_dir))
+        self._thread_pool = ThreadPool(threads, enable_compile_cache(state_dir))
         self._arena = Arena()
         self._mapped_bytes = 0
 
     def describe(self) -> str:
         vectors = f"{32 * LANES}-bit vectors{' with VNNI' if VNNI else ''}"
-        return f"cpu, {self._team.in_use} threads, {vectors}, {self._arithmetic} arithmetic"
+        return f"cpu, {self._thread_pool.in_use} threads, {vectors}, {self._arithmetic} arithmetic"
 
     def numerics(self) -> str:
         return f"cpu {NUMERICS_VERSION}, {32 * LANES}-bit vectors, {self._arithmetic} arithmetic"
 
     def use_threads(self, count: int) -> None:
-        self._team.in_use = min(count, self._team.size)
+        self._thread_pool.in_use = min(count, self._thread_pool.size)
 
     def load_weights(self, key: str, build: Callable[[Recall], Model]) -> Model:
         if not (file := open_weights(self._state_dir, f"{key} {self.numerics()}", build)):
@@ -139,41 +140,43 @@ class CpuKernels:
 
     def embed(
         self, batch: Batch, tokens: Fields, positions: Fields | None, scale: float = 1
-    ) -> Rows:
-        x = Rows(tokens["inputs"], calls=[]).record(ops.EMBED, **_for_op(tokens), scale=scale)
+    ) -> Hidden:
+        x = Hidden(tokens["inputs"], calls=[]).record(records.EMBED, **_for_op(tokens), scale=scale)
         if positions:
-            x.record(ops.EMBED, **_for_op(positions), scale=1, by_position=True, accumulate=True)
+            x.record(
+                records.EMBED, **_for_op(positions), scale=1, by_position=True, accumulate=True
+            )
         return x
 
-    def normalize(self, x: Rows, norm: Fields, add_to: Rows | None = None) -> Rows:
+    def normalize(self, x: Hidden, norm: Fields, add_to: Hidden | None = None) -> Hidden:
         out = add_to or x.like(x.width)
-        return x.record(ops.NORMALIZE, out, accumulate=add_to is not None, **norm)
+        return x.record(records.NORMALIZE, out, accumulate=add_to is not None, **norm)
 
-    def normalize_heads(self, qkv: Rows, norm: Fields, shape: AttentionShape) -> Rows:
+    def normalize_heads(self, qkv: Hidden, norm: Fields, shape: AttentionShape) -> Hidden:
         heads = shape.heads + shape.kv_heads
-        return qkv.record(ops.NORMALIZE, heads=heads, head_size=shape.head_size, **norm)
+        return qkv.record(records.NORMALIZE, heads=heads, head_size=shape.head_size, **norm)
 
     def linear(
         self,
-        x: Rows,
+        x: Hidden,
         matrix: Fields,
         activation: Activation | None = None,
-        add_to: Rows | None = None,
-    ) -> Rows:
-        if matrix["format"] == ops.INT16:
-            x = x.record(ops.ROUND, x.like(row_words(x.width)), format=ops.INT16)
-        elif matrix["format"] in (ops.INT8, ops.INT4):
-            rounded, gains = x.like(narrow.row_words(x.width)), matrix.get("gains", 0)
-            x = x.record(ops.ROUND, rounded, format=matrix["format"], scales=gains)
+        add_to: Hidden | None = None,
+    ) -> Hidden:
+        if matrix["format"] == records.INT16:
+            x = x.record(records.ROUND, x.like(row_words(x.width)), format=records.INT16)
+        elif matrix["format"] in (records.INT8, records.INT4):
+            rounded, gains = x.like(quantized.row_words(x.width)), matrix.get("gains", 0)
+            x = x.record(records.ROUND, rounded, format=matrix["format"], scales=gains)
         return x.record(
-            ops.LINEAR,
+            records.LINEAR,
             add_to or x.like(matrix["outputs"]),
             accumulate=add_to is not None,
             activation=ACTIVATIONS[activation],
             **_for_op(matrix),
         )
 
-    def attend(self, batch: Batch, qkv: Rows, pool: Pool, how: Attention) -> Rows:
+    def attend(self, batch: Batch, qkv: Hidden, pool: Pool, how: Attention) -> Hidden:
         shape = pool.shape
         fields: Fields = {
             "kv": pool.blocks[0, how.layer * shape.kv_heads],
@@ -187,18 +190,20 @@ class CpuKernels:
         }
         if pool.ropes:
             fields |= {"rope": pool.ropes[how.rope], "rope_size": pool.ropes[how.rope].shape[1]}
-        qkv.record(ops.STORE_KV, **fields)
-        return qkv.record(ops.ATTEND, qkv.like(shape.heads * shape.head_size), **fields)
+        qkv.record(records.STORE_KV, **fields)
+        return qkv.record(records.ATTEND, qkv.like(shape.heads * shape.head_size), **fields)
 
-    def keep(self, batch: Batch, x: Rows) -> Rows:
-        return x.record(ops.GATHER, Rows(x.width, x.calls, ops.KEPT))
+    def select_hidden(self, batch: Batch, x: Hidden) -> Hidden:
+        return x.record(records.GATHER, Hidden(x.width, x.calls, records.SELECTED))
 
-    def keep_drawn(self, batch: Batch, kept: Rows) -> Rows:
-        return kept.record(ops.GATHER, Rows(kept.width, kept.calls, ops.DRAWS))
+    def select_logit_rows(self, batch: Batch, selected: Hidden) -> Hidden:
+        return selected.record(
+            records.GATHER, Hidden(selected.width, selected.calls, records.SAMPLES)
+        )
 
     def bind(self, forward: Forward, batch: Batch, pool: Pool, allowed: Tensor) -> CpuRunner:
         hidden, logits = forward(batch, pool)
-        return CpuRunner(Table(hidden, logits, batch, allowed, self._team), batch)
+        return CpuRunner(Table(hidden, logits, batch, allowed, self._thread_pool), batch)
 
     def torch_dtype(self, wanted: torch.dtype | None, stored: torch.dtype) -> torch.dtype:
         self.step_patience = SILENT_STEP_PATIENCE  # torch's products count no progress
@@ -209,8 +214,8 @@ class CpuKernels:
     ) -> CpuRunner:
         shape, calls = pool.shape, list[Call]()
         for how in layers.attention:
-            qkv = Rows((shape.heads + 2 * shape.kv_heads) * shape.head_size, calls)
-            self.attend(batch, qkv.record(ops.GIVEN), pool, how)
-        hidden = Rows(layers.hidden_size, calls, ops.KEPT).record(ops.GIVEN)
-        logits = Rows(len(allowed), calls, ops.DRAWS).record(ops.GIVEN)
-        return TorchRunner(Table(hidden, logits, batch, allowed, self._team), batch, layers)
+            qkv = Hidden((shape.heads + 2 * shape.kv_heads) * shape.head_size, calls)
+            self.attend(batch, qkv.record(records.GIVEN), pool, how)
+        hidden = Hidden(layers.hidden_size, calls, records.SELECTED).record(records.GIVEN)
+        logits = Hidden(len(allowed), calls, records.SAMPLES).record(records.GIVEN)
+        return TorchRunner(Table(hidden, logits, batch, allowed, self._thread_pool), batch, layers)

@@ -11,11 +11,11 @@ from torch.nn.functional import pad
 from minivllm.errors import SettingsError
 from minivllm.kernels import device_memory
 from minivllm.kernels.batch import BLOCK_SIZE, Batch
-from minivllm.kernels.cuda import attention, narrow, product, rope, rowwise
+from minivllm.kernels.cuda import attention, product, quantized_product, rope, rowwise
 from minivllm.kernels.cuda.gpu import Device
 from minivllm.kernels.cuda.inputs import Inputs
-from minivllm.kernels.cuda.matrix import Matrix, load_cached
-from minivllm.kernels.cuda.narrow import Narrow
+from minivllm.kernels.cuda.matrix import LinearWeight, load_cached
+from minivllm.kernels.cuda.quantized_product import QuantizedWeight
 from minivllm.kernels.cuda.rowwise import Norm
 from minivllm.kernels.cuda.runner import OUTPUT_ALIGNMENT, CudaRunner
 from minivllm.kernels.cuda.tiling import Tiling
@@ -45,7 +45,7 @@ class Pool:
     ropes: list[Tensor]
 
 
-class CudaKernels:
+class CudaBackend:
     prefix_cache_mb: int | None = None
     steps_in_flight, step_patience = MAX_RUNS, SILENT_STEP_PATIENCE
     _dtype: torch.dtype
@@ -78,15 +78,17 @@ class CudaKernels:
 
     def matrix(
         self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False
-    ) -> Matrix:
+    ) -> LinearWeight:
         dtype = self._adopt(weight.dtype)
         outputs = len(weight.codes if isinstance(weight, Quantized) else weight)
         extra = -outputs % OUTPUT_ALIGNMENT
         shift = None if bias is None else self._on_device(pad(bias, (0, extra)), dtype)
         if isinstance(weight, Quantized):
-            return Matrix(Narrow.of(weight, extra, self.place), shift, outputs, gated, dtype)
+            return LinearWeight(
+                QuantizedWeight.of(weight, extra, self.place), shift, outputs, gated, dtype
+            )
         padded = self._on_device(pad(weight, (0, 0, 0, extra)) if extra else weight, dtype)
-        return Matrix(padded, shift, outputs, gated, dtype)
+        return LinearWeight(padded, shift, outputs, gated, dtype)
 
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, *, centred: bool) -> Norm:
         shift = None if bias is None else self._on_device(bias)
@@ -129,7 +131,7 @@ class CudaKernels:
         return False
 
     def embed(
-        self, inputs: Inputs, tokens: Matrix, positions: Matrix | None, scale: float = 1
+        self, inputs: Inputs, tokens: LinearWeight, positions: LinearWeight | None, scale: float = 1
     ) -> Tensor:
         by_position = positions.weight if positions else None
         return rowwise.embed(inputs, tokens.weight, by_position, scale, self._dtype)
@@ -144,7 +146,7 @@ class CudaKernels:
     def linear(
         self,
         x: Tensor,
-        matrix: Matrix,
+        matrix: LinearWeight,
         activation: Activation | None = None,
         add_to: Tensor | None = None,
     ) -> Tensor:
@@ -161,11 +163,11 @@ class CudaKernels:
         rope.rotate_and_store(inputs, qkv, keys, values, angles, pool.shape)
         return attention.attend(inputs, qkv, keys, values, pool.shape, how)
 
-    def keep(self, inputs: Inputs, x: Tensor) -> Tensor:
-        return x.index_select(0, inputs.parts["kept"][: inputs.kept])
+    def select_hidden(self, inputs: Inputs, x: Tensor) -> Tensor:
+        return x.index_select(0, inputs.parts["selected"][: inputs.selected])
 
-    def keep_drawn(self, inputs: Inputs, kept: Tensor) -> Tensor:
-        return kept.index_select(0, inputs.parts["drawn"][: inputs.draws])
+    def select_logit_rows(self, inputs: Inputs, selected: Tensor) -> Tensor:
+        return selected.index_select(0, inputs.parts["drawn"][: inputs.samples])
 
     def bind(
         self, forward: Forward, batch: Batch, pool: Pool, allowed: Tensor, graphs: bool = True
@@ -198,10 +200,10 @@ class CudaKernels:
 
         return self.bind(forward, batch, pool, allowed, graphs=False)
 
-    def _multiply(self, x: Tensor, matrix: Matrix, add_to: Tensor | None) -> Tensor:
+    def _multiply(self, x: Tensor, matrix: LinearWeight, add_to: Tensor | None) -> Tensor:
         weight, bias = matrix.weight, matrix.bias
-        if isinstance(weight, Narrow):
-            return narrow.multiply(x, weight, bias, add_to, self._deterministic)
+        if isinstance(weight, QuantizedWeight):
+            return quantized_product.multiply(x, weight, bias, add_to, self._deterministic)
         if add_to is not None:
             weight = weight[: matrix.outputs]
             bias = None if bias is None else bias[: matrix.outputs]

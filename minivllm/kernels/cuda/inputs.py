@@ -12,7 +12,7 @@ from minivllm.kernels.batch import BLOCK_SIZE, Batch
 from minivllm.kernels.cuda.tiling import Grid, Tiling
 
 ALIGNMENT = 4  # words
-PER_DRAW = ("inverse_temperature", "top_k", "top_p", "log_min_p", "key")
+PER_SAMPLE = ("inverse_temperature", "top_k", "top_p", "log_min_p", "key")
 TYPES = dict.fromkeys(("inverse_temperature", "top_p", "log_min_p"), torch.float32) | {
     "key": torch.int64
 }
@@ -24,8 +24,8 @@ class Inputs:
     """The sizes here are a bucket's. The true ones are among the parts, as `count_rows` etc."""
 
     rows: int
-    kept: int
-    draws: int
+    selected: int
+    samples: int
     narrow: Grid
     wide: Grid
     parts: dict[str, Tensor]
@@ -36,8 +36,8 @@ class Inputs:
         counts = {
             "tokens": self.rows,
             "positions": self.rows,
-            "kept": self.kept,
-            "drawn": self.draws,
+            "selected": self.selected,
+            "drawn": self.samples,
         }
         tokens, *others = (self.parts[name][:count].long() for name, count in counts.items())
         earlier = self.sampled[(-1 - tokens).clamp(min=0)]
@@ -59,25 +59,25 @@ class InputBuffer:
 
     def fill(self, batch: Batch, tiling: Tiling, bucket: int) -> int:
         """Write the batch into a host copy, and return how many words the device needs."""
-        rows, draws = batch.row_count, batch.draws[: batch.draw_count]
+        rows, samples = batch.row_count, batch.samples[: batch.sample_count]
         positions = batch.positions[:rows]
         tables = batch.tables[: batch.span_count, : positions.max() // BLOCK_SIZE + 1]
         blocks = tables[batch.owners[:rows], positions // BLOCK_SIZE]
         narrow, wide = tiling.cut(batch.spans[: batch.span_count], bucket, tables.shape[1])
-        counts = (rows, len(draws), narrow[:, 1].sum(), len(narrow), len(wide))
-        inverse = 1 / np.maximum(draws["temperature"], 1e-30)
+        counts = (rows, len(samples), narrow[:, 1].sum(), len(narrow), len(wide))
+        inverse = 1 / np.maximum(samples["temperature"], 1e-30)
         values = {
             **{f"count_{name}": np.array([n]) for name, n in zip(COUNTS, counts, strict=True)},
             "tokens": batch.tokens[:rows],
             "positions": positions,
             "blocks": blocks,
-            "kept": _zero_filled(batch.kept[: batch.kept_count], len(batch.kept)),
-            "drawn": _zero_filled(draws["kept"], len(batch.draws)),
-            "inverse_temperature": np.where(draws["temperature"] > 0, inverse, 0),
-            "top_k": draws["top_k"],
-            "top_p": draws["top_p"],
-            "log_min_p": np.log(np.maximum(draws["min_p"], 1e-38)),
-            "key": draws["key"].astype(np.int64),
+            "selected": _zero_filled(batch.selected[: batch.selected_count], len(batch.selected)),
+            "drawn": _zero_filled(samples["selected"], len(batch.samples)),
+            "inverse_temperature": np.where(samples["temperature"] > 0, inverse, 0),
+            "top_k": samples["top_k"],
+            "top_p": samples["top_p"],
+            "log_min_p": np.log(np.maximum(samples["min_p"], 1e-38)),
+            "key": samples["key"].astype(np.int64),
             "narrow_tiles": narrow,
             "wide_tiles": wide,
             "tables": tables,
@@ -94,12 +94,12 @@ def _zero_filled(indices: NDArray[Any], size: int) -> NDArray[Any]:
 
 def _sizes(batch: Batch) -> dict[str, int]:
     """In words. The tables come last, since a step uses little of their room."""
-    rows, draws = len(batch.tokens), len(batch.draws)
+    rows, samples = len(batch.tokens), len(batch.samples)
     sizes = {
         **{f"count_{name}": 1 for name in COUNTS},
-        **dict.fromkeys(("tokens", "positions", "blocks", "kept"), rows),
-        **dict.fromkeys(("drawn", *PER_DRAW), draws),
-        "key": 2 * draws,
+        **dict.fromkeys(("tokens", "positions", "blocks", "selected"), rows),
+        **dict.fromkeys(("drawn", *PER_SAMPLE), samples),
+        "key": 2 * samples,
         **dict.fromkeys(("narrow_tiles", "wide_tiles"), 3 * rows),
         "tables": batch.tables.size,
     }

@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minivllm.kernels.cuda.narrow import Narrow
+from minivllm.kernels.cuda.quantized_product import QuantizedWeight
 from minivllm.kernels.interface import Model, Recall, read_afresh
 from minivllm.kernels.weight_file import Fields, open_weights
 
 
 @dataclass(frozen=True)
-class Matrix:
-    weight: Tensor | Narrow  # with rows of zeros added, up to OUTPUT_ALIGNMENT; the bias likewise
+class LinearWeight:
+    weight: (
+        Tensor | QuantizedWeight
+    )  # with rows of zeros added, up to OUTPUT_ALIGNMENT; the bias likewise
     bias: Tensor | None
     outputs: int
     gated: bool
@@ -42,15 +44,15 @@ def load_cached(
             return read()
         dtype = adopt(getattr(torch, fields["dtype"]))
         bias = None if fields["bias"] is None else torch.tensor(fields["bias"]).to(place, dtype)
-        weight = Narrow.from_fields(fields, place)
-        return Matrix(weight, bias, fields["outputs"], fields["gated"], dtype)
+        weight = QuantizedWeight.from_fields(fields, place)
+        return LinearWeight(weight, bias, fields["outputs"], fields["gated"], dtype)
 
     return build(recall)
 
 
 def _to_fields(made: Any) -> Fields:
     """Empty for a norm, which is quickly read again."""
-    if not (isinstance(made, Matrix) and isinstance(made.weight, Narrow)):
+    if not (isinstance(made, LinearWeight) and isinstance(made.weight, QuantizedWeight)):
         return {}
     return made.weight.to_fields() | {
         "bias": None if made.bias is None else made.bias.float().cpu().numpy(),

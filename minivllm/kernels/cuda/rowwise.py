@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from minivllm.kernels.cuda.inputs import Inputs
-from minivllm.kernels.cuda.narrow import GROUP, Narrow, widen_scales
+from minivllm.kernels.cuda.quantized_product import GROUP, QuantizedWeight, widen_scales
 from minivllm.kernels.interface import Activation
 
 Norm = tuple[Tensor, Tensor | None, float, bool]  # weight, bias, epsilon, and whether centred
@@ -19,12 +19,12 @@ GELU_SCALE = tl.constexpr(2 * math.sqrt(2 / math.pi))
 
 def embed(
     inputs: Inputs,
-    by_token: Tensor | Narrow,
-    by_position: Tensor | Narrow | None,
+    by_token: Tensor | QuantizedWeight,
+    by_position: Tensor | QuantizedWeight | None,
     scale: float,
     dtype: torch.dtype,
 ) -> Tensor:
-    width = by_token.inputs if isinstance(by_token, Narrow) else by_token.shape[1]
+    width = by_token.inputs if isinstance(by_token, QuantizedWeight) else by_token.shape[1]
     out, parts = inputs.sampled.new_empty(inputs.rows, width, dtype=dtype), inputs.parts
     _embed[inputs.rows, triton.cdiv(width, COLUMNS.value)](
         *(*_table(by_token), *_table(by_position)),
@@ -33,8 +33,8 @@ def embed(
     return out
 
 
-def _table(table: Tensor | Narrow | None) -> tuple[Tensor | None, Tensor | None]:
-    return (table.codes, table.scales) if isinstance(table, Narrow) else (table, None)
+def _table(table: Tensor | QuantizedWeight | None) -> tuple[Tensor | None, Tensor | None]:
+    return (table.codes, table.scales) if isinstance(table, QuantizedWeight) else (table, None)
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from minivllm.kernels import logit_ops
 from minivllm.kernels.batch import Batch
 from minivllm.kernels.cuda.gpu import Device, Work
 from minivllm.kernels.cuda.inputs import InputBuffer, Inputs
-from minivllm.kernels.cuda.sampling import resample, sample
+from minivllm.kernels.cuda.sampling import resample, sample_tokens
 from minivllm.kernels.cuda.tiling import Tiling
 from minivllm.kernels.interface import MAX_RUNS, Outcome, Run
 
@@ -50,15 +50,15 @@ class CudaRunner:
     ) -> None:
         self._device, self._forward, self._batch, self._tiling = device, forward, batch, tiling
         self._progress = 0
-        words, draws, place = InputBuffer.size(batch), len(batch.draws), device.place
+        words, samples, place = InputBuffer.size(batch), len(batch.samples), device.place
         self._inputs = InputBuffer(torch.zeros(words, dtype=torch.int32, device=place), batch)
-        self._sampled = torch.zeros(draws, dtype=torch.int32, device=place)
-        self._logits = torch.empty(draws, len(allowed), dtype=dtype, device=place)
+        self._sampled = torch.zeros(samples, dtype=torch.int32, device=place)
+        self._logits = torch.empty(samples, len(allowed), dtype=dtype, device=place)
         padding = torch.zeros(OUTPUT_ALIGNMENT, dtype=torch.int8)
         self._allowed = torch.cat([allowed.to(torch.int8), padding]).to(place)
         self._slots = itertools.cycle(
             [
-                _Slot(InputBuffer(device.pinned(words), batch), device.pinned(draws))
+                _Slot(InputBuffer(device.pinned(words), batch), device.pinned(samples))
                 for _ in range(MAX_RUNS)
             ]
         )
@@ -73,52 +73,61 @@ class CudaRunner:
     def start(self) -> Run:
         """Steering, scores and pooling are launched around the graph, if a step has any."""
         batch, slot = self._batch, next(self._slots)
-        real, kept, draws, pools = batch.row_count, batch.kept_count, batch.draw_count, batch.pools
+        real, selected, samples, pools = (
+            batch.row_count,
+            batch.selected_count,
+            batch.sample_count,
+            batch.pools,
+        )
         index = bisect.bisect_left(self._buckets, real)
         rows = self._buckets[index] if index < len(self._buckets) else real
         used = slot.inputs.fill(batch, self._tiling, rows)
-        steer = logit_ops.Steer(batch.steering, self._logits.shape[1]) if batch.steering else None
-        scorer, hidden = logit_ops.Scorer(batch.scoring), list[Tensor]()
+        adjust = (
+            logit_ops.AdjustLogits(batch.adjustment, self._logits.shape[1])
+            if batch.adjustment
+            else None
+        )
+        gather, hidden = logit_ops.GatherLogprobs(batch.logprob_requests), list[Tensor]()
 
         def work() -> None:
             self._inputs.words[:used].copy_(slot.inputs.words[:used], non_blocking=True)
             if pools:  # a graph keeps no more rows than it can draw from
-                states = self._compute(rows, (kept, max(1, draws)))
+                states = self._compute(rows, (selected, max(1, samples)))
                 hidden.append(states.to("cpu", non_blocking=True))
             else:
                 self._graphs.get(rows, lambda: self._compute(rows))()
-            if steer:
-                resample(self._describe(rows), *steer.apply(self._logits), self._allowed)
-            scorer.launch(self._logits, self._sampled)
+            if adjust:
+                resample(self._describe(rows), *adjust.apply(self._logits), self._allowed)
+            gather.launch(self._logits, self._sampled)
             slot.sampled.copy_(self._sampled, non_blocking=True)
 
         def wait() -> Outcome:
             seconds = ticket.wait()
             self._progress += 1
-            tokens = slot.sampled[:draws].tolist()
+            tokens = slot.sampled[:samples].tolist()
             states = hidden[0].float().numpy() if pools else None
-            return Outcome(tokens, scorer.read(), states, rows - real, seconds)
+            return Outcome(tokens, gather.read(), states, rows - real, seconds)
 
         ticket = self._device.submit(work)
         return Run(ticket.done, wait)
 
     def logits(self) -> Tensor:
         self._device.submit(lambda: None).wait()
-        return self._logits[: self._batch.draw_count].to("cpu", torch.float32, copy=True)
+        return self._logits[: self._batch.sample_count].to("cpu", torch.float32, copy=True)
 
     def progress(self) -> int:
         return self._progress
 
     def _describe(self, rows: int, counts: tuple[int, int] | None = None) -> Inputs:
         """`counts` are the kept rows and the draws. By default, all that such a step could have."""
-        kept, draws = counts or (min(rows, len(self._sampled)),) * 2
+        selected, samples = counts or (min(rows, len(self._sampled)),) * 2
         grids = self._tiling.grids(rows)
-        return Inputs(rows, kept, draws, *grids, self._inputs.parts, self._sampled)
+        return Inputs(rows, selected, samples, *grids, self._inputs.parts, self._sampled)
 
     def _compute(self, rows: int, counts: tuple[int, int] | None = None) -> Tensor:
         """Nothing here may read the batch or wait for the device, as it may be being captured."""
         inputs = self._describe(rows, counts)
         hidden, logits = self._forward(inputs)
-        self._logits[: inputs.draws].copy_(logits)  # or every graph would have to keep its own
-        sample(inputs, logits, self._allowed)
+        self._logits[: inputs.samples].copy_(logits)  # or every graph would have to keep its own
+        sample_tokens(inputs, logits, self._allowed)
         return hidden

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from minivllm.kernels import noise
-from minivllm.kernels.cuda.inputs import PER_DRAW, Inputs
+from minivllm.kernels.cuda.inputs import PER_SAMPLE, Inputs
 
 GOLDEN, MIX_1, MIX_2 = map(tl.constexpr, (noise.GOLDEN, noise.MIX_1, noise.MIX_2))
 INFINITY = tl.constexpr(float("inf"))
@@ -19,25 +19,25 @@ EXP_FLOOR = tl.constexpr(-60.0)  # tokens this much less likely than the best ar
 MAX_RUN = 8192  # logits read at once
 
 
-def sample(inputs: Inputs, logits: Tensor, allowed: Tensor) -> None:
+def sample_tokens(inputs: Inputs, logits: Tensor, allowed: Tensor) -> None:
     """Overwrites `logits`. Rows are read to their stride, so `allowed` must forbid the padding."""
     parts, size = inputs.parts, logits.stride(0)
     run = min(MAX_RUN, triton.next_power_of_2(size))
-    _sample[(inputs.draws,)](
+    _sample[(inputs.samples,)](
         *(logits, allowed, inputs.sampled, parts["count_draws"]),
-        *(parts[name] for name in PER_DRAW),
+        *(parts[name] for name in PER_SAMPLE),
         SIZE=size,
         RUN=run,
         num_warps=max(1, run // 512),
     )
 
 
-def resample(inputs: Inputs, draws: Tensor, logits: Tensor, allowed: Tensor) -> None:
+def resample(inputs: Inputs, samples: Tensor, logits: Tensor, allowed: Tensor) -> None:
     """Make these draws again, from other logits: a row for each."""
-    parts = inputs.parts | {name: inputs.parts[name][draws] for name in PER_DRAW}
-    few = replace(inputs, draws=len(draws), parts=parts, sampled=inputs.sampled[draws])
-    sample(few, pad(logits, (0, -logits.shape[1] % 16)), allowed)  # aligned rows load faster
-    inputs.sampled[draws] = few.sampled
+    parts = inputs.parts | {name: inputs.parts[name][samples] for name in PER_SAMPLE}
+    few = replace(inputs, samples=len(samples), parts=parts, sampled=inputs.sampled[samples])
+    sample_tokens(few, pad(logits, (0, -logits.shape[1] % 16)), allowed)  # aligned rows load faster
+    inputs.sampled[samples] = few.sampled
 
 
 @triton.jit
@@ -45,7 +45,7 @@ def _sample(
     all_logits: tl.tensor,
     allowed: tl.tensor,
     sampled: tl.tensor,
-    draw_count: tl.tensor,
+    sample_count: tl.tensor,
     inverse_temperatures: tl.tensor,
     top_ks: tl.tensor,
     top_ps: tl.tensor,
@@ -54,26 +54,26 @@ def _sample(
     SIZE: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
-    draw = tl.program_id(0)
-    if draw >= tl.load(draw_count):
+    sample = tl.program_id(0)
+    if sample >= tl.load(sample_count):
         return
-    logits = all_logits + draw.to(tl.int64) * SIZE
+    logits = all_logits + sample.to(tl.int64) * SIZE
     token, top = _mask_and_find_best(logits, allowed, SIZE, RUN)
-    inverse = tl.load(inverse_temperatures + draw)
+    inverse = tl.load(inverse_temperatures + sample)
     if (inverse > 0) & (tl.abs(top) < INFINITY):
         floor, top_k, top_p = (
             top + EXP_FLOOR / inverse,
-            tl.load(top_ks + draw),
-            tl.load(top_ps + draw),
+            tl.load(top_ks + sample),
+            tl.load(top_ps + sample),
         )
         if (top_k > 0) & (top_k < SIZE):  # at an inverse temperature of 0, each token weighs 1
             floor = _raise_floor(logits, floor, top, inverse * 0, top_k.to(tl.float32), SIZE, RUN)
         if top_p < 1:
             mass, _, _ = _measure(logits, floor, top, inverse, SIZE, RUN)
             floor = _raise_floor(logits, floor, top, inverse, top_p * mass, SIZE, RUN)
-        floor = tl.maximum(floor, top + tl.load(log_min_ps + draw) / inverse)
-        token = _race(logits, floor, top, inverse, tl.load(keys + draw), SIZE, RUN)
-    tl.store(sampled + draw, token)
+        floor = tl.maximum(floor, top + tl.load(log_min_ps + sample) / inverse)
+        token = _race(logits, floor, top, inverse, tl.load(keys + sample), SIZE, RUN)
+    tl.store(sampled + sample, token)
 
 
 @triton.jit

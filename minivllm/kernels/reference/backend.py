@@ -28,11 +28,11 @@ from minivllm.kernels.interface import (
 )
 from minivllm.kernels.quantized import Quantized
 from minivllm.kernels.reference import attention
-from minivllm.kernels.reference.sampling import sample
+from minivllm.kernels.reference.sampling import sample_token
 
 
 @dataclass(frozen=True)
-class Matrix:
+class LinearWeight:
     weight: Tensor | Quantized
     bias: Tensor | None
     gated: bool
@@ -57,7 +57,7 @@ class Pool:
     ropes: list[Tensor]
 
 
-class ReferenceKernels:
+class ReferenceBackend:
     max_batch_size, max_batch_tokens, cheap_rows = 32, 512, 8
     steps_in_flight, step_patience = 2, SILENT_STEP_PATIENCE  # one product can take long
 
@@ -80,8 +80,8 @@ class ReferenceKernels:
 
     def matrix(
         self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False
-    ) -> Matrix:
-        return Matrix(weight.to(self.place), self._floats(bias), gated)
+    ) -> LinearWeight:
+        return LinearWeight(weight.to(self.place), self._floats(bias), gated)
 
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, *, centred: bool) -> Norm:
         return Norm(weight.to(self.place, torch.float32), self._floats(bias), epsilon, centred)
@@ -117,7 +117,7 @@ class ReferenceKernels:
         return False
 
     def embed(
-        self, batch: Batch, tokens: Matrix, positions: Matrix | None, scale: float = 1
+        self, batch: Batch, tokens: LinearWeight, positions: LinearWeight | None, scale: float = 1
     ) -> Tensor:
         x = scale * tokens.floats(self._indices(batch.tokens[: batch.row_count]))
         if positions:
@@ -135,7 +135,7 @@ class ReferenceKernels:
     def linear(
         self,
         x: Tensor,
-        matrix: Matrix,
+        matrix: LinearWeight,
         activation: Activation | None = None,
         add_to: Tensor | None = None,
     ) -> Tensor:
@@ -168,11 +168,11 @@ class ReferenceKernels:
             mixed.append(attention.attend(q[rows], keys[slots], values[slots], how))
         return torch.cat(mixed)
 
-    def keep(self, batch: Batch, x: Tensor) -> Tensor:
-        return x[self._indices(batch.kept[: batch.kept_count])]
+    def select_hidden(self, batch: Batch, x: Tensor) -> Tensor:
+        return x[self._indices(batch.selected[: batch.selected_count])]
 
-    def keep_drawn(self, batch: Batch, kept: Tensor) -> Tensor:
-        return kept[self._indices(batch.draws["kept"][: batch.draw_count])]
+    def select_logit_rows(self, batch: Batch, selected: Tensor) -> Tensor:
+        return selected[self._indices(batch.samples["selected"][: batch.sample_count])]
 
     def bind(
         self, forward: Forward, batch: Batch, pool: Pool, allowed: Tensor
@@ -212,12 +212,12 @@ def _normalize(x: Tensor, norm: Norm, size: int) -> Tensor:
 class ReferenceRunner:
     def __init__(
         self,
-        kernels: ReferenceKernels,
+        backend: ReferenceBackend,
         forward: Callable[[], tuple[Tensor, Tensor]],
         batch: Batch,
         allowed: Tensor,
     ) -> None:
-        self._kernels, self._forward, self._batch, self._allowed = kernels, forward, batch, allowed
+        self._backend, self._forward, self._batch, self._allowed = backend, forward, batch, allowed
         self._logits = torch.empty(0)
 
     def start(self) -> Run:
@@ -227,16 +227,18 @@ class ReferenceRunner:
     def _compute(self) -> Outcome:
         batch, (hidden, self._logits) = self._batch, self._forward()
         masked = self._logits.masked_fill(~self._allowed, -torch.inf)
-        if batch.steering:
-            rows, steered = logit_ops.Steer(batch.steering, masked.shape[1]).apply(masked)
-            masked[rows] = steered
-        tokens = [sample(row, draw) for row, draw in zip(masked, batch.draws, strict=False)]
-        scorer = logit_ops.Scorer(batch.scoring)
-        scorer.launch(self._logits, torch.tensor(tokens, device=masked.device), wait=True)
-        return Outcome(tokens, scorer.read(), hidden.cpu().numpy() if batch.pools else None)
+        if batch.adjustment:
+            rows, adjusted = logit_ops.AdjustLogits(batch.adjustment, masked.shape[1]).apply(masked)
+            masked[rows] = adjusted
+        tokens = [
+            sample_token(row, sample) for row, sample in zip(masked, batch.samples, strict=False)
+        ]
+        gather = logit_ops.GatherLogprobs(batch.logprob_requests)
+        gather.launch(self._logits, torch.tensor(tokens, device=masked.device), wait=True)
+        return Outcome(tokens, gather.read(), hidden.cpu().numpy() if batch.pools else None)
 
     def logits(self) -> Tensor:
         return self._logits.cpu()
 
     def progress(self) -> int:
-        return self._kernels._products
+        return self._backend._products

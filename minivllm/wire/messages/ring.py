@@ -2,19 +2,21 @@
 
 from typing import Any
 
+from msgspec import field
+
 from minivllm.errors import RequestError
-from minivllm.histogram import Counted
-from minivllm.wire.parts import (
+from minivllm.utils.histogram import Counted
+from minivllm.wire.messages.parts import (
     NORMAL,
     Chat,
-    Job,
+    Logprobs,
     Manifest,
     Message,
-    Piece,
+    OutputDelta,
     Prompt,
     Schema,
-    Score,
-    Task,
+    SequenceRequest,
+    TokenizedRequest,
 )
 
 FRONTEND, TOKENIZER, SCHEDULER = "frontend", "tokenizer", "scheduler"
@@ -42,7 +44,7 @@ class Switch(Message, tag="Switch"):
     max_model_len: int
 
 
-class Refused(Message, tag="Refused"):
+class RequestFailed(Message, tag="Refused"):
     """A request's end in an error: from the tokenizer, or from the worker by way of the ring."""
 
     id: str
@@ -52,8 +54,8 @@ class Refused(Message, tag="Refused"):
     status: int = 400
 
     @staticmethod
-    def because(request: str, error: RequestError) -> "Refused":
-        return Refused(request, str(error), error.code, error.param, error.status)
+    def because(request: str, error: RequestError) -> "RequestFailed":
+        return RequestFailed(request, str(error), error.code, error.param, error.status)
 
     def error(self) -> RequestError:
         return RequestError(self.message, self.code, self.param, self.status)
@@ -124,14 +126,14 @@ class Encoded(Message, tag="Encoded"):
     """From one of the tokenizer's own threads."""
 
     id: str
-    outcome: "Task | Answer | Refused | None"  # None: it was aborted
+    outcome: "TokenizedRequest | Answer | RequestFailed | None"  # None: it was aborted
 
 
 # To the scheduler
 
 
 class Admit(Message, tag="Admit"):
-    tasks: list[Task]
+    requests: list[TokenizedRequest] = field(name="tasks")
     more_follow: bool  # other prompts are being tokenized
 
 
@@ -147,7 +149,7 @@ class Admin(Message, tag="Admin"):
 
 
 class Started(Message, tag="Started"):
-    job: Job
+    request: SequenceRequest = field(name="job")
     cached_tokens: int
 
 
@@ -155,11 +157,11 @@ class Outputs(Message, tag="Outputs"):
     """A job's scores come in the order of its positions: the prompt's, if wanted, come first."""
 
     started: list[Started] = []
-    scores: dict[str, list[Score]] = {}
+    logprobs: dict[str, list[Logprobs]] = field(default_factory=dict, name="scores")
     tokens: dict[str, list[int]] = {}
     # Jobs that asked for no tokens and are complete, each with its embedding if it wanted one.
     read: dict[str, bytes | None] = {}
-    failed: list[Refused] = []
+    failed: list[RequestFailed] = []
     released: list[str] = []  # each job's id comes here exactly once
 
 
@@ -172,7 +174,7 @@ class Unload(Message, tag="Unload"):
 
 class Deltas(Message, tag="Deltas"):
     started: dict[str, int]  # jobs, each with the length of its prompt
-    pieces: list[Piece]
+    items: list[OutputDelta] = field(name="pieces")
 
 
 class Answer(Message, tag="Answer"):

@@ -1,13 +1,15 @@
 """The messages between the scheduler and the executor, and between it and each worker."""
 
-from minivllm.wire.messages.ring import Refused
-from minivllm.wire.parts import (
+from msgspec import field
+
+from minivllm.wire.messages.parts import (
     Grammar,
+    Logprobs,
     Manifest,
     Message,
     Sampling,
-    Score,
 )
+from minivllm.wire.messages.ring import RequestFailed
 
 # To the scheduler
 
@@ -17,20 +19,20 @@ class Prepared(Message, tag="Prepared"):
     weight_bytes: int  # about, once loaded
 
 
-class Door(Message, tag="Door"):
+class WorkerAddress(Message, tag="Door"):
     """Where a worker on Ray listens."""
 
     host: str
     key: str  # its public one
     inbox: int  # ports
     outbox: int
-    shelf: int
+    store: int = field(name="shelf")
 
 
 class Spawned(Message, tag="Spawned"):
     child: str
     pid: int
-    door: Door | None = None
+    address: WorkerAddress | None = field(default=None, name="door")
 
 
 class Capacity(Message, tag="Capacity"):
@@ -38,10 +40,10 @@ class Capacity(Message, tag="Capacity"):
 
     sequences: int
     tokens: int
-    draws: int  # rows whose logits it can compute
+    samples: int = field(name="draws")  # rows whose logits it can compute
 
 
-class Guessing(Message, tag="Guessing"):
+class DraftCost(Message, tag="Guessing"):
     """What speculation costs on a worker."""
 
     cheap_rows: int  # a step of this many takes little longer than one of a single row
@@ -61,45 +63,45 @@ class WorkerReady(Message, tag="WorkerReady"):
     step_patience: float = 0  # seconds that a step may run without counting any progress
     private_bytes: int = 0  # of the host's memory, which another worker would need too
     spare_bytes: int | None = None  # as in a heartbeat
-    guessing: Guessing | None = None
+    draft_cost: DraftCost | None = field(default=None, name="guessing")
     numerics: str = ""  # what decides the bits of its results, besides the model
 
 
-class StepResult(Message, tag="StepResult"):
+class ModelRunnerOutput(Message, tag="StepResult"):
     worker: str
     step: int
     tokens: dict[str, list[int]] = {}  # by job, as are the next three
-    scores: dict[str, list[Score]] = {}
+    logprobs: dict[str, list[Logprobs]] = field(default_factory=dict, name="scores")
     embeddings: dict[str, bytes] = {}
-    failed: dict[str, Refused] = {}
+    failed: dict[str, RequestFailed] = {}
     padding: int = 0  # rows computed beyond those planned
     seconds: float = 0
     sampled_at: float = 0  # Unix time
     short_of_memory: bool = False  # an allocation failed, though perhaps not for good
-    guessed: dict[str, int] = {}  # candidates, for each job that had any
-    guessing_seconds: float = 0
+    drafted: dict[str, int] = field(default_factory=dict, name="guessed")  # how many draft tokens
+    draft_seconds: float = field(default=0, name="guessing_seconds")
 
     def verdict(self, job: str) -> tuple[int, int]:
         """Its candidates that were accepted, and judged: those after a wrong one are not."""
         accepted = len(self.tokens[job]) - 1
-        return accepted, min(accepted + 1, self.guessed[job])
+        return accepted, min(accepted + 1, self.drafted[job])
 
 
 class Compiled(Message, tag="Compiled"):
     worker: str
     request: str
     ticket: int
-    refused: Refused | None
+    failure: RequestFailed | None = field(name="refused")
 
 
-class Done(Message, tag="Done"):
+class CallResult(Message, tag="Done"):
     """A chore's end."""
 
     worker: str
     ticket: int
-    refused: Refused | None = None
+    failure: RequestFailed | None = field(default=None, name="refused")
     capacity: Capacity | None = None  # after `BatchLimits`
-    recipes: list[bytes] = []  # after `CheckSnapshot`
+    hash_inputs: list[bytes] = field(default_factory=list, name="recipes")  # after `CheckSnapshot`
 
 
 class Heartbeat(Message, tag="Heartbeat"):
@@ -109,7 +111,7 @@ class Heartbeat(Message, tag="Heartbeat"):
     spare_bytes: int | None = None  # of the host's memory, if the KV pool is there
 
 
-FromWorker = StepResult | Heartbeat | Compiled | Done  # once it is ready
+FromWorker = ModelRunnerOutput | Heartbeat | Compiled | CallResult  # once it is ready
 
 
 class Exited(Message, tag="Exited"):
@@ -198,14 +200,14 @@ class LoadBlocks(Message, tag="LoadBlocks"):
     blocks: list[tuple[bytes, int]]
 
 
-Order = BatchLimits | SaveBlocks | CheckSnapshot | LoadBlocks
+Command = BatchLimits | SaveBlocks | CheckSnapshot | LoadBlocks
 
 
-class Chore(Message, tag="Chore"):
-    """Work besides the steps. The worker answers with `Done`."""
+class WorkerCall(Message, tag="Chore"):
+    """Work besides the steps. The worker answers with `CallResult`."""
 
     ticket: int
-    order: Order
+    command: Command = field(name="order")
 
 
 class HangUp(Message, tag="HangUp"):
@@ -217,7 +219,7 @@ class NewSequence(Message, tag="NewSequence"):
     tokens: list[int]
     prompt_length: int
     sampling: Sampling
-    draws: bool  # false if it asks for no tokens
+    samples: bool = field(name="draws")  # false if it asks for no tokens
     wanted_from: int  # the first position whose output it needs, to score, pool or draw
     dimensions: int  # as in its job
 
@@ -228,7 +230,7 @@ class Prefill(Message, tag="Prefill"):
     length: int
 
 
-class Step(Message, tag="Step"):
+class SchedulerOutput(Message, tag="Step"):
     """The changes since the last step, applied in this order, and then the work.
 
     A decode names no token: the worker feeds in its own last sample, so a step can be planned
@@ -241,4 +243,4 @@ class Step(Message, tag="Step"):
     blocks: dict[str, list[int]]  # to append to each block table
     decodes: list[str]
     prefills: list[Prefill]
-    guesses: dict[str, int] = {}  # the most candidates a decode may have
+    max_drafts: dict[str, int] = field(default_factory=dict, name="guesses")  # for some decodes

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from minivllm.kernels.batch import BLOCK_SIZE
-from minivllm.worker.loading import Seated
-from minivllm.worker.resident import Resident
-from minivllm.worker.speculation.guess import Guess
+from minivllm.worker.loading import LoadedModel
+from minivllm.worker.sequence_state import SequenceState
+from minivllm.worker.speculation.proposal import DraftProposal
 
 
 @dataclass
@@ -28,53 +28,57 @@ class Reading:
         return self.names[block]
 
 
-class DraftGuesser:
-    def __init__(self, draft: Seated) -> None:
+class DraftModelProposer:
+    def __init__(self, draft: LoadedModel) -> None:
         self._draft = draft
-        self._readings: WeakKeyDictionary[Resident, Reading] = WeakKeyDictionary()
+        self._readings: WeakKeyDictionary[SequenceState, Reading] = WeakKeyDictionary()
         self._holds: dict[int, int] = {}  # the name of what a block holds, if it is full
 
-    def propose(self, guesses: list[Guess]) -> None:
+    def propose(self, proposals: list[DraftProposal]) -> None:
         batch = self._draft.batch
         active = self._catch_up(
-            [g for g in guesses if len(g.sequence.tokens) + g.room <= batch.max_length]
+            [g for g in proposals if len(g.sequence.tokens) + g.room <= batch.max_length]
         )
         while active:
             batch.clear()
-            for guess in active:
-                position = len(guess.sequence.tokens) + len(guess.tokens) - 1
-                self._add(guess, guess.tokens[-1:], position)
-                self._add_draw(guess)
-            drawn = self._draft.runner.start().wait().tokens
-            for guess in active:
-                self._readings[guess.sequence].tried.append(guess.tokens[-1])
-            active = _offer(active, drawn)
+            for proposal in active:
+                position = len(proposal.sequence.tokens) + len(proposal.tokens) - 1
+                self._add(proposal, proposal.tokens[-1:], position)
+                self._add_sample(proposal)
+            sampled = self._draft.runner.start().wait().tokens
+            for proposal in active:
+                self._readings[proposal.sequence].tried.append(proposal.tokens[-1])
+            active = _offer(active, sampled)
 
     def forget(self, blocks: list[int]) -> None:
         for block in blocks:
             self._holds.pop(block, None)
 
-    def _catch_up(self, guesses: list[Guess]) -> list[Guess]:
+    def _catch_up(self, proposals: list[DraftProposal]) -> list[DraftProposal]:
         """One pass at most, so that a long prompt holds up no step for long."""
-        batch, drawing, reached = self._draft.batch, list[Guess](), list[tuple[Reading, int]]()
+        batch, sampling, reached = (
+            self._draft.batch,
+            list[DraftProposal](),
+            list[tuple[Reading, int]](),
+        )
         batch.clear()
-        readings = [(guess, self._resume(guess.sequence)) for guess in guesses]
-        for guess, reading in sorted(
+        readings = [(proposal, self._resume(proposal.sequence)) for proposal in proposals]
+        for proposal, reading in sorted(
             readings, key=lambda p: len(p[0].sequence.tokens) - p[1].settled
         ):
-            tokens, start = guess.sequence.tokens, reading.settled
+            tokens, start = proposal.sequence.tokens, reading.settled
             if chunk := tokens[start : start + len(batch.tokens) - batch.row_count]:
-                self._add(guess, chunk, start)
+                self._add(proposal, chunk, start)
                 reached.append((reading, start + len(chunk)))
                 if start + len(chunk) == len(tokens):
-                    self._add_draw(guess)
-                    drawing.append(guess)
-        drawn = self._draft.runner.start().wait().tokens if reached else []
+                    self._add_sample(proposal)
+                    sampling.append(proposal)
+        sampled = self._draft.runner.start().wait().tokens if reached else []
         for reading, position in reached:
             reading.settled = position
-        return _offer(drawing, drawn)
+        return _offer(sampling, sampled)
 
-    def _resume(self, sequence: Resident) -> Reading:
+    def _resume(self, sequence: SequenceState) -> Reading:
         """Keep the candidates that were right, and the blocks that another sequence has filled."""
         reading, tokens = self._readings.setdefault(sequence, Reading()), sequence.tokens
         last = len(tokens) - 1  # always computed again, for its logits
@@ -91,18 +95,24 @@ class DraftGuesser:
             self._holds[block], reading.settled = name, max(reading.settled, end)
         return reading
 
-    def _add(self, guess: Guess, tokens: list[int], start: int) -> None:
-        table, size = guess.sequence.table, self._draft.vocabulary
+    def _add(self, proposal: DraftProposal, tokens: list[int], start: int) -> None:
+        table, size = proposal.sequence.table, self._draft.vocabulary
         end = (start + len(tokens) - 1) // BLOCK_SIZE + 1
         self.forget(table[start // BLOCK_SIZE : end].tolist())
         # The two vocabularies may be padded to different sizes.
         self._draft.batch.add_prefill([token % size for token in tokens], start, table[:end])
 
-    def _add_draw(self, guess: Guess) -> None:
-        steering = guess.steerings[-1] and guess.steerings[-1].resized(self._draft.vocabulary)
-        guess.sequence.add_draw(self._draft.batch, steering, scored=False)
+    def _add_sample(self, proposal: DraftProposal) -> None:
+        adjustment = proposal.adjustments[-1] and proposal.adjustments[-1].resized(
+            self._draft.vocabulary
+        )
+        proposal.sequence.add_sample(self._draft.batch, adjustment, scored=False)
 
 
-def _offer(guesses: list[Guess], drawn: list[int]) -> list[Guess]:
+def _offer(proposals: list[DraftProposal], sampled: list[int]) -> list[DraftProposal]:
     """Returns those that want more."""
-    return [guess for guess, token in zip(guesses, drawn, strict=True) if guess.offer(token)]
+    return [
+        proposal
+        for proposal, token in zip(proposals, sampled, strict=True)
+        if proposal.offer(token)
+    ]

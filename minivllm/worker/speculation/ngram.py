@@ -3,27 +3,27 @@
 import sys
 from weakref import WeakKeyDictionary
 
-from minivllm.worker.resident import Resident
-from minivllm.worker.speculation.guess import Guess
+from minivllm.worker.sequence_state import SequenceState
+from minivllm.worker.speculation.proposal import DraftProposal
 
 # Lengths of a match, each with the most candidates that it earns.
 MATCHES = ((6, 16), (3, 4), (2, 2))
 
 
-class NgramGuesser:
+class NgramProposer:
     def __init__(self) -> None:
         # A character for each token, since nothing in Python searches faster than `str`.
-        self._texts: WeakKeyDictionary[Resident, str] = WeakKeyDictionary()
+        self._texts: WeakKeyDictionary[SequenceState, str] = WeakKeyDictionary()
 
-    def propose(self, guesses: list[Guess]) -> None:
-        for guess in guesses:
-            tokens, text = guess.sequence.tokens, self._texts.get(guess.sequence, "")
+    def propose(self, proposals: list[DraftProposal]) -> None:
+        for proposal in proposals:
+            tokens, text = proposal.sequence.tokens, self._texts.get(proposal.sequence, "")
             text += "".join(chr(token % sys.maxunicode) for token in tokens[len(text) :])
-            self._texts[guess.sequence] = text
+            self._texts[proposal.sequence] = text
             start, count = _continuation(text)
             for index in range(count):
                 # A match that runs into the end of the text is a loop, so it goes round.
-                if not guess.offer(tokens[start + index % (len(tokens) - start)]):
+                if not proposal.offer(tokens[start + index % (len(tokens) - start)]):
                     break
 
     def forget(self, blocks: list[int]) -> None:

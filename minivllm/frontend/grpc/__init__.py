@@ -1,0 +1,1 @@
+"""The gRPC server, which `minivllm.proto` describes."""

@@ -1,0 +1,65 @@
+"""The layers that a request passes before its route: an id, pacing, and who may call."""
+
+import asyncio
+
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from minivllm.api.endpoints import new_request_id
+from minivllm.frontend import page
+from minivllm.frontend.gateway import Gateway
+from minivllm.frontend.http.guards import BrowserGuard, check_key, guarded
+from minivllm.frontend.http.routes import routed
+from minivllm.settings import Settings
+
+AT_A_TIME = 32  # new requests in one turn of the event loop
+
+
+def create_app(gateway: Gateway, settings: Settings, loopback: bool, admin_key: str) -> ASGIApp:
+    def check_caller(scope: Scope, headers: Headers) -> None:
+        if scope["path"].startswith("/admin/"):
+            check_key(headers.get("authorization", ""), admin_key, "admin")
+        elif scope["path"] != "/health" and scope["path"] not in page.FILES:
+            check_key(headers.get("authorization", ""), settings.api_key)
+
+    app = guarded(routed(gateway, settings), check_caller, gateway.outcomes)
+    if settings.cors_origins:  # outside the key's check, since a preflight has no key
+        app = CORSMiddleware(
+            app,
+            allow_origins=settings.cors_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["x-request-id", "retry-after"],
+        )
+    app = guarded(app, BrowserGuard(settings, loopback).check, gateway.outcomes)
+    return _paced(_with_request_ids(app))
+
+
+def _paced(app: ASGIApp) -> ASGIApp:
+    """Lets a burst in a few at a time, so that /health and open streams get turns between them."""
+    turnstile = asyncio.Semaphore(AT_A_TIME)
+
+    async def paced(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] == "POST":
+            async with turnstile:
+                await asyncio.sleep(0)
+        await app(scope, receive, send)
+
+    return paced
+
+
+def _with_request_ids(app: ASGIApp) -> ASGIApp:
+    async def identified(scope: Scope, receive: Receive, send: Send) -> None:
+        scope["request_id"] = request_id = new_request_id()
+        scope["send_body"] = send  # for streams, past the layers that touch only headers
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+            await send(message)
+
+        await app(scope, receive, send_with_id)
+
+    return identified

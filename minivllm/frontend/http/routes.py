@@ -1,0 +1,148 @@
+"""The HTTP routes."""
+
+import functools
+import time
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from minivllm.api import shapes
+from minivllm.api.admin import ADMIN_ROUTES, accept_change
+from minivllm.api.bodies import GenerationBody
+from minivllm.api.checks import MAX_BODY_BYTES, parse_json
+from minivllm.api.endpoints import ENDPOINTS, accept, check_model
+from minivllm.api.events import Events
+from minivllm.errors import RequestError
+from minivllm.frontend import page
+from minivllm.frontend.gateway import Gateway, client_left
+from minivllm.frontend.http import openapi
+from minivllm.frontend.http.responses import Exchange, error_response, json_response
+from minivllm.frontend.metrics import Metrics
+from minivllm.settings import Settings
+
+
+def routed(gateway: Gateway, settings: Settings) -> ASGIApp:
+    routes = Routes(gateway, settings)
+    return Starlette(
+        routes=[
+            *(
+                Route(path, functools.partial(routes.call, path), methods=["POST"])
+                for path in ENDPOINTS
+            ),
+            *(
+                Route(each.path, functools.partial(routes.change, action), methods=[each.method])
+                for action, each in ADMIN_ROUTES.items()
+            ),
+            Route("/admin/stats", routes.stats),
+            Route("/v1/models", routes.models),
+            Route("/v1/models/{model:path}", routes.model),
+            Route("/health", routes.health),
+            Route("/server/stats", routes.stats),
+            Route("/openapi.json", routes.describe),
+            Route("/metrics", routes.metrics),
+            *(Route(path, page.serve) for path in page.FILES),
+        ],
+        exception_handlers={
+            RequestError: routes.refuse,
+            HTTPException: routes.no_route,
+            Exception: routes.crashed,
+        },
+    )
+
+
+class Routes:
+    def __init__(self, gateway: Gateway, settings: Settings) -> None:
+        self._gateway, self._settings, self._created = gateway, settings, int(time.time())
+
+    async def call(self, path: str, http: Request) -> Response:
+        data = await read_body(http)
+        if self._gateway.admission.shedding:  # not parsed, so that it is cheap
+            raise self._gateway.admission.refusal()
+        call = accept(path, parse_json(data), http.scope["request_id"], self._gateway.names)
+        events = None
+        if isinstance(body := call.body, GenerationBody):
+            form = call.format()
+            accepts_events = "text/event-stream" in http.headers.get("accept", "").lower()
+            if body.stream or (body.stream is None and form.native and accepts_events):
+                events = Events(form, body.stream_options)
+        return Exchange(self._gateway, call, events)
+
+    async def change(self, action: str, http: Request) -> Response:
+        asked = accept_change(action, parse_json(await read_body(http)), http.scope["request_id"])
+        try:
+            with self._gateway.exchange(asked) as reply:
+                await reply.start()
+                return json_response(reply.answer or {})
+        except RequestError as error:  # which the gateway has logged
+            return error_response(error)
+
+    async def models(self, _: Request) -> Response:
+        return json_response(shapes.Models(object="list", data=[self._card()]))
+
+    async def model(self, http: Request) -> Response:
+        check_model(http.path_params["model"], self._gateway.names)
+        return json_response(self._card())
+
+    async def health(self, _: Request) -> Response:
+        if (status := self._gateway.status()) != "ok":
+            return error_response(RequestError(f"the server is {status}", status, status=503))
+        return json_response({"status": status})
+
+    async def stats(self, _: Request) -> Response:
+        return json_response(self._gateway.stats())
+
+    async def metrics(self, http: Request) -> Response:
+        body, content_type = Metrics(self._gateway).render(http.headers.get("accept", ""))
+        return Response(body, headers={"content-type": content_type})
+
+    async def refuse(self, http: Request, error: Any) -> Response:
+        self._gateway.outcomes.refuse(error, http.scope["request_id"])
+        return error_response(error)
+
+    async def no_route(self, http: Request, error: Any) -> Response:
+        message = f"{error.detail}: {http.method} {http.scope['path'][:200]}"
+        code = error.detail.lower().replace(" ", "_")
+        self._gateway.outcomes.errors[code] += 1
+        response = error_response(RequestError(message, code, status=error.status_code))
+        response.headers.update(error.headers or {})
+        return response
+
+    async def crashed(self, http: Request, _: Exception) -> Response:
+        error = RequestError("internal error; see the log", "internal_error", status=500)
+        return await self.refuse(http, error)
+
+    async def describe(self, _: Request) -> Response:
+        return json_response(self._document)
+
+    @functools.cached_property
+    def _document(self) -> dict[str, Any]:
+        return openapi.document(keyed=self._settings.api_key is not None)
+
+    def _card(self) -> shapes.ModelCard:
+        name = self._gateway.names[0]
+        card = shapes.ModelCard(id=name, object="model", created=self._created, owned_by="minivllm")
+        if loaded := self._gateway.model:
+            card["root"], card["max_model_len"] = loaded.model, loaded.max_model_len
+        return card
+
+
+async def read_body(request: Request) -> bytearray:
+    too_large = RequestError(
+        f"the body is over {MAX_BODY_BYTES} bytes", "body_too_large", status=413
+    )
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                raise too_large
+    except ClientDisconnect:
+        raise client_left() from None
+    return body

@@ -1,0 +1,1 @@
+"""Paged attention, and the layout of the KV pool that it reads."""

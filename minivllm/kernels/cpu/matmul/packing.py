@@ -1,0 +1,94 @@
+"""Weights in the layout that the kernels read. They keep their width, and are padded with zeros."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from minivllm.kernels.cpu.matmul.fixed_point import round_weights
+from minivllm.kernels.cpu.matmul.quantized import GROUP_WORDS, QUADS
+from minivllm.kernels.cpu.matmul.tile import PANEL
+from minivllm.kernels.cpu.simd import records
+from minivllm.kernels.cpu.simd.memory import Arena
+from minivllm.kernels.cpu.simd.vector import LANES
+from minivllm.kernels.quantized import Quantized
+from minivllm.kernels.weight_file import Fields
+
+FORMATS = {
+    torch.float32: records.F32,
+    torch.bfloat16: records.BF16,
+    torch.float16: records.F16,
+}
+
+
+def pack_matrix(
+    arena: Arena, weight: Tensor | Quantized, bias: Tensor | None, gated: bool, fixed_point: bool
+) -> Fields:
+    """The fields of the operations that read it, and its "inputs", "outputs" and "gains"."""
+    if isinstance(weight, Quantized):
+        return _pack_quantized(arena, weight, bias, gated)
+    outputs, inputs = weight.shape
+    fields: Fields = {
+        "format": records.INT16 if fixed_point else FORMATS[weight.dtype],
+        "gated": gated,
+    }
+    scales = None
+    if fixed_point:
+        rounded, scales = round_weights(weight)
+        weight = rounded.view(torch.int32)  # a pair is one element of a panel
+    for name, vector in (("bias", bias), ("scales", scales)):
+        if vector is not None:
+            fields[name] = pack_vector(arena, _in_halves(vector[:, None], gated).flatten())
+
+    order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
+    source = _in_halves(weight, gated).permute(order)
+    panels = arena.zeros((len(source), weight.shape[1], PANEL), f"i{weight.itemsize}")
+    torch.from_numpy(panels).view(weight.dtype).view(source.shape).copy_(source)
+    fields |= {"weight": panels, "panels": len(panels), "depth": weight.shape[1]}
+    return fields | {"inputs": inputs, "outputs": outputs // 2 if gated else outputs}
+
+
+def _pack_quantized(arena: Arena, weight: Quantized, bias: Tensor | None, gated: bool) -> Fields:
+    """The layout that `quantized` describes."""
+    kind, (outputs, groups) = (
+        records.INT8 if weight.bits == 8 else records.INT4,
+        weight.scales.shape,
+    )
+    scales = _in_halves(weight.scales, gated).permute(0, 3, 2, 1)
+    codes = _in_halves(weight.codes, gated)
+    if kind == records.INT4:
+        codes = codes[:, :1] | codes[:, 1:] << 4
+    quads = codes.view(torch.int32).unflatten(3, (groups, QUADS)).permute(0, 3, 4, 1, 2)
+    panels = arena.zeros((len(quads), groups, GROUP_WORDS[kind - records.INT8]), np.int32)
+    words = torch.from_numpy(panels)
+    words[:, :, :LANES].view(torch.bfloat16).view(scales.shape).copy_(scales)
+    words[:, :, LANES:].view(quads.shape).copy_(quads)
+    fields: Fields = {"format": kind, "gated": gated, "weight": panels}
+    if bias is not None:
+        fields["bias"] = pack_vector(arena, _in_halves(bias[:, None], gated).flatten())
+    if weight.gains is not None:
+        fields["gains"] = pack_vector(arena, weight.gains)
+    fields |= {"panels": len(panels), "depth": groups}
+    return fields | {"inputs": weight.inputs, "outputs": outputs // 2 if gated else outputs}
+
+
+def pack_vector(arena: Arena, vector: Tensor, padding: float = 0) -> NDArray[np.float32]:
+    """A vector may be read from any of its elements on."""
+    packed = arena.zeros((len(vector) + -len(vector) % PANEL + LANES,))
+    packed[: len(vector)], packed[len(vector) :] = vector.float().numpy(), padding
+    return packed
+
+
+def _in_halves(weight: Tensor, gated: bool) -> Tensor:
+    """As [panel, half, lane, depth]. A gated panel has gates first, then their values."""
+    depth = weight.shape[1]
+    if gated:
+        return torch.stack(
+            [_pad(part, LANES).view(-1, LANES, depth) for part in weight.chunk(2)], 1
+        )
+    return _pad(weight, PANEL).view(-1, 2, LANES, depth)
+
+
+def _pad(weight: Tensor, multiple: int) -> Tensor:
+    missing = -len(weight) % multiple
+    return torch.nn.functional.pad(weight, (0, 0, 0, missing)) if missing else weight

@@ -1,0 +1,96 @@
+"""Operations on one row at a time: embedding, norms and copying."""
+
+import numpy as np
+
+from minivllm.kernels.cpu.matmul.quantized import quantized_weight
+from minivllm.kernels.cpu.matmul.tile import PANEL, widen
+from minivllm.kernels.cpu.simd import records
+from minivllm.kernels.cpu.simd.machine import (
+    Pointer,
+    advance,
+    bfloat16s,
+    float16s,
+    floats,
+    int32s,
+    kernel,
+)
+from minivllm.kernels.cpu.simd.records import Op, Step
+from minivllm.kernels.cpu.simd.vector import (
+    LANES,
+    first_lanes,
+    fma,
+    lane,
+    lane_sum,
+    load,
+    splat,
+    store,
+)
+
+
+@kernel
+def embed(op: Op, step: Step, row: int) -> None:
+    """Read a column of a packed matrix, so that a tied embedding is stored only once."""
+    index = int32s(step.positions if op.by_position else step.tokens)[row]
+    out = advance(floats(op.out), row * op.out_stride)
+    for depth in range(op.out_width):
+        value = _weight(op, index, depth) * np.float32(op.scale)
+        out[depth] = out[depth] + value if op.accumulate else value
+
+
+@kernel
+def _weight(op: Op, output: int, depth: int) -> np.float32:
+    if op.format == records.INT8:
+        return quantized_weight(op, output, depth)
+    start, column = output // PANEL * op.depth * PANEL, output % PANEL
+    if op.format == records.INT16:
+        pair = int32s(op.weight)[start + depth // 2 * PANEL + column]
+        return np.float32(np.int16(pair >> depth % 2 * 16)) * floats(op.scales)[output]
+    if op.format == records.BF16:
+        low, high = widen(advance(bfloat16s(op.weight), start + depth * PANEL))
+    elif op.format == records.F16:
+        low, high = widen(advance(float16s(op.weight), start + depth * PANEL))
+    else:
+        low, high = widen(advance(floats(op.weight), start + depth * PANEL))
+    return lane(low if column < LANES else high, column % LANES)
+
+
+@kernel
+def normalize(op: Op, row: int) -> None:
+    """The whole row, or its first `op.heads` heads each by itself."""
+    x, out = advance(floats(op.x), row * op.x_stride), advance(floats(op.out), row * op.out_stride)
+    width = op.head_size if op.heads else op.x_width
+    for start in range(0, max(1, op.heads) * width, width):
+        _normalize(op, advance(x, start), advance(out, start), start, width)
+
+
+@kernel
+def _normalize(op: Op, x: Pointer, out: Pointer, start: int, width: int) -> None:
+    mean = splat(0)
+    if op.centred:
+        for at in range(0, width, LANES):
+            mean = mean + first_lanes(load(x, at), width - at, 0)
+        mean = splat(lane_sum(mean) / width)
+    squares = splat(0)
+    for at in range(0, width, LANES):
+        deviation = first_lanes(load(x, at) - mean, width - at, 0)
+        squares = fma(deviation, deviation, squares)
+    scale = splat(1 / np.sqrt(lane_sum(squares) / width + op.epsilon))
+    for at in range(0, width, LANES):
+        value = (load(x, at) - mean) * scale * load(floats(op.weight), start + at)
+        if op.bias:
+            value = value + load(floats(op.bias), start + at)
+        if op.accumulate:
+            value = value + load(out, at)
+        if width - at >= LANES:
+            store(out, at, value)
+        else:  # the next head follows at once
+            for index in range(width - at):
+                out[at + index] = lane(value, index)
+
+
+@kernel
+def copy_row(op: Op, source: int, row: int) -> None:
+    for at in range(0, op.x_width, LANES):
+        store(
+            floats(op.out), row * op.out_stride + at, load(floats(op.x), source * op.x_stride + at)
+        )

@@ -1,0 +1,86 @@
+"""How each operation is cut into items of work, and what one item does."""
+
+from typing import Any
+
+from minivllm.kernels.cpu.attention.paged import attend
+from minivllm.kernels.cpu.attention.pages import store_kv
+from minivllm.kernels.cpu.matmul.fixed_point import round_row
+from minivllm.kernels.cpu.matmul.linear import linear_items
+from minivllm.kernels.cpu.matmul.quantized import quantize_row
+from minivllm.kernels.cpu.ops.logits import adjust, score
+from minivllm.kernels.cpu.ops.rowwise import copy_row, embed, normalize
+from minivllm.kernels.cpu.ops.sampling import padded, sample_token
+from minivllm.kernels.cpu.simd import records
+from minivllm.kernels.cpu.simd.machine import (
+    advance,
+    floats,
+    int32s,
+    kernel,
+)
+from minivllm.kernels.cpu.simd.records import Op, Step
+
+ROWS_PER_ITEM = 16
+
+
+@kernel
+def row_count(op: Op, step: Step) -> int:
+    if op.extent == records.TOKENS:
+        return step.rows
+    return step.selected_count if op.extent == records.SELECTED else step.samples
+
+
+@kernel
+def item_count(op: Op, step: Step) -> int:
+    rows = row_count(op, step)
+    if op.kind == records.GIVEN:  # the host writes these rows
+        return 0
+    if op.kind == records.LINEAR:
+        return linear_items(op, rows, step.threads)
+    if op.kind == records.ATTEND:
+        return op.kv_heads * step.query_tile_count
+    if op.kind == records.SAMPLE:
+        return rows
+    return -(-rows // ROWS_PER_ITEM) * (op.kv_heads if op.kind == records.STORE_KV else 1)
+
+
+@kernel
+def do_item(op: Op, step: Step, samples: Any, extras: Any, item: int, scratch: int) -> None:
+    """Of any operation but a product."""
+    rows = row_count(op, step)
+    if op.kind == records.ATTEND:
+        attend(op, step, item, scratch)
+    elif op.kind == records.SAMPLE:
+        int32s(step.sampled)[item] = _sample(op, item, samples[item], extras[item], scratch)
+    else:
+        bands = -(-rows // ROWS_PER_ITEM)
+        first = item % bands * ROWS_PER_ITEM
+        for row in range(first, min(first + ROWS_PER_ITEM, rows)):
+            if op.kind == records.NORMALIZE:
+                normalize(op, row)
+            elif op.kind == records.ROUND and op.format == records.INT16:
+                round_row(op, row)
+            elif op.kind == records.ROUND:
+                quantize_row(op, row, floats(scratch))
+            elif op.kind == records.STORE_KV:
+                store_kv(op, step, row, item // bands, floats(scratch))
+            elif op.kind == records.EMBED:
+                embed(op, step, row)
+            else:
+                source = (
+                    int32s(step.selected)[row]
+                    if op.extent == records.SELECTED
+                    else samples[row].selected
+                )
+                copy_row(op, source, row)
+
+
+@kernel
+def _sample(op: Op, row: int, sample: Any, extra: records.Extra, scratch: int) -> int:
+    raw = logits = advance(floats(op.x), row * op.x_stride)
+    if extra.adjusted:
+        logits = floats(scratch)
+        adjust(raw, logits, op.x_width, extra)
+    token = sample_token(op, logits, sample, scratch + 4 * padded(op.x_width))
+    if extra.scored:
+        score(raw, op.x_width, token if extra.token < 0 else extra.token, extra)
+    return token

@@ -1,0 +1,144 @@
+"""Run a table of operations on several threads, in one compiled call per step.
+
+Every operation is cut into items, and the items of all steps are numbered in one series. A thread
+claims the next number, waits until the earlier operations are done, and does that item. Nothing
+waits for a thread as such: one that is late does fewer items, and one that loses its core, as to
+another stage, has its item taken over. `work_stealing` says how.
+"""
+
+from typing import Any
+
+from numba import njit
+
+from minivllm.kernels.cpu.attention.query_tiles import list_query_tiles
+from minivllm.kernels.cpu.matmul import work_stealing
+from minivllm.kernels.cpu.matmul.linear import linear, warm_linear
+from minivllm.kernels.cpu.runtime.items import do_item, item_count, row_count
+from minivllm.kernels.cpu.simd import records
+from minivllm.kernels.cpu.simd.machine import (
+    Pointer,
+    advance,
+    atomic_add,
+    atomic_read,
+    compare_and_swap,
+    floats,
+    int64s,
+    kernel,
+    pause,
+    yield_core,
+)
+from minivllm.kernels.cpu.simd.records import Step
+
+# Counters of items, each on cache lines of its own, and then each thread's hold.
+OFFERED, CLAIMED, DONE, HOLDS = 0, 16, 32, 48
+RECALLED = OFFERED + 1  # not 0 while the helpers are wanted for another table
+KEPT_FLOATS = 16  # at the start of a thread's scratch memory, kept from one item to the next
+SPINS = 300  # some microseconds
+IDLE_YIELDS = 2000  # about a millisecond: a helper stays awake from one step to the next
+
+
+def counter_words(threads: int) -> int:
+    return HOLDS + threads * work_stealing.WORDS
+
+
+@kernel
+def _offer(table: Any, starts: Any, step: Step, spans: Any, counters: Pointer) -> None:
+    """Number this step's items, and let the helpers see them."""
+    for index in range(len(table)):
+        if table[index].kind == records.ATTEND:
+            list_query_tiles(table[index], step, spans)
+            break
+    starts[0] = atomic_read(advance(counters, OFFERED))
+    for index in range(len(table)):
+        wanted = step.first_op <= index < step.end_op
+        starts[index + 1] = starts[index] + (item_count(table[index], step) if wanted else 0)
+    atomic_add(advance(counters, OFFERED), starts[len(table)] - starts[0])
+
+
+@kernel
+def _done_soon(counters: Pointer, count: int) -> bool:
+    for _ in range(SPINS):
+        if atomic_read(advance(counters, DONE)) >= count:
+            return True
+        pause()
+    return False
+
+
+@kernel
+def _wait_or_take_over(counters: Pointer, threads: int, count: int, spare: Pointer) -> bool:
+    """False once `count` items are done. True once one of them is ours to finish, in `spare`."""
+    while not _done_soon(counters, count):
+        for thread in range(threads):
+            theirs = advance(counters, HOLDS + thread * work_stealing.WORDS)
+            if work_stealing.copy(theirs, spare) and spare[work_stealing.AFTER] < count:
+                if _done_soon(counters, count):
+                    return False
+                ready = atomic_read(advance(counters, DONE)) >= spare[work_stealing.AFTER]
+                if ready and work_stealing.seize(theirs, spare[work_stealing.MARK]):
+                    return True
+        yield_core()  # the thread that we wait for may need this core
+    return False
+
+
+@kernel
+def _do(
+    table: Any, step: Step, samples: Any, extras: Any, hold: Pointer, mark: int, scratch: int
+) -> bool:
+    """False if the item was taken over. The step may then have ended, so it is not read."""
+    op, item = table[hold[work_stealing.OP]], hold[work_stealing.ITEM]
+    memory = scratch + 4 * KEPT_FLOATS
+    if op.kind == records.LINEAR:
+        return linear(op, hold, mark, floats(memory), int64s(scratch))
+    if not work_stealing.seize(hold, mark):
+        return False
+    do_item(op, step, samples, extras, item, memory)
+    return True
+
+
+@njit(nogil=True, error_model="numpy", _nrt=False)
+def work(
+    table: Any,
+    starts: Any,
+    steps: Any,
+    spans: Any,
+    samples: Any,
+    extras: Any,
+    address: int,
+    scratch: int,
+    thread: int,
+) -> None:
+    """Thread 0 starts a step and returns when it is done. A helper returns when it has idled."""
+    step, counters = steps[0], int64s(address)
+    own = advance(counters, HOLDS + thread * work_stealing.WORDS)
+    spare = advance(own, work_stealing.SPARE)
+    if not thread:
+        _offer(table, starts, step, spans, counters)
+    index, idle = 0, 0
+    while idle < IDLE_YIELDS:
+        item, mark = atomic_read(advance(counters, CLAIMED)), 0
+        if item < atomic_read(advance(counters, OFFERED)):
+            if not compare_and_swap(advance(counters, CLAIMED), item, item + 1):
+                continue
+            # Until the hold is shown the step cannot end, so `starts` and `step` hold still.
+            index = 0 if item < starts[index] else index
+            while item >= starts[index + 1]:
+                index += 1
+            after, rows, idle = starts[index], row_count(table[index], step), 0
+            mark = work_stealing.show(own, after, index, item - after, rows, step.threads)
+            if table[index].kind == records.LINEAR:
+                warm_linear(table[index], own)
+        elif not thread:
+            after = starts[len(table)]
+        elif atomic_read(advance(counters, RECALLED)):
+            return
+        else:
+            idle += 1
+            yield_core()
+            continue
+        while _wait_or_take_over(counters, step.thread_pool, after, spare):
+            _do(table, step, samples, extras, spare, spare[work_stealing.MARK], scratch)
+            atomic_add(advance(counters, DONE), 1)
+        if not mark:
+            return
+        if _do(table, step, samples, extras, own, mark, scratch):
+            atomic_add(advance(counters, DONE), 1)

@@ -1,0 +1,43 @@
+"""The records through which Python describes a forward pass to the compiled code."""
+
+from typing import Any
+
+import numpy as np
+
+Op = Any  # one record of OP
+Step = Any  # one record of STEP
+
+EMBED, NORMALIZE, ROUND, LINEAR, STORE_KV, ATTEND, GATHER, SAMPLE, GIVEN = range(9)  # Op.kind
+TOKENS, SELECTED, SAMPLES = range(3)  # Op.extent: what it has a row for
+F32, BF16, F16, INT16, INT8, INT4 = range(6)  # Op.format
+IDENTITY, GELU_TANH, SILU = range(3)  # Op.activation
+
+
+def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
+    fields = [(name, "i8") for name in integers.split()] + [(name, "f8") for name in floats.split()]
+    return np.dtype(fields)
+
+
+# Each kind of operation reads the fields it needs. Addresses are integers, with 0 for none;
+# strides count floats.
+OP = _record(
+    "kind extent"
+    " x x_stride x_width out out_stride out_width accumulate"
+    " weight format depth panels scales bias gated activation centred by_position"
+    " kv block_stride rope rope_size heads kv_heads head_size window",
+    floats="epsilon scale softcap",
+)
+
+# The counts of the present step, and the addresses of the `Batch` and of working memory.
+STEP = _record(
+    "rows spans kept_count draws threads team first_op end_op"
+    " tokens positions owners kept tables table_stride"
+    " bundles bundle_count sampled"
+)
+
+# What a draw asks for besides a token.
+Extra = Any
+EXTRA = _record(
+    "steered edits edit_tokens penalties shifts mask"  # as in `LogitsAdjustment`
+    " scored top token top_tokens logprobs"  # as in `LogprobsRequest`; the last two are outputs
+)

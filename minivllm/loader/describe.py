@@ -1,0 +1,117 @@
+"""Let transformers read a model's config and tokenizer, since it knows their old forms."""
+
+import hashlib
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from minivllm.api.params import SamplingParams
+from minivllm.errors import ModelError, RequestError
+from minivllm.loader.pooling import read_pooling
+from minivllm.models.architectures import ARCHITECTURES
+from minivllm.models.configs import Unsupported
+from minivllm.models.spec import DecoderSpec, TransformersConfig
+from minivllm.models.transformers.spec import refusal, transformers_config
+
+BUILT_IN_SAMPLING = {
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+}
+
+
+def describe(folder: Path, tokenizer_file: Path) -> dict[str, Any]:
+    """Write the tokenizer as `AutoTokenizer` builds it, and return the manifest's other fields."""
+    try:
+        config = _config(folder)
+        spec = _spec(config)
+    except ModelError:
+        raise
+    except Exception as error:
+        raise ModelError(f"config.json is not usable: {' '.join(str(error).split())}") from None
+    try:
+        wrapper: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = wrapper.backend_tokenizer
+    except Exception as error:
+        raise ModelError(f"the tokenizer is not usable: {' '.join(str(error).split())}") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    tokenizer.save(str(tokenizer_file), pretty=False)
+
+    path = folder / "generation_config.json"
+    generation = json.loads(path.read_text()) if path.exists() else {}
+    ends: tuple[Any, ...] = (
+        generation.get("eos_token_id"),
+        getattr(config, "eos_token_id", None),
+        getattr(config.get_text_config(), "eos_token_id", None),
+        wrapper.eos_token_id,
+        [],
+    )
+    eos = next(tokens for tokens in ends if tokens is not None)
+    templates, vocabulary = wrapper.chat_template or {}, tokenizer.get_vocab()
+    # An embedding model may be saved with no head. Its embedding then stands in, never read.
+    headless = not spec.tied_embedding and _saved_without_head(config)
+    return {
+        "decoder": asdict(replace(spec, tied_embedding=True) if headless else spec),
+        "cannot_generate": "its checkpoint is for embeddings, and has no head" if headless else "",
+        "vocab_size": spec.vocab_size,
+        "context_length": spec.context_length,
+        "eos_tokens": eos if isinstance(eos, list) else [eos],
+        "missing_tokens": sorted(set(range(spec.vocab_size)) - set(vocabulary.values())),
+        "vocabulary_digest": hashlib.sha256(repr(sorted(vocabulary.items())).encode()).hexdigest(),
+        "sampling": _sampling_defaults(generation),
+        "chat_templates": {"default": templates} if isinstance(templates, str) else templates,
+        "special_tokens": {
+            k: v for k, v in wrapper.special_tokens_map.items() if isinstance(v, str)
+        },
+        **read_pooling(folder),
+    }
+
+
+def _config(folder: Path) -> Any:
+    kind = json.loads((folder / "config.json").read_text())["model_type"]
+    if kind not in transformers.CONFIG_MAPPING:
+        version = transformers.__version__
+        raise refusal(kind, f"transformers {version} does not know it, and its own code never runs")
+    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def _spec(config: Any) -> DecoderSpec | TransformersConfig:
+    if config.model_type not in ARCHITECTURES:
+        return transformers_config(config, "it is not in the table of architectures")
+    try:
+        spec = ARCHITECTURES[config.model_type].read_config(config)
+    except Unsupported as error:
+        return transformers_config(config, f"it has {error}")
+    _check_sizes(spec)
+    return spec
+
+
+def _saved_without_head(config: Any) -> bool:
+    """Such as `LlamaModel`, against `LlamaForCausalLM` and `GPT2LMHeadModel`."""
+    name = (config.architectures or [""])[0]
+    return name.endswith("Model") and "LMHead" not in name
+
+
+def _check_sizes(spec: DecoderSpec) -> None:
+    for name, value in asdict(spec).items():
+        if type(value) is int and value < 1:
+            raise ModelError(f"config.json is not usable: it gives {name} = {value}")
+    if spec.heads % spec.kv_heads:
+        raise ModelError(f"{spec.heads} heads cannot share {spec.kv_heads} KV heads evenly")
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    chosen = {key: generation[key] for key in BUILT_IN_SAMPLING if generation.get(key) is not None}
+    if generation.get("do_sample") is False:
+        chosen["temperature"] = 0.0
+    try:
+        checked = SamplingParams(**chosen)
+    except RequestError as error:
+        raise ModelError(f"generation_config.json is not usable: {error}") from None
+    return BUILT_IN_SAMPLING | checked.model_dump(include=set(chosen))

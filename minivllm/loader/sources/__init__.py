@@ -1,0 +1,51 @@
+"""The places that a model's files come from: a local folder, the hub, or a URL."""
+
+import re
+from pathlib import Path
+from typing import Protocol
+from urllib.parse import unquote
+
+from minivllm.errors import ModelError
+from minivllm.loader.sources.hub import HubSource
+from minivllm.loader.sources.url import UrlSource
+
+_HUB_URL = re.compile(
+    r"https?://(?:huggingface\.co|hf\.co)/([^?#]+?)(?:/(?:tree|resolve)/([^?#]+?))?/?",
+    re.IGNORECASE,
+)
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+class Source(Protocol):
+    caveat: str  # added to an error about the files
+    origin: str  # with `commit`, what `open_source` needs to find the same files again
+    commit: str | None
+
+    def fetch(self, name: str) -> Path | None:
+        """The file on local disk, or None if the model has no such file."""
+
+
+class FolderSource:
+    caveat = ""
+    commit: str | None = None
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder.absolute()
+        self.origin = str(self._folder)
+
+    def fetch(self, name: str) -> Path | None:
+        path = self._folder / name
+        return path if path.is_file() else None
+
+
+def open_source(model: str, revision: str | None, state_dir: Path) -> Source:
+    if page := _HUB_URL.fullmatch(model):
+        return HubSource(page[1], revision or (page[2] and unquote(page[2])), state_dir)
+    is_url, folder = model.lower().startswith(("http://", "https://")), Path(model).expanduser()
+    if not is_url and not folder.is_dir():
+        if folder.exists() or not _HUB_NAME.fullmatch(model):
+            raise ModelError(f"the model {model} is not a folder, a hub name or an HTTP(S) URL")
+        return HubSource(model, revision, state_dir)
+    if revision:
+        raise ModelError("revision applies only to a model on the hub, not to a folder or a URL")
+    return UrlSource(model, state_dir) if is_url else FolderSource(folder)

@@ -1,0 +1,132 @@
+"""Files from the Hugging Face hub, through its shared cache, checked against the hub's hashes."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+
+from minivllm.errors import ModelError
+from minivllm.loader.sources.transfer import Progress, TransientError, with_retries
+from minivllm.utils.logs import log
+
+LISTING_TIMEOUT = 10  # seconds
+
+
+class HubSource:
+    caveat = ""
+    commit: str | None = None
+
+    def __init__(self, name: str, revision: str | None, state_dir: Path) -> None:
+        self._name, self._revision = name, revision or "main"
+        self.origin = name
+        self._api = hub.HfApi(os.environ.get("HF_ENDPOINT"))
+        self._checked = state_dir / "checked"
+        self._listing: set[str] | None = None  # None: the hub gave none, so use the cache alone
+        if self._cached("config.json") is None:
+            self._listing = with_retries(name, self._list)
+            return
+        try:
+            self._listing = self._list()
+        except (TransientError, ModelError) as error:
+            log.info("using the cached model", model=name, cause=str(error))
+            self.caveat = f". Only the cache could be searched: {error}"
+
+    def fetch(self, name: str) -> Path | None:
+        if self._listing is None:
+            path = self._cached(name)
+            if path and not self._intact(path):
+                raise ModelError(
+                    f"{path} is damaged; start once with the hub in reach to replace it"
+                )
+            return path and self._pin(path)
+        if name not in self._listing:
+            return None
+        return with_retries(f"{self._name}/{name}", lambda: self._download(name))
+
+    def _list(self) -> set[str]:
+        try:
+            info = self._api.model_info(
+                self._name, revision=self._revision, timeout=LISTING_TIMEOUT
+            )
+        except Exception as error:
+            raise self._explain(error) from None
+        return {file.rfilename for file in info.siblings or []}
+
+    def _download(self, name: str) -> Path:
+        for replace in (False, True):
+            try:
+                path = Path(
+                    self._api.hf_hub_download(
+                        self._name,
+                        name,
+                        revision=self._revision,
+                        force_download=replace,
+                        tqdm_class=Progress,
+                    )
+                )
+            except Exception as error:
+                raise self._explain(error) from None
+            if self._intact(path):
+                return self._pin(path)
+        path.resolve().unlink()
+        path.unlink(missing_ok=True)
+        raise TransientError("its hash is not the one that the hub gives")
+
+    def _pin(self, path: Path) -> Path:
+        """The other files must come from this one's commit, even if the branch moves."""
+        snapshots = next(parent for parent in path.parents if parent.name == "snapshots")
+        self.commit = self._revision = path.relative_to(snapshots).parts[0]
+        return path
+
+    def _cached(self, name: str) -> Path | None:
+        try:
+            path = hub.try_to_load_from_cache(self._name, name, revision=self._revision)
+        except errors.HFValidationError as error:
+            raise ModelError(f"{self._name} is not a valid hub name: {error}") from None
+        return Path(path) if isinstance(path, str) else None
+
+    def _intact(self, path: Path) -> bool:
+        """The cache names a file by the hub's hash: SHA-256 for large files, else git's SHA-1."""
+        expected = path.readlink().name if path.is_symlink() else ""
+        if not re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", expected):
+            log.warning("the cache has no hash for this file, so it is unchecked", file=str(path))
+            return True
+        info = path.stat()
+        receipt = self._checked / f"{expected}-{info.st_size}-{info.st_mtime_ns}"
+        if receipt.exists():
+            return True
+        git_header = b"blob %d\0" % info.st_size
+        digest = hashlib.sha256() if len(expected) == 64 else hashlib.sha1(git_header)
+        with path.open("rb") as file:
+            if hashlib.file_digest(file, lambda: digest).hexdigest() != expected:
+                return False
+        self._checked.mkdir(parents=True, exist_ok=True)
+        receipt.touch()
+        return True
+
+    def _explain(self, error: BaseException) -> Exception:
+        """In our own words: the library's text can quote headers, and so the token."""
+        while not isinstance(error, errors.HfHubHTTPError) and error.__cause__:
+            error = error.__cause__
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(error, errors.GatedRepoError):
+            return ModelError(
+                f"{self._name} is gated. Accept its terms at https://huggingface.co/{self._name}, "
+                "then set HF_TOKEN to a token from https://huggingface.co/settings/tokens"
+            )
+        if isinstance(error, errors.RevisionNotFoundError):
+            return ModelError(f"{self._name} has no revision {self._revision!r} on the hub")
+        if isinstance(error, errors.OfflineModeIsEnabled):
+            return ModelError(f"HF_HUB_OFFLINE is set, so {self._name} cannot come from the hub")
+        if status in (401, 403, 404):
+            return ModelError(
+                f"{self._name} is not a local folder, and the hub does not offer it "
+                f"(HTTP {status}). Check the name; if the model is private or gated, set HF_TOKEN"
+            )
+        cause = (
+            f"HTTP {status}" if status else getattr(error, "strerror", "") or type(error).__name__
+        )
+        return TransientError(f"no good answer from the hub ({cause})")

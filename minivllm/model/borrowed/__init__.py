@@ -1,1 +1,0 @@
-"""Models outside our table, run on transformers' own layers with our paged attention."""

@@ -1,0 +1,1 @@
+"""Speculative decoding in the scheduler: which sequences get draft tokens, and how many."""

@@ -1,0 +1,1 @@
+"""Find reasoning and tool calls in a reply, as its text streams."""

@@ -1,0 +1,92 @@
+"""What this process may use: cores and memory, which a container limits, and its Python."""
+
+import contextlib
+import ctypes
+import gc
+import math
+import os
+import resource
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+ROOT = Path("/")
+
+
+def usable_cores(root: Path = ROOT) -> int:
+    """Hyper-threads are not counted: they share the arithmetic units that the kernels fill."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limits = [allowed or 1, psutil.cpu_count(logical=False) or allowed or 1]
+    for group in _cgroups(root, "cpu"):
+        quota = _numbers(group / "cpu.max") or [
+            *_numbers(group / "cpu.cfs_quota_us"),
+            *_numbers(group / "cpu.cfs_period_us"),
+        ]
+        if len(quota) == 2:
+            limits.append(math.floor(quota[0] / quota[1]))
+    return max(1, min(limits))
+
+
+def available_memory(root: Path = ROOT) -> int:
+    limits = [psutil.virtual_memory().available]
+    for group in _cgroups(root, "memory"):
+        for limit in _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes"):
+            # Only anonymous memory counts as taken: the kernel gives up file pages on demand.
+            stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+            limits.append(limit - int(stats.get("anon", stats.get("total_rss", 0))))
+    return max(0, int(min(limits)))
+
+
+def collect_less_often() -> None:
+    """A step makes thousands of small objects, and almost no cycles. Imports are quicker too."""
+    gc.set_threshold(50_000)
+
+
+def trim_heap() -> None:
+    """Return what loading and compiling have freed. Only glibc has this call."""
+    gc.collect()
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def never_preempt() -> None:
+    """Keep a fair share of the cores, but wait for a turn instead of interrupting the worker."""
+    with contextlib.suppress(OSError, AttributeError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def allow_many_files() -> None:
+    """Each connection is one, and the usual soft limit is 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def python_command(module: str) -> list[str]:
+    """Runs a module of ours. The working folder stays off its path, unless we live there."""
+    at_home = Path(__file__).resolve().parents[2] == Path.cwd()
+    return [sys.executable, *([] if at_home else ["-P"]), "-m", module]
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's group and its ancestors, under cgroup v2 or v1."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            for part in (group, *group.parents):
+                yield root / "sys/fs/cgroup" / controllers / part
+
+
+def _numbers(path: Path) -> list[int]:
+    """Leaves out "max" and -1, which stand for no limit."""
+    return [int(word) for word in _read(path).split() if word.isdigit()]
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

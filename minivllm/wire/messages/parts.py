@@ -1,0 +1,214 @@
+"""What messages are made of. JSON that a user wrote travels as text, never as maps."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+FinishReason = Literal["stop", "length", "stop_sequence", "tool_calls"]
+CallStyle = Literal["hermes", "llama3"]  # how a model writes a tool call
+Thinking = Literal["no", "may", "begun"]  # whether a reply begins with reasoning
+
+HIGH, NORMAL, LOW = range(3)  # priorities
+
+# A token's logprob, then the likeliest tokens and theirs.
+Logprobs = tuple[float, list[int], list[float]]
+MAX_TOP_LOGPROBS = 20
+
+
+class Message(Struct, tag_field="@"):
+    """A record that the codec can carry, alone or inside another.
+
+    Recordings and `tap --type` depend on its `tag` and its fields' wire names, so those are fixed.
+    """
+
+
+def make_sequence_id(request: str, index: int) -> str:
+    return f"{request}/{index}"
+
+
+def split_sequence_id(sequence_id: str) -> tuple[str, int]:
+    request, _, index = sequence_id.rpartition("/")
+    return request, int(index)
+
+
+class Manifest(Message, tag="Manifest"):
+    """A model whose files are on disk. `instance` tells two loads apart."""
+
+    instance: int
+    name: str
+    weight_files: list[str]
+    weight_digests: list[str]  # of those files
+    config_digest: str
+    tokenizer_file: str
+    decoder: dict[str, Any]  # the fields of a `DecoderSpec` or a `TransformersConfig`
+    vocab_size: int
+    context_length: int
+    eos_tokens: list[int]
+    missing_tokens: list[int]  # ids that the model has and the tokenizer lacks
+    sampling: dict[str, Any]  # the model's defaults, by their names in `Sampling`
+    chat_templates: dict[str, str]  # "default", and perhaps "tool_use"
+    special_tokens: dict[str, str]  # such as "bos_token", for the templates
+    pooling: list[str]  # the modes whose vectors are joined into an embedding
+    cannot_embed: str = ""  # why, if it cannot
+    cannot_generate: str = ""
+    vocabulary_digest: str = ""
+    draft: "Manifest | None" = None  # the model that drafts for it
+    origin: str = ""  # with `commit`, where another machine can get the same files
+    commit: str | None = None
+
+
+# A request, as its sender wrote it
+
+
+class Schema(Message, tag="Schema"):
+    text: str
+    strict: bool  # else keywords that cannot be enforced are passed over
+
+
+class Tool(Message, tag="Tool"):
+    name: str
+    definition: str  # JSON, for the template
+    parameters: Schema
+
+
+class Chat(Message, tag="Chat"):
+    turns: str  # JSON, for the template
+    tools: list[Tool]
+    tool_choice: Literal["none", "auto", "required"]
+    only_tool: str | None  # the one that must be called
+    parallel_calls: bool
+    variables: str  # JSON: the template's other inputs
+    drop_oldest: bool
+
+    def said(self) -> str:
+        return "\n".join(turn.get("content", "") for turn in json.loads(self.turns))
+
+
+Prompt = str | list[int] | Chat
+
+
+# A request, in tokens
+
+
+class Sampling(Message, tag="Sampling"):
+    """What the worker needs in order to draw."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    seed: int
+    choice: int = 0
+    min_p: float = 0
+    repetition_penalty: float = 1
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    logit_bias: list[tuple[int, float]] = []
+    guided: bool = False  # by its request's grammar
+    logprobs: int | None = None  # how many of the likeliest tokens to report
+
+
+class Calling(Message, tag="Calling"):
+    """How to find tool calls in a reply."""
+
+    style: CallStyle
+    names: list[str]
+    parallel: bool
+
+
+class SequenceRequest(Message, tag="Job"):
+    """One choice of a request, with every default filled in."""
+
+    id: str
+    instance: int
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling
+    stop: list[str]
+    end_tokens: list[int]
+    echo: str | None = None  # the prompt's text, if the reply is to begin with it
+    calling: Calling | None = None
+    dimensions: int = 0  # of its embedding, if it asks for one
+    dropped_messages: int = 0
+    thinking: Thinking = "no"
+
+    @property
+    def prompt_logprobs(self) -> bool:
+        return self.echo is not None and self.sampling.logprobs is not None
+
+
+class Grammar(Message, tag="Grammar"):
+    text: str
+    param: str  # the request's field to blame if it cannot be used
+
+
+class TokenizedRequest(Message, tag="Task"):
+    """A request's jobs, with what they share written once."""
+
+    id: str
+    shared: SequenceRequest
+    prompts: list[tuple[list[int], int, str | None]]  # each with its `max_tokens` and `echo`
+    n: int
+    grammar: Grammar | None = None
+    priority: int = NORMAL
+    trace: str = ""  # as in its request
+
+    def sequence_requests(self) -> Iterator[SequenceRequest]:
+        """A prompt gets the choices that it would get alone; a repeat of it gets the next ones."""
+        index, seen = 0, dict[tuple[int, ...], int]()
+        for prompt, max_tokens, echo in self.prompts:
+            first = seen.get(key := tuple(prompt), 0)
+            seen[key] = first + self.n
+            for choice in range(first, first + self.n):
+                yield replace(
+                    self.shared,
+                    id=make_sequence_id(self.id, index),
+                    prompt=prompt,
+                    max_tokens=max_tokens,
+                    echo=echo,
+                    sampling=replace(self.shared.sampling, choice=choice),
+                )
+                index += 1
+
+
+# A reply
+
+
+class FinishInfo(Message, tag="Ending"):
+    reason: FinishReason
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    dropped_messages: int = 0
+    early: bool = False  # the text ended it, and the scheduler sees no text: it needs an abort
+
+
+class Logprob(Message, tag="Logprob"):
+    token_id: int
+    token_bytes: bytes = field(name="spelling")
+    logprob: float | None  # None for a prompt's first token
+    top: list[tuple[int, bytes, float]]
+    offset: int  # where it begins in the text, in characters
+
+
+class CallPart(Message, tag="CallPart"):
+    """More of a tool call's arguments. Its first part has the name."""
+
+    index: int
+    name: str | None
+    arguments: str
+
+
+class OutputDelta(NamedTuple):
+    """News of one job, as a rule one token. It travels as an array, since there are so many."""
+
+    sequence_id: str
+    token: int | None  # None for an echoed prompt, or an ending with no token
+    text: str
+    finish: FinishInfo | None = None
+    logprobs: list[Logprob] | None = None
+    calls: list[CallPart] | None = None
+    embedding: bytes | None = None  # little-endian float32
+    reasoning: str = ""

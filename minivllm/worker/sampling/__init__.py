@@ -1,0 +1,1 @@
+"""What changes a sequence's logits before sampling: penalties, biases and grammars."""

@@ -1,0 +1,97 @@
+"""The file of a KV snapshot.
+
+    "minivllm-kv 1\\n"
+    the header's length (4 bytes), the header (JSON), and its CRC-32
+    for each block: "B", its recipe, its keys and values, and the CRC-32 of those two
+    "E", and the number of blocks (4 bytes)
+
+Numbers are little-endian. A recipe is 16 bytes that name the block before it, then the block's
+tokens as int32, so the file also holds all that is needed to compute its contents again.
+"""
+
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import BinaryIO
+
+from minivllm.errors import RequestError
+
+VERSION = 1
+MAX_HEADER = 1 << 16
+
+
+@dataclass(frozen=True)
+class Header:
+    model: str
+    fingerprint: str
+    precision: str
+    numerics: str  # whatever else decides the bits of the keys and values
+    block_size: int
+    block_bytes: int
+
+    @property
+    def record_bytes(self) -> int:
+        return 1 + self.hash_input_bytes + self.block_bytes + 4
+
+    @property
+    def hash_input_bytes(self) -> int:
+        return 16 + 4 * self.block_size
+
+
+def _number(value: int) -> bytes:
+    return value.to_bytes(4, "little")
+
+
+def opening(header: Header) -> bytes:
+    text = json.dumps(asdict(header)).encode()
+    return b"minivllm-kv %d\n" % VERSION + _number(len(text)) + text + _number(zlib.crc32(text))
+
+
+def record(hash_input: bytes, content: memoryview) -> bytes:
+    return b"".join(
+        [b"B", hash_input, content, _number(zlib.crc32(content, zlib.crc32(hash_input)))]
+    )
+
+
+def closing(header: Header, size: int) -> bytes:
+    """For a file that has `size` bytes so far."""
+    return b"E" + _number((size - len(opening(header))) // header.record_bytes)
+
+
+def read_header(file: BinaryIO) -> Header:
+    if not (start := re.fullmatch(rb"minivllm-kv (\d+)\n", file.readline(32))):
+        raise _damaged("it does not begin as a snapshot does")
+    if int(start[1]) != VERSION:
+        message = f"the snapshot has version {int(start[1])}; this minivllm reads version {VERSION}"
+        raise RequestError(message, "snapshot_mismatch", "name", 409)
+    text = _read(file, min(MAX_HEADER, int.from_bytes(_read(file, 4), "little")))
+    if _read(file, 4) != _number(zlib.crc32(text)):
+        raise _damaged("its header fails its checksum")
+    try:
+        return Header(**json.loads(text))
+    except (ValueError, TypeError, RecursionError):
+        raise _damaged("its header cannot be read") from None
+
+
+def read_blocks(file: BinaryIO, header: Header) -> Iterator[tuple[bytes, bytearray]]:
+    count = 0
+    while (mark := _read(file, 1)) == b"B":
+        hash_input, content = _read(file, header.hash_input_bytes), _read(file, header.block_bytes)
+        if _read(file, 4) != _number(zlib.crc32(content, zlib.crc32(hash_input))):
+            raise _damaged(f"block {count} fails its checksum")
+        yield bytes(hash_input), content
+        count += 1
+    if mark != b"E" or file.read(5) != _number(count):
+        raise _damaged(f"what follows its first {count} blocks is not right")
+
+
+def _read(file: BinaryIO, size: int) -> bytearray:
+    if len(data := file.read(size)) < size:
+        raise _damaged("it is cut short")
+    return bytearray(data)
+
+
+def _damaged(cause: str) -> RequestError:
+    return RequestError(f"the snapshot is damaged: {cause}", "snapshot_damaged", "name", 409)

@@ -1,0 +1,232 @@
+"""Downloads, from a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import logging
+import re
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import structlog
+from huggingface_hub import constants
+
+from minivllm import LLM, ModelError
+from minivllm.loader.prepare import fetch_here, prepare
+from minivllm.loader.sources import open_source, transfer
+from tests.support import tiny
+from tests.support.engine import greedy
+
+COMMITS = {"main": "a" * 40, "old": "b" * 40}
+TOKEN = "hf_secret0123456789"
+WEIGHTS = "model.safetensors"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        site = self.server
+        site.authorizations.add(self.headers.get("Authorization"))
+        if site.down:
+            return self.reply(503)
+        api = re.match(r"/api/models/([^/]+/[^/?]+)(?:/revision/(\w+))?", self.path)
+        file = re.match(r"/([^/]+/[^/]+)/resolve/(\w+)/(.+)", self.path)
+        repo, revision, *name = (
+            (api or file).groups() if api or file else ("a/tiny", "", self.path[7:])
+        )
+        commit = COMMITS.get(revision or "main", revision)
+        if repo != "a/tiny":
+            return self.reply(401, {"X-Error-Code": "RepoNotFound"})
+        if commit not in site.folders:
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        folder = site.folders[commit]
+        if api:
+            siblings = [{"rfilename": path.name} for path in folder.iterdir()]
+            return self.reply(
+                200, body=json.dumps({"id": repo, "sha": commit, "siblings": siblings}).encode()
+            )
+        if site.gated and self.headers.get("Authorization") != f"Bearer {site.gated}":
+            return self.reply(401, {"X-Error-Code": "GatedRepo"})
+        self.send_file(folder / name[0], commit)
+
+    do_HEAD = do_GET
+
+    def send_file(self, path, commit):
+        if not path.exists():
+            return self.reply(404, {"X-Error-Code": "EntryNotFound"})
+        body, site = path.read_bytes(), self.server
+        digest = hashlib.sha1(b"blob %d\0" % len(body) + body)
+        if path.suffix == ".safetensors":
+            digest = hashlib.sha256(body)
+        headers = {"ETag": f'"{digest.hexdigest()}"', "X-Repo-Commit": commit}
+        if self.command == "GET":
+            site.fetched.append(path.name)
+            fault = site.faults.pop(0) if path.name == WEIGHTS and site.faults else None
+            if fault == "busy":
+                return self.reply(503)
+            if fault == "cut":
+                return self.reply(200, headers | {"Content-Length": len(body)}, body[:100])
+            if fault == "corrupt":
+                body = body[:-1] + bytes([body[-1] ^ 1])
+        self.reply(200, headers, body)
+
+    def reply(self, status, headers=None, body=b""):
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(body)} | (headers or {})).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def site(tiny_llama, tmp_path, monkeypatch):
+    folder = shutil.copytree(tiny_llama, tmp_path / "published")
+    for extra in ("pytorch_model.bin", "README.md", "model.onnx"):
+        (folder / extra).write_text("not needed")
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.folders, server.url = {COMMITS["main"]: folder}, f"http://127.0.0.1:{server.server_port}"
+    server.fetched, server.faults, server.authorizations = [], [], set()
+    server.down = server.gated = False
+    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.setenv("MINIVLLM_STATE_DIR", str(tmp_path / "state"))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(transfer, "PAUSES", (0, 0))
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture(scope="module")
+def expected(tiny_llama):
+    return tokens(tiny_llama)
+
+
+def tokens(model, **settings):
+    return LLM(model, backend="reference", **settings).generate("My dog", greedy(6))[0].token_ids
+
+
+@pytest.fixture(params=["hub", "url"])
+def model(request, site):
+    return "a/tiny" if request.param == "hub" else f"{site.url}/files/"
+
+
+def test_only_needed_files_come_once_with_progress_and_then_it_starts_offline(
+    site, model, expected
+):
+    structlog.reset_defaults()
+    with structlog.testing.capture_logs() as logs:
+        assert tokens(model) == expected
+    structlog.reset_defaults()
+    assert any(entry["event"] == "downloading" and WEIGHTS in entry["file"] for entry in logs)
+    assert tokens(model) == expected
+    site.shutdown()
+    site.server_close()
+    assert tokens(model) == expected
+    needed = [
+        "config.json",
+        "generation_config.json",
+        WEIGHTS,
+        "tokenizer.json",
+        "tokenizer_config.json",
+    ]
+    assert sorted(site.fetched) == needed
+
+
+def test_shards(site, model, tmp_path, expected):
+    folder = tiny.build(tmp_path / "sharded", shard="40KB", max_position_embeddings=8192)
+    site.folders[COMMITS["main"]] = folder
+    assert tokens(model) == expected
+    assert sum(name.endswith(".safetensors") for name in site.fetched) > 2
+
+
+def test_a_url_download_is_retried_and_gets_no_token(site, expected):
+    site.faults += ["busy", "cut"]
+    assert tokens(f"{site.url}/files") == expected
+    assert site.fetched.count(WEIGHTS) == 3
+    assert site.authorizations == {None}
+
+
+def test_a_server_that_stays_down_is_reported(site, model):
+    site.down = True
+    with pytest.raises(ModelError, match=r"cannot download .*HTTP 503"):
+        tokens(model)
+
+
+def test_a_corrupt_download_is_fetched_again(site, expected):
+    site.faults += ["corrupt"]
+    assert tokens("a/tiny") == expected
+    assert site.fetched.count(WEIGHTS) == 2
+
+
+def test_a_file_that_never_has_its_hash_is_refused_and_not_kept(site, tmp_path):
+    site.faults += ["corrupt"] * 99
+    with pytest.raises(ModelError, match=f"{WEIGHTS}: its hash is not"):
+        tokens("a/tiny")
+    assert not list((tmp_path / "hub").rglob(WEIGHTS))
+    site.down = True
+    with pytest.raises(ModelError, match="Only the cache could be searched"):
+        tokens("a/tiny")
+
+
+def test_revision(site, tmp_path, expected):
+    site.folders[COMMITS["old"]] = old = tiny.build(tmp_path / "old", num_hidden_layers=1)
+    assert tokens("a/tiny", revision="old") == tokens(old) != expected
+    with pytest.raises(ModelError, match="has no revision 'absent'"):
+        tokens("a/tiny", revision="absent")
+
+
+def test_the_hubs_own_urls_are_hub_names(site, tmp_path):
+    source = open_source("https://huggingface.co/a/tiny/tree/main", None, tmp_path)
+    assert source.fetch("config.json").parent.name == COMMITS["main"]
+
+
+def test_an_unknown_name(site):
+    with pytest.raises(ModelError, match="a/absent is not a local folder, and the hub does not"):
+        tokens("a/absent")
+
+
+def test_a_gated_model_says_what_to_do_and_the_token_is_never_shown(site, expected, capfd, caplog):
+    caplog.set_level(logging.INFO)
+    site.gated = "another token"
+    with pytest.raises(ModelError, match=r"is gated\. Accept its terms .* set HF_TOKEN") as caught:
+        tokens("a/tiny", log_level="debug")
+    site.gated = TOKEN
+    assert tokens("a/tiny", log_level="debug") == expected
+    assert TOKEN not in str(caught.value) + "".join(capfd.readouterr()) + caplog.text
+
+
+def test_a_model_that_cannot_run_is_refused_before_its_weights_come(site, model):
+    tiny.edit_json(site.folders[COMMITS["main"]] / "config.json", model_type="mamba")
+    with pytest.raises(ModelError, match="mamba"):
+        tokens(model)
+    assert "config.json" in site.fetched and not any("safetensors" in n for n in site.fetched)
+
+
+def test_another_machine_fetches_the_same_commit_or_refuses(site, model, tmp_path, monkeypatch):
+    def as_another_machine(name):
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / name / "hub"))
+        return fetch_here(theirs, tmp_path / name)
+
+    theirs = prepare(1, model, None, tmp_path / "state", draft=model)
+    weights = Path(theirs.weight_files[0]).read_bytes()
+    assert as_another_machine("with the same disk") == theirs
+    Path(theirs.tokenizer_file).unlink()
+    ours = as_another_machine("second")
+    for each in (ours, ours.draft):
+        assert each.weight_files[0].startswith(str(tmp_path / "second"))
+        assert Path(each.weight_files[0]).read_bytes() == weights
+        assert Path(each.tokenizer_file).exists()
+    monkeypatch.setitem(COMMITS, "main", "c" * 40)
+    site.folders["c" * 40] = tiny.build(tmp_path / "newer", rms_norm_eps=0.1)
+    if model.startswith("http"):
+        with pytest.raises(ModelError, match="differ from the server's"):
+            as_another_machine("third")
+    else:
+        assert as_another_machine("third").commit == "a" * 40
