@@ -24,4 +24,11 @@ class RequestError(MinivllmError):
         status: int = 400,
     ) -> None:
         super().__init__(message)
-        self.code, self.param, self.status = code, param, status
+        self.code = code
+        self.param = param
+        self.status = status
+
+
+def internal_error() -> RequestError:
+    """Return what a client is told of a bug. The traceback belongs in the log alone."""
+    return RequestError("internal error; see the log", "internal_error", status=500)

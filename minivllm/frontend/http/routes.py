@@ -17,7 +17,7 @@ from minivllm.api.bodies import GenerationBody
 from minivllm.api.checks import MAX_BODY_BYTES, parse_json
 from minivllm.api.endpoints import ENDPOINTS, accept, check_model
 from minivllm.api.events import Events
-from minivllm.errors import RequestError
+from minivllm.errors import RequestError, internal_error
 from minivllm.frontend import page
 from minivllm.frontend.gateway import Gateway, client_left
 from minivllm.frontend.http import openapi
@@ -113,8 +113,7 @@ class Routes:
         return response
 
     async def crashed(self, http: Request, _: Exception) -> Response:
-        error = RequestError("internal error; see the log", "internal_error", status=500)
-        return await self.refuse(http, error)
+        return await self.refuse(http, internal_error())
 
     async def describe(self, _: Request) -> Response:
         return json_response(self._document)
