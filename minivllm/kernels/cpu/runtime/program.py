@@ -135,7 +135,7 @@ def work(
             idle += 1
             yield_core()
             continue
-        while _wait_or_take_over(counters, step.thread_pool, after, spare):
+        while _wait_or_take_over(counters, step.pool_size, after, spare):
             _do(table, step, samples, extras, spare, spare[work_stealing.MARK], scratch)
             atomic_add(advance(counters, DONE), 1)
         if not mark:

@@ -61,16 +61,16 @@ class Table:
         """These of its calls, on the batch as it stands."""
         batch, step = self._batch, self._step[0]
         step["rows"], step["spans"] = batch.row_count, batch.span_count
-        step["kept_count"], step["draws"] = batch.selected_count, batch.sample_count
+        step["selected_count"], step["samples"] = batch.selected_count, batch.sample_count
         step["threads"], step["first_op"], step["end_op"] = self.thread_pool.in_use, first, end
         self.thread_pool.run(self._task)
 
     def _describe(self, heads: int) -> Any:
         batch, step = self._batch, np.zeros(1, records.STEP)
-        step["table_stride"], step["team"] = batch.tables.shape[1], self.thread_pool.size
+        step["table_stride"], step["pool_size"] = batch.tables.shape[1], self.thread_pool.size
         for name in ("tokens", "positions", "owners", "selected", "tables"):
             step[name] = address(getattr(batch, name))
         step["sampled"] = address(self.sampled)
         most = (len(batch.tokens) * heads, query_tiles.WORDS)
-        step["bundles"] = address(self._arena.zeros(most, np.int64))
+        step["query_tiles"] = address(self._arena.zeros(most, np.int64))
         return step

@@ -30,14 +30,14 @@ OP = _record(
 
 # The counts of the present step, and the addresses of the `Batch` and of working memory.
 STEP = _record(
-    "rows spans kept_count draws threads team first_op end_op"
-    " tokens positions owners kept tables table_stride"
-    " bundles bundle_count sampled"
+    "rows spans selected_count samples threads pool_size first_op end_op"
+    " tokens positions owners selected tables table_stride"
+    " query_tiles query_tile_count sampled"
 )
 
 # What a draw asks for besides a token.
 Extra = Any
 EXTRA = _record(
-    "steered edits edit_tokens penalties shifts mask"  # as in `LogitsAdjustment`
+    "adjusted edits edit_tokens penalties shifts mask"  # as in `LogitsAdjustment`
     " scored top token top_tokens logprobs"  # as in `LogprobsRequest`; the last two are outputs
 )
