@@ -16,14 +16,14 @@ from typing import Any, BinaryIO
 import numpy as np
 from filelock import FileLock
 
-from minivllm.kernels.interface import Recall
 from minivllm.utils.logs import log
 
 PACKING_VERSION = 1  # raise it when the same checkpoint would be packed into other bytes
 UNUSED_DAYS = 14  # after which a file is deleted to make room for a new one
 ALIGNMENT, HUGE_PAGE = 128, 2 << 20
 
-Fields = dict[str, Any]  # of one matrix or norm: numbers, and flat arrays
+Fields = dict[str, Any]  # one packed weight: numbers, and flat arrays
+Packers = dict[str, Callable[[], Fields]]  # by the weight's name
 
 
 class WeightFile:
@@ -32,32 +32,30 @@ class WeightFile:
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         with contextlib.suppress(AttributeError, OSError):
             self._map.madvise(mmap.MADV_HUGEPAGE)
-        self.size = len(self._map)
         length = int.from_bytes(self._map[-8:], "little")
-        self._index = json.loads(self._map[max(0, self.size - 8 - length) : -8])
+        self._index = json.loads(self._map[max(0, len(self._map) - 8 - length) : -8])
         # Touched now, so that no request waits for the disk.
         np.frombuffer(self._map, np.uint8)[:: mmap.PAGESIZE].max()
 
-    def recall(self, name: str, _: Callable[[], Fields]) -> Fields:
+    def __getitem__(self, name: str) -> Fields:
         return {
             key: np.frombuffer(self._map, *value) if isinstance(value, list) else value
             for key, value in self._index[name].items()
         }
 
 
-def open_weights(state_dir: Path, key: str, pack: Callable[[Recall], object]) -> WeightFile | None:
-    """None if no file can be kept."""
+def open_weights(state_dir: Path, key: str, packers: Packers) -> WeightFile | None:
+    """The file that `key` names, made if it is absent or cut short. None if it cannot be kept."""
     name = hashlib.sha256(f"{PACKING_VERSION} {key}".encode()).hexdigest()[:24]
     path = state_dir / "weights" / f"{name}.packed"
     try:
-        return _open_or_make(path, pack)
+        return _open_or_make(path, packers)
     except OSError as error:
         log.warning("this worker keeps its own weights", file=str(path), cause=error.strerror)
         return None
 
 
-def _open_or_make(path: Path, pack: Callable[[Recall], object]) -> WeightFile:
-    """If there is no such file, or only part of one, `pack` is run to make it."""
+def _open_or_make(path: Path, packers: Packers) -> WeightFile:
     if whole := _open_if_whole(path):
         return whole
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -69,7 +67,7 @@ def _open_or_make(path: Path, pack: Callable[[Recall], object]) -> WeightFile:
         partial = path.with_suffix(".partial")
         try:
             with partial.open("wb") as file:
-                _write(file, pack)
+                _write(file, packers)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
@@ -84,19 +82,16 @@ def _open_if_whole(path: Path) -> WeightFile | None:
     return None
 
 
-def _write(file: BinaryIO, pack: Callable[[Recall], object]) -> None:
-    index: dict[str, Fields] = {}
-
+def _write(file: BinaryIO, packers: Packers) -> None:
     def place(array: np.ndarray) -> list[Any]:
         start = file.seek(-file.tell() % ALIGNMENT, os.SEEK_CUR)
         file.write(array.data)
         return [array.dtype.str, array.size, start]
 
-    def keep(name: str, make: Callable[[], Fields]) -> Fields:
-        index[name] = {k: place(v) if isinstance(v, np.ndarray) else v for k, v in make().items()}
-        return index[name]
-
-    pack(keep)
+    index = {
+        name: {k: place(v) if isinstance(v, np.ndarray) else v for k, v in pack().items()}
+        for name, pack in packers.items()
+    }
     file.seek(-file.tell() % HUGE_PAGE + mmap.PAGESIZE, os.SEEK_CUR)
     text = json.dumps(index).encode()
     file.write(text + len(text).to_bytes(8, "little"))
@@ -108,7 +103,7 @@ def _write(file: BinaryIO, pack: Callable[[Recall], object]) -> None:
 
 
 def _prune(folder: Path) -> None:
-    """A worker that has one mapped keeps it regardless."""
+    """Delete files long unused. A worker that has one mapped is not harmed."""
     for path in (*folder.glob("*.packed"), *folder.glob("*.partial")):
         with contextlib.suppress(FileNotFoundError):
             if time.time() - path.stat().st_mtime > UNUSED_DAYS * 86400:

@@ -2,19 +2,18 @@
 
 import hashlib
 import json
-from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import transformers
 
 from minivllm.api.params import SamplingParams
 from minivllm.errors import ModelError, RequestError
 from minivllm.loader.pooling import read_pooling
-from minivllm.models.architectures import ARCHITECTURES
-from minivllm.models.configs import Unsupported
-from minivllm.models.spec import DecoderSpec, TransformersConfig
-from minivllm.models.transformers.spec import refusal, transformers_config
+from minivllm.models.config import ModelConfig, Unsupported
+from minivllm.models.registry import FAMILIES
+from minivllm.models.transformers.config import TransformersConfig, refusal, transformers_config
 
 BUILT_IN_SAMPLING = {
     "temperature": 1.0,
@@ -29,7 +28,7 @@ def describe(folder: Path, tokenizer_file: Path) -> dict[str, Any]:
     """Write the tokenizer as `AutoTokenizer` builds it, and return the manifest's other fields."""
     try:
         config = _config(folder)
-        spec = _spec(config)
+        model = _model_config(config)
     except ModelError:
         raise
     except Exception as error:
@@ -53,16 +52,18 @@ def describe(folder: Path, tokenizer_file: Path) -> dict[str, Any]:
         [],
     )
     eos = next(tokens for tokens in ends if tokens is not None)
-    templates, vocabulary = wrapper.chat_template or {}, tokenizer.get_vocab()
+    templates = wrapper.chat_template or {}
+    vocabulary = tokenizer.get_vocab()
     # An embedding model may be saved with no head. Its embedding then stands in, never read.
-    headless = not spec.tied_embedding and _saved_without_head(config)
+    headless = not model.tie_word_embeddings and _saved_without_head(config)
+    model.tie_word_embeddings |= headless
     return {
-        "decoder": asdict(replace(spec, tied_embedding=True) if headless else spec),
+        "decoder": {"architecture": config.model_type, **msgspec.to_builtins(model)},
         "cannot_generate": "its checkpoint is for embeddings, and has no head" if headless else "",
-        "vocab_size": spec.vocab_size,
-        "context_length": spec.context_length,
+        "vocab_size": model.vocab_size,
+        "context_length": model.max_position_embeddings,
         "eos_tokens": eos if isinstance(eos, list) else [eos],
-        "missing_tokens": sorted(set(range(spec.vocab_size)) - set(vocabulary.values())),
+        "missing_tokens": sorted(set(range(model.vocab_size)) - set(vocabulary.values())),
         "vocabulary_digest": hashlib.sha256(repr(sorted(vocabulary.items())).encode()).hexdigest(),
         "sampling": _sampling_defaults(generation),
         "chat_templates": {"default": templates} if isinstance(templates, str) else templates,
@@ -81,29 +82,20 @@ def _config(folder: Path) -> Any:
     return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
-def _spec(config: Any) -> DecoderSpec | TransformersConfig:
-    if config.model_type not in ARCHITECTURES:
-        return transformers_config(config, "it is not in the table of architectures")
+def _model_config(hf: Any) -> ModelConfig | TransformersConfig:
+    if hf.model_type not in FAMILIES:
+        return transformers_config(hf, "it is not in the table of architectures")
+    config_type, _ = FAMILIES[hf.model_type]
     try:
-        spec = ARCHITECTURES[config.model_type].read_config(config)
+        return config_type.from_transformers(hf)
     except Unsupported as error:
-        return transformers_config(config, f"it has {error}")
-    _check_sizes(spec)
-    return spec
+        return transformers_config(hf, f"it has {error}")
 
 
 def _saved_without_head(config: Any) -> bool:
-    """Such as `LlamaModel`, against `LlamaForCausalLM` and `GPT2LMHeadModel`."""
+    """True for a `LlamaModel`, not `LlamaForCausalLM` or `GPT2LMHeadModel`."""
     name = (config.architectures or [""])[0]
     return name.endswith("Model") and "LMHead" not in name
-
-
-def _check_sizes(spec: DecoderSpec) -> None:
-    for name, value in asdict(spec).items():
-        if type(value) is int and value < 1:
-            raise ModelError(f"config.json is not usable: it gives {name} = {value}")
-    if spec.heads % spec.kv_heads:
-        raise ModelError(f"{spec.heads} heads cannot share {spec.kv_heads} KV heads evenly")
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:

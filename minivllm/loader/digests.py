@@ -24,7 +24,7 @@ def file_digest(path: Path, state_dir: Path) -> str:
 
 
 def check_unchanged(manifest: Manifest, state_dir: Path) -> None:
-    """A restarted worker with other weights would change the streams that it took over."""
+    """Refuse changed weights: a restarted worker would change the streams that it took over."""
     for path, digest in zip(manifest.weight_files, manifest.weight_digests, strict=True):
         try:
             if file_digest(Path(path), state_dir) != digest:
@@ -36,6 +36,6 @@ def check_unchanged(manifest: Manifest, state_dir: Path) -> None:
 
 
 def fingerprint(manifest: Manifest) -> str:
-    """Snapshots carry it, so it must stay the same from release to release."""
+    """A hash of the config and the weights. Snapshots carry it, so no release may change it."""
     parts = [manifest.config_digest, *manifest.weight_digests]
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()

@@ -17,7 +17,7 @@ SWITCHES = {
 
 
 def read_pooling(folder: Path) -> dict[str, Any]:
-    """The manifest's fields. Files that we cannot follow turn off embeddings, and nothing else."""
+    """A manifest's pooling fields. Files that we cannot follow turn off only embeddings."""
     try:
         for module in _read(folder / MODULES, []):
             _check(module["type"].rpartition(".")[2], module["path"], folder)

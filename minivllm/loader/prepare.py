@@ -15,6 +15,8 @@ from msgspec.structs import replace
 from minivllm.errors import ModelError
 from minivllm.loader import pooling
 from minivllm.loader.digests import file_digest, fingerprint
+from minivllm.loader.files import Files, fetch_present, read_json
+from minivllm.loader.formats.safetensors_files import fetch_weights
 from minivllm.loader.sources import Source, open_source
 from minivllm.utils.logs import log
 from minivllm.wire.messages import Manifest
@@ -31,9 +33,6 @@ EXTRAS = (
     pooling.CONFIG,
 )
 VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",))
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-
-Files = dict[str, Path]
 
 
 def prepare(
@@ -46,7 +45,7 @@ def prepare(
 
 
 def fetch_here(model: Manifest, state_dir: Path) -> Manifest:
-    """A model that another machine prepared, with the paths of this one's copy."""
+    """Give a manifest that another machine made the paths of this machine's copy of the model."""
     model = replace(model, draft=model.draft and fetch_here(model.draft, state_dir))
     if all(os.access(path, os.R_OK) for path in (*model.weight_files, model.tokenizer_file)):
         return model
@@ -68,12 +67,12 @@ def _prepare(
         source = open_source(model, revision, state_dir)
         caveat = source.caveat
         # Small files first, so that a model we cannot run is refused before its weights come.
-        files = _config(source, model) | _vocabulary(source, model) | _present(source, EXTRAS)
+        files = _config(source, model) | _vocabulary(source, model) | fetch_present(source, EXTRAS)
         folder = _described(files, state_dir / "prepared")
-        description = _read_json(folder / "description.json")
+        description = read_json(folder / "description.json")
         if drafts_for:
             _check_draft(model, description, drafts_for)
-        weights = _weights(source, model)
+        weights = fetch_weights(source, model)
         config, *digests = (file_digest(p, state_dir) for p in (files["config.json"], *weights))
     except ModelError as error:
         raise ModelError(f"{error}{caveat}") from None
@@ -106,7 +105,7 @@ def _config(source: Source, model: str) -> Files:
     path = source.fetch("config.json")
     if path is None:
         raise ModelError(f"{model} has no config.json, so it is not a model folder")
-    config = _read_json(path)
+    config = read_json(path)
     if not isinstance(config.get("model_type"), str):
         raise ModelError(f"the config.json of {model} names no model_type")
     if config.get("quantization_config"):
@@ -116,36 +115,11 @@ def _config(source: Source, model: str) -> Files:
 
 def _vocabulary(source: Source, model: str) -> Files:
     for names in VOCABULARIES:
-        if len(files := _present(source, names)) == len(names):
+        if len(files := fetch_present(source, names)) == len(names):
             return files
     raise ModelError(
         f"{model} has no tokenizer.json, vocab.json with merges.txt, or tokenizer.model"
     )
-
-
-def _weights(source: Source, model: str) -> list[Path]:
-    if whole := source.fetch(WEIGHTS):
-        return [whole]
-    if (index := source.fetch(INDEX)) is None:
-        raise ModelError(
-            f"{model} has no {WEIGHTS} or {INDEX}. Pickled weights (.bin) are never loaded, "
-            "since they can run code; convert them to safetensors"
-        )
-    places = _read_json(index).get("weight_map")
-    if not isinstance(places, dict) or not places:
-        raise ModelError(f"{index} has no weight_map")
-    names = sorted({str(name) for name in places.values()})
-    for name in names:
-        if Path(name).name != name or not name.endswith(".safetensors"):
-            raise ModelError(f"{index} names {name!r}, which is not a safetensors file beside it")
-    shards = _present(source, names)
-    if missing := [name for name in names if name not in shards]:
-        raise ModelError(f"{model} lacks {missing[0]}, which its index names")
-    return list(shards.values())
-
-
-def _present(source: Source, names: tuple[str, ...] | list[str]) -> Files:
-    return {name: path for name in names if (path := source.fetch(name))}
 
 
 def _described(files: Files, cache: Path) -> Path:
@@ -173,23 +147,13 @@ def _described(files: Files, cache: Path) -> Path:
 
 
 def _tidy_copies(files: Files, folder: Path) -> Path:
-    """Only the files that were hashed, without the byte order marks that transformers rejects."""
+    """Copy the files that were hashed, without the byte order marks that transformers rejects."""
     for name, path in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         if name.endswith(".jinja"):
             (folder / name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
         elif name.endswith(".json") and name not in (pooling.MODULES, pooling.CONFIG):
-            (folder / name).write_text(json.dumps(_read_json(path)))
+            (folder / name).write_text(json.dumps(read_json(path)))
         else:
             shutil.copyfile(path, folder / name)
     return folder
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ModelError(f"{path} must hold a JSON object")
-    return content

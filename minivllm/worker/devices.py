@@ -3,7 +3,7 @@
 import torch
 
 from minivllm.errors import SettingsError
-from minivllm.kernels.interface import Backend
+from minivllm.kernels.interface import Backend, as_backend
 from minivllm.kernels.quantized import BITS
 from minivllm.kernels.reference.backend import ReferenceBackend
 from minivllm.settings import EngineSettings
@@ -15,20 +15,18 @@ def choose_backend(settings: EngineSettings, worker_id: int) -> Backend:
     """Each backend is imported only if it is chosen: Numba and Triton are slow, or absent."""
     interpreted = settings.device == "cuda" and settings.backend == "auto" and _interpreting()
     gpu = None if interpreted else choose_gpu(settings, worker_id)
-    quantized = settings.precision in BITS
     if settings.arithmetic == "int16" and (gpu or interpreted or settings.backend == "reference"):
         raise SettingsError("arithmetic = int16 needs device = cpu and backend = auto")
 
     if settings.backend == "reference":
         if settings.deterministic:
             raise SettingsError("the reference backend cannot be deterministic")
-        return ReferenceBackend(gpu or torch.device("cpu"))
+        return as_backend(ReferenceBackend(gpu or torch.device("cpu")))
     if gpu or interpreted:
         from minivllm.kernels.cuda.backend import CudaBackend
         from minivllm.kernels.cuda.gpu import Gpu, Interpreter
 
-        cache = settings.state_dir if quantized else None
-        return CudaBackend(Gpu(gpu) if gpu else Interpreter(), settings.deterministic, cache)
+        return as_backend(CudaBackend(Gpu(gpu) if gpu else Interpreter(), settings.deterministic))
     from minivllm.kernels.cpu.backend import CpuBackend
     from minivllm.kernels.cpu.simd.vector import FEATURES
 
@@ -37,8 +35,10 @@ def choose_backend(settings: EngineSettings, worker_id: int) -> Backend:
             "this CPU lacks the F16C instructions. In a virtual machine, give it the host's CPU "
             "type; or set backend = reference to run slowly"
         )
-    arithmetic = settings.arithmetic.replace("auto", "int8" if quantized else "float32")
-    return CpuBackend(settings.threads or host.usable_cores(), arithmetic, settings.state_dir)
+    default = "int8" if settings.precision in BITS else "float32"
+    arithmetic = settings.arithmetic.replace("auto", default)
+    threads = settings.threads or host.usable_cores()
+    return as_backend(CpuBackend(threads, arithmetic, settings.state_dir))
 
 
 def _interpreting() -> bool:

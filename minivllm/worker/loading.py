@@ -9,9 +9,9 @@ import torch
 from minivllm.errors import SettingsError
 from minivllm.kernels.batch import Batch, LogitsAdjustment, LogprobsRequest
 from minivllm.kernels.interface import Backend, KVPool, Runner
+from minivllm.loader.load import load_model
 from minivllm.settings import EngineSettings
 from minivllm.wire.messages import BatchLimits, Capacity, Manifest, Spawn
-from minivllm.worker.models import load_model
 from minivllm.worker.pool_size import requested_length, size_pool
 
 STEP_MEMORY = ("a step's working memory", "lower max_batch_tokens or max_batch_size")
@@ -27,55 +27,54 @@ class LoadedModel:
     def __init__(
         self, manifest: Manifest, vocab_limit: int, settings: EngineSettings, backend: Backend
     ) -> None:
-        """No id from `vocab_limit` on is ever drawn."""
-        self._model, self._backend = load_model(manifest, settings, backend), backend
-        self.precision, self.vocabulary = self._model.precision, manifest.vocab_size
-        self.block_bytes = backend.block_bytes(self._model.attention)
+        """No id from `vocab_limit` on is ever sampled."""
+        self._model = load_model(manifest, settings, backend)
+        self._backend = backend
+        self.precision = self._model.precision
+        self.vocabulary = manifest.vocab_size
+        self.block_bytes = backend.block_bytes(self._model.cache_specs)
         self._context_length = manifest.context_length
         self._allowed = torch.arange(manifest.vocab_size) < vocab_limit
         self._allowed[manifest.missing_tokens] = False
 
     def init_kv_cache(self, blocks: int, rows: int, sequences: int, length: int) -> None:
-        self.pool, self.batch, self.runner = self.trial(blocks, rows, sequences, length)
+        self.pool, self.batch, self.runner = self.allocate(blocks, rows, sequences, length)
         warm_up(self.batch, self.runner)
 
-    def trial(
+    def allocate(
         self, blocks: int, rows: int, sequences: int, length: int
     ) -> tuple[KVPool, Batch, Runner]:
         batch = Batch(rows, sequences, min(length, self._context_length))
-        ropes = self._model.ropes(batch.max_length)
-        pool = self._backend.kv_pool(self._model.attention, blocks, ropes)
+        pool = self._backend.kv_pool(self._model.cache_specs, blocks, batch.max_length)
         return pool, batch, self._model.bind(batch, pool, self._allowed)
 
     def make_room(self, rows: int, sequences: int) -> None:
         old = self.batch
         if sequences > len(old.spans) or rows > len(old.tokens):
-            batch = Batch(
-                max(rows, len(old.tokens)), max(sequences, len(old.spans)), old.max_length
-            )
+            sizes = max(rows, len(old.tokens)), max(sequences, len(old.spans))
+            batch = Batch(*sizes, old.max_length)
             self.batch, self.runner = batch, self._model.bind(batch, self.pool, self._allowed)
 
 
 class LoadedModels:
-    def __init__(self, order: Spawn, settings: EngineSettings, backend: Backend) -> None:
-        manifest, self._backend = order.manifest, backend
-        length = order.max_model_len or requested_length(settings, manifest.context_length)
-        with _must_fit("the weights", "use a smaller model or a narrower precision"):
-            self.main = LoadedModel(manifest, manifest.vocab_size, settings, backend)
-            self.draft = (
-                LoadedModel(manifest.draft, manifest.vocab_size, settings, backend)
-                if manifest.draft
-                else None
-            )
-        self.models = [self.main, self.draft] if self.draft else [self.main]
+    """A worker's model and perhaps its draft model, with pools of the same number of blocks."""
 
-        sequences, rows = self._sizes(order.limits)
+    def __init__(self, spawn: Spawn, settings: EngineSettings, backend: Backend) -> None:
+        self._backend = backend
+        manifest = spawn.manifest
+        length = spawn.max_model_len or requested_length(settings, manifest.context_length)
+        with _must_fit("the weights", "use a smaller model or a narrower precision"):
+            wanted = filter(None, (manifest, manifest.draft))
+            self.models = [LoadedModel(m, manifest.vocab_size, settings, backend) for m in wanted]
+        self.main = self.models[0]
+        self.draft = self.models[1] if manifest.draft else None
+
+        sequences, rows = self._sizes(spawn.limits)
         with _must_fit(*STEP_MEMORY):
             free = backend.free_memory(
-                lambda: [each.trial(1, rows, sequences, length) for each in self.models]
+                lambda: [each.allocate(1, rows, sequences, length) for each in self.models]
             )
         self.block_bytes = sum(each.block_bytes for each in self.models)
-        gpus = torch.cuda.device_count() if backend.gpu_memory() else 1
         self.size = size_pool(
             settings,
             sequences,
@@ -83,15 +82,15 @@ class LoadedModels:
             self.block_bytes,
             free,
             backend.prefix_cache_mb,
-            neighbours=-(-order.workers // gpus),
-            promised=order.max_model_len is not None,
+            neighbours=-(-spawn.workers // backend.device_count),
+            promised=spawn.max_model_len is not None,
         )
         with _must_fit("the KV pool", "lower kv_cache_fraction or kv_cache_tokens"):
             for each in self.models:
                 each.init_kv_cache(self.size.blocks, rows, sequences, self.size.max_model_len)
 
     def limit_steps(self, limits: BatchLimits) -> Capacity:
-        """Makes more room if these limits need it. No run may be under way."""
+        """Grow the batches if these limits need it. No run may be under way."""
         sequences, rows = self._sizes(limits)
         with _must_fit(*STEP_MEMORY):
             for each in self.models:
@@ -104,7 +103,7 @@ class LoadedModels:
 
 
 def warm_up(batch: Batch, runner: Runner) -> None:
-    """So that no request waits for a compiler."""
+    """Run one step with every feature, so that no request waits for a compiler."""
     batch.add_decode(0, 0, np.zeros(1, np.int32))
     sample, one = batch.add_sample(0, 0, 1, 0), np.ones(1, np.float32)
     batch.adjustment[sample] = LogitsAdjustment(np.zeros(1, np.int32), one, one, None)
@@ -114,7 +113,7 @@ def warm_up(batch: Batch, runner: Runner) -> None:
 
 @contextlib.contextmanager
 def _must_fit(what: str, fix: str) -> Iterator[None]:
-    """cuBLAS, Triton and graphs allocate for themselves, and fail with plain RuntimeErrors."""
+    """Explain running out of memory, which cuBLAS, Triton and graphs raise as RuntimeError."""
     try:
         yield
     except MemoryError:

@@ -9,7 +9,7 @@ import psutil
 from minivllm.errors import RequestError, SettingsError
 from minivllm.kernels.batch import BLOCK_SIZE
 from minivllm.loader.digests import fingerprint
-from minivllm.loader.sizes import weight_bytes
+from minivllm.loader.formats.safetensors_files import weight_bytes
 from minivllm.settings import EngineSettings
 from minivllm.utils import host
 from minivllm.utils.logs import log
@@ -97,9 +97,7 @@ class Worker:
     def idle(self) -> bool:
         """Do a little of the work that a later step would have to do. False if there is none."""
         lean = time.monotonic() < self._lean_until
-        return not lean and self.backend.warm_pool(
-            self.loaded.main.pool, self.model_runner.blocks_used
-        )
+        return not lean and self.loaded.main.pool.prefault(self.model_runner.blocks_used)
 
     def _choose_proposer(self) -> Proposer | None:
         if self.loaded.draft:
@@ -116,7 +114,7 @@ class Worker:
 
     def _give_back(self, blocks: list[int]) -> None:
         for each in self.loaded.models:
-            self.backend.give_back(each.pool, blocks)
+            each.pool.give_back(blocks)
         if self._proposer:
             self._proposer.forget(blocks)
         self._lean_until = time.monotonic() + STAY_LEAN
@@ -141,8 +139,7 @@ class Worker:
         model, loaded = order.manifest, self.loaded.main
         made_by = (fingerprint(model), loaded.precision, self.backend.numerics())
         header = Header(model.name, *made_by, BLOCK_SIZE, loaded.block_bytes)
-        block = functools.partial(self.backend.pool_block, loaded.pool)
-        return Snapshots(store, header, block)
+        return Snapshots(store, header, loaded.pool.block)
 
     def _describe(self, order: m.Spawn) -> m.WorkerReady:
         size, memory = self.loaded.size, psutil.Process().memory_info()

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from minivllm.kernels.batch import BLOCK_SIZE, Batch
-from minivllm.kernels.interface import Attention, AttentionShape
+from minivllm.kernels.cache_spec import AttentionSpec, Rope
 from minivllm.kernels.quantized import quantize
 from minivllm.kernels.reference.backend import ReferenceBackend
 from tests.support.cuda import ON_GPU, cuda_backend, each_dtype, exact_interpreter
-from tests.support.kernels import apply, random_logits, sample
+from tests.support.kernels import apply, linear_weight, random_logits, sample
 
 REFERENCE = ReferenceBackend(torch.device("cpu"))
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -32,9 +32,12 @@ def assert_agrees(compute, dtype, deterministic=False):
 )
 def test_norms(dtype, width, centred):
     def compute(backend):
-        table, bias = backend.matrix(random(dtype, 3, width) + 1), random(dtype, width, seed=1)
-        norm = backend.norm(random(dtype, width), bias if centred else None, 0.1, centred=centred)
-        return apply(backend, table, 3, width, lambda rows: backend.normalize(rows, norm))
+        table, bias = (
+            linear_weight(backend, random(dtype, 3, width) + 1),
+            random(dtype, width, seed=1),
+        )
+        norm = backend.ops.load_norm(random(dtype, width), bias if centred else None, 0.1, centred)
+        return apply(backend, table, 3, width, lambda rows: backend.ops.norm(rows, norm))
 
     assert_agrees(compute, dtype)
 
@@ -49,13 +52,15 @@ def test_products_with_activation_bias_and_residual(
     def compute(backend):
         def matrix(outputs, inputs, gated=False):
             bias = None if activation == "silu" else random(dtype, outputs)
-            return backend.matrix(random(dtype, outputs, inputs) / inputs**0.5, bias, gated=gated)
+            return linear_weight(
+                backend, random(dtype, outputs, inputs) / inputs**0.5, bias, gated=gated
+            )
 
-        table = backend.matrix(3 * random(dtype, rows, hidden))
+        table = linear_weight(backend, 3 * random(dtype, rows, hidden))
         up, down = matrix(wide * (1 + gated), hidden, gated), matrix(hidden, wide)
 
         def mlp(x):
-            return backend.linear(backend.linear(x, up, activation), down, add_to=x)
+            return backend.ops.linear(backend.ops.linear(x, up, activation), down, residual=x)
 
         return apply(backend, table, rows, hidden, mlp)
 
@@ -69,13 +74,13 @@ def test_products_with_quantized_weights(dtype, bits, rows, hidden, wide):
     def compute(backend):
         def matrix(outputs, inputs, gated=False):
             weight = quantize(random(dtype, outputs, inputs) / inputs**0.5, bits)
-            return backend.matrix(weight, random(dtype, outputs), gated=gated)
+            return linear_weight(backend, weight, random(dtype, outputs), gated=gated)
 
-        table = backend.matrix(quantize(random(dtype, rows, hidden), 8))
+        table = linear_weight(backend, quantize(random(dtype, rows, hidden), 8))
         up, down = matrix(2 * wide, hidden, True), matrix(hidden, wide)
 
         def mlp(x):
-            return backend.linear(backend.linear(x, up, "silu"), down, add_to=x)
+            return backend.ops.linear(backend.ops.linear(x, up, "silu"), down, residual=x)
 
         return apply(backend, table, rows, hidden, mlp)
 
@@ -87,9 +92,12 @@ def test_a_quantized_row_has_the_same_bits_in_any_batch(dtype, monkeypatch):
     exact_interpreter(monkeypatch)
     backend = cuda_backend(deterministic=True)
     table, matrix = (
-        backend.matrix(quantize(random(dtype, rows, 150), bits)) for rows, bits in ((70, 8), (9, 4))
+        linear_weight(backend, quantize(random(dtype, rows, 150), bits))
+        for rows, bits in ((70, 8), (9, 4))
     )
-    few, many = (apply(backend, table, n, 9, lambda x: backend.linear(x, matrix)) for n in (2, 70))
+    few, many = (
+        apply(backend, table, n, 9, lambda x: backend.ops.linear(x, matrix)) for n in (2, 70)
+    )
     assert torch.equal(few, many[:2])
 
 
@@ -117,22 +125,25 @@ def test_rope_cache_and_attention(
 ):
     if not ON_GPU and dtype == torch.float16 and size != 64:
         pytest.skip("the interpreter is slow, and float32 checks these shapes more closely")
-    shape, length = AttentionShape(2, heads, kv_heads, size), sum(step[0] for step in STEPS)
-    angles = 3 * random(torch.float32, length, turned // 2)
-    ropes = [torch.cat([angles.cos(), angles.sin()], dim=1)] if turned else []
-    how = Attention(1, size**-0.5, window, softcap)
+    length = sum(step[0] for step in STEPS)
+    rope = Rope(tuple(random(torch.float32, turned // 2).tolist()), 1) if turned else None
+    specs = [
+        AttentionSpec(layer, heads, kv_heads, size, size**-0.5, window, softcap, rope)
+        for layer in range(2)
+    ]
     blocks = -(-length // BLOCK_SIZE)
     tables = np.random.default_rng(0).permutation(4 * blocks).astype(np.int32).reshape(4, -1)
     rows = max(map(sum, STEPS))
 
     def compute(backend):
-        table = backend.matrix(random(dtype, 997, (heads + 2 * kv_heads) * size))
+        table = linear_weight(backend, random(dtype, 997, (heads + 2 * kv_heads) * size))
 
-        def forward(inputs, pool):
-            mixed = backend.attend(inputs, backend.embed(inputs, table, None), pool, how)
-            return mixed, backend.select_logit_rows(inputs, backend.select_hidden(inputs, mixed))
+        def forward(inputs):
+            ops = backend.ops
+            mixed = ops.attention(inputs, ops.embed(inputs, table), specs[1])
+            return mixed, ops.select_logit_rows(inputs, ops.select_hidden(inputs, mixed))
 
-        batch, pool = Batch(rows, rows, length), backend.kv_pool(shape, 4 * blocks, ropes)
+        batch, pool = Batch(rows, rows, length), backend.kv_pool(specs, 4 * blocks, length)
         runner = backend.bind(forward, batch, pool, torch.ones(heads * size, dtype=torch.bool))
         known, results, tokens = np.zeros(4, int), [], np.random.default_rng(0)
         for counts in STEPS:
@@ -154,7 +165,7 @@ def test_rope_cache_and_attention(
 @pytest.mark.parametrize(
     ("size", "spread"), [(1, 1), (401, 0), (401, 2), (20_001, 4), *[(128_256, 1)] * ON_GPU]
 )
-def test_sampling_draws_the_reference_tokens(dtype, size, spread):
+def test_sampling_gives_the_reference_tokens(dtype, size, spread):
     logits = random_logits(size, spread).to(dtype)
     allowed = torch.arange(size) != (logits.argmax() if size > 1 else -1)
     rules = [(0, 40, 1), (1e-40, 0, 1), (1, 0, 1), (100, 0, 1), (0.7, 2, 1), (2, 10**6, 0.5)]

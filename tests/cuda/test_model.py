@@ -76,7 +76,7 @@ def test_quantized_weights_come_from_their_file_the_second_time(tmp_path, monkey
     for _ in range(2):
         [result] = generate_with_logits(on_cuda(tmp_path, precision="int4"), PROMPTS[:1], greedy(2))
         assert logprob_error(reference, PROMPTS[0], *result) < 0.002
-        monkeypatch.setattr("minivllm.loader.checkpoint.quantize", None)
+        monkeypatch.setattr("minivllm.loader.formats.safetensors.quantize", None)
 
 
 def test_speculation_gives_the_plain_tokens(tmp_path):
@@ -124,7 +124,7 @@ def test_deterministic_results_do_not_depend_on_batch_chunks_cache_or_preemption
     assert scheduler_of(cramped).preemptions
 
 
-def test_steering_scores_and_pooling_share_steps_with_plain_draws(llama, expected):
+def test_adjustments_logprobs_and_pooling_share_steps_with_plain_samples(llama, expected):
     """On the strict device, so a token or an output that the host read too soon is seen."""
     with strict_device():
         llm = on_cuda(llama)

@@ -6,12 +6,13 @@ import torch
 from minivllm import LLM, RequestError, SettingsError
 from minivllm.kernels import device_memory
 from tests.support import tiny
-from tests.support.cuda import CudaBackend
+from tests.support.cuda import CudaBackend, CudaOps
 from tests.support.engine import greedy
 
 
 def fail_when(monkeypatch, method, condition):
-    original, failures = getattr(CudaBackend, method), []
+    owner = CudaOps if hasattr(CudaOps, method) else CudaBackend
+    original, failures = getattr(owner, method), []
 
     def failing(self, *args, **options):
         if condition(*args):
@@ -19,7 +20,7 @@ def fail_when(monkeypatch, method, condition):
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 20.00 MiB")
         return original(self, *args, **options)
 
-    monkeypatch.setattr(CudaBackend, method, failing)
+    monkeypatch.setattr(owner, method, failing)
     return failures
 
 
@@ -31,7 +32,7 @@ def test_a_step_that_fails_half_way_is_run_again_in_parts(tiny_llama, monkeypatc
     monkeypatch.setattr("minivllm.kernels.cuda.runner.GRAPH_ROWS", 4)
     llm, prompts = load(tiny_llama), [tiny.ids(5), tiny.ids(22, seed=1)]
     failures = fail_when(
-        monkeypatch, "attend", lambda inputs, _, __, layer: layer and inputs.rows > 12
+        monkeypatch, "attention", lambda batch, _, spec: spec.layer and batch.inputs.rows > 12
     )
     assert llm.generate(prompts, greedy(3))[1].token_ids == (
         LLM(tiny_llama, backend="reference").generate(prompts, greedy(3))[1].token_ids
@@ -42,7 +43,7 @@ def test_a_step_that_fails_half_way_is_run_again_in_parts(tiny_llama, monkeypatc
 @pytest.mark.parametrize(
     ("method", "condition", "message"),
     [
-        ("matrix", lambda *_: True, "no room for the weights"),
+        ("load_linear", lambda *_: True, "no room for the weights"),
         ("bind", lambda *_: True, "lower max_batch_tokens"),
         ("kv_pool", lambda _, blocks, __: blocks > 1, "lower kv_cache_fraction"),
     ],

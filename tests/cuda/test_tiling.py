@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 pytest.importorskip("triton")
 
 from minivllm.kernels.batch import SPAN
+from minivllm.kernels.cache_spec import AttentionSpec
 from minivllm.kernels.cuda.runner import bucket_sizes
 from minivllm.kernels.cuda.tiling import Tiling
-from minivllm.kernels.interface import AttentionShape
 
 
 @settings(max_examples=300)
@@ -23,7 +23,7 @@ from minivllm.kernels.interface import AttentionShape
 def test_tiles_cover_each_row_once_and_fit_the_grid(lengths, group, padding, deterministic):
     firsts = [0, *itertools.accumulate(lengths)]
     spans = np.array([(row, n, 0) for row, n in zip(firsts, lengths, strict=False)], SPAN)
-    tiling = Tiling(AttentionShape(1, 2 * group, 2, 64), len(lengths), 132, deterministic)
+    tiling = Tiling(AttentionSpec(0, 2 * group, 2, 64, 1), len(lengths), 132, deterministic)
     rows, owners = firsts[-1] + padding, []
     for grid, tiles in zip(tiling.grids(rows), tiling.cut(spans, rows, 1), strict=True):
         assert len(tiles) <= grid.tiles

@@ -4,13 +4,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minivllm.kernels.cpu.backend import CpuBackend
-from tests.support.kernels import apply
+from tests.support.kernels import apply, linear_weight
 
 
 def product(backend, x, weight, bias=None, activation=None):
-    table, matrix = backend.exact.matrix(x), backend.matrix(weight, bias)
+    table, matrix = linear_weight(backend.exact, x), linear_weight(backend, weight, bias)
     return apply(
-        backend, table, len(x), len(weight), lambda rows: backend.linear(rows, matrix, activation)
+        backend,
+        table,
+        len(x),
+        len(weight),
+        lambda rows: backend.ops.linear(rows, matrix, activation),
     )
 
 

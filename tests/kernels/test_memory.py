@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from minivllm import LLM
-from minivllm.kernels.cpu import backend
+from minivllm.kernels.cpu import recorder
 from minivllm.kernels.cpu.simd.memory import Arena, discard
 from tests.support import tiny
 from tests.support.engine import greedy
@@ -25,7 +25,7 @@ def test_weights_are_packed_once_and_again_if_the_file_is_cut(tiny_llama, state,
     right = logprobs(tiny_llama, state)
     [file] = state.rglob("*.packed")
     with monkeypatch.context() as patch:
-        patch.setattr(backend, "pack_matrix", None)
+        patch.setattr(recorder, "pack_matrix", None)
         assert logprobs(tiny_llama, state) == right
     whole = file.read_bytes()
     for size in (0, 5000, len(whole) - 1):

@@ -13,7 +13,7 @@ from minivllm.kernels.cpu.backend import CpuBackend
 from minivllm.kernels.quantized import quantize
 from tests.support import tiny
 from tests.support.engine import generate_with_logits, greedy, logprob_error, oracle, worst_error
-from tests.support.kernels import apply
+from tests.support.kernels import apply, linear_weight
 from tests.support.rounding import round_like_ours
 
 each_width = pytest.mark.parametrize("bits", [8, 4])
@@ -25,8 +25,8 @@ def backend(state_dir):
 
 
 def product(backend, x, weight, bias=None):
-    table, matrix = backend.matrix(x), backend.matrix(weight, bias)
-    return apply(backend, table, len(x), len(weight.codes), lambda x: backend.linear(x, matrix))
+    table, matrix = linear_weight(backend, x), linear_weight(backend, weight, bias)
+    return apply(backend, table, len(x), len(weight.codes), lambda x: backend.ops.linear(x, matrix))
 
 
 def error(found, right):
@@ -88,9 +88,9 @@ def test_the_largest_codes_multiply_exactly(backend, bits):
 @pytest.mark.parametrize("precision", ["int8", "int4"])
 def test_a_model_computes_with_its_rounded_weights(kind, precision, tmp_path):
     reference = oracle(tiny.build(tmp_path, kind))
-    unrounded = worst_error(tmp_path, reference, precision=precision, cpu_backend="reference")
+    unrounded = worst_error(tmp_path, reference, precision=precision, backend="reference")
     round_like_ours(reference, quantized.BITS[precision])
-    assert worst_error(tmp_path, reference, precision=precision, cpu_backend="reference") < 0.002
+    assert worst_error(tmp_path, reference, precision=precision, backend="reference") < 0.002
     assert unrounded > 0.01
 
     # The CPU rounds activations too. Now and then one falls the other way, hence the median.
@@ -103,7 +103,7 @@ def test_a_model_computes_with_its_rounded_weights(kind, precision, tmp_path):
 
 def test_weights_are_quantized_only_once(tiny_llama, monkeypatch):
     first = LLM(tiny_llama, precision="int4").generate("dog", greedy(4, logprobs=0, seed=0))
-    monkeypatch.setattr("minivllm.loader.checkpoint.quantize", None)
+    monkeypatch.setattr("minivllm.loader.formats.safetensors.quantize", None)
     assert LLM(tiny_llama, precision="INT4").generate("dog", greedy(4, logprobs=0, seed=0)) == first
 
 

@@ -20,7 +20,7 @@ def backends(state_dir):
 @given(
     st.integers(1, 3000), st.sampled_from([0, 1, 30]), st.lists(SAMPLES, min_size=1, max_size=12)
 )
-def test_the_backends_draw_the_same_tokens(backends, size, spread, samples):
+def test_the_backends_sample_the_same_tokens(backends, size, spread, samples):
     logits = random_logits(size, spread, seed=size)
     assert sample(backends["cpu"], logits, samples) == sample(
         backends["reference"], logits, samples
@@ -62,7 +62,7 @@ def test_edges_side_by_side_in_one_batch(backends, backend):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
-def test_forbidden_tokens_are_never_drawn(backends, backend):
+def test_forbidden_tokens_are_never_sampled(backends, backend):
     logits, allowed = torch.tensor([9.0, -5, 9, -5, 9]), torch.tensor([0, 1, 0, 1, 0]).bool()
     samples = [(t, k, 1, seed, 0, 0) for seed in range(30) for t, k in ((0, 0), (1, 0), (1, 4))]
     assert set(sample(backends[backend], logits, samples, allowed)) == {1, 3}

@@ -47,7 +47,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_logprobs_match_on_every_backend(case, tmp_path, state_dir):
     reference = oracle(tiny.build(tmp_path, **CASES[case]))
-    assert "config" not in prepare(1, str(tmp_path), None, state_dir).decoder  # so not borrowed
+    assert "config" not in prepare(1, str(tmp_path), None, state_dir).decoder  # on our layers
     assert worst_error(tmp_path, reference) < 0.002
     assert worst_error(tmp_path, reference, backend="reference") < 0.002
 

@@ -8,6 +8,7 @@ pytest.importorskip("triton")
 
 from minivllm.kernels.cuda.backend import CudaBackend
 from minivllm.kernels.cuda.gpu import Gpu, Interpreter
+from minivllm.kernels.cuda.ops import CudaOps as CudaOps
 
 ON_GPU = torch.cuda.is_available()
 DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * ON_GPU]  # the interpreter has no bf16

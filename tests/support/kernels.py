@@ -5,18 +5,25 @@ import torch
 from hypothesis import strategies as st
 
 from minivllm.kernels.batch import Batch
-from minivllm.kernels.interface import AttentionShape
+from minivllm.kernels.cache_spec import AttentionSpec
 from minivllm.kernels.noise import stream_key
 
 TABLE = np.zeros(1, np.int32)
 
 
-def bind(backend, table, batch, allowed, operation=lambda rows: rows):
-    def forward(inputs, _):
-        selected = backend.select_hidden(inputs, backend.embed(inputs, table, None))
-        return selected, operation(backend.select_logit_rows(inputs, selected))
+def linear_weight(backend, weight, bias=None, gated=False):
+    return backend.ops.load_linear(backend.ops.pack_linear(weight, bias, gated))
 
-    return backend.bind(forward, batch, backend.kv_pool(AttentionShape(1, 1, 1, 2), 1, []), allowed)
+
+def bind(backend, table, batch, allowed, operation=lambda rows: rows):
+    ops = backend.ops
+
+    def forward(inputs):
+        selected = ops.select_hidden(inputs, ops.embed(inputs, table))
+        return selected, operation(ops.select_logit_rows(inputs, selected))
+
+    pool = backend.kv_pool([AttentionSpec(0, 1, 1, 2, 1)], 1, 1)
+    return backend.bind(forward, batch, pool, allowed)
 
 
 def apply(backend, table, rows, width, operation):
@@ -31,8 +38,11 @@ def apply(backend, table, rows, width, operation):
 
 
 def sample(backend, logits, samples, allowed=None):
-    """A draw is (temperature, top_k, top_p, seed, choice, position, min_p)."""
-    table, batch = backend.matrix(logits[None]), Batch(len(samples), len(samples), 10**5 + 1)
+    """A sample is (temperature, top_k, top_p, seed, choice, position, min_p)."""
+    table, batch = (
+        linear_weight(backend, logits[None]),
+        Batch(len(samples), len(samples), 10**5 + 1),
+    )
     allowed = torch.ones(len(logits), dtype=torch.bool) if allowed is None else allowed
     runner = bind(backend, table, batch, allowed)
     for temperature, top_k, top_p, seed, choice, position, *min_p in samples:

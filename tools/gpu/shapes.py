@@ -16,10 +16,10 @@ class Shape:
 
     def work(self, seed: int = 0) -> list[tuple[list[int], int]]:
         """(prompt, max_tokens) for each request of the crowd."""
-        sample = random.Random(seed)
+        rng = random.Random(seed)
         ids = range(self.config["vocab_size"])
         return [
-            (sample.choices(ids, k=sample.randint(*self.lengths)), sample.randint(*self.lengths))
+            (rng.choices(ids, k=rng.randint(*self.lengths)), rng.randint(*self.lengths))
             for _ in range(self.requests)
         ]
 

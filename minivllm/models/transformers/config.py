@@ -1,17 +1,27 @@
-"""Decide from a config alone, before any weights are fetched, whether its layers can be used."""
+"""Decide from a config alone, before any weights are fetched, whether transformers can run it."""
 
 import inspect
 import json
 from typing import Any
 
+import msgspec
 import torch
 import transformers
 
 from minivllm.errors import ModelError
-from minivllm.models.configs import Unsupported, windows
-from minivllm.models.spec import TransformersConfig
+from minivllm.models.config import Unsupported, read_windows
 
 UNSTATED_CONTEXT = 2048
+
+
+class TransformersConfig(msgspec.Struct):
+    architecture: str
+    reason: str  # why our own layers cannot run it
+    config: str  # JSON
+    hidden_size: int
+    vocab_size: int
+    max_position_embeddings: int
+    tie_word_embeddings: bool
 
 
 def refusal(architecture: str, cause: object) -> ModelError:
@@ -19,12 +29,13 @@ def refusal(architecture: str, cause: object) -> ModelError:
 
 
 def transformers_config(config: Any, reason: str) -> TransformersConfig:
-    kind, text = config.model_type, config.get_text_config()
+    kind = config.model_type
+    text = config.get_text_config()
     classes: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if config.is_encoder_decoder or type(config) not in classes:
         raise refusal(kind, "it is not a decoder that generates text")
     try:
-        windows(text)
+        read_windows(text)
     except Unsupported as error:
         raise refusal(kind, f"it has {error}") from None
     if not hasattr(inspect.getmodule(classes[type(config)]), "ALL_ATTENTION_FUNCTIONS"):
@@ -37,11 +48,10 @@ def transformers_config(config: Any, reason: str) -> TransformersConfig:
         architecture=kind,
         reason=reason,
         config=json.dumps(fields),
-        parameters=empty.num_parameters(),
         hidden_size=head.weight.shape[1],
         vocab_size=text.vocab_size,
-        context_length=_context_length(text),
-        tied_embedding=head.weight is empty.get_input_embeddings().weight,
+        max_position_embeddings=_context_length(text),
+        tie_word_embeddings=head.weight is empty.get_input_embeddings().weight,
     )
 
 
@@ -51,7 +61,7 @@ def read_config(text: str) -> Any:
 
 
 def _plain(fields: dict[str, Any]) -> dict[str, Any]:
-    """Without the keys by which a config could name code, kernels or other files to load."""
+    """Drop the keys by which a config could name code, kernels or other files to load."""
     return {
         key: _plain(value) if isinstance(value, dict) else value
         for key, value in fields.items()

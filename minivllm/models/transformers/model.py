@@ -13,28 +13,28 @@ from torch import Tensor
 
 from minivllm.errors import ModelError
 from minivllm.kernels.batch import BLOCK_SIZE, Batch, LogprobsRequest
-from minivllm.kernels.interface import Backend, KVPool, Runner, TorchLayers, TorchStep
+from minivllm.kernels.interface import FLOATS, Backend, TorchLayers, TorchStep
 from minivllm.kernels.reference.backend import ReferenceBackend
-from minivllm.loader.checkpoint import FLOATS, tensor_files
-from minivllm.models.configs import Unsupported, windows
-from minivllm.models.spec import TransformersConfig
-from minivllm.models.transformers.attention import Paged, Survey, Switch
-from minivllm.models.transformers.spec import read_config, refusal
+from minivllm.models.config import Unsupported, read_windows
+from minivllm.models.transformers.attention import PagedAttention, Survey, Switch
+from minivllm.models.transformers.config import TransformersConfig, read_config, refusal
 
 TRIAL_TOKENS = 16
-# Of a row's logits, as a share of their length. Narrow arithmetic differs this much by itself.
+# Of a row's logits, as a share of their length. 16-bit arithmetic differs this much by itself.
 TOLERANCE = {torch.float32: 0.002, torch.float16: 0.03, torch.bfloat16: 0.15}
 
 
 class TransformersModel:
     def __init__(
-        self, spec: TransformersConfig, files: list[str], precision: str, backend: Backend
+        self, spec: TransformersConfig, files: dict[str, str], precision: str, backend: Backend
     ) -> None:
+        """`files` has the path of the file that holds each tensor."""
         config = read_config(spec.config)
         stored = config.dtype if config.dtype in TOLERANCE else torch.float32
         dtype = backend.torch_dtype(FLOATS.get(precision), stored)
         self.precision = next(name for name, each in FLOATS.items() if each == dtype)
-        self._spec, self._backend = spec, backend
+        self._spec = spec
+        self._place = backend.place
         try:
             model, missing = _load(spec, config, files, dtype)
             self._model = model.to(backend.place).requires_grad_(False)
@@ -46,13 +46,6 @@ class TransformersModel:
         if missing:
             raise ModelError(f"the checkpoint has no tensor {min(missing)} of the right size")
 
-    def ropes(self, length: int) -> list[Tensor]:
-        """The layers turn their own heads."""
-        return []
-
-    def bind(self, batch: Batch, pool: KVPool, allowed: Tensor) -> Runner:
-        return self._backend.bind_torch(self._layers, batch, pool, allowed)
-
     @torch.no_grad()
     def _forward(self, step: TorchStep) -> tuple[Tensor, Tensor]:
         selected: list[Tensor] = []
@@ -61,7 +54,7 @@ class TransformersModel:
             selected.append(inputs[0][0, step.selected])
             return selected[0][None, step.logit_rows]
 
-        self._switch.to = Paged(self._layers.attention, step.attend)
+        self._switch.to = PagedAttention(iter(self.layers.attention), step.attend)
         with self._model.get_output_embeddings().register_forward_pre_hook(only_sampled):
             logits = self._call(step.tokens, position_ids=step.positions[None])
         return selected[0], logits
@@ -71,25 +64,28 @@ class TransformersModel:
         return logits
 
     def _try_out(self, survey: Survey, tolerance: float) -> None:
-        count = min(TRIAL_TOKENS, self._spec.context_length)
+        count = min(TRIAL_TOKENS, self._spec.max_position_embeddings)
         tokens = np.random.default_rng(0).integers(self._spec.vocab_size, size=count).tolist()
-        whole = torch.tensor(tokens, device=self._backend.place)
+        whole = torch.tensor(tokens, device=self._place)
         expected = self._call(whole)[count // 2 :].float().cpu()
         self._switch = Switch(self._model)
         self._switch.to = survey
         self._call(whole)
-        self.attention = survey.shape()
-        self._layers = TorchLayers(self._forward, survey.layers, self._spec.hidden_size)
+        if not survey.layers:
+            raise Unsupported("its layers never call transformers' AttentionInterface")
+        self.layers = TorchLayers(self._forward, survey.layers, self._spec.hidden_size)
         errors = (self._second_half(tokens) - expected).norm(dim=1) / expected.norm(dim=1)
         if not errors.median() <= tolerance:  # the median, since one row's experts may be a tie
             raise Unsupported("in packed steps its layers do not give transformers' own results")
 
     def _second_half(self, tokens: list[int]) -> Tensor:
-        """Its logits, with the first half in the pool and another sequence before it."""
-        backend, half = ReferenceBackend(self._backend.place), len(tokens) // 2
-        batch, pool = Batch(2 * len(tokens), 2, BLOCK_SIZE), backend.kv_pool(self.attention, 2, [])
+        """The second half's logits, with the first in the pool and another sequence before it."""
+        backend = ReferenceBackend(self._place)
+        half = len(tokens) // 2
+        batch = Batch(2 * len(tokens), 2, BLOCK_SIZE)
+        pool = backend.kv_pool(self.layers.attention, 2, BLOCK_SIZE)
         allowed = torch.ones(self._spec.vocab_size, dtype=torch.bool)
-        runner = backend.bind_torch(self._layers, batch, pool, allowed)
+        runner = backend.bind_torch(self.layers, batch, pool, allowed)
         ours, other = np.arange(2, dtype=np.int32)[:, None]
         batch.add_prefill(tokens[:half], 0, ours)
         runner.start().wait()
@@ -103,22 +99,22 @@ class TransformersModel:
 
 
 def _masked_windows(model: Any) -> list[int]:
-    """For layers that leave their window to a mask. A config may name one that nothing uses."""
+    """The windows that layers leave to a mask. A config may name one that nothing uses."""
     slides = hasattr(inspect.getmodule(model), "create_sliding_window_causal_mask")
-    return windows(model.config.get_text_config()) if slides else []
+    return read_windows(model.config.get_text_config()) if slides else []
 
 
 def _load(
-    spec: TransformersConfig, config: Any, files: list[str], dtype: torch.dtype
+    spec: TransformersConfig, config: Any, files: dict[str, str], dtype: torch.dtype
 ) -> tuple[Any, list[str]]:
-    """Also the tensors that were not found. transformers sees only the files that were hashed."""
+    """The model, and the tensors that it lacks. transformers sees only the files we hashed."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
-        links = {path: f"{number}.safetensors" for number, path in enumerate(files)}
+        links = {path: f"{number}.safetensors" for number, path in enumerate({*files.values()})}
         for path, name in links.items():
             Path(folder, name).symlink_to(Path(path).resolve())
-        places = {key: links[path] for key, path in tensor_files(files).items()}
+        places = {key: links[path] for key, path in files.items()}
         index = json.dumps({"metadata": {}, "weight_map": places})
         Path(folder, "model.safetensors.index.json").write_text(index)
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
@@ -134,7 +130,7 @@ def _load(
         )
     model, report = loaded
     missing = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
-    if spec.tied_embedding:  # or the checkpoint has no head, and is only for embeddings
+    if spec.tie_word_embeddings:  # or the checkpoint has no head, and is only for embeddings
         head = model.get_output_embeddings()
         own = tuple(f"{name}." for name, module in model.named_modules() if module is head)
         missing = [name for name in missing if not name.startswith(own)]

@@ -1,0 +1,92 @@
+"""The CPU's ops. They compute nothing: each adds a call to the table that a runner replays."""
+
+from torch import Tensor
+
+from minivllm.kernels.cache_spec import AttentionSpec
+from minivllm.kernels.cpu.kv_pool import CpuKVPool
+from minivllm.kernels.cpu.matmul import fixed_point, quantized
+from minivllm.kernels.cpu.matmul.packing import pack_matrix, pack_vector
+from minivllm.kernels.cpu.runtime.recording import Hidden
+from minivllm.kernels.cpu.simd import records
+from minivllm.kernels.cpu.simd.memory import Arena
+from minivllm.kernels.interface import Activation
+from minivllm.kernels.quantized import Quantized
+from minivllm.kernels.weight_file import Fields
+
+ACTIVATIONS = {None: records.IDENTITY, "gelu_tanh": records.GELU_TANH, "silu": records.SILU}
+
+
+class CpuOps:
+    """A recorded pass serves every batch, so all that it takes of a `batch` is the KV pool."""
+
+    def __init__(self, int16: bool) -> None:
+        self.mapped_bytes = 0  # of weights that lie in a file
+        self._int16 = int16
+        self._arena = Arena()
+
+    def pack_linear(self, weight: Tensor | Quantized, bias: Tensor | None, gated: bool) -> Fields:
+        return pack_matrix(Arena(0), weight, bias, gated, self._int16)
+
+    def load_linear(self, packed: Fields) -> Fields:
+        if not packed["weight"].flags.writeable:
+            self.mapped_bytes += packed["weight"].nbytes
+        return packed
+
+    def load_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centred: bool) -> Fields:
+        scale, shift = (0 if v is None else pack_vector(self._arena, v) for v in (weight, bias))
+        return {"weight": scale, "bias": shift, "epsilon": eps, "centred": centred}
+
+    def embed(
+        self, batch: CpuKVPool, tokens: Fields, positions: Fields | None = None, scale: float = 1
+    ) -> Hidden:
+        x = Hidden(tokens["inputs"], calls=[]).record(records.EMBED, **_for_op(tokens), scale=scale)
+        if positions:
+            fields = _for_op(positions)
+            x.record(records.EMBED, **fields, scale=1, by_position=True, accumulate=True)
+        return x
+
+    def norm(self, x: Hidden, weight: Fields, residual: Hidden | None = None) -> Hidden:
+        out = residual or x.like(x.width)
+        return x.record(records.NORMALIZE, out, accumulate=residual is not None, **weight)
+
+    def qk_norm(self, qkv: Hidden, weight: Fields, spec: AttentionSpec) -> Hidden:
+        heads = spec.heads + spec.kv_heads
+        return qkv.record(records.NORMALIZE, heads=heads, head_size=spec.head_size, **weight)
+
+    def linear(
+        self,
+        x: Hidden,
+        weight: Fields,
+        activation: Activation | None = None,
+        residual: Hidden | None = None,
+    ) -> Hidden:
+        kind = weight["format"]
+        if kind == records.INT16:
+            x = x.record(records.ROUND, x.like(fixed_point.row_words(x.width)), format=kind)
+        elif kind in (records.INT8, records.INT4):
+            rounded = x.like(quantized.row_words(x.width))
+            x = x.record(records.ROUND, rounded, format=kind, scales=weight.get("gains", 0))
+        out = residual or x.like(weight["outputs"])
+        fused = {"accumulate": residual is not None, "activation": ACTIVATIONS[activation]}
+        return x.record(records.LINEAR, out, **fused, **_for_op(weight))
+
+    def attention(self, batch: CpuKVPool, qkv: Hidden, spec: AttentionSpec) -> Hidden:
+        names = ("heads", "kv_heads", "head_size", "scale", "window", "softcap")
+        fields = {name: getattr(spec, name) for name in names}
+        fields["kv"] = batch.blocks[0, spec.layer * spec.kv_heads]
+        fields["block_stride"] = batch.blocks[0].size
+        if (rope := batch.ropes.get(spec.rope)) is not None:
+            fields |= {"rope": rope, "rope_size": rope.shape[1]}
+        qkv.record(records.STORE_KV, **fields)
+        return qkv.record(records.ATTEND, qkv.like(spec.heads * spec.head_size), **fields)
+
+    def select_hidden(self, batch: CpuKVPool, x: Hidden) -> Hidden:
+        return x.record(records.GATHER, Hidden(x.width, x.calls, records.SELECTED))
+
+    def select_logit_rows(self, batch: CpuKVPool, selected: Hidden) -> Hidden:
+        out = Hidden(selected.width, selected.calls, records.SAMPLES)
+        return selected.record(records.GATHER, out)
+
+
+def _for_op(weight: Fields) -> Fields:
+    return {k: v for k, v in weight.items() if k not in ("inputs", "outputs", "gains")}

@@ -1,0 +1,26 @@
+"""The feed-forward layer."""
+
+from minivllm.kernels.interface import Activation, Hidden
+from minivllm.layers.linear import Linear
+from minivllm.layers.weights import Weights
+
+
+class MLP:
+    """down(activation(gate(x)) * up(x)), or with only two `modules`, down(activation(up(x)))."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        hidden_size: int,
+        inner_size: int,
+        activation: Activation,
+        bias: bool = False,
+        modules: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj"),
+    ) -> None:
+        *up, down = modules
+        self._up = Linear(weights, up, hidden_size, [inner_size] * len(up), bias, len(up) == 2)
+        self._down = Linear(weights, [down], inner_size, [hidden_size], bias)
+        self._activation: Activation = activation
+
+    def __call__(self, x: Hidden, residual: Hidden | None = None) -> Hidden:
+        return self._down(self._up(x, self._activation), residual=residual)

@@ -1,0 +1,1 @@
+"""Checkpoint formats. Each finds its files, and reads them as a `WeightSource`."""

@@ -1,0 +1,46 @@
+"""What every decoder has around its layers: an embedding, a final norm and an LM head."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from minivllm.kernels.interface import ForwardBatch, Hidden
+from minivllm.layers.attention import Attention
+from minivllm.layers.linear import embedding
+from minivllm.layers.norm import RMSNorm
+from minivllm.layers.weights import Parameter, Weights
+from minivllm.models.config import ModelConfig
+
+
+class DecoderLayer(Protocol):
+    attention: Attention
+
+    def __call__(self, batch: ForwardBatch, x: Hidden) -> Hidden: ...
+
+
+class CausalLM:
+    """A family's `__init__` calls this one, and then sets `layers` and `norm`."""
+
+    layers: Sequence[DecoderLayer]
+    norm: RMSNorm
+    positions: Parameter | None = None  # learned, for a family with no rope
+    embedding_scale = 1.0
+
+    def __init__(
+        self, config: ModelConfig, weights: Weights, tokens: str = "embed_tokens", bias: str = ""
+    ) -> None:
+        """`tokens` names the embedding, and `bias` the LM head's bias if it has one."""
+        shape = config.vocab_size, config.hidden_size
+        self.precision = weights.source.precision_of(f"{tokens}.weight")
+        self._ops = weights.ops
+        self._tokens = embedding(weights, tokens, *shape)
+        head = tokens if config.tie_word_embeddings else "lm_head"
+        self._head = embedding(weights, head, *shape, bias)
+
+    def forward(self, batch: ForwardBatch) -> tuple[Hidden, Hidden]:
+        """Cache the batch's keys and values. Return the selected hidden states, and the logits."""
+        positions = self.positions.data if self.positions else None
+        x = self._ops.embed(batch, self._tokens.data, positions, self.embedding_scale)
+        for layer in self.layers:
+            x = layer(batch, x)
+        x = self.norm(x)
+        return x, self._ops.linear(self._ops.select_logit_rows(batch, x), self._head.data)

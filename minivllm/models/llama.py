@@ -1,0 +1,53 @@
+"""Llama: pre-norm blocks with RMSNorm, grouped-query attention with rope, and a gated MLP."""
+
+from typing import Any, Self
+
+from minivllm.kernels.cache_spec import Rope
+from minivllm.kernels.interface import ForwardBatch, Hidden
+from minivllm.layers.attention import Attention
+from minivllm.layers.mlp import MLP
+from minivllm.layers.norm import RMSNorm
+from minivllm.layers.weights import Weights
+from minivllm.models.causal_lm import CausalLM
+from minivllm.models.config import ModelConfig, read_activation, read_rope
+
+
+class LlamaConfig(ModelConfig, kw_only=True):
+    rms_norm_eps: float
+    rope: Rope
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+    @classmethod
+    def from_transformers(cls, hf: Any, **computed: Any) -> Self:
+        rope = read_rope(hf)
+        activation = read_activation(hf.hidden_act)
+        return super().from_transformers(hf, rope=rope, activation=activation, **computed)
+
+    def attention(self, weights: Weights, layer: int) -> Attention:
+        """Mistral and Qwen differ from Llama only here."""
+        spec = self.attention_spec(layer, self.rope)
+        return Attention(weights, self.hidden_size, spec, self.attention_bias, self.attention_bias)
+
+
+class LlamaLayer:
+    def __init__(self, config: LlamaConfig, weights: Weights, index: int) -> None:
+        size, eps = config.hidden_size, config.rms_norm_eps
+        self.attention_norm = RMSNorm(weights, "input_layernorm", size, eps)
+        self.attention = config.attention(weights["self_attn"], index)
+        self.mlp_norm = RMSNorm(weights, "post_attention_layernorm", size, eps)
+        self.mlp = MLP(
+            weights["mlp"], size, config.intermediate_size, config.activation, config.mlp_bias
+        )
+
+    def __call__(self, batch: ForwardBatch, x: Hidden) -> Hidden:
+        x = self.attention(batch, self.attention_norm(x), residual=x)
+        return self.mlp(self.mlp_norm(x), residual=x)
+
+
+class Llama(CausalLM):
+    def __init__(self, config: LlamaConfig, weights: Weights) -> None:
+        super().__init__(config, weights)
+        count = config.num_hidden_layers
+        self.layers = [LlamaLayer(config, weights[f"layers.{i}"], i) for i in range(count)]
+        self.norm = RMSNorm(weights, "norm", config.hidden_size, config.rms_norm_eps)
