@@ -151,7 +151,7 @@ def _completion(request: Request, choice: Choice) -> Completion:
         for e in choice.logprobs
     ]
     end, asked = choice.finish, request.sampling
-    counts = (end.prompt_tokens, end.cached_tokens, asked["seed"])
-    logprobs = entries if "logprobs" in asked else None
+    counts = (end.prompt_tokens, end.cached_tokens, asked.seed)
+    logprobs = entries if asked.logprobs is not None else None
     extras = (logprobs, choice.calls, choice.reasoning)
     return Completion(choice.text, choice.tokens, end.reason, *counts, *extras)

@@ -20,6 +20,7 @@ from tests.support.server import ROOT
 
 SAMPLES = ROOT / "tests/samples/release-1"
 RELEASED = surface.read(SAMPLES / "surface.json")
+MIGRATED = {"Request": {"embed", "dimensions"}}  # to `pooling`, when a recording is read
 
 
 def test_every_export_takes_its_arguments_in_their_order():
@@ -45,7 +46,8 @@ def test_every_message_and_field_keeps_its_wire_name():
     kinds = {name: kind for kind, name in codec.WIRE_NAMES.items()}
     for name, fields in RELEASED["messages"].items():
         blank = kinds[name](*[None] * len(msgspec.structs.fields(kinds[name])))
-        assert set(fields) <= set(msgpack.unpackb(codec.encode(blank))), name
+        lost = set(fields) - set(msgpack.unpackb(codec.encode(blank)))
+        assert lost == MIGRATED.get(name, set()), name
 
 
 def test_the_recording_opens_whole():
@@ -60,9 +62,14 @@ def test_the_recording_opens_whole():
 
     recording = list(read_recording(SAMPLES / "session.tap"))
     assert len(recording) == 291
-    for tapped in recording:
+    with (SAMPLES / "session.tap").open("rb") as file:
+        _, *records = msgpack.Unpacker(file)
+    for tapped, (*_, frame, _) in zip(recording, records, strict=True):
         again = msgpack.unpackb(codec.encode(tapped.message))
-        assert contains(again, msgpack.unpackb(tapped.frame)), tapped.type
+        if tapped.type == "Request":
+            pooling = again.pop("pooling")
+            again |= {"embed": pooling is not None, "dimensions": pooling and pooling["dimensions"]}
+        assert contains(again, msgpack.unpackb(frame)), tapped.type
 
 
 def test_the_config_file_opens_whole():

@@ -10,7 +10,7 @@ from minivllm.api.conversation import Messages, ToolChoice, Tools, make_chat
 from minivllm.api.params import Count, Prompts, SamplingFields, Stops, TopCount
 from minivllm.errors import RequestError
 from minivllm.settings.table import ANY_CASE
-from minivllm.wire.messages import HIGH, LOW, NORMAL, Chat, Detokenize, Request, Tokenize
+from minivllm.wire import messages as m
 
 # Features of other servers that we lack, each with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -48,7 +48,7 @@ def _priority_name(given: Any) -> Any:
 
 _Level = Literal["high", "normal", "low"]
 Priority = Annotated[_Level, BeforeValidator(_priority_name, json_schema_input_type=_Level | int)]
-PRIORITIES = {"high": HIGH, "normal": NORMAL, "low": LOW}
+PRIORITIES = {"high": m.HIGH, "normal": m.NORMAL, "low": m.LOW}
 
 
 class StreamOptions(Checked):
@@ -64,7 +64,7 @@ class GenerationBody(SamplingFields):
     stream: bool | None = None
     stream_options: StreamOptions = StreamOptions()
 
-    def _with_own_fields(self, request: Request) -> Request:
+    def _with_own_fields(self, request: m.Request) -> m.Request:
         request.priority = PRIORITIES[self.priority]
         if self.stop_sequences is not None:
             if self.stop is not None:
@@ -86,7 +86,7 @@ class CompletionBody(GenerationBody):
     logprobs: Annotated[TopCount | None, BeforeValidator(_count)] = None
     top_logprobs: TopCount = 0
 
-    def message(self, request_id: str) -> Request:
+    def message(self, request_id: str) -> m.Request:
         top = _top(self.logprobs is not None, max(self.logprobs or 0, self.top_logprobs))
         return self._with_own_fields(self.to_request(request_id, [*self.prompt], top, self.echo))
 
@@ -105,7 +105,7 @@ class ChatBody(GenerationBody):
     chat_template_kwargs: JsonObject = {}
     reasoning_effort: Literal["none", False] | None = None
 
-    def chat(self) -> Chat:
+    def chat(self) -> m.Chat:
         variables = {"add_generation_prompt": self.add_generation_prompt}
         if self.reasoning_effort:
             variables["enable_thinking"] = False
@@ -113,7 +113,7 @@ class ChatBody(GenerationBody):
         how = (self.tool_choice, self.parallel_tool_calls, self.truncation == "auto")
         return make_chat(self.messages, self.tools, variables, *how)
 
-    def message(self, request_id: str) -> Request:
+    def message(self, request_id: str) -> m.Request:
         top = _top(self.logprobs, self.top_logprobs)
         return self._with_own_fields(self.to_request(request_id, [self.chat()], top))
 
@@ -131,10 +131,11 @@ class EmbeddingBody(Checked):
     dimensions: Annotated[int, Field(ge=1, le=checks.INT32_MAX), WHOLE] | None = None
     priority: Priority = "normal"
 
-    def message(self, request_id: str) -> Request:
-        sampling = {"seed": 0, "repetition_penalty": 1}
-        request = Request(request_id, [*self.input], 1, 0, None, sampling, embed=True)
-        request.dimensions, request.priority = self.dimensions, PRIORITIES[self.priority]
+    def message(self, request_id: str) -> m.Request:
+        sampling = m.SamplingOptions(seed=0, repetition_penalty=1)
+        request = m.Request(request_id, [*self.input], sampling, max_tokens=0)
+        request.pooling = m.PoolingOptions(self.dimensions)
+        request.priority = PRIORITIES[self.priority]
         return request
 
 
@@ -150,7 +151,7 @@ class TokenizeBody(Checked):
     add_special_tokens: bool | None = Field(None, description="Unset: as when generating.")
     return_token_strs: bool = False
 
-    def message(self, request_id: str) -> Tokenize:
+    def message(self, request_id: str) -> m.Tokenize:
         if (self.prompt is None) == (self.messages is None):
             raise invalid("prompt", "give either it or messages")
         variables = {
@@ -159,20 +160,20 @@ class TokenizeBody(Checked):
         prompt = (
             make_chat(self.messages, self.tools, variables) if self.messages else self.prompt or ""
         )
-        if len(prompt.turns if isinstance(prompt, Chat) else prompt) > checks.MAX_TOKENIZE:
+        if len(prompt.turns if isinstance(prompt, m.Chat) else prompt) > checks.MAX_TOKENIZE:
             name = "messages" if self.messages else "prompt"
             raise invalid(name, f"must have at most {checks.MAX_TOKENIZE} characters")
-        return Tokenize(request_id, prompt, self.add_special_tokens, self.return_token_strs)
+        return m.Tokenize(request_id, prompt, self.add_special_tokens, self.return_token_strs)
 
 
 class DetokenizeBody(Checked):
     model: str | None = None
     tokens: Annotated[list[int], PlainValidator(checks.token_ids, json_schema_input_type=list[int])]
 
-    def message(self, request_id: str) -> Detokenize:
+    def message(self, request_id: str) -> m.Detokenize:
         if len(self.tokens) > checks.MAX_TOKENIZE:
             raise invalid("tokens", f"must have at most {checks.MAX_TOKENIZE} ids")
-        return Detokenize(request_id, self.tokens)
+        return m.Detokenize(request_id, self.tokens)
 
 
 Body = CompletionBody | ChatBody | EmbeddingBody | TokenizeBody | DetokenizeBody

@@ -28,7 +28,7 @@ class Format:
 
     @property
     def seed(self) -> int:
-        return int(self.request.sampling["seed"])
+        return self.request.sampling.seed
 
     def head(self, kind: str) -> shapes.Head:
         return {"id": self.request.id, "object": kind, "created": self.created, "model": self.model}
@@ -41,7 +41,9 @@ class Format:
     def text_choice(
         self, index: int, text: str, entries: list[Logprob] | None, finish: FinishInfo | None
     ) -> shapes.TextChoice:
-        found = logprobs.for_text(entries or []) if "logprobs" in self.request.sampling else None
+        found = (
+            logprobs.for_text(entries or []) if self.request.sampling.logprobs is not None else None
+        )
         return {
             "index": index,
             "text": text,
@@ -50,7 +52,7 @@ class Format:
         }
 
     def chat_logprobs(self, entries: list[Logprob] | None) -> shapes.ChatLogprobs | None:
-        wanted = "logprobs" in self.request.sampling
+        wanted = self.request.sampling.logprobs is not None
         return {"content": logprobs.for_chat(entries or [])} if wanted else None
 
     def completion(self, choices: list[Choice]) -> shapes.Completion:

@@ -16,11 +16,7 @@ from pydantic import (
 from minivllm.api import checks
 from minivllm.api.checks import INT32_MAX, WHOLE, Checked, JsonObject, encodable, invalid
 from minivllm.settings.table import ANY_CASE
-from minivllm.wire.messages import MAX_TOP_LOGPROBS, Prompt, Request, Schema
-
-# The fields that reach the worker under their own names, if they are set.
-SAMPLING_FIELDS = {"temperature", "top_k", "top_p", "min_p"}
-SAMPLING_FIELDS |= {"repetition_penalty", "presence_penalty", "frequency_penalty"}
+from minivllm.wire.messages import MAX_TOP_LOGPROBS, Prompt, Request, SamplingOptions, Schema
 
 
 def _listed(value: Any) -> Any:
@@ -119,29 +115,28 @@ class SamplingFields(Checked):
     ) -> Request:
         if len(prompts) * self.n > checks.MAX_CHOICES:
             raise invalid("n", f"prompts times n must be at most {checks.MAX_CHOICES}")
-        sampling = {
-            name: value for name in SAMPLING_FIELDS if (value := getattr(self, name)) is not None
-        }
-        sampling["seed"] = (
-            secrets.randbits(53) if self.seed is None else self.seed
-        )  # 53 bits survive JSON
-        if self.logit_bias:
-            sampling["logit_bias"] = list(self.logit_bias.items())
-        if logprobs is not None:
-            sampling["logprobs"] = logprobs
-        schema = self.response_format.to_schema() if self.response_format else None
-        stop = self.stop or []
+        sampling = SamplingOptions(
+            seed=secrets.randbits(53) if self.seed is None else self.seed,  # 53 bits survive JSON
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias=list(self.logit_bias.items()) if self.logit_bias else None,
+            logprobs=logprobs,
+        )
         return Request(
             request_id,
             prompts,
-            self.n,
-            self.max_tokens,
-            None,
             sampling,
-            stop,
-            self.ignore_eos,
-            echo,
-            schema,
+            n=self.n,
+            max_tokens=self.max_tokens,
+            stop=self.stop or [],
+            ignore_eos=self.ignore_eos,
+            echo=echo,
+            schema=self.response_format.to_schema() if self.response_format else None,
         )
 
 

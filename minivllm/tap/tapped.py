@@ -13,7 +13,7 @@ from minivllm.wire.messages import Message
 
 @dataclass
 class Tapped:
-    """The frame is decoded only if a view needs that."""
+    """A message and its route. The frame is decoded only if a view needs that."""
 
     time: float  # Unix time, at the sender
     sender: str
@@ -34,7 +34,7 @@ class Tapped:
 
 
 class View:
-    """Something that is done with messages."""
+    """A consumer of tapped messages, which prints, records or sums them up."""
 
     def see(self, tapped: Tapped) -> None:
         raise NotImplementedError
@@ -43,4 +43,4 @@ class View:
         sys.stdout.flush()
 
     def close(self) -> None:
-        """No more will come."""
+        """Finish, after the last message."""

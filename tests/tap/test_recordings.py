@@ -1,5 +1,6 @@
 """Every view, on a recording that the first release with recordings made. Never make it anew."""
 
+import asyncio
 import itertools
 import json
 from collections import Counter
@@ -8,8 +9,9 @@ import msgpack
 import pytest
 
 from minivllm.tap.recording import Recorder, read_recording
-from minivllm.tap.replay import as_call
+from minivllm.tap.replay import Recorded, as_call, replay
 from minivllm.tap.tapped import Tapped
+from minivllm.wire.messages import PoolingOptions
 from tests.support.commands import run
 from tests.support.server import ROOT
 
@@ -33,6 +35,21 @@ def test_version_1_opens_whole():
     calls = [as_call(each) for each in messages if type(each).__name__ == "Request"]
     assert (calls[0][1]["prompt"], calls[0][1]["seed"]) == (["My dog likes"], 1)
     assert (calls[1][0], calls[1][1]["tool_choice"]) == ("/chat", "required")
+
+
+def test_an_embedding_of_version_1_replays_as_one_and_so_does_its_copy(tmp_path, capsys):
+    class Client:
+        async def call(self, method, path, body):
+            calls.append((path, body["input"], body["dimensions"]))
+
+    old, calls = ROOT / "tests/samples/release-1/session.tap", []
+    run(capsys, "tap", "--read", old, "--record", copy := tmp_path / "copy")
+    for file in (old, copy):
+        requests = [each.message for each in read_recording(file) if each.type == "Request"]
+        [request] = [each for each in requests if each.pooling]
+        assert request.pooling == PoolingOptions(4) and len(requests) > 1
+        asyncio.run(replay(Client(), [Recorded(0, request)], 1))
+    assert calls == [("/embeddings", request.prompts, 4)] * 2
 
 
 def test_filters(tap):
@@ -106,7 +123,7 @@ def test_a_recording_whose_writer_was_killed(tmp_path, capsys):
         (b"", "not a recording"),
         (b'{"time": 1}', "not a recording"),
         (b"\xdd\xff\xff\xff\xff", "not a recording"),
-        (msgpack.packb({"format": "minivllm-tap", "version": 2}), "has version 2"),
+        (msgpack.packb({"format": "minivllm-tap", "version": 3}), "has version 3"),
         (SAMPLE.read_bytes().replace(b"likes", b"hates"), "damaged after byte"),
     ],
     ids=range(5),

@@ -1,4 +1,4 @@
-"""From a request to a job: ids, the model's defaults, the context rule, and aborts."""
+"""From a request to its sequences: ids, the model's defaults, the context rule, and aborts."""
 
 import pytest
 import transformers
@@ -6,6 +6,7 @@ import transformers
 from minivllm import LLM, RequestError, SamplingParams
 from minivllm.loader.prepare import prepare
 from minivllm.tokenizer.tokenizer import TokenizerStage
+from minivllm.wire import codec
 from minivllm.wire import messages as m
 from tests.support import tiny
 from tests.support.engine import greedy, request
@@ -24,12 +25,12 @@ def stage_for(model, state_dir, length=1000, max_output_tokens=None):
 
 
 def submit(stage, prompt, name="a", default=None, **params):
-    asked = request(name, prompt, SamplingParams(**params))
-    asked.default_max_tokens = default
-    return [message for _, message in stage.handle(asked, 0) + stage.flush(0)]
+    submitted = request(name, prompt, SamplingParams(**params))
+    submitted.default_max_tokens = default
+    return [message for _, message in stage.handle(submitted, 0) + stage.flush(0)]
 
 
-def job_for(stage, prompt, **params):
+def sequence_for(stage, prompt, **params):
     [admit] = submit(stage, prompt, **params)
     return next(admit.requests[0].sequence_requests())
 
@@ -40,7 +41,7 @@ def test_ids_equal_auto_tokenizers(model, tiny_llama, state_dir):
     stage, _ = stage_for(model, state_dir)
     reference = transformers.AutoTokenizer.from_pretrained(model)
     for text in ["My dog", " My  dog\r\n", "<s>My</s><|im_start|><|endoftext|>", "12345 天气 🎉\0"]:
-        assert job_for(stage, text).prompt == reference(text).input_ids
+        assert sequence_for(stage, text).prompt == reference(text).input_ids
 
 
 def test_sampling_comes_from_the_request_then_the_model_then_us(tmp_path, state_dir):
@@ -49,11 +50,22 @@ def test_sampling_comes_from_the_request_then_the_model_then_us(tmp_path, state_
         generation={"do_sample": True, "top_k": 5, "temperature": 0.5, "repetition_penalty": 1.25},
     )
     stage, _ = stage_for(tmp_path, state_dir)
-    assert job_for(stage, "My", seed=1).sampling == m.Sampling(
+    assert sequence_for(stage, "My", seed=1).sampling == m.Sampling(
         0.5, 5, 1, 1, repetition_penalty=1.25
     )
-    chosen = job_for(stage, "My", temperature=0, top_k=0, top_p=0.3, seed=0, repetition_penalty=1)
+    chosen = sequence_for(
+        stage, "My", temperature=0, top_k=0, top_p=0.3, seed=0, repetition_penalty=1
+    )
     assert chosen.sampling == m.Sampling(0, 0, 0.3, 0)
+
+
+def test_a_model_whose_top_k_is_written_with_a_point_serves(tmp_path, state_dir):
+    tiny.build(tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"do_sample": true, "top_k": 50.0}')
+    sequence = sequence_for(stage_for(tmp_path, state_dir)[0], "My")
+    assert codec.decode(codec.encode(sequence)).sampling.top_k == 50  # which refuses a float
+    params = SamplingParams(max_tokens=3, ignore_eos=True)
+    assert len(LLM(tmp_path, backend="reference").generate("My", params)[0].token_ids) == 3
 
 
 def test_each_of_several_end_tokens_ends_the_reply(tmp_path):
@@ -78,7 +90,7 @@ def test_ids_that_the_tokenizer_lacks_are_never_sampled(tiny_llama):
 )
 def test_what_fits_the_context(tiny_llama, state_dir, length, asked, given):
     stage, _ = stage_for(tiny_llama, state_dir, 100)
-    assert job_for(stage, [5] * length, max_tokens=asked, default=16).max_tokens == given
+    assert sequence_for(stage, [5] * length, max_tokens=asked, default=16).max_tokens == given
 
 
 @pytest.mark.parametrize(("length", "asked"), [(99, 2), (100, None), (100, 1), (101, None)])
@@ -105,10 +117,10 @@ def test_a_short_prompt_passes_a_long_one_and_says_that_more_follow(tiny_llama, 
     stage, deferred = stage_for(tiny_llama, state_dir)
     assert submit(stage, LONG, "long") == [m.Admit([], True)]
     [admit] = submit(stage, "My", "short")
-    assert ([task.id for task in admit.requests], admit.more_follow) == (["short"], True)
+    assert ([each.id for each in admit.requests], admit.more_follow) == (["short"], True)
     stage.handle(deferred.pop()(), 0)
     [(_, admit)] = stage.flush(0)
-    assert ([task.id for task in admit.requests], admit.more_follow) == (["long"], False)
+    assert ([each.id for each in admit.requests], admit.more_follow) == (["long"], False)
 
 
 def test_a_request_aborted_while_it_is_encoded_goes_no_further(tiny_llama, state_dir):
@@ -124,7 +136,7 @@ def test_a_switch_waits_behind_the_old_models_last_request(tiny_llama, state_dir
     stage.handle(deferred.pop()(), 0)
     submit(stage, LONG, "old")
     stage.handle(switch := m.Switch("new", 1000), 0)
-    assert job_for(stage, "My").instance == 2
+    assert sequence_for(stage, "My").instance == 2
     stage.handle(deferred.pop()(), 0)
     [(_, admit), (_, barrier)] = stage.flush(0)
     assert (admit.requests[0].shared.instance, barrier) == (1, switch)

@@ -113,7 +113,7 @@ def _reply(call: Call, choices: list[Choice]) -> Json:
     form = call.format()
     used = convert.usage_fields(total_usage(choices, form.request.n))
     head = {"id": form.request.id, "model": form.model, "usage": used}
-    if form.request.embed:
+    if form.request.pooling:
         return head | {"embeddings": [{"values": choice.vector()} for choice in choices]}
     listed = [convert.whole_choice(index, choice) for index, choice in enumerate(choices)]
     return head | {"choices": listed, "seed": form.seed}

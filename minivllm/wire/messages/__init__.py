@@ -1,7 +1,7 @@
 """Every message, filed by the process that first receives it.
 
-Per-token data travels in one message per step. A request has a job for each of its choices; steps,
-outputs and deltas name jobs.
+Per-token data travels in one message per step. A request has a sequence for each of its choices;
+steps, outputs and deltas name sequences.
 
 Tap recordings hold these messages, so a new field needs a default: see `tap/recording.py`.
 """

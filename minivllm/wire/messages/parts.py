@@ -21,17 +21,17 @@ MAX_TOP_LOGPROBS = 20
 class Message(Struct, tag_field="@"):
     """A record that the codec can carry, alone or inside another.
 
-    Recordings and `tap --type` depend on its `tag` and its fields' wire names, so those are fixed.
+    Each `tag` and each field's wire name is fixed: recordings and `tap --type` depend on them.
     """
 
 
-def make_sequence_id(request: str, index: int) -> str:
-    return f"{request}/{index}"
+def make_sequence_id(request_id: str, index: int) -> str:
+    return f"{request_id}/{index}"
 
 
 def split_sequence_id(sequence_id: str) -> tuple[str, int]:
-    request, _, index = sequence_id.rpartition("/")
-    return request, int(index)
+    request_id, _, index = sequence_id.rpartition("/")
+    return request_id, int(index)
 
 
 class Manifest(Message, tag="Manifest"):
@@ -52,10 +52,10 @@ class Manifest(Message, tag="Manifest"):
     chat_templates: dict[str, str]  # "default", and perhaps "tool_use"
     special_tokens: dict[str, str]  # such as "bos_token", for the templates
     pooling: list[str]  # the modes whose vectors are joined into an embedding
-    cannot_embed: str = ""  # why, if it cannot
+    cannot_embed: str = ""  # the reason, if the model cannot
     cannot_generate: str = ""
     vocabulary_digest: str = ""
-    draft: "Manifest | None" = None  # the model that drafts for it
+    draft: "Manifest | None" = None  # the model that proposes draft tokens for this one
     origin: str = ""  # with `commit`, where another machine can get the same files
     commit: str | None = None
 
@@ -78,7 +78,7 @@ class Chat(Message, tag="Chat"):
     turns: str  # JSON, for the template
     tools: list[Tool]
     tool_choice: Literal["none", "auto", "required"]
-    only_tool: str | None  # the one that must be called
+    only_tool: str | None  # the name of the tool that must be called
     parallel_calls: bool
     variables: str  # JSON: the template's other inputs
     drop_oldest: bool
@@ -90,11 +90,30 @@ class Chat(Message, tag="Chat"):
 Prompt = str | list[int] | Chat
 
 
+class SamplingOptions(Struct, omit_defaults=True):
+    """The fields of `Sampling` that a request sets. None leaves one at the model's default."""
+
+    seed: int
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: list[tuple[int, float]] | None = None
+    logprobs: int | None = None
+
+
+class PoolingOptions(Message, tag="PoolingOptions"):
+    dimensions: int | None = None  # of the embedding; None keeps them all
+
+
 # A request, in tokens
 
 
 class Sampling(Message, tag="Sampling"):
-    """What the worker needs in order to draw."""
+    """What the worker needs in order to sample a sequence's tokens."""
 
     temperature: float
     top_k: int
@@ -106,7 +125,7 @@ class Sampling(Message, tag="Sampling"):
     presence_penalty: float = 0
     frequency_penalty: float = 0
     logit_bias: list[tuple[int, float]] = []
-    guided: bool = False  # by its request's grammar
+    guided: bool = False  # whether the request's grammar constrains the tokens
     logprobs: int | None = None  # how many of the likeliest tokens to report
 
 
@@ -130,7 +149,7 @@ class SequenceRequest(Message, tag="Job"):
     end_tokens: list[int]
     echo: str | None = None  # the prompt's text, if the reply is to begin with it
     calling: Calling | None = None
-    dimensions: int = 0  # of its embedding, if it asks for one
+    dimensions: int = 0  # of the embedding; 0 asks for none
     dropped_messages: int = 0
     thinking: Thinking = "no"
 
@@ -141,11 +160,11 @@ class SequenceRequest(Message, tag="Job"):
 
 class Grammar(Message, tag="Grammar"):
     text: str
-    param: str  # the request's field to blame if it cannot be used
+    param: str  # the request's field to blame if the grammar cannot be used
 
 
 class TokenizedRequest(Message, tag="Task"):
-    """A request's jobs, with what they share written once."""
+    """A request's sequences, with what they share written once."""
 
     id: str
     shared: SequenceRequest
@@ -153,11 +172,12 @@ class TokenizedRequest(Message, tag="Task"):
     n: int
     grammar: Grammar | None = None
     priority: int = NORMAL
-    trace: str = ""  # as in its request
+    trace: str = ""  # as in `Request`
 
     def sequence_requests(self) -> Iterator[SequenceRequest]:
-        """A prompt gets the choices that it would get alone; a repeat of it gets the next ones."""
-        index, seen = 0, dict[tuple[int, ...], int]()
+        """Yield `n` sequences a prompt. Choices count from 0, and on from there for a repeat."""
+        index = 0
+        seen: dict[tuple[int, ...], int] = {}
         for prompt, max_tokens, echo in self.prompts:
             first = seen.get(key := tuple(prompt), 0)
             seen[key] = first + self.n
@@ -182,7 +202,7 @@ class FinishInfo(Message, tag="Ending"):
     completion_tokens: int
     cached_tokens: int
     dropped_messages: int = 0
-    early: bool = False  # the text ended it, and the scheduler sees no text: it needs an abort
+    early: bool = False  # the text ended the choice; the scheduler sees none, so needs an abort
 
 
 class Logprob(Message, tag="Logprob"):
@@ -190,11 +210,11 @@ class Logprob(Message, tag="Logprob"):
     token_bytes: bytes = field(name="spelling")
     logprob: float | None  # None for a prompt's first token
     top: list[tuple[int, bytes, float]]
-    offset: int  # where it begins in the text, in characters
+    offset: int  # where the token begins in the text, in characters
 
 
 class CallPart(Message, tag="CallPart"):
-    """More of a tool call's arguments. Its first part has the name."""
+    """More of a tool call's arguments. A call's first part has the name."""
 
     index: int
     name: str | None
@@ -202,10 +222,10 @@ class CallPart(Message, tag="CallPart"):
 
 
 class OutputDelta(NamedTuple):
-    """News of one job, as a rule one token. It travels as an array, since there are so many."""
+    """One sequence's new output, as a rule one token. Sent as an array, as there are so many."""
 
     sequence_id: str
-    token: int | None  # None for an echoed prompt, or an ending with no token
+    token: int | None  # None for an echoed prompt, or a finish with no token
     text: str
     finish: FinishInfo | None = None
     logprobs: list[Logprob] | None = None

@@ -13,15 +13,16 @@ from minivllm.wire.messages.parts import (
     Manifest,
     Message,
     OutputDelta,
+    PoolingOptions,
     Prompt,
+    SamplingOptions,
     Schema,
     SequenceRequest,
     TokenizedRequest,
 )
 
-FRONTEND, TOKENIZER, SCHEDULER = "frontend", "tokenizer", "scheduler"
-EXECUTOR, DETOKENIZER = "executor", "detokenizer"
-STAGES = (FRONTEND, TOKENIZER, SCHEDULER, EXECUTOR, DETOKENIZER)
+STAGES = ("frontend", "tokenizer", "scheduler", "executor", "detokenizer")
+FRONTEND, TOKENIZER, SCHEDULER, EXECUTOR, DETOKENIZER = STAGES
 
 Outgoing = tuple[str, Message]  # (receiver, message)
 
@@ -30,15 +31,15 @@ Outgoing = tuple[str, Message]  # (receiver, message)
 
 
 class ModelLoaded(Message, tag="ModelLoaded"):
-    """Goes once round from the scheduler; its return means that every stage has the model."""
+    """A new model, sent round the ring by the scheduler. Its return means that all have it."""
 
     manifest: Manifest
     max_model_len: int
-    error: str | None = None  # why a stage could not load it
+    error: str | None = None  # why a stage could not load the model
 
 
 class Switch(Message, tag="Switch"):
-    """Goes once round after `ModelLoaded`. Requests that follow it are for that model."""
+    """A barrier sent round the ring after `ModelLoaded`: later requests are for that model."""
 
     model: str
     max_model_len: int
@@ -54,15 +55,15 @@ class RequestFailed(Message, tag="Refused"):
     status: int = 400
 
     @staticmethod
-    def because(request: str, error: RequestError) -> "RequestFailed":
-        return RequestFailed(request, str(error), error.code, error.param, error.status)
+    def because(request_id: str, error: RequestError) -> "RequestFailed":
+        return RequestFailed(request_id, str(error), error.code, error.param, error.status)
 
     def error(self) -> RequestError:
         return RequestError(self.message, self.code, self.param, self.status)
 
 
 class Abort(Message, tag="Abort"):
-    """Follows a request from the frontend to the scheduler."""
+    """An end to these choices. It takes the request's path from the frontend to the scheduler."""
 
     id: str
     choices: list[int]
@@ -81,20 +82,21 @@ class Stats(Message, tag="Stats"):
 
 
 class Request(Message, tag="Request"):
+    """A request to run the model, whichever API it came by, before it is tokenized."""
+
     id: str
     prompts: list[Prompt]
-    n: int  # choices for each prompt
-    max_tokens: int | None
-    default_max_tokens: int | None  # applies, as far as it fits, when `max_tokens` is None
-    sampling: dict[str, Any]  # the fields of `Sampling` that it sets
+    sampling: SamplingOptions
+    n: int = 1  # choices for each prompt
+    max_tokens: int | None = None
+    default_max_tokens: int | None = None  # applies, as far as it fits, when `max_tokens` is None
     stop: list[str] = []
     ignore_eos: bool = False
     echo: bool = False
     schema: Schema | None = None
-    embed: bool = False
-    dimensions: int | None = None
+    pooling: PoolingOptions | None = None  # set to ask for embeddings in place of text
     priority: int = NORMAL
-    trace: str = ""  # a W3C traceparent, if its spans are wanted
+    trace: str = ""  # a W3C traceparent, if the request is traced
 
     @property
     def choices(self) -> int:
@@ -117,16 +119,16 @@ Asked = Request | Tokenize | Detokenize
 
 
 class Staged(Message, tag="Staged"):
-    """From one of the tokenizer's or the detokenizer's own threads."""
+    """A model that a thread of the tokenizer or of the detokenizer has finished loading."""
 
     loaded: ModelLoaded
 
 
 class Encoded(Message, tag="Encoded"):
-    """From one of the tokenizer's own threads."""
+    """The result of a request that was tokenized on one of the tokenizer's threads."""
 
     id: str
-    outcome: "TokenizedRequest | Answer | RequestFailed | None"  # None: it was aborted
+    outcome: "TokenizedRequest | Answer | RequestFailed | None"  # None: the request was aborted
 
 
 # To the scheduler
@@ -138,7 +140,7 @@ class Admit(Message, tag="Admit"):
 
 
 class Admin(Message, tag="Admin"):
-    """Straight from the frontend. It is answered by way of the ring when the change has ended."""
+    """A live change, straight from the frontend. The answer comes round the ring when it ends."""
 
     id: str
     action: str
@@ -154,15 +156,15 @@ class Started(Message, tag="Started"):
 
 
 class Outputs(Message, tag="Outputs"):
-    """A job's scores come in the order of its positions: the prompt's, if wanted, come first."""
+    """The results of steps, by sequence. Logprobs are in order of position, the prompt's first."""
 
     started: list[Started] = []
     logprobs: dict[str, list[Logprobs]] = field(default_factory=dict, name="scores")
     tokens: dict[str, list[int]] = {}
-    # Jobs that asked for no tokens and are complete, each with its embedding if it wanted one.
+    # Sequences that asked for no tokens and are complete, each with its embedding if wanted.
     read: dict[str, bytes | None] = {}
     failed: list[RequestFailed] = []
-    released: list[str] = []  # each job's id comes here exactly once
+    released: list[str] = []  # each sequence's id comes here exactly once
 
 
 class Unload(Message, tag="Unload"):
@@ -173,12 +175,12 @@ class Unload(Message, tag="Unload"):
 
 
 class Deltas(Message, tag="Deltas"):
-    started: dict[str, int]  # jobs, each with the length of its prompt
+    started: dict[str, int]  # sequence ids, each with the length of its prompt
     items: list[OutputDelta] = field(name="pieces")
 
 
 class Answer(Message, tag="Answer"):
-    """For an `Admin`, or straight from the tokenizer for a `Tokenize` or a `Detokenize`."""
+    """The reply to an `Admin`, or the tokenizer's direct one to a `Tokenize` or `Detokenize`."""
 
     id: str
     content: dict[str, Any]
