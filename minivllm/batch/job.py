@@ -43,7 +43,7 @@ class Job:
         at_once = 2 * ring.worker.ready.capacity.sequences  # so that a free place is filled at once
         for request, result in ring.gather(self._requests(report), at_once):
             head, call = self._open.pop(request.id)
-            head["seed"] = None if request.embed else request.sampling["seed"]
+            head["seed"] = None if request.pooling else request.sampling.seed
             self._finish(
                 head, result if isinstance(result, RequestError) else call.reply(result), report
             )

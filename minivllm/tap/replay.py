@@ -8,6 +8,8 @@ from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
+import msgspec
+
 from minivllm.api.bodies import PRIORITIES
 from minivllm.api.checks import Json
 from minivllm.api.endpoints import ENDPOINTS
@@ -71,8 +73,8 @@ async def replay(client: Client, work: list[Recorded], speed: float) -> Counter[
 async def _compare(client: Client, recorded: Recorded) -> str:
     """A reply that was cut short is followed only as far as it went."""
     request, before, reply = recorded.request, recorded.reply, Reply(list)
-    if request.embed:
-        body = {"input": request.prompts, "dimensions": request.dimensions}
+    if request.pooling:
+        body = {"input": request.prompts, "dimensions": request.pooling.dimensions}
         await client.call("POST", "/embeddings", body | _priority(request))
         return "answered"
     whole = recorded.ended == request.choices
@@ -92,7 +94,7 @@ async def _compare(client: Client, recorded: Recorded) -> str:
 
 def as_call(request: m.Request) -> tuple[str, Json]:
     """The path and the body that give this request again."""
-    body = request.sampling | _priority(request)
+    body: Json = msgspec.to_builtins(request.sampling) | _priority(request)
     body |= {"n": request.n, "stop": request.stop, "ignore_eos": request.ignore_eos, "stream": True}
     body["logit_bias"] = dict(body.get("logit_bias", ()))
     if (top := body.get("logprobs")) is not None:
