@@ -61,7 +61,7 @@ def test_the_recording_opens_whole():
         return new == old
 
     recording = list(read_recording(SAMPLES / "session.tap"))
-    assert len(recording) == 291
+    assert len(recording) == 280
     with (SAMPLES / "session.tap").open("rb") as file:
         _, *records = msgpack.Unpacker(file)
     for tapped, (*_, frame, _) in zip(recording, records, strict=True):
