@@ -19,6 +19,11 @@ def encode(message: Message) -> bytes:
 
 
 def decode(frame: bytes) -> Message:
-    """Raises ValueError if a field is missing or has the wrong type."""
+    """Raise ValueError if a field is missing or has the wrong type."""
     message: Message = _DECODER.decode(frame)
     return message
+
+
+def check(message: Message) -> None:
+    """Raise what sending or receiving `message` would, in less time than a round trip takes."""
+    _DECODER.decode(msgspec.msgpack.encode(message))

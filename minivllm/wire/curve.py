@@ -3,6 +3,8 @@
 Each process makes its own key pair as it starts, and only the public halves ever travel.
 """
 
+from types import SimpleNamespace
+
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
@@ -17,31 +19,27 @@ class Identity:
         self.key = public.decode()
 
     def listen(self, socket: "zmq.Socket[bytes]", host: str) -> int:
-        """On a free port, which it returns. Call `admit_only` first."""
-        socket.curve_server, socket.curve_secretkey = True, self._secret
+        """Bind to a free port, and return the port. Call `admit_only` first."""
+        socket.curve_server = True
+        socket.curve_secretkey = self._secret
         socket.ipv6 = ":" in host
         socket.bind(tcp_url(host, "*"))
         return int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
     def call(self, socket: "zmq.Socket[bytes]", host: str, port: int, key: str) -> None:
-        """A broken connection stays so: a new one would hide that messages were lost."""
+        """Connect, and never reconnect: a new connection would hide that messages were lost."""
         socket.curve_publickey, socket.curve_secretkey = self.key.encode(), self._secret
-        socket.curve_serverkey, socket.reconnect_ivl, socket.linger = key.encode(), -1, 0
+        socket.curve_serverkey = key.encode()
+        socket.reconnect_ivl = -1
+        socket.linger = 0
         socket.ipv6 = ":" in host
         socket.connect(tcp_url(host, port))
 
 
-class _Guests:
-    def __init__(self, keys: list[str]) -> None:
-        self._keys = {key.encode() for key in keys}
-
-    def callback(self, _domain: str, key: bytes) -> bool:
-        return key in self._keys
-
-
 def admit_only(context: "zmq.Context[zmq.Socket[bytes]]", keys: list[str]) -> ThreadAuthenticator:
-    """Without this, CURVE lets in anyone who knows the listener's public key."""
-    guard = ThreadAuthenticator(context)
-    guard.configure_curve_callback(credentials_provider=_Guests(keys))
-    guard.start()
-    return guard
+    """Accept only these keys. By default CURVE accepts anyone who knows the listener's key."""
+    allowed = SimpleNamespace(callback=lambda _domain, key: key.decode() in keys)
+    authenticator = ThreadAuthenticator(context)
+    authenticator.configure_curve_callback(credentials_provider=allowed)
+    authenticator.start()
+    return authenticator

@@ -21,7 +21,7 @@ def _base() -> Path:
 
 
 def running_ports() -> list[int]:
-    """Of this user's servers. A killed one leaves its folder, so each is tried."""
+    """Return the ports of this user's servers. A killed server leaves its folder, so try each."""
     names = (path.name.rpartition("-")[2] for path in _base().glob(f"minivllm-{os.getuid()}-*"))
     return sorted(int(name) for name in names if name.isdecimal() and RunFolder(int(name)).live())
 
@@ -38,7 +38,7 @@ class RunFolder:
         return f"ipc://{self.path / name}.tap"
 
     def admin_key(self) -> str | None:
-        """The key that the server made for itself, if it did."""
+        """Return the admin key that the server generated, if it did."""
         with contextlib.suppress(FileNotFoundError):
             self._check_private()
             return (self.path / ADMIN_KEY).read_text().strip()
@@ -56,13 +56,13 @@ class RunFolder:
             file.unlink(missing_ok=True)
 
     def sweep(self, names: Iterable[str]) -> None:
-        """Remove what those of these processes that were killed have left."""
+        """Remove the files of each named process that is no longer running."""
         for name in names:
             with contextlib.suppress(SettingsError), self.claim(name):
                 pass
 
     def tapped(self) -> list[str]:
-        """The processes that offer a tap now."""
+        """Return the names of the processes that have a tap socket."""
         with contextlib.suppress(FileNotFoundError):
             self._check_private()
         return [path.stem for path in self.path.glob("*.tap")]
@@ -78,7 +78,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claim(self, name: str) -> Iterator[None]:
-        """Be the only `name` of this port. Without this, a second bind would steal the socket."""
+        """Lock `name` for this process, since a second bind would silently steal its socket."""
         lock = self._lock(self.path / f"{name}.lock")
         try:
             yield
@@ -89,7 +89,7 @@ class RunFolder:
     def remove(self, name: str) -> None:
         for suffix in ("inbox", "tap", "lock"):
             (self.path / f"{name}.{suffix}").unlink(missing_ok=True)
-        with contextlib.suppress(OSError):  # the last one out succeeds
+        with contextlib.suppress(OSError):  # the last process to leave succeeds
             self.path.rmdir()
 
     def _lock(self, path: Path) -> int:

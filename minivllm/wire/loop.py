@@ -13,15 +13,15 @@ from minivllm.wire.messages import FRONTEND, Fatal, Message, Outgoing, Shutdown
 from minivllm.wire.parent import Parent
 from minivllm.wire.transport import Sockets, Transport
 
-CHECK_INTERVAL = 0.5  # seconds between looks at the parent and at signals
+CHECK_INTERVAL = 0.5  # seconds between checks of the parent and of signals
 
-# Runs a slow job off the loop. The message that it returns comes to the stage's own `handle`.
+# Runs a slow function off the loop, and passes the message that it returns to the stage's `handle`.
 Defer = Callable[[Callable[[], Message]], None]
 Send = Callable[[Message], None]  # sends to one receiver
 
 
 class Stage:
-    """Times are seconds on a monotonic clock."""
+    """One process's logic, with no sockets. Times are seconds on a monotonic clock."""
 
     wake_at = math.inf  # call `flush` then, even if no message has come
 
@@ -29,12 +29,12 @@ class Stage:
         raise TypeError(f"{type(self).__name__} cannot handle {type(message).__name__}")
 
     def flush(self, now: float) -> list[Outgoing]:
-        """Called once the inbox is empty, so that what came together is answered together."""
+        """Run once the inbox is empty, so that messages that came together are batched."""
         return []
 
 
 class StopSignal:
-    """Notes SIGTERM and SIGINT instead of dying of them."""
+    """A flag that SIGTERM and SIGINT set, in place of ending the process."""
 
     def __init__(self) -> None:
         self.received = False
@@ -47,7 +47,8 @@ def run_stage(stage: Stage, transport: Transport, stop: StopSignal, parent: Pare
 
     A signal counts only while there is no frontend, because the frontend drains first.
     """
-    frontend, poller = transport.watch(FRONTEND), zmq.Poller()
+    frontend = transport.watch(FRONTEND)
+    poller = zmq.Poller()
     for socket in (transport.inbox, frontend.monitor):
         poller.register(socket, zmq.POLLIN)
     check_at = 0.0
@@ -78,22 +79,19 @@ def defer_to_threads(
     receiver: str = "",
     fail: Callable[[BaseException], None] | None = None,
 ) -> Defer:
-    """A job's message goes to `receiver`, or else back to this process.
-
-    Its error goes to `fail`, or else stops the server.
-    """
+    """Send each result to `receiver` or to this process. Errors go to `fail` or stop the server."""
     pool = ThreadPoolExecutor(threads)
 
-    def run(job: Callable[[], Message]) -> None:
+    def run(work: Callable[[], Message]) -> None:
         try:
-            transport.send(receiver or transport.name, job())
+            transport.send(receiver or transport.name, work())
         except BaseException as error:  # Rust panics are not Exceptions
             if fail:
                 return fail(error)
             log.exception("a background job failed")
             transport.send(FRONTEND, Fatal(f"the {transport.name} failed: {type(error).__name__}"))
 
-    def defer(job: Callable[[], Message]) -> None:
-        pool.submit(run, job)
+    def defer(work: Callable[[], Message]) -> None:
+        pool.submit(run, work)
 
     return defer

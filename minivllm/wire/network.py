@@ -18,22 +18,25 @@ from minivllm.wire.curve import Identity, admit_only, tcp_url
 from minivllm.wire.folder import RunFolder
 from minivllm.wire.transport import Transport, waiting_frames
 
-ALONE_FOR = 20  # seconds that a worker waits for the scheduler to be connected
+CONNECT_TIMEOUT = 20  # seconds that a worker waits for the scheduler to be connected
 
 
 class WorkerEnd:
-    """A worker's sockets, in place of a `Transport`. All that it sends goes to the scheduler."""
+    """A worker's sockets, in place of a `Transport`. Every message goes to the scheduler."""
 
-    def __init__(self, order: m.Spawn, fail: Callable[[BaseException], None]) -> None:
-        self.name, self._fail, self._lock = order.child, fail, threading.Lock()
-        self._context, identity = zmq.Context(), Identity()
+    def __init__(self, spawn: m.Spawn, fail: Callable[[BaseException], None]) -> None:
+        self.name = spawn.child
+        self._fail = fail
+        self._lock = threading.Lock()
+        self._context = zmq.Context()
         self._context.sndhwm = self._context.rcvhwm = 0
-        self._guard = admit_only(self._context, order.callers)
+        self._authenticator = admit_only(self._context, spawn.callers)
         sockets = [self._context.socket(kind) for kind in (zmq.PULL, zmq.PUSH, zmq.DEALER)]
         self.inbox, self._outbox, self.to_store = sockets
-        self._outbox.sndtimeo = 1000 * ALONE_FOR
-        ports = (identity.listen(socket, order.host) for socket in sockets)
-        self.address = m.WorkerAddress(order.host, identity.key, *ports)
+        self._outbox.sndtimeo = 1000 * CONNECT_TIMEOUT
+        identity = Identity()
+        ports = (identity.listen(socket, spawn.host) for socket in sockets)
+        self.address = m.WorkerAddress(spawn.host, identity.key, *ports)
 
     def send(self, receiver: str, message: m.Message) -> None:
         frame = codec.encode(message)
@@ -46,7 +49,7 @@ class WorkerEnd:
                 self._fail(MinivllmError(f"{cause}; a firewall may be in the way"))
 
     def close(self, linger: float = 0.2) -> None:
-        self._guard.stop()
+        self._authenticator.stop()
         self._context.destroy(int(1000 * linger))
 
 
@@ -64,33 +67,34 @@ class SchedulerEnd(Transport):
         if receiver in m.STAGES or receiver in self._addresses:
             try:
                 super().send(receiver, message)
-            except zmq.Again:  # the connection broke; with no heartbeats it will be replaced
-                self._hang_up(receiver)
+            except zmq.Again:  # the connection broke; the silent worker will be replaced
+                self._disconnect(receiver)
         if isinstance(message, m.HangUp):
-            self._hang_up(receiver)
+            self._disconnect(receiver)
 
     def receive_waiting(self) -> Iterator[m.Message]:
         for frame in waiting_frames(self.inbox):
             match message := codec.decode(frame):
                 case m.Spawned(child, _, m.WorkerAddress() as address):
-                    self._call(child, address)
+                    self._connect(child, address)
                 case m.Exited(child):
-                    self._hang_up(child)
+                    self._disconnect(child)
                 case _ if isinstance(message, m.FromWorker | m.WorkerReady):
                     # No tap can reach the worker, and its clock may differ from ours.
-                    route = (message.worker, self.name, codec.WIRE_NAMES[type(message)])
+                    kind = codec.WIRE_NAMES[type(message)]
                     with self._lock:
-                        self._publisher.publish(time.time(), *route, frame)
+                        self._publisher.publish(time.time(), message.worker, self.name, kind, frame)
             yield message
 
-    def _call(self, worker: str, address: m.WorkerAddress) -> None:
-        self._addresses[worker], outbox = address, self._open(worker)
+    def _connect(self, worker: str, address: m.WorkerAddress) -> None:
+        self._addresses[worker] = address
+        outbox = self._open(worker)
         outbox.sndtimeo = 0
         self._identity.call(outbox, address.host, address.inbox, address.key)
         self._identity.call(self.inbox, address.host, address.outbox, address.key)
 
-    def _hang_up(self, worker: str) -> None:
+    def _disconnect(self, worker: str) -> None:
         if address := self._addresses.pop(worker, None):
             super().send(worker, m.HangUp())
-            with contextlib.suppress(zmq.ZMQError):  # it has broken already
+            with contextlib.suppress(zmq.ZMQError):  # the connection has broken already
                 self.inbox.disconnect(tcp_url(address.host, address.outbox))

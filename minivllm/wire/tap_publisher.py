@@ -5,35 +5,35 @@ from collections import Counter, deque
 import msgpack
 import zmq
 
-BACKLOG = 10_000  # messages kept for a slow tap; it is told how many more were dropped
-LARGE, LARGE_BACKLOG = 8 << 10, 64 << 20  # bytes: of one message, and of all such that are kept
-LOOK_INTERVAL = 0.05  # seconds between looks for a listener
+BACKLOG = 10_000  # messages kept for a slow tap; the counts show how many more were dropped
+LARGE = 8 << 10  # bytes of one message
+LARGE_BACKLOG = 64 << 20  # bytes of all the large messages that are kept
+POLL_INTERVAL = 0.05  # seconds between checks for a subscriber
 
 
 class TapPublisher:
-    """It never blocks, and does next to nothing while nobody listens. For one thread at a time."""
+    """Publishing never blocks, and is nearly free with no subscriber. Not thread-safe."""
 
     def __init__(self, context: "zmq.Context[zmq.Socket[bytes]]", address: str) -> None:
         self._socket = context.socket(zmq.XPUB)
         self._socket.sndhwm = BACKLOG
         self._socket.bind(address)
         self._counts = Counter[str]()  # by sender
-        self._heard, self._looked_at = False, 0.0
+        self._subscribed = False
+        self._polled_at = 0.0
         self._large: deque[tuple[zmq.MessageTracker, int]] = deque()
         self._large_bytes = 0
 
     def publish(self, time: float, sender: str, receiver: str, kind: str, frame: bytes) -> None:
         self._counts[sender] += 1
-        if abs(time - self._looked_at) >= LOOK_INTERVAL:
-            self._looked_at = time
+        if abs(time - self._polled_at) >= POLL_INTERVAL:
+            self._polled_at = time
             while self._socket.poll(0):  # only the first to come and the last to go are reported
-                self._heard = self._socket.recv() == b"\x01"
-        if self._heard and (len(frame) < LARGE or self._has_room()):
+                self._subscribed = self._socket.recv() == b"\x01"
+        if self._subscribed and (len(frame) < LARGE or self._has_room()):
             copy = msgpack.packb((time, sender, receiver, self._counts[sender], kind, frame))
-            if len(frame) < LARGE:
-                self._socket.send(copy)
-            else:
-                self._send_large(copy)
+            send = self._socket.send if len(frame) < LARGE else self._send_large
+            send(copy)
 
     def close(self) -> None:
         self._socket.close(linger=20)
@@ -44,7 +44,7 @@ class TapPublisher:
         return self._large_bytes < LARGE_BACKLOG
 
     def _send_large(self, copy: bytes) -> None:
-        """ZeroMQ's limit counts messages, so a stopped tap could hold gigabytes of prompts."""
+        """Track bytes: ZeroMQ's limit counts messages, so a stopped tap could hold gigabytes."""
         tracked = zmq.Frame(copy, track=True, copy=False)
         assert tracked.tracker
         self._large.append((tracked.tracker, len(copy)))

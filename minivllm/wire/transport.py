@@ -1,4 +1,4 @@
-"""One process's sockets: a PULL inbox, a PUSH to each receiver, and an outlet for the tap."""
+"""One process's sockets: a PULL inbox, a PUSH to each receiver, and a publisher for the tap."""
 
 import threading
 import time
@@ -56,9 +56,8 @@ class Transport:
                 self._open(receiver).connect(self._folder.inbox(receiver))
             sent_at = time.time()  # before the receiver can have answered
             self._outboxes[receiver].send(frame)
-            self._publisher.publish(
-                sent_at, self.name, receiver, codec.WIRE_NAMES[type(message)], frame
-            )
+            kind = codec.WIRE_NAMES[type(message)]
+            self._publisher.publish(sent_at, self.name, receiver, kind, frame)
 
     def send_all(self, outgoing: Iterable[Outgoing]) -> None:
         for receiver, message in outgoing:
@@ -67,15 +66,15 @@ class Transport:
     def receive_waiting(self) -> Iterator[Message]:
         return map(codec.decode, waiting_frames(self.inbox))
 
-    def watch(self, receiver: str) -> "Lifeline":
-        """Call this before the first send to `receiver`."""
+    def watch(self, receiver: str) -> "PeerMonitor":
+        """Monitor the connection to `receiver`. Call this before the first send to it."""
         outbox = self._open(receiver)
         monitor = outbox.get_monitor_socket(zmq.EVENT_CONNECTED | zmq.EVENT_DISCONNECTED)
         outbox.connect(self._folder.inbox(receiver))
-        return Lifeline(monitor)
+        return PeerMonitor(monitor)
 
     def close(self, linger: float = 0.2) -> None:
-        """Waits up to `linger` seconds for the last messages to leave."""
+        """Wait up to `linger` seconds for the last messages to leave."""
         with self._lock:
             self._publisher.close()
             self._context.destroy(int(1000 * linger))
@@ -85,8 +84,8 @@ class Transport:
         return self._outboxes[receiver]
 
 
-class Lifeline:
-    """Tells whether a peer has come, and whether it has gone. A killed one is gone at once."""
+class PeerMonitor:
+    """Whether a peer has connected, and whether it is lost. A killed peer is lost at once."""
 
     def __init__(self, monitor: "zmq.Socket[bytes]") -> None:
         self.monitor = monitor
@@ -95,7 +94,8 @@ class Lifeline:
     def update(self) -> None:
         while self.monitor.poll(0):
             self.monitor.recv_multipart()
-            self.lost, self.seen = self.seen, True  # connections and losses alternate
+            self.lost = self.seen  # connections and losses alternate
+            self.seen = True
 
 
 def waiting_frames(socket: "zmq.Socket[bytes]") -> Iterator[bytes]:
@@ -104,5 +104,5 @@ def waiting_frames(socket: "zmq.Socket[bytes]") -> Iterator[bytes]:
 
 
 def has_frame(socket: "zmq.Socket[bytes]") -> bool:
-    """The cheapest way to ask: `Socket.poll` builds a poller, and a failed `recv` an exception."""
+    """Poll cheaply: `Socket.poll` builds a poller, and a failed `recv` raises."""
     return bool(zmq.zmq_poll([(socket, _READABLE)], 0))

@@ -15,8 +15,10 @@ from minivllm.wire.transport import Transport, waiting_frames
 from minivllm.worker.snapshots.store import FolderStore, RemoteStore, open_on
 from tests.support.server import eventually, free_port
 
-HOST, WORKER = "127.0.0.1", "worker-0.1"
-BEAT, ORDER = m.Heartbeat(WORKER, 1), m.Discard("from the scheduler")
+HOST = "127.0.0.1"
+WORKER = "worker-0.1"
+BEAT = m.Heartbeat(WORKER, 1)
+DISCARD = m.Discard("from the scheduler")
 MANIFEST = m.Manifest(1, "model", [], [], "", "", {}, 1, 1, [], [], {}, {}, {}, [])
 
 
@@ -24,16 +26,19 @@ class Link:
     """The test plays the executor."""
 
     def __init__(self, cleanup):
-        folder, self.failures, self.identity = RunFolder(free_port()), [], Identity()
+        self.failures = []
+        self.identity = Identity()
+        folder = RunFolder(free_port())
         for name in (m.SCHEDULER, m.EXECUTOR):
             cleanup.enter_context(folder.claim(name))
         self.scheduler = network.SchedulerEnd(folder, m.SCHEDULER)
-        self.executor, self.context = Transport(folder, m.EXECUTOR), zmq.Context()
+        self.executor = Transport(folder, m.EXECUTOR)
+        self.context = zmq.Context()
         limits = m.BatchLimits(None, None)
         self.scheduler.send(m.EXECUTOR, m.Spawn(WORKER, 0, MANIFEST, 1, limits, None, host=HOST))
-        [order] = eventually(lambda: list(self.executor.receive_waiting()))
-        order.callers.append(self.identity.key)
-        self.worker = network.WorkerEnd(order, self.failures.append)
+        [spawn] = eventually(lambda: list(self.executor.receive_waiting()))
+        spawn.callers.append(self.identity.key)
+        self.worker = network.WorkerEnd(spawn, self.failures.append)
         self.address = self.worker.address
         self.context.linger = 0
         cleanup.callback(self.context.destroy, 0)
@@ -42,12 +47,12 @@ class Link:
 
     def announce(self):
         self.executor.send(m.SCHEDULER, m.Spawned(WORKER, 1, self.address))
-        assert len(self.heard()) == 1
+        assert len(self.at_scheduler()) == 1
 
-    def heard(self):
+    def at_scheduler(self):
         return eventually(lambda: list(self.scheduler.receive_waiting()))
 
-    def told(self):
+    def at_worker(self):
         return eventually(lambda: list(map(codec.decode, waiting_frames(self.worker.inbox))))
 
 
@@ -59,7 +64,8 @@ def link():
 
 @pytest.mark.parametrize("stranger", ["has no key", "knows the worker's public key"])
 def test_a_stranger_gets_nothing_in_or_out(link, stranger):
-    address, sockets = link.address, []
+    address = link.address
+    sockets = []
     for kind, port in (
         (zmq.PUSH, address.inbox),
         (zmq.PULL, address.outbox),
@@ -77,11 +83,11 @@ def test_a_stranger_gets_nothing_in_or_out(link, stranger):
         assert int.from_bytes(monitor.recv()[:2], "little") == zmq.EVENT_DISCONNECTED
         own.disable_monitor()
     link.announce()
-    link.scheduler.send(WORKER, ORDER)
-    assert link.told() == [ORDER]
+    link.scheduler.send(WORKER, DISCARD)
+    assert link.at_worker() == [DISCARD]
     for _ in range(4):  # a second listener would get every other one
         link.worker.send(m.SCHEDULER, BEAT)
-        assert link.heard() == [BEAT]
+        assert link.at_scheduler() == [BEAT]
     assert not any(own.poll(0) for own in (*sockets[1:], link.worker.to_store))
 
 
@@ -89,8 +95,10 @@ class Relay:
     """A plain tcp hop, which sees the bytes and can break the connection."""
 
     def __init__(self, port):
-        self.listener, self.seen = socket.create_server((HOST, 0)), b""
-        self.port, self.far = self.listener.getsockname()[1], socket.create_connection((HOST, port))
+        self.seen = b""
+        self.listener = socket.create_server((HOST, 0))
+        self.port = self.listener.getsockname()[1]
+        self.far = socket.create_connection((HOST, port))
 
     def open(self):
         self.near = self.listener.accept()[0]
@@ -108,30 +116,32 @@ def test_the_bytes_are_encrypted_and_a_broken_connection_is_never_resumed(link):
     link.address.inbox = (relay := Relay(link.address.inbox)).port
     link.announce()
     relay.open()
-    link.scheduler.send(WORKER, ORDER)
-    assert link.told() == [ORDER] and b"CURVE" in relay.seen and b"Discard" not in relay.seen
+    link.scheduler.send(WORKER, DISCARD)
+    assert link.at_worker() == [DISCARD] and b"CURVE" in relay.seen and b"Discard" not in relay.seen
     relay.near.shutdown(socket.SHUT_RDWR)
     link.worker._outbox.sndtimeo = 10
 
-    def worker_is_told():
-        link.scheduler.send(WORKER, ORDER)
+    def worker_failures():
+        link.scheduler.send(WORKER, DISCARD)
         list(link.scheduler.receive_waiting())
         link.worker.send(m.SCHEDULER, BEAT)
         return link.failures
 
-    assert "the scheduler is not connected to worker-0.1" in str(eventually(worker_is_told)[0])
+    assert "the scheduler is not connected to worker-0.1" in str(eventually(worker_failures)[0])
     with relay.listener, pytest.raises(BlockingIOError):
         relay.listener.setblocking(False)
         relay.listener.accept()
 
 
-def test_a_distant_shelf_is_the_servers_folder_and_nothing_else(link, tmp_path):
-    store, own = RemoteStore(link.worker.to_store), link.context.socket(zmq.REP)
+def test_a_remote_store_is_the_servers_folder_and_nothing_else(link, tmp_path):
+    store = RemoteStore(link.worker.to_store)
+    own = link.context.socket(zmq.REP)
     link.identity.call(own, HOST, link.address.store, link.address.key)
     link.worker.to_store.rcvtimeo = 1
     with pytest.raises(TimeoutError):
         store("size", "late.kv")
-    link.worker.to_store.rcvtimeo, done = 30_000, threading.Event()
+    link.worker.to_store.rcvtimeo = 30_000
+    done = threading.Event()
 
     def serve():
         while not done.is_set():

@@ -28,15 +28,26 @@ def test_a_field_of_the_wrong_type_is_refused():
         codec.decode(codec.encode(m.Abort("a", ["0"])))
 
 
+@pytest.mark.parametrize("choice", [2**64, -(2**63) - 1, "\ud800", "0", 0.5, None, object()])
+def test_check_refuses_what_a_round_trip_does(choice):
+    message = m.Abort("a", [choice])
+    with pytest.raises((ValueError, TypeError, OverflowError)):
+        codec.decode(codec.encode(message))
+    with pytest.raises((ValueError, TypeError, OverflowError)):
+        codec.check(message)
+
+
 def test_sends_wait_in_order_for_a_receiver_that_starts_late():
-    folder, received = RunFolder(free_port()), []
+    folder = RunFolder(free_port())
+    received = []
     sent = [m.Discard(str(number)) for number in range(5000)]  # past ZeroMQ's usual limit
     with folder.claim("early"), folder.claim("late"):
         early = Transport(folder, "early")
         early.send_all(("late", message) for message in sent)
         late = Transport(folder, "late")
         eventually(lambda: received.extend(late.receive_waiting()) or len(received) == len(sent))
-        early.close(), late.close()
+        early.close()
+        late.close()
     assert received == sent
     assert not folder.path.exists()
 
