@@ -1,12 +1,11 @@
 """A conversation as a prompt. What the model's template cannot express is put into plain turns."""
 
 import json
-from typing import Any
 
 from minivllm.errors import RequestError
-from minivllm.tokenizer.parsers.reasoning import thinking_after
+from minivllm.tokenizer.parsers.reasoning import END_THINK, THINK
 from minivllm.tokenizer.parsers.tool_calls import CLOSE, OPEN
-from minivllm.tokenizer.template import Json, Template
+from minivllm.tokenizer.template import ChatTemplate, Json
 from minivllm.wire.messages import Calling, Chat, Manifest, Thinking, Tool
 
 PLAIN_TEMPLATE = (
@@ -22,28 +21,31 @@ TOOLS_NOTE = (
 
 class ChatWriter:
     def __init__(self, manifest: Manifest) -> None:
-        sources, special = manifest.chat_templates, manifest.special_tokens
-        self.plain = "default" not in sources
-        self._default = self._for_tools = Template(sources.get("default", PLAIN_TEMPLATE), special)
+        self.plain = "default" not in manifest.chat_templates
+        sources = {"default": PLAIN_TEMPLATE} | manifest.chat_templates
+        self._default = self._for_tools = ChatTemplate(sources["default"], manifest.special_tokens)
         if "tool_use" in sources:
-            self._for_tools = Template(sources["tool_use"], special)
+            self._for_tools = ChatTemplate(sources["tool_use"], manifest.special_tokens)
 
     def write(self, chat: Chat, turns: list[Json]) -> str:
         tools = chat.tools if chat.tool_choice != "none" else []
         template = self._for_tools if tools else self._default
         variables = json.loads(chat.variables)
-        if not template.takes_calls:
+        if not template.supports_tool_calls:
             turns = _with_calls_as_text(turns)
-        if tools and template.takes_tools:
+        if tools and template.supports_tools:
             variables["tools"] = [json.loads(tool.definition) for tool in tools]
         elif tools:
             turns = _with_tools_note(turns, tools)
-        if not template.takes_system:
+        if not template.supports_system:
             turns = _with_system_as_user(turns)
         return template.render(turns, **variables)
 
     def thinking(self, prompt: str) -> Thinking:
-        return thinking_after(prompt) if self._default.thinks else "no"
+        """Return whether the reply begins with reasoning. A template may end with either tag."""
+        if not self._default.supports_reasoning or prompt.rstrip().endswith(END_THINK):
+            return "no"
+        return "begun" if prompt.rstrip().endswith(THINK) else "may"
 
     def calling(self, chat: Chat) -> Calling | None:
         if not chat.tools or chat.tool_choice == "none":
@@ -60,7 +62,7 @@ class ChatWriter:
 
 
 def shortenings(turns: list[Json]) -> list[int]:
-    """Where the conversation could begin instead: at a user's turn, so no call loses its result."""
+    """Return where a truncated chat may begin: at a user's turn, so no call loses its result."""
     return [0, *[at for at, turn in enumerate(turns) if turn["role"] == "user" and at]]
 
 
@@ -72,18 +74,15 @@ def _joined(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def _call_text(function: dict[str, Any]) -> str:
-    return f"{OPEN}\n{json.dumps(function, ensure_ascii=False)}\n{CLOSE}"
-
-
 def _with_calls_as_text(turns: list[Json]) -> list[Json]:
     written: list[Json] = []
-    for turn, before in zip(turns, [{}, *turns], strict=False):
+    for turn, previous in zip(turns, [{}, *turns], strict=False):
         if calls := turn.get("tool_calls"):
-            texts = "\n".join(_call_text(call["function"]) for call in calls)
+            bodies = (json.dumps(call["function"], ensure_ascii=False) for call in calls)
+            texts = "\n".join(f"{OPEN}\n{body}\n{CLOSE}" for body in bodies)
             turn = {"role": turn["role"], "content": _joined(turn["content"], texts)}
         elif turn["role"] == "tool":
-            earlier = written.pop()["content"] if before.get("role") == "tool" else ""
+            earlier = written.pop()["content"] if previous.get("role") == "tool" else ""
             result = f"<tool_response>\n{turn['content']}\n</tool_response>"
             turn = {"role": "user", "content": _joined(earlier, result)}
         written.append(turn)

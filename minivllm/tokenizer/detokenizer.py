@@ -1,27 +1,34 @@
-"""The detokenizer stage. It alone decides how a reply ends and what it used."""
+"""The detokenizer stage, which alone decides a reply's finish reason and token counts."""
 
-from minivllm.tokenizer.choice import ChoiceWriter
-from minivllm.tokenizer.staging import stage_model
+from collections.abc import Callable
+from typing import TypeVar
+
+from minivllm.tokenizer.deltas import DeltaWriter
+from minivllm.tokenizer.faults import report_bug, try_loading
 from minivllm.tokenizer.token_bytes import TokenBytes
+from minivllm.wire import codec
 from minivllm.wire import messages as m
 from minivllm.wire.loop import Defer, Stage
 
+T = TypeVar("T")
+
 
 class DetokenizerStage(Stage):
+    """A bug fails one request. The frontend aborts its choices, as after any `RequestFailed`."""
+
     def __init__(self, defer: Defer) -> None:
         self._defer = defer
         self._token_bytes: dict[int, TokenBytes] = {}  # by model instance
-        self._writers: dict[str, ChoiceWriter] = {}
+        self._writers: dict[str, DeltaWriter | None] = {}  # by sequence; None after a bug
+        self._failed: set[str] = set()  # requests that met a bug, until they are released
+        self._failures: list[m.RequestFailed] = []  # not yet sent
 
     def handle(self, message: m.Message, now: float) -> list[m.Outgoing]:
         match message:
             case m.Outputs():
-                started = {each.request.id: len(each.request.prompt) for each in message.started}
-                deltas = self._detokenize(message)
-                news: list[m.Message] = [m.Deltas(started, deltas)] if started or deltas else []
-                return [(m.FRONTEND, each) for each in (*news, *message.failed)]
-            case m.ModelLoaded(manifest):
-                stage_model(message, lambda: self._load(manifest), self._defer)
+                return [(m.FRONTEND, each) for each in self._on_outputs(message)]
+            case m.ModelLoaded():
+                self._defer(lambda: try_loading(message, self._load))
                 return []
             case m.Staged(loaded):
                 return [(m.FRONTEND, loaded)]
@@ -32,23 +39,66 @@ class DetokenizerStage(Stage):
                 return [(m.FRONTEND, message)]
         return super().handle(message, now)
 
-    def _load(self, manifest: m.Manifest) -> None:
-        self._token_bytes[manifest.instance] = TokenBytes(manifest.tokenizer_file)
+    def _load(self, loaded: m.ModelLoaded) -> None:
+        self._token_bytes[loaded.manifest.instance] = TokenBytes(loaded.manifest.tokenizer_file)
 
-    def _detokenize(self, outputs: m.Outputs) -> list[m.OutputDelta]:
-        deltas, writers = list[m.OutputDelta](), self._writers
-        for started in outputs.started:
-            writers[started.request.id] = ChoiceWriter(
-                started, self._token_bytes[started.request.instance]
-            )
-            deltas += writers[started.request.id].begin()
-        for job, logprobs in outputs.logprobs.items():
-            deltas += writers[job].add_logprobs(logprobs)
-        for job, tokens in outputs.tokens.items():
-            for token in tokens:
-                if not writers[job].ended:  # tokens still come while an abort travels
-                    deltas.append(writers[job].push(token))
-        deltas += [writers[job].end_without_tokens(vector) for job, vector in outputs.read.items()]
-        for job in outputs.released:
-            writers.pop(job, None)
+    def _on_outputs(self, outputs: m.Outputs) -> list[m.Message]:
+        started = {each.request.id: len(each.request.prompt) for each in outputs.started}
+        deltas = [delta for each in outputs.started for delta in self._start(each)]
+        deltas += self._write(DeltaWriter.add_logprobs, outputs.logprobs)
+        deltas += self._write(DeltaWriter.add_tokens, outputs.tokens)
+        deltas += self._write(DeltaWriter.finish_without_tokens, outputs.read)
+        self._check(deltas)
+        for sequence_id in outputs.released:
+            self._writers.pop(sequence_id, None)
+        if self._failed:
+            started = {each: n for each, n in started.items() if not self._has_failed(each)}
+            deltas = [delta for delta in deltas if not self._has_failed(delta.sequence_id)]
+            self._failed &= {m.split_sequence_id(each)[0] for each in self._writers}
+        failures, self._failures = self._failures, []
+        batch = [m.Deltas(started, deltas)] if started or deltas else []
+        return [*batch, *failures, *outputs.failed]
+
+    def _start(self, started: m.Started) -> list[m.OutputDelta]:
+        request = started.request
+        try:
+            writer = DeltaWriter(started, self._token_bytes[request.instance])
+            self._writers[request.id] = writer
+            return writer.echo()
+        except BaseException as error:
+            self._writers[request.id] = None
+            self._fail(request.id, error)
+            return []
+
+    def _write(
+        self, method: Callable[[DeltaWriter, T], list[m.OutputDelta]], inputs: dict[str, T]
+    ) -> list[m.OutputDelta]:
+        deltas = []
+        for sequence_id, value in inputs.items():
+            try:
+                if writer := self._writers[sequence_id]:
+                    deltas += method(writer, value)
+            except BaseException as error:
+                self._fail(sequence_id, error)
         return deltas
+
+    def _check(self, deltas: list[m.OutputDelta]) -> None:
+        """Fail the requests whose deltas cannot be sent. A sound batch costs one check."""
+        try:
+            codec.check(m.Deltas({}, deltas))
+        except Exception as error:
+            if len(deltas) == 1:
+                return self._fail(deltas[0].sequence_id, error)
+            for delta in deltas:
+                self._check([delta])
+
+    def _has_failed(self, sequence_id: str) -> bool:
+        return m.split_sequence_id(sequence_id)[0] in self._failed
+
+    def _fail(self, sequence_id: str, error: BaseException) -> None:
+        request_id, _ = m.split_sequence_id(sequence_id)
+        if request_id not in self._failed:
+            self._failures.append(report_bug(request_id, error))
+            self._failed.add(request_id)
+        if sequence_id in self._writers:
+            self._writers[sequence_id] = None

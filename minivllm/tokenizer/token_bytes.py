@@ -1,20 +1,17 @@
-"""The bytes that each token stands for. A token may be only part of a character."""
+"""The bytes that each token stands for. A token may be only part of a character.
+
+llguidance's `decode_bytes` would drop the byte 0xFF, and cannot load WordPiece or Metaspace.
+"""
 
 import re
 
 from tokenizers import Tokenizer
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
-
-
-def _byte_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes a visible byte as itself, and the others as U+0100 onwards."""
-    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    hidden = [byte for byte in range(256) if byte not in visible]
-    return {chr(byte): byte for byte in visible} | {chr(256 + i): b for i, b in enumerate(hidden)}
-
-
-_BYTE_OF = _byte_alphabet()
+# Byte-level BPE writes a visible byte as itself, and the others as U+0100 onwards.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
+_BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(_HIDDEN)}
 
 
 class TokenBytes:
@@ -22,29 +19,29 @@ class TokenBytes:
         self._tokenizer = Tokenizer.from_file(tokenizer_file)
         self._anchor = self._tokenizer.encode("a", add_special_tokens=False).ids
         self._anchor_length = len(self._tokenizer.decode(self._anchor))
-        self._known: dict[int, bytes] = {}
-        self._whole: dict[int, str] = {}
+        self._within: dict[int, bytes] = {}
+        self._text: dict[int, str] = {}
 
     def within(self, token: int) -> bytes:
-        """As it reads after other text. Special tokens are empty."""
-        if token not in self._known:
+        """Return the token's bytes when it follows other text. A special token has none."""
+        if token not in self._within:
             text = self._tokenizer.decode([*self._anchor, token])[self._anchor_length :]
-            self._known[token] = self._bytes(token, text)
-        return self._known[token]
+            self._within[token] = self._bytes(token, text)
+        return self._within[token]
 
-    def whole(self, token: int) -> str:
-        """The same as text, or nothing if it has part of a character."""
-        if token not in self._whole:
+    def text(self, token: int) -> str:
+        """Return `within` as text, or "" if the token holds part of a character."""
+        if token not in self._text:
             text = self.within(token).decode(errors="replace")
-            self._whole[token] = "" if "\ufffd" in text else text
-        return self._whole[token]
+            self._text[token] = "" if "\ufffd" in text else text
+        return self._text[token]
 
-    def shown(self, token: int) -> bytes:
-        """The same, but a special token has its name."""
+    def display(self, token: int) -> bytes:
+        """Return `within`, or a special token's name."""
         return self.within(token) or (self._tokenizer.id_to_token(token) or "").encode()
 
     def at_start(self, token: int) -> bytes:
-        """As it reads first in a text, where SentencePiece drops a leading space."""
+        """Return the token's bytes when it begins a text, where SentencePiece drops a space."""
         return self._bytes(token, self._tokenizer.decode([token]))
 
     def _bytes(self, token: int, text: str) -> bytes:

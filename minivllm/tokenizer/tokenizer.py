@@ -1,96 +1,109 @@
-"""The tokenizer stage."""
+"""The tokenizer stage: short prompts are encoded on its loop, and long ones on threads."""
 
 from minivllm.errors import RequestError
 from minivllm.tokenizer.encoder import Encoder
-from minivllm.tokenizer.staging import stage_model
+from minivllm.tokenizer.faults import report_bug, try_loading
+from minivllm.wire import codec
 from minivllm.wire import messages as m
 from minivllm.wire.loop import Defer, Stage
 
 INLINE_SIZE = 1000  # characters or ids; below this, a thread would cost more than the work
 
+Outcome = m.TokenizedRequest | m.Answer | m.RequestFailed
+
 
 class TokenizerStage(Stage):
     _encoder: Encoder  # the frontend sends no request before a Switch has passed
-    _staged: Encoder  # the next model's
+    _next_encoder: Encoder  # loaded, and waiting for its Switch
 
     def __init__(self, max_output_tokens: int | None, defer: Defer) -> None:
-        self._max_output_tokens, self._defer = max_output_tokens, defer
-        self._encoding: dict[str, bool] = {}  # on a thread: whether each is for the scheduler
-        self._tasks: dict[str, m.TokenizedRequest] = {}
-        self._promised_more = False
-        self._barrier: m.Switch | None = None
-        self._before_barrier: set[str] = set()  # the old model's requests that are on threads
+        self._max_output_tokens = max_output_tokens
+        self._defer = defer
+        self._encoding: dict[str, bool] = {}  # requests on threads: True if for the scheduler
+        self._to_admit: dict[str, m.TokenizedRequest] = {}
+        self._more_follow = False  # as the last Admit said
+        self._switch: m.Switch | None = None  # held until the old model's requests have left
+        self._before_switch: set[str] = set()  # the old model's requests that are on threads
 
     def handle(self, message: m.Message, now: float) -> list[m.Outgoing]:
         match message:
             case m.Request() | m.Tokenize() | m.Detokenize():
                 encoder = self._encoder
                 if _size(message) <= INLINE_SIZE:
-                    return self._pass_on(_work(encoder, message))
+                    return self._forward(_encode_or_fail(encoder, message))
                 self._encoding[message.id] = isinstance(message, m.Request)
-                self._defer(lambda: self._unless_aborted(encoder, message))
-                return []
-            case m.Encoded(request, outcome):
-                if request not in self._encoding or outcome is None:  # it was aborted
-                    return []
-                del self._encoding[request]
-                return self._pass_on(outcome)
-            case m.Abort(request):
-                if request in self._encoding:
-                    del self._encoding[request]
-                    return []
-                return [] if self._tasks.pop(request, None) else [(m.SCHEDULER, message)]
+                self._defer(lambda: self._encode_on_thread(encoder, message))
+            case m.Encoded(request_id, outcome):
+                if outcome and self._encoding.pop(request_id, None) is not None:  # not aborted
+                    return self._forward(outcome)
+            case m.Abort(request_id):
+                if request_id in self._encoding:
+                    del self._encoding[request_id]
+                elif not self._to_admit.pop(request_id, None):
+                    return [(m.SCHEDULER, message)]
             case m.ModelLoaded():
-                stage_model(message, lambda: self._stage(message), self._defer)
-                return []
+                self._defer(lambda: try_loading(message, self._load))
             case m.Staged(loaded):
                 return [(m.SCHEDULER, loaded)]
             case m.Switch():
-                self._encoder, self._barrier = self._staged, message
-                self._before_barrier = set(self._encoding)
-                return []
-        return super().handle(message, now)
+                self._encoder = self._next_encoder
+                self._switch = message
+                self._before_switch = set(self._encoding)
+            case _:
+                return super().handle(message, now)
+        return []
 
     def flush(self, now: float) -> list[m.Outgoing]:
-        more, out = any(self._encoding.values()), list[m.Outgoing]()
-        if self._tasks or more != self._promised_more:
-            out.append((m.SCHEDULER, m.Admit(list(self._tasks.values()), more)))
-            self._tasks, self._promised_more = {}, more
-        if self._barrier and self._before_barrier.isdisjoint(self._encoding):
-            out.append((m.SCHEDULER, self._barrier))
-            self._barrier = None
-        return out
+        outgoing: list[m.Outgoing] = []
+        more_follow = any(self._encoding.values())
+        if self._to_admit or more_follow != self._more_follow:
+            outgoing.append((m.SCHEDULER, m.Admit(list(self._to_admit.values()), more_follow)))
+            self._to_admit = {}
+            self._more_follow = more_follow
+        if self._switch and self._before_switch.isdisjoint(self._encoding):
+            outgoing.append((m.SCHEDULER, self._switch))
+            self._switch = None
+        return outgoing
 
-    def _stage(self, loaded: m.ModelLoaded) -> None:
-        self._staged = Encoder(loaded, self._max_output_tokens)
+    def _load(self, loaded: m.ModelLoaded) -> None:
+        self._next_encoder = Encoder(loaded, self._max_output_tokens)
 
-    def _unless_aborted(self, encoder: Encoder, asked: m.Asked) -> m.Encoded:
-        return m.Encoded(asked.id, _work(encoder, asked) if asked.id in self._encoding else None)
+    def _encode_on_thread(self, encoder: Encoder, request: m.Asked) -> m.Encoded:
+        aborted = request.id not in self._encoding
+        return m.Encoded(request.id, None if aborted else _encode_or_fail(encoder, request))
 
-    def _pass_on(
-        self, outcome: m.TokenizedRequest | m.Answer | m.RequestFailed
-    ) -> list[m.Outgoing]:
+    def _forward(self, outcome: Outcome) -> list[m.Outgoing]:
         if isinstance(outcome, m.TokenizedRequest):
-            self._tasks[outcome.id] = outcome
+            self._to_admit[outcome.id] = outcome
             return []
         return [(m.FRONTEND if isinstance(outcome, m.Answer) else m.SCHEDULER, outcome)]
 
 
-def _work(encoder: Encoder, asked: m.Asked) -> m.TokenizedRequest | m.Answer | m.RequestFailed:
+def _encode_or_fail(encoder: Encoder, request: m.Asked) -> Outcome:
+    """Return an outcome that can be sent, whatever bug the request meets."""
     try:
-        if isinstance(asked, m.Request):
-            return encoder.task(asked)
-        return (
-            encoder.tokenize(asked) if isinstance(asked, m.Tokenize) else encoder.detokenize(asked)
-        )
+        codec.check(outcome := _encode(encoder, request))
+    except BaseException as error:
+        return report_bug(request.id, error)
+    return outcome
+
+
+def _encode(encoder: Encoder, request: m.Asked) -> Outcome:
+    try:
+        if isinstance(request, m.Request):
+            return encoder.task(request)
+        if isinstance(request, m.Tokenize):
+            return encoder.tokenize(request)
+        return encoder.detokenize(request)
     except RequestError as error:
-        return m.RequestFailed.because(asked.id, error)
+        return m.RequestFailed.because(request.id, error)
 
 
-def _size(asked: m.Asked) -> int:
-    if isinstance(asked, m.Request):
-        return sum(map(_length, asked.prompts)) + (len(asked.schema.text) if asked.schema else 0)
-    return _length(asked.prompt if isinstance(asked, m.Tokenize) else asked.tokens)
+def _size(request: m.Asked) -> int:
+    if isinstance(request, m.Request):
+        schema = request.schema.text if request.schema else ""
+        return sum(map(_length, request.prompts)) + len(schema)
+    return _length(request.prompt if isinstance(request, m.Tokenize) else request.tokens)
 
 
 def _length(prompt: m.Prompt) -> int:

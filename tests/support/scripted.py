@@ -1,4 +1,4 @@
-"""Tiny checkpoints that say what they are told to, with chat templates in the common styles."""
+"""Tiny checkpoints that follow a script, with chat templates in the common styles."""
 
 import torch
 import transformers
@@ -41,27 +41,30 @@ CLOCK = {"type": "function", "function": {"name": "clock"}}
 
 
 def build(folder, template, *scripts, special=()):
-    """Each piece of a script is a token, and all but certain to follow the piece before it.
+    """Each string of a script is a token, and all but certain to follow the one before it.
 
-    Returns, for each script, the `logit_bias` that makes a reply begin it. No piece may come twice.
+    Returns, for each script, the `logit_bias` that makes a reply begin it. No string may recur.
     """
     tokenizer = tiny.tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": [*TAGS, *special]})
     tokenizer.add_tokens(
-        [delta for script in scripts for delta in script if delta not in (*TAGS, *special)]
+        [text for script in scripts for text in script if text not in (*TAGS, *special)]
     )
     tokenizer.chat_template = template
     tiny.build(folder, max_position_embeddings=2048)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    embedding, head = model.model.embed_tokens.weight.data, model.lm_head.weight.data
-    starts, places = [], iter(range(embedding.shape[1]))
+    embedding = model.model.embed_tokens.weight.data
+    head = model.lm_head.weight.data
+    starts = []
+    places = iter(range(embedding.shape[1]))
     for name, weight in model.named_parameters():
         weight.data.fill_("norm" in name)
     for script in scripts:
         ids = [*tokenizer.convert_tokens_to_ids(script), tokenizer.eos_token_id]
         starts.append({str(ids[0]): 20})
         for token, following, place in zip(ids, ids[1:], places, strict=False):
-            embedding[token, place], head[following, place] = 1, 10
+            embedding[token, place] = 1
+            head[following, place] = 10
     assert torch.all(embedding.sum(1) <= 1)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

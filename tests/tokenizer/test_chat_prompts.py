@@ -30,7 +30,7 @@ def model(tmp_path_factory, state_dir):
     )
 
 
-def job(model, messages, template=scripted.HERMES, length=2000, **fields):
+def encode(model, messages, template=scripted.HERMES, length=2000, **fields):
     named = {"default": template} if isinstance(template, str) else template
     manifest = model[0] if template == scripted.HERMES else replace(model[0], chat_templates=named)
     request = ChatBody.check({"messages": messages, **fields}).message("a")
@@ -38,7 +38,7 @@ def job(model, messages, template=scripted.HERMES, length=2000, **fields):
 
 
 def text(model, *args, **fields):
-    return model[1].decode(job(model, *args, **fields).prompt)
+    return model[1].decode(encode(model, *args, **fields).prompt)
 
 
 @pytest.mark.parametrize("template", [scripted.HERMES, scripted.LLAMA3], ids=["hermes", "llama3"])
@@ -49,7 +49,7 @@ def test_one_bos_null_content_and_arguments_as_objects(model, template):
     right = model[1].apply_chat_template(
         meant, [WEATHER], chat_template=template, add_generation_prompt=True
     )
-    found = job(model, sent, template, tools=[WEATHER])
+    found = encode(model, sent, template, tools=[WEATHER])
     assert found.prompt == right["input_ids"] and found.prompt.count(1) == 1
     assert found.calling.style == ("hermes" if template == scripted.HERMES else "llama3")
 
@@ -63,15 +63,15 @@ def test_what_transformers_gives_a_template(model):
     turns = [USER | {"content": "<é>"}, USER]
     right = model[1].apply_chat_template(turns, chat_template=template, mood="calm")
     assert (
-        job(model, turns, template, chat_template_kwargs={"mood": "calm"}).prompt
+        encode(model, turns, template, chat_template_kwargs={"mood": "calm"}).prompt
         == right["input_ids"]
     )
 
 
 def test_the_plain_template_adds_a_bos_and_stops_at_the_next_turn(model):
-    found = job(model, [SYSTEM, USER], {})
+    found = encode(model, [SYSTEM, USER], {})
     assert found.prompt == model[1]("System: Be brief.\n\nUser: My dog\n\nAssistant:").input_ids
-    assert "\nUser:" in found.stop and not job(model, [USER]).stop
+    assert "\nUser:" in found.stop and not encode(model, [USER]).stop
 
 
 def test_a_template_for_tools_is_used_only_with_tools(model):
@@ -91,11 +91,11 @@ def test_a_template_with_no_system_role_or_tools_gets_them_as_a_users_words(mode
     assert "Tromsø" in call and results.count("<tool_response>") == 2
 
 
-def test_auto_is_refused_for_a_format_that_we_cannot_read(model):
+def test_auto_is_refused_for_a_format_with_no_parser(model):
     template = "[AVAILABLE_TOOLS]{{ tools }}"
     with pytest.raises(RequestError, match="use required"):
-        job(model, [USER], template, tools=[WEATHER])
-    assert job(model, [USER], template, tools=[WEATHER], tool_choice="required").sampling.guided
+        encode(model, [USER], template, tools=[WEATHER])
+    assert encode(model, [USER], template, tools=[WEATHER], tool_choice="required").sampling.guided
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_auto_is_refused_for_a_format_that_we_cannot_read(model):
 )
 def test_a_template_that_fails_or_leaves_its_sandbox_refuses_the_request(model, template, cause):
     with pytest.raises(RequestError, match=cause):
-        job(model, [USER], template)
+        encode(model, [USER], template)
 
 
 def test_truncation_drops_the_fewest_whole_turns_and_keeps_the_system_message(model):
@@ -121,8 +121,8 @@ def test_truncation_drops_the_fewest_whole_turns_and_keeps_the_system_message(mo
     ]
     turns = [SYSTEM, *(turn for each in rounds for turn in each), USER]
     for kept in (turns, [SYSTEM, *turns[7:]], [SYSTEM, USER]):
-        right = job(model, kept).prompt
-        found = job(model, turns, length=len(right) + 5, max_tokens=5, truncation="auto")
+        right = encode(model, kept).prompt
+        found = encode(model, turns, length=len(right) + 5, max_tokens=5, truncation="auto")
         assert (found.prompt, found.dropped_messages) == (right, len(turns) - len(kept))
     with pytest.raises(RequestError, match="maximum context length"):
-        job(model, turns, length=len(right), max_tokens=5, truncation="auto")
+        encode(model, turns, length=len(right), max_tokens=5, truncation="auto")

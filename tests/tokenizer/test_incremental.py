@@ -20,15 +20,17 @@ TEXTS = st.lists(
 class Vocabulary:
     def __init__(self, tokenizer, folder):
         tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
-        self.tokenizer, self.token_bytes = tokenizer, TokenBytes(str(folder / "tokenizer.json"))
+        self.tokenizer = tokenizer
+        self.token_bytes = TokenBytes(str(folder / "tokenizer.json"))
 
     def ids(self, text):
         return self.tokenizer(text, add_special_tokens=False).input_ids
 
     def stream(self, prompt, reply, stop=(), ends=()):
-        job = m.SequenceRequest("a", 1, prompt, len(reply), None, list(stop), list(ends))
-        stream = IncrementalDetokenizer(m.Started(job, 0), self.token_bytes)
-        return [stream.push(token) for token in reply if not stream.finish], stream.finish
+        request = m.SequenceRequest("a", 1, prompt, len(reply), None, list(stop), list(ends))
+        detokenizer = IncrementalDetokenizer(m.Started(request, 0), self.token_bytes)
+        texts = [detokenizer.push(token) for token in reply if not detokenizer.finish]
+        return texts, detokenizer.finish
 
 
 @pytest.fixture(scope="module", params=["sentencepiece", "gpt2", tiny.SMOL])
@@ -40,7 +42,7 @@ def vocabulary(request, tmp_path_factory):
 
 
 @given(TEXTS, TEXTS)
-def test_prompt_plus_pieces_equals_all_ids_decoded_together(vocabulary, before, after):
+def test_prompt_plus_deltas_equals_all_ids_decoded_together(vocabulary, before, after):
     prompt = vocabulary.tokenizer(before).input_ids
     reply = vocabulary.ids(after)
     deltas, _ = vocabulary.stream(prompt, reply)

@@ -26,11 +26,12 @@ def split_whole(text, thinking):
 
 
 @given(PARTS, st.sampled_from(["may", "begun"]), st.integers(1, 9))
-def test_any_text_in_pieces_of_any_size(parts, thinking, size):
-    text, reader = "".join(parts), ReasoningParser(thinking)
-    read = [reader.read(text[at : at + size], False) for at in range(0, len(text), size)]
-    read.append(reader.read("", True))
-    assert tuple(map("".join, zip(*read, strict=True))) == split_whole(text, thinking)
+def test_any_text_in_chunks_of_any_size(parts, thinking, size):
+    text = "".join(parts)
+    parser = ReasoningParser(thinking)
+    parsed = [parser.parse(text[at : at + size], False) for at in range(0, len(text), size)]
+    parsed.append(parser.parse("", True))
+    assert tuple(map("".join, zip(*parsed, strict=True))) == split_whole(text, thinking)
 
 
 @pytest.fixture(scope="module", params=["one token", "special", "several tokens"])
@@ -39,13 +40,13 @@ def thinker(request, tmp_path_factory):
     if request.param == "several tokens":
         opener, closer = ["<thi", "nk>"], ["</t", "hink>"]
     script = [*opener, "\nNo <tool_call> yet.", " So.\n", *closer, "\n\n", "Yes!"]
-    folder, special = (
-        tmp_path_factory.mktemp("thinker"),
-        (opener + closer) * (request.param == "special"),
-    )
+    folder = tmp_path_factory.mktemp("thinker")
+    special = (opener + closer) * (request.param == "special")
     [start] = scripted.build(folder, THINKER, script, special=special)
-    llm, ids = LLM(folder), scripted.transformers.AutoTokenizer.from_pretrained(folder).vocab
-    llm.start, llm.inside = start, {str(ids["\nNo <tool_call> yet."]): 20}
+    llm = LLM(folder)
+    ids = scripted.transformers.AutoTokenizer.from_pretrained(folder).vocab
+    llm.start = start
+    llm.inside = {str(ids["\nNo <tool_call> yet."]): 20}
     return llm
 
 
@@ -65,7 +66,7 @@ def test_the_reasoning_is_neither_content_nor_a_call(thinker):
         assert (reply.reasoning_content, reply.text) == ("No <tool_call> yet. So.", "Yes!")
 
 
-def test_no_reasoning_effort_tells_the_template_not_to_think():
+def test_no_reasoning_effort_turns_thinking_off():
     body = ChatBody.check({"messages": QUESTION, "reasoning_effort": "none"})
     assert json.loads(body.chat().variables)["enable_thinking"] is False
 
@@ -82,9 +83,9 @@ def test_without_thinking_all_is_content(thinker):
         assert not reply.reasoning_content and "yet. So." in reply.text
 
 
-@pytest.mark.parametrize("ending", ["", "<think>\n"])
-def test_a_schema_holds_for_the_content_alone(thinker, finish):
-    form = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": 7}}}
-    bias = thinker.inside if finish else thinker.start
-    reply = ask(thinker, bias, variables={"ending": finish}, response_format=form)
+@pytest.mark.parametrize("suffix", ["", "<think>\n"])
+def test_a_schema_holds_for_the_content_alone(thinker, suffix):
+    schema = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": 7}}}
+    bias = thinker.inside if suffix else thinker.start
+    reply = ask(thinker, bias, variables={"ending": suffix}, response_format=schema)
     assert reply.reasoning_content.startswith("No ") and json.loads(reply.text) == 7

@@ -4,10 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minivllm.tokenizer.parsers.tool_calls import ToolCallParser
+from minivllm.tokenizer.parsers import TOOL_PARSERS
 from minivllm.wire.messages import Calling
 
-F, EMPTY = ("f", '{"a": 1}'), ("f", "{}")
+F = ("f", '{"a": 1}')
+EMPTY = ("f", "{}")
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
 BARE = '{"name": "f", "parameters": {"a": 1}}'
 CASES = [
@@ -27,25 +28,32 @@ CASES = [
     ("llama3", '{"type": "function", "name": "f", "parameters": {}}', "", [EMPTY]),
     ("llama3", f"Use {BARE}", None, []),
     ("llama3", '{"name": "Ada", "parameters": {}}', None, []),
+    ("llama3", '{"name": "f"}', None, []),
     ("llama3", '{"age": 36, "name": "f"}', None, []),
     ("llama3", '{"name": "f", "age": 36}', None, []),
 ]
 
 
-def read(style, deltas):
-    reader, content, calls = ToolCallParser(Calling(style, ["f"], True)), "", []
-    for delta in deltas:
-        text, parts = reader.read(delta)
+def new_parser(style):
+    return TOOL_PARSERS[style](Calling(style, ["f"], True))
+
+
+def parse(style, chunks):
+    parser = new_parser(style)
+    content, calls = "", []
+    for chunk in chunks:
+        text, parts = parser.parse(chunk)
         content += text
         for part in parts:
             calls += [(part.name, "")] * (part.name is not None)
             calls[part.index] = (calls[part.index][0], calls[part.index][1] + part.arguments)
-    return content + reader.rest(cut=False), calls
+    return content + parser.flush(truncated=False), calls
 
 
 @pytest.mark.parametrize(("style", "text", "content", "calls"), CASES)
 def test_whole_or_a_character_at_a_time(style, text, content, calls):
-    assert read(style, [text]) == read(style, text) == (text if content is None else content, calls)
+    expected = (text if content is None else content, calls)
+    assert parse(style, [text]) == parse(style, text) == expected
 
 
 @given(
@@ -53,12 +61,12 @@ def test_whole_or_a_character_at_a_time(style, text, content, calls):
 )
 def test_arguments_may_hold_any_text(arguments):
     text = json.dumps(arguments)
-    assert read("hermes", CALL.replace(F[1], text)) == ("", [("f", text)])
-    assert read("llama3", BARE.replace(F[1], text)) == ("", [("f", text)])
+    assert parse("hermes", CALL.replace(F[1], text)) == ("", [("f", text)])
+    assert parse("llama3", BARE.replace(F[1], text)) == ("", [("f", text)])
 
 
 def test_text_and_arguments_are_not_held_longer_than_needed():
-    reader = ToolCallParser(Calling("hermes", ["f"], True))
-    assert reader.read("a <tool")[0] == "a" and reader.read("s")[0] == " <tools"
-    assert reader.read(CALL[:43])[1][0].arguments == '{"a"'
-    assert ToolCallParser(Calling("llama3", ["f"], True)).read('{"age":')[0] == '{"age":'
+    parser = new_parser("hermes")
+    assert parser.parse("a <tool")[0] == "a" and parser.parse("s")[0] == " <tools"
+    assert parser.parse(CALL[:43])[1][0].arguments == '{"a"'
+    assert new_parser("llama3").parse('{"age":')[0] == '{"age":'
