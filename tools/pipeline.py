@@ -13,7 +13,7 @@ import time
 from minivllm.control.stage import SchedulerStage
 from minivllm.utils.logs import configure_logs
 from minivllm.wire import messages as m
-from tests.support.simulator import task
+from tests.support.simulator import tokenized_request
 from tests.support.world import World
 from tools.harness import Served, serve, stage_seconds
 
@@ -41,9 +41,11 @@ def one_round(server: Served, clients: int, tokens: int) -> tuple[float, dict[st
     async def together() -> None:
         await asyncio.gather(*(drain(server.port, tokens) for _ in range(clients)))
 
-    before, began = stage_seconds(server), time.perf_counter()
+    before = stage_seconds(server)
+    began = time.perf_counter()
     uvloop.run(together())
-    rate, after = clients * tokens / (time.perf_counter() - began), stage_seconds(server)
+    rate = clients * tokens / (time.perf_counter() - began)
+    after = stage_seconds(server)
     return rate, {name: 1000 * (after[name] - before[name]) / tokens for name in after}
 
 
@@ -81,44 +83,49 @@ class Timed:
     """Stands in front of a scheduler stage, and adds up the time spent in it."""
 
     def __init__(self, stage: SchedulerStage) -> None:
-        self.stage, self.cluster, self.seconds = stage, stage.cluster, 0.0
+        self.stage = stage
+        self.cluster = stage.cluster
+        self.seconds = 0.0
 
     def handle(self, message: m.Message, now: float) -> list[m.Outgoing]:
         self.seconds -= time.perf_counter()
-        mail = self.stage.handle(message, now)
+        outgoing = self.stage.handle(message, now)
         self.seconds += time.perf_counter()
-        return mail
+        return outgoing
 
     def flush(self, now: float) -> list[m.Outgoing]:
         self.seconds -= time.perf_counter()
-        mail = self.stage.flush(now)
+        outgoing = self.stage.flush(now)
         self.seconds += time.perf_counter()
-        return mail
+        return outgoing
 
 
 def scheduling_time(queued: int, blocks: int) -> float:
-    """Microseconds a step, with a pretend worker, 32 seats and a cache that keeps evicting."""
+    """Microseconds a step, with a pretend worker, 32 slots and a cache that keeps evicting."""
     world = World(blocks=blocks, max_batch_size=32, max_batch_tokens=256, queue_timeout_s=1e9)
-    [scheduler], world.stage = world.cluster.current.schedulers, (timed := Timed(world.stage))
-    [replica], sample = world.cluster.replicas(), random.Random(0)
+    world.stage = timed = Timed(world.stage)
+    [replica] = world.cluster.replicas()
+    scheduler = replica.scheduler
+    pick = random.Random(0)
 
     def request(number: int) -> m.TokenizedRequest:
-        return task(f"r{number}", sample.choices(range(1, 99), k=24), sample.randint(8, 24))
+        return tokenized_request(
+            f"r{number}", pick.choices(range(1, 99), k=24), pick.randint(8, 24)
+        )
 
     def run(steps: int) -> None:
         for _ in range(steps):
-            numbers = range(
-                len(world.sequence_requests),
-                len(world.sequence_requests) + queued - len(scheduler.waiting),
-            )
+            sent = len(world.sequence_requests)
+            numbers = range(sent, sent + queued - len(scheduler.waiting))
             world.submit(*map(request, numbers))  # together, or the queue drains as it is filled
             world.run_until(
                 lambda done=replica.steps: replica.steps > done and not world.from_tokenizer
             )
 
-    while not scheduler.cache.evictions:
+    while not scheduler.cache.pool.evictions:
         run(10)
-    timed.seconds, first = 0, replica.steps
+    timed.seconds = 0
+    first = replica.steps
     run(1000)
     if len(scheduler.waiting) < 0.8 * queued:
         sys.exit(f"only {len(scheduler.waiting)} of {queued} requests stayed queued")

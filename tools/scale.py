@@ -43,9 +43,9 @@ class Pretend:
         self.steps += 1
         self.prompts |= {new.id: len(new.tokens) for new in step.new}
         read = [c.id for c in step.prefills if c.start + c.length == self.prompts[c.id]]
-        for job in read:
-            del self.prompts[job]
-        tokens = {job: [pick.randrange(MODEL.vocab_size)] for job in step.decodes + read}
+        for sequence_id in read:
+            del self.prompts[sequence_id]
+        tokens = {each: [pick.randrange(MODEL.vocab_size)] for each in step.decodes + read}
         return m.ModelRunnerOutput(name, step.number, tokens)
 
 
@@ -56,10 +56,13 @@ class Simulation:
         self.now = self.scheduling = 0.0
         self.tokens = 0
         self.workers: dict[str, Pretend] = {}
-        self._step_seconds, self._batch, self._clients = step_seconds, batch, workers * batch
+        self._step_seconds = step_seconds
+        self._batch = batch
+        self._clients = workers * batch
         self._stage = SchedulerStage(Settings(workers=workers, max_batch_size=batch))
         self._due: list[tuple[float, int, bytes]] = []
-        self._serial, self._pick = itertools.count(), random.Random(0)
+        self._serial = itertools.count()
+        self._pick = random.Random(0)
         self._words = self._pick.choices(range(MODEL.vocab_size), k=1 << 16)
         self._out, self._in = (zmq.Context.instance().socket(zmq.PAIR) for _ in range(2))
         self._out.connect(self._in.bind(f"inproc://{id(self)}.{time.monotonic()}").addr)
@@ -81,12 +84,13 @@ class Simulation:
         began = time.thread_time()
         for frame in frames:
             self._stage.handle(codec.decode(self._pass(frame)), self.now)
-        mail = self._stage.flush(self.now)
-        for _, message in mail:
+        outgoing = self._stage.flush(self.now)
+        for _, message in outgoing:
             self._pass(codec.encode(message))
         spent = time.thread_time() - began
-        self.now, self.scheduling = self.now + spent, self.scheduling + spent
-        return mail
+        self.now += spent
+        self.scheduling += spent
+        return outgoing
 
     def _pass(self, frame: bytes) -> bytes:
         self._out.send(frame)
@@ -108,7 +112,8 @@ class Simulation:
             case m.Prepare():
                 self._send(m.Prepared(MODEL, 0))
             case m.Spawn(name):
-                self.workers[name], blocks = Pretend(), self._batch * 64
+                self.workers[name] = Pretend()
+                blocks = self._batch * 64
                 capacity = m.Capacity(self._batch, 4096, self._batch)
                 self._send(m.WorkerReady(name, 1, blocks, 32, 1, blocks, 8192, capacity, 2, 120))
             case m.ModelLoaded():
@@ -121,13 +126,10 @@ class Simulation:
         for _ in range(count):
             start = self._pick.randrange(len(self._words) - PROMPT[1])
             prompt = self._words[start : start + self._pick.randint(*PROMPT)]
-            job = m.SequenceRequest("", 1, [], 0, m.Sampling(1, 0, 1, 0), [], [])
+            shared = m.SequenceRequest("", 1, [], 0, m.Sampling(1, 0, 1, 0), [], [])
             prompts = [(prompt, self._pick.randint(*OUTPUT), None)]
-            self._send(
-                m.Admit(
-                    [m.TokenizedRequest(f"req-{next(self._serial):016x}", job, prompts, 1)], False
-                )
-            )
+            request = m.TokenizedRequest(f"req-{next(self._serial):016x}", shared, prompts, 1)
+            self._send(m.Admit([request], False))
 
     def _beat(self) -> None:
         if self.now >= self._beat_at:
@@ -143,7 +145,8 @@ def measure(workers: int, step_seconds: float, batch: int) -> list[float]:
         steps = sum(worker.steps for worker in world.workers.values())
         return world.now, steps * step_seconds / workers, world.scheduling, world.tokens
 
-    world, rounds = Simulation(workers, step_seconds, batch), []
+    world = Simulation(workers, step_seconds, batch)
+    rounds = []
     world.run(WARM_STEPS)
     for _ in range(ROUNDS):
         before = counts()

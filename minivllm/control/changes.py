@@ -2,30 +2,31 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any
 
 from minivllm.control import snapshots
 from minivllm.control.cluster import Cluster
 from minivllm.control.deployment import Deployment
-from minivllm.control.fleet import Fleet, Slot, batch_limits
+from minivllm.control.fleet import Fleet, WorkerSlot, batch_limits
+from minivllm.control.replica import Waiting
 from minivllm.control.report import live_config
-from minivllm.control.waiting import Waiting, outcome, until
 from minivllm.errors import RequestError, SettingsError
 from minivllm.settings import changed_settings
 from minivllm.utils.logs import log
 from minivllm.wire import messages as m
 
-Change = Generator[None, None, dict[str, Any]]
+Change = Waiting[dict[str, Any]]  # returns the content of its answer
 
 
-class Changes:
+class ChangeQueue:
     def __init__(self, cluster: Cluster) -> None:
-        self._cluster, self._instances = cluster, itertools.count(1)
-        self._heard: list[m.Message] = []  # for the change that is under way
+        self._cluster = cluster
+        self._instances = itertools.count(1)
+        self._received: list[m.Message] = []  # for the change that is under way
         self._pending: deque[tuple[m.Admin | None, Change]] = deque([(None, self._start())])
 
-    def ask(self, asked: m.Admin) -> None:
+    def submit(self, request: m.Admin) -> None:
         actions: dict[str, Callable[..., Change]] = {
             "model": self._swap,
             "workers": self._resize,
@@ -33,30 +34,31 @@ class Changes:
             "save": lambda name: snapshots.save(self._cluster, name),
             "load": lambda name: snapshots.load(self._cluster, name),
         }
-        self._pending.append((asked, actions[asked.action](**asked.fields)))
+        self._pending.append((request, actions[request.action](**request.fields)))
 
     def on_message(self, message: m.Message) -> None:
         if self._pending:
-            self._heard.append(message)
+            self._received.append(message)
 
-    def advance(self) -> list[m.Message]:
-        """Go as far as is possible now. Returns the answers of the changes that have ended."""
-        answers: list[m.Message] = []
+    def advance(self) -> list[m.Outgoing]:
+        """Run the changes until one has to wait. Return the answers of those that have ended."""
+        answers: list[m.Outgoing] = []
         while self._pending:
-            asked, change = self._pending[0]
+            request, change = self._pending[0]
             try:
                 next(change)
                 break
             except StopIteration as end:
-                if asked:
-                    log.info("admin change", action=asked.action, asked=asked.fields)
-                    answers.append(m.Answer(asked.id, end.value))
+                if request:
+                    log.info("admin change", action=request.action, asked=request.fields)
+                    answers.append((m.DETOKENIZER, m.Answer(request.id, end.value)))
             except RequestError as error:
-                answers.append(
-                    m.RequestFailed.because(asked.id, error) if asked else m.Fatal(str(error))
-                )
+                if request:
+                    answers.append((m.DETOKENIZER, m.RequestFailed.because(request.id, error)))
+                else:
+                    answers.append((m.FRONTEND, m.Fatal(str(error))))
             self._pending.popleft()
-            self._heard.clear()
+            self._received.clear()
         return answers
 
     @property
@@ -77,32 +79,36 @@ class Changes:
             message = f"{old.manifest.name} is still served, since the swap failed: {error}"
             raise RequestError(message, error.code, "model", error.status) from None
         yield from self._switch(new)
-        yield from until(lambda: old.tracker.settled)
+        while not old.tracker.drained:
+            yield
         yield from self._unload(old)
         return {"model": model, "previous": old.manifest.name}
 
     def _load(self, model: str, revision: str | None) -> Waiting[m.ModelLoaded]:
         """Bring a model up in every stage, beside the one that is served."""
-        cluster, count = self._cluster, self._cluster.settings.workers
+        cluster = self._cluster
         prepared = yield from self._prepare(model, revision)
-        for beside in self._machines():  # each new worker goes beside an old one
-            _check_memory(beside, len(beside), prepared.weight_bytes)
-        deployment = cluster.deploy(manifest := prepared.manifest)
+        for neighbours in self._slots_by_machine():  # each new worker goes beside an old one
+            _check_memory(neighbours, len(neighbours), prepared.weight_bytes)
+        manifest = prepared.manifest
+        deployment = Deployment(manifest, cluster.settings, cluster.context)
+        cluster.deployments[manifest.instance] = deployment
         fleet = deployment.fleet
         if cluster.current and (limit := cluster.settings.max_model_len):
             fleet.max_model_len = min(limit, manifest.context_length)
         try:
-            yield from _all_ready(fleet.grow(count))
+            yield from _wait_until_ready(fleet.add_workers(cluster.settings.workers))
             fleet.max_model_len = min(r.ready.max_model_len for r in fleet.replicas.values())
-            cluster.send(m.DETOKENIZER, m.ModelLoaded(manifest, fleet.max_model_len))
-            loaded: m.ModelLoaded = yield from self._await(m.ModelLoaded)
+            loaded: m.ModelLoaded = yield from self._send_round_ring(
+                m.ModelLoaded(manifest, fleet.max_model_len)
+            )
             if loaded.error:
-                raise _load_failed(loaded.error)
+                raise RequestError(loaded.error, "load_failed")
         except RequestError:
             if cluster.current:
                 yield from self._unload(deployment)
             else:  # the server is about to stop
-                fleet.dismiss(fleet.slots)
+                fleet.remove_workers(fleet.slots)
             raise
         return loaded
 
@@ -110,28 +116,28 @@ class Changes:
         child = f"preparer.{(instance := next(self._instances))}"
         self._cluster.send(m.EXECUTOR, m.Prepare(child, instance, model, revision))
         while True:
-            for message in self._heard:
+            for message in self._received:
                 if isinstance(message, m.Prepared) and message.manifest.instance == instance:
                     return message
                 if isinstance(message, m.Exited) and message.child == child and message.reason:
-                    raise _load_failed(message.reason)
+                    raise RequestError(message.reason, "load_failed")
             yield
 
     def _switch(self, loaded: m.ModelLoaded) -> Waiting[None]:
-        """The message comes back behind the last request for the old model."""
+        """Serve the loaded model. `Switch` comes back behind the last request for the old one."""
         self._cluster.current = self._cluster.deployments[loaded.manifest.instance]
-        self._cluster.send(m.DETOKENIZER, m.Switch(loaded.manifest.name, loaded.max_model_len))
-        yield from self._await(m.Switch)
+        yield from self._send_round_ring(m.Switch(loaded.manifest.name, loaded.max_model_len))
 
     def _unload(self, deployment: Deployment) -> Waiting[None]:
-        deployment.fleet.dismiss(deployment.fleet.slots)
-        yield from until(lambda: not deployment.fleet.leaving)
+        yield from _stop_workers(deployment.fleet, deployment.fleet.slots)
         del self._cluster.deployments[deployment.manifest.instance]
-        self._cluster.past_preemptions += deployment.lost_preemptions
+        self._cluster.past_preemptions += deployment.past_preemptions
         self._cluster.send(m.DETOKENIZER, m.Unload(deployment.manifest.instance))
 
-    def _await(self, kind: type[m.Message]) -> Waiting[Any]:
-        while not (found := [each for each in self._heard if isinstance(each, kind)]):
+    def _send_round_ring(self, message: m.Message) -> Waiting[Any]:
+        """Send a message through every stage, and return it as it comes back."""
+        self._cluster.send(m.DETOKENIZER, message)
+        while not (found := [each for each in self._received if type(each) is type(message)]):
             yield
         return found[0]
 
@@ -140,50 +146,50 @@ class Changes:
         if (more := count - len(fleet.slots)) > 0:
             if self._cluster.settings.one_machine:  # else nobody knows yet where they will go
                 _check_memory(fleet.slots, more, 0)
-            added = fleet.grow(more)
+            added = fleet.add_workers(more)
             try:
-                yield from _all_ready(added)
+                yield from _wait_until_ready(added)
             except RequestError:
-                yield from _dismiss(fleet, added)
+                yield from _stop_workers(fleet, added)
                 raise
         else:
             best_first = sorted(fleet.slots, key=lambda slot: (slot.status != "ready", slot.id))
-            yield from _dismiss(fleet, best_first[count:])
+            yield from _stop_workers(fleet, best_first[count:])
         self._cluster.configure(changed_settings(self._cluster.settings, {"workers": count}))
         return {"count": count}
 
     def _configure(self, **fields: Any) -> Change:
-        cluster, old = self._cluster, self._cluster.settings
+        old = self._cluster.settings
         try:
-            cluster.configure(changed_settings(old, fields))
+            self._cluster.configure(changed_settings(old, fields))
         except SettingsError as error:
             raise RequestError(str(error), "invalid_value") from None
         resizes = fields.keys() & {"max_batch_size", "max_batch_tokens"}
-        if resizes and (refusals := (yield from self._set_batch_limits())):
-            cluster.configure(old)
+        if resizes and (failures := (yield from self._set_batch_limits())):
+            self._cluster.configure(old)
             yield from self._set_batch_limits()
-            raise refusals[0].error()
-        return live_config(cluster)
+            raise failures[0].error()
+        return live_config(self._cluster)
 
     def _set_batch_limits(self) -> Waiting[list[m.RequestFailed]]:
-        """A worker that is lost meanwhile is no obstacle: its successor starts with them."""
-        cluster = self._cluster
-        limits = batch_limits(cluster.settings)
-        refusals = []
-        for call in [replica.ask(limits, cluster.now) for replica in cluster.replicas()]:
-            refusals.append((yield from outcome(call)).failure)
-        return [each for each in refusals if each and each.code != "worker_lost"]
+        """Return the workers' failures. A lost worker is none: its successor gets the limits."""
+        limits = batch_limits(self._cluster.settings)
+        failures = []
+        for call in [each.call(limits, self._cluster.now) for each in self._cluster.replicas()]:
+            failures.append((yield from call.wait()).failure)
+        return [each for each in failures if each and each.code != "worker_lost"]
 
-    def _machines(self) -> list[list[Slot]]:
+    def _slots_by_machine(self) -> list[list[WorkerSlot]]:
         slots = self._cluster.current.fleet.slots if self._cluster.current else []
         return [[s for s in slots if s.node == node] for node in {slot.node for slot in slots}]
 
 
-def _check_memory(beside: list[Slot], workers: int, weight_bytes: int) -> None:
-    """Linux would kill a process rather than fail an allocation. A GPU's load fails cleanly."""
-    for replica in [slot.replica for slot in beside if slot.replica][:1]:
+def _check_memory(neighbours: list[WorkerSlot], workers: int, weight_bytes: int) -> None:
+    """Refuse workers that the host lacks memory for: Linux would kill, where a GPU just fails."""
+    replica = next((slot.replica for slot in neighbours if slot.replica), None)
+    if replica and replica.ready.pool_on_host:
         need = weight_bytes + workers * replica.ready.private_bytes + (replica.min_free_mb << 20)
-        if (spare := replica.beat.spare_bytes) is not None and need > spare:
+        if need > (spare := replica.heartbeat.spare_bytes or 0):
             message = (
                 f"it needs about {need >> 20} MB with min_free_memory_mb, "
                 f"and {spare >> 20} MB are available"
@@ -191,17 +197,14 @@ def _check_memory(beside: list[Slot], workers: int, weight_bytes: int) -> None:
             raise RequestError(message, "insufficient_memory", status=409)
 
 
-def _all_ready(slots: list[Slot]) -> Waiting[None]:
+def _wait_until_ready(slots: list[WorkerSlot]) -> Waiting[None]:
     while not all(slot.replica for slot in slots):
         if failed := [slot for slot in slots if slot.failed_loads]:
-            raise _load_failed(str(failed[0].error))
+            raise RequestError(str(failed[0].last_error), "load_failed")
         yield
 
 
-def _dismiss(fleet: Fleet, slots: list[Slot]) -> Waiting[None]:
-    fleet.dismiss(slots)
-    yield from until(lambda: not fleet.leaving)
-
-
-def _load_failed(reason: str) -> RequestError:
-    return RequestError(reason, "load_failed")
+def _stop_workers(fleet: Fleet, slots: list[WorkerSlot]) -> Waiting[None]:
+    fleet.remove_workers(slots)
+    while fleet.stopping:
+        yield

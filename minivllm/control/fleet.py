@@ -1,10 +1,10 @@
-"""Keep a number of workers alive for one model: start them, watch them, and start them again."""
+"""Keep a number of workers alive for one model: start them, watch them, and restart them."""
 
 import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from minivllm.control.replica import Replica
@@ -23,122 +23,122 @@ def batch_limits(settings: Settings) -> m.BatchLimits:
 
 
 @dataclass(eq=False)
-class Slot:
-    """A worker's id, which outlives its incarnations."""
+class WorkerSlot:
+    """A worker's id and history, which outlive each of its processes."""
 
     id: int
     status: Literal["loading", "ready", "frozen", "restarting", "stopping"] = "restarting"
-    due: float = 0  # when to start it, or to give up on its loading
-    order: m.Spawn | None = None  # of the process that it has now
+    deadline: float = 0  # when to start a process, or to give up on its loading
+    spawn: m.Spawn | None = None  # the message that started its present process
     pid: int | None = None
     node: str | None = None  # its machine's address, on Ray
     replica: Replica | None = None
     restarts: int = 0
-    setbacks: int = 0  # in a row
+    failures: int = 0  # in a row
     failed_loads: int = 0  # in a row
-    error: str | None = None  # the last
+    last_error: str | None = None
 
 
 @dataclass(frozen=True)
-class Site:
+class FleetContext:
     """What the fleets of all models share."""
 
     send: Callable[[str, m.Message], None]
-    incarnations: Counter[int]
-    restarts: Counter[int]
-    watchful: bool  # false in one process, where no worker has a heartbeat
+    detect_freezes: bool  # false in one process, where no worker has a heartbeat
+    incarnations: Counter[int] = field(default_factory=Counter)  # by worker id, as is the next
+    restarts: Counter[int] = field(default_factory=Counter)
 
 
+@dataclass(eq=False)
 class Fleet:
-    def __init__(
-        self,
-        manifest: m.Manifest,
-        settings: Settings,
-        site: Site,
-        tracker: RequestTracker,
-        on_loss: Callable[[Replica, bool], None],  # also told whether it crashed
-    ) -> None:
-        self.manifest, self.settings = manifest, settings
-        self.slots: list[Slot] = []
-        self.leaving: list[Slot] = []  # until their processes have ended
-        self.replicas: dict[str, Replica] = {}
-        self.max_model_len: int | None = None  # once it is promised, every worker must offer it
-        self._site, self._tracker, self._on_loss = site, tracker, on_loss
-        self._manned_at = 0.0  # when it last had a worker
-        self._numerics = ""  # of its first worker
+    manifest: m.Manifest
+    settings: Settings
+    context: FleetContext
+    tracker: RequestTracker
+    on_loss: Callable[[Replica, bool], None]  # the flag says whether the worker crashed
+    slots: list[WorkerSlot] = field(default_factory=list)
+    stopping: list[WorkerSlot] = field(default_factory=list)  # until their processes have exited
+    replicas: dict[str, Replica] = field(default_factory=dict)
+    max_model_len: int | None = None  # once it is promised, every worker must offer it
+    _had_worker_at: float = 0
+    _numerics: str = ""  # of the first worker
 
-    def grow(self, count: int) -> list[Slot]:
+    def add_workers(self, count: int) -> list[WorkerSlot]:
         taken = {slot.id for slot in self.slots}
         unused = (number for number in itertools.count() if number not in taken)
-        added = [Slot(number) for number in itertools.islice(unused, count)]
+        added = [WorkerSlot(number) for number in itertools.islice(unused, count)]
         self.slots = sorted(self.slots + added, key=lambda slot: slot.id)
         return added
 
-    def dismiss(self, slots: list[Slot]) -> None:
-        """Their sequences go on elsewhere, as after a crash."""
+    def remove_workers(self, slots: list[WorkerSlot]) -> None:
+        """Stop these workers. Their sequences go on elsewhere, as after a crash."""
         self.slots = [slot for slot in self.slots if slot not in slots]
         for slot in slots:
-            if slot.order:
-                self._cut_off(slot, "the worker was removed", crashed=False)
+            if slot.spawn:
+                self._kill(slot, "the worker was removed", crashed=False)
                 slot.status = "stopping"
-                self.leaving.append(slot)
+                self.stopping.append(slot)
         self._share_cores()
 
     def on_message(self, message: m.Spawned | m.WorkerReady | m.Exited, now: float) -> None:
         child = message.worker if isinstance(message, m.WorkerReady) else message.child
-        for slot in (*self.slots, *self.leaving):
-            if slot.order and slot.order.child == child:
+        for slot in (*self.slots, *self.stopping):
+            if slot.spawn and slot.spawn.child == child:
                 if isinstance(message, m.Spawned):
-                    slot.pid, slot.node = (
-                        message.pid,
-                        message.address.host if message.address else None,
-                    )
+                    slot.pid = message.pid
+                    slot.node = message.address.host if message.address else None
                 elif isinstance(message, m.Exited):
-                    self._exited(slot, message.reason or f"{child} exited", now)
+                    self._on_exit(slot, message.reason or f"{child} exited", now)
                 elif slot.status == "loading":
-                    self._enlist(slot, slot.order, message, now)
+                    self._on_ready(slot, slot.spawn, message, now)
 
     def check_health(self, now: float) -> None:
         for slot in self.slots:
             if slot.replica:
-                self._manned_at = now
-                slot.replica.ease_memory(now)
-                if self._site.watchful and (symptom := slot.replica.symptom(now)):
-                    self._frozen(slot, symptom, now)
-            elif slot.status == "restarting" and now >= slot.due:
+                self._had_worker_at = now
+                slot.replica.adapt_to_memory_pressure(now)
+                if self.context.detect_freezes and (reason := slot.replica.freeze_reason(now)):
+                    self._on_freeze(slot, reason, now)
+            elif slot.status == "restarting" and now >= slot.deadline:
                 self._spawn(slot, now)
-            elif slot.status == "loading" and now >= slot.due and self._site.watchful:
+            elif slot.status == "loading" and now >= slot.deadline and self.context.detect_freezes:
                 what = "did not load" if slot.pid else "was given no place to run"
-                self._frozen(slot, f"{what} in {self.settings.load_timeout_s:g} s", now)
+                self._on_freeze(slot, f"{what} in {self.settings.load_timeout_s:g} s", now)
 
     def outage(self, now: float) -> str | None:
-        """Why requests should wait no longer for a worker, if so. Restarts go on regardless."""
+        """Return why requests should stop waiting for a worker, if so. Restarts still go on."""
         if self.replicas or not self.slots:
             return None
         failing = all(slot.failed_loads >= FAILED_LOADS for slot in self.slots)
-        if failing or now - self._manned_at > self.settings.load_timeout_s:
-            return self.slots[0].error or "it is still loading"
+        if failing or now - self._had_worker_at > self.settings.load_timeout_s:
+            return self.slots[0].last_error or "it is still loading"
         return None
 
-    def _spawn(self, slot: Slot, now: float) -> None:
-        self._site.incarnations[slot.id] += 1
-        child = f"worker-{slot.id}.{self._site.incarnations[slot.id]}"
-        shape = (len(self.slots), batch_limits(self.settings), self.max_model_len)
-        slot.order = m.Spawn(child, slot.id, self.manifest, *shape)
-        slot.status, slot.due = "loading", now + self.settings.load_timeout_s
-        self._site.send(m.EXECUTOR, slot.order)
+    def _spawn(self, slot: WorkerSlot, now: float) -> None:
+        self.context.incarnations[slot.id] += 1
+        name = f"worker-{slot.id}.{self.context.incarnations[slot.id]}"
+        limits = batch_limits(self.settings)
+        slot.spawn = m.Spawn(
+            name, slot.id, self.manifest, len(self.slots), limits, self.max_model_len
+        )
+        slot.status = "loading"
+        slot.deadline = now + self.settings.load_timeout_s
+        self.context.send(m.EXECUTOR, slot.spawn)
 
-    def _enlist(self, slot: Slot, order: m.Spawn, ready: m.WorkerReady, now: float) -> None:
+    def _on_ready(self, slot: WorkerSlot, spawn: m.Spawn, ready: m.WorkerReady, now: float) -> None:
         self._numerics = self._numerics or ready.numerics
         if slot.node and ready.numerics != self._numerics:  # it would change the streams it took
             unlike = f"({ready.numerics}) unlike the other workers ({self._numerics})"
-            return self._frozen(slot, f"on {slot.node} computes {unlike}", now)
-        send = functools.partial(self._site.send, ready.worker)
-        slot.replica = Replica(ready, self.settings, self._tracker, send, now)
-        slot.status, slot.pid, slot.failed_loads = "ready", ready.pid, 0
-        self.replicas[ready.worker], self._manned_at = slot.replica, now
-        if order.limits != batch_limits(self.settings):  # they changed while it loaded
-            slot.replica.ask(batch_limits(self.settings), now)
+            return self._on_freeze(slot, f"on {slot.node} computes {unlike}", now)
+        send = functools.partial(self.context.send, ready.worker)
+        slot.replica = Replica(ready, self.settings, self.tracker, send, now)
+        slot.status = "ready"
+        slot.pid = ready.pid
+        slot.failed_loads = 0
+        self.replicas[ready.worker] = slot.replica
+        self._had_worker_at = now
+        if spawn.limits != batch_limits(self.settings):  # they changed while it loaded
+            slot.replica.call(batch_limits(self.settings), now)
         self._share_cores()
 
     def _share_cores(self) -> None:
@@ -147,39 +147,41 @@ class Fleet:
             if slot.replica:
                 slot.replica.send(m.Share(neighbours[slot.node]))
 
-    def _frozen(self, slot: Slot, symptom: str, now: float) -> None:
-        """It is replaced only once it has ended, so that its memory is free."""
-        assert slot.order
-        self._failed(slot, f"{slot.order.child} {symptom}", now)
+    def _on_freeze(self, slot: WorkerSlot, reason: str, now: float) -> None:
+        """Kill the worker, but replace it only once it has exited, so that its memory is free."""
+        assert slot.spawn
+        self._on_failure(slot, f"{slot.spawn.child} {reason}", now)
         slot.status = "frozen"
 
-    def _exited(self, slot: Slot, reason: str, now: float) -> None:
+    def _on_exit(self, slot: WorkerSlot, reason: str, now: float) -> None:
         if slot.status == "stopping":
-            self.leaving.remove(slot)
+            self.stopping.remove(slot)
             return
         if slot.status != "frozen":
-            self._failed(slot, reason, now)
-        slot.status, slot.order, slot.pid, slot.node = "restarting", None, None, None
+            self._on_failure(slot, reason, now)
+        slot.status = "restarting"
+        slot.spawn = slot.pid = slot.node = None
         slot.restarts += 1
-        self._site.restarts[slot.id] += 1
+        self.context.restarts[slot.id] += 1
 
-    def _failed(self, slot: Slot, reason: str, now: float) -> None:
-        replica, slot.error = slot.replica, reason
-        if replica is None:
+    def _on_failure(self, slot: WorkerSlot, reason: str, now: float) -> None:
+        slot.last_error = reason
+        if slot.replica is None:
             slot.failed_loads += 1
-        elif replica.steps or now - replica.since >= STEADY_AFTER:
-            slot.setbacks = 0
-        delay = slot.setbacks and min(FIRST_DELAY * 2 ** min(slot.setbacks - 1, 16), LONGEST_DELAY)
-        slot.setbacks, slot.due = slot.setbacks + 1, now + delay
-        if replica or slot.restarts:  # a first load's failure is reported to whoever asked for it
+        elif slot.replica.steps or now - slot.replica.ready_at >= STEADY_AFTER:
+            slot.failures = 0
+        delay = slot.failures and min(FIRST_DELAY * 2 ** min(slot.failures - 1, 16), LONGEST_DELAY)
+        slot.failures += 1
+        slot.deadline = now + delay
+        if slot.replica or slot.restarts:  # a first load's failure goes to whoever asked for it
             log.error("lost a worker", cause=reason, restart_in_s=delay)
-        self._cut_off(slot, reason, crashed=True)
+        self._kill(slot, reason, crashed=True)
 
-    def _cut_off(self, slot: Slot, reason: str, crashed: bool) -> None:
-        assert slot.order
-        self._site.send(m.EXECUTOR, m.Kill(slot.order.child))
-        if replica := self.replicas.pop(slot.order.child, None):
+    def _kill(self, slot: WorkerSlot, reason: str, crashed: bool) -> None:
+        assert slot.spawn
+        self.context.send(m.EXECUTOR, m.Kill(slot.spawn.child))
+        if replica := self.replicas.pop(slot.spawn.child, None):
             slot.replica = None
             replica.fail_calls(reason)
             replica.send(m.HangUp())
-            self._on_loss(replica, crashed)
+            self.on_loss(replica, crashed)

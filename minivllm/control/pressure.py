@@ -3,27 +3,24 @@
 import math
 
 MAX_LEVEL = 3  # each level halves the batch
-PACE = 1.0  # seconds between changes of level
-CALM = 3.0  # seconds without a shortage before it begins to recover
+CHANGE_INTERVAL = 1.0  # seconds between changes of level
+RECOVER_AFTER = 3.0  # seconds without a shortage before the level begins to fall
 
 
-class Pressure:
+class MemoryPressure:
     def __init__(self) -> None:
         self.level = 0
-        self._short_at = self._acted_at = -math.inf
-
-    def note_shortage(self, now: float) -> None:
-        self._short_at = now
+        self.shortage_at = self._updated_at = -math.inf
 
     def update(self, now: float) -> bool:
-        """True if it is time to act on `level`, which may have changed."""
-        if now - self._acted_at < PACE:
+        """Return True if it is time to act on `level`, which may have changed."""
+        if now - self._updated_at < CHANGE_INTERVAL:
             return False
-        if self._short_at > self._acted_at:
+        if self.shortage_at > self._updated_at:
             self.level = min(self.level + 1, MAX_LEVEL)
-        elif self.level and now - self._short_at >= CALM:
+        elif self.level and now - self.shortage_at >= RECOVER_AFTER:
             self.level -= 1
         else:
             return False
-        self._acted_at = now
+        self._updated_at = now
         return True

@@ -1,137 +1,154 @@
-"""One incarnation of a worker, as the scheduler sees it from the moment that it is ready."""
+"""One worker process from the moment that it is ready: its scheduler, its calls and its health."""
 
 import itertools
+from collections.abc import Generator
 from dataclasses import dataclass
+from typing import TypeVar
 
-from minivllm.control.pressure import Pressure
+from minivllm.control.pressure import MemoryPressure
 from minivllm.errors import RequestError
-from minivllm.scheduler.cache.manager import KVCacheManager
-from minivllm.scheduler.plan import Limits, Plan
-from minivllm.scheduler.queue import Queue
+from minivllm.scheduler.batch import Limits, ScheduledBatch
+from minivllm.scheduler.cache.block_pool import BlockPool
+from minivllm.scheduler.cache.full_attention import FullAttentionManager
+from minivllm.scheduler.grammar_gate import GrammarGate
+from minivllm.scheduler.queue import WaitingQueue
 from minivllm.scheduler.scheduler import Scheduler
-from minivllm.scheduler.speculation.policy import Speculation
+from minivllm.scheduler.speculation.policy import SpeculationPolicy
 from minivllm.scheduler.tracker import RequestTracker
 from minivllm.settings import Settings
 from minivllm.utils.logs import log
 from minivllm.wire import messages as m
 from minivllm.wire.loop import Send
 
-FROZEN_AFTER = 4.0  # seconds with no heartbeat, or with work in hand and no progress
+FROZEN_AFTER = 4.0  # seconds with no heartbeat, or with a step in flight and no progress
 MIN_FREE_MB = 256
+
+Result = TypeVar("Result")
+Waiting = Generator[None, None, Result]  # yields so that steps go on, and resumes at each flush
 
 
 @dataclass
 class PendingCall:
-    """A chore that the worker has been given."""
+    sent_at: float
+    result: m.CallResult | None = None
 
-    since: float
-    done: m.CallResult | None = None
+    def wait(self) -> Waiting[m.CallResult]:
+        while self.result is None:
+            yield
+        return self.result
 
 
+@dataclass(eq=False)
 class Replica:
-    def __init__(
-        self,
-        ready: m.WorkerReady,
-        settings: Settings,
-        tracker: RequestTracker,
-        send: Send,
-        now: float,
-    ) -> None:
-        self.ready, self.send, self.since, self._settings = ready, send, now, settings
-        self.capacity, self.pressure = ready.capacity, Pressure()
-        self.beat = m.Heartbeat(ready.worker, -1, None, ready.spare_bytes)
+    ready: m.WorkerReady
+    settings: Settings
+    tracker: RequestTracker
+    send: Send
+    ready_at: float
+
+    def __post_init__(self) -> None:
+        ready = self.ready
+        self.capacity = ready.capacity
+        self.pressure = MemoryPressure()
+        self.heartbeat = m.Heartbeat(ready.worker, progress=-1, spare_bytes=ready.spare_bytes)
         self.steps = 0
-        cache = KVCacheManager(ready.blocks, ready.block_size, ready.prefix_blocks)
-        self.scheduler = Scheduler(
-            cache, self._limits(), Queue(settings.queue_aging_s), tracker, send
-        )
-        if terms := ready.draft_cost:
-            self.scheduler.speculation = Speculation(
-                terms, settings.min_acceptance, tracker.spec_stats
-            )
-        self._heard_at = self._moved_at = now
-        self._calls: dict[int, PendingCall] = {}
+        self.pool = BlockPool(ready.blocks, ready.block_size, ready.prefix_blocks)
+        self.scheduler = self._make_scheduler()
+        self._heartbeat_at = self._progress_at = self.ready_at
+        self._calls: dict[int, PendingCall] = {}  # by ticket
         self._tickets = itertools.count()
 
     @property
     def min_free_mb(self) -> int:
-        """The default is lower on a small machine, where a full pool alone would pass it."""
-        if (chosen := self._settings.min_free_memory_mb) is not None:
+        """The memory to keep free. By default less on a small machine, which a pool alone fills."""
+        if (chosen := self.settings.min_free_memory_mb) is not None:
             return chosen
         return min(MIN_FREE_MB, (self.ready.spare_bytes or 0) // 10 >> 20)
 
     def configure(self, settings: Settings) -> None:
-        self._settings = settings
-        self.scheduler.limits, self.scheduler.waiting.aging = self._limits(), settings.queue_aging_s
+        self.settings = settings
+        self.scheduler.limits = self._limits()
+        self.scheduler.waiting.aging = settings.queue_aging_s
         if self.scheduler.speculation:
             self.scheduler.speculation.min_acceptance = settings.min_acceptance
 
-    def apply(self, result: m.ModelRunnerOutput, now: float) -> Plan:
+    def on_output(self, output: m.ModelRunnerOutput, now: float) -> ScheduledBatch:
         self.steps += 1
-        self._moved_at = now
-        if result.short_of_memory:
-            self.pressure.note_shortage(now)
-        return self.scheduler.apply(result, now)
+        self._progress_at = now
+        if output.short_of_memory:
+            self.pressure.shortage_at = now
+        return self.scheduler.update_from_output(output, now)
 
-    def ask(self, order: m.Command, now: float) -> PendingCall:
+    def call(self, command: m.Command, now: float) -> PendingCall:
         self._calls[ticket := next(self._tickets)] = call = PendingCall(now)
-        self.send(m.WorkerCall(ticket, order))
+        self.send(m.WorkerCall(ticket, command))
         return call
 
-    def done(self, done: m.CallResult, now: float) -> None:
-        self._calls.pop(done.ticket).done = done
-        self._moved_at = now
-        if done.capacity:
-            self.capacity = done.capacity
-            self.configure(self._settings)
+    def on_call_result(self, result: m.CallResult, now: float) -> None:
+        self._calls.pop(result.ticket).result = result
+        self._progress_at = now
+        if result.capacity:
+            self.capacity = result.capacity
+            self.configure(self.settings)
 
     def fail_calls(self, reason: str) -> None:
-        error = RequestError(reason, "worker_lost", status=503)
+        failure = m.RequestFailed.because("", RequestError(reason, "worker_lost", status=503))
         for ticket, call in self._calls.items():
-            call.done = m.CallResult(self.ready.worker, ticket, m.RequestFailed.because("", error))
+            call.result = m.CallResult(self.ready.worker, ticket, failure)
 
-    def heartbeat(self, beat: m.Heartbeat, now: float) -> None:
-        """A long step is not a freeze, as long as the kernels' count keeps rising."""
-        if beat.progress != self.beat.progress or not self.scheduler.in_flight:
-            self._moved_at = now
-        self.beat, self._heard_at = beat, now
-        if beat.spare_bytes is not None and beat.spare_bytes < self.min_free_mb << 20:
-            self.pressure.note_shortage(now)
+    def on_heartbeat(self, heartbeat: m.Heartbeat, now: float) -> None:
+        """A long step is not a freeze, as long as the kernels' count of progress keeps rising."""
+        if heartbeat.progress != self.heartbeat.progress or not self.scheduler.in_flight:
+            self._progress_at = now
+        self.heartbeat = heartbeat
+        self._heartbeat_at = now
+        if self.ready.pool_on_host and (heartbeat.spare_bytes or 0) < self.min_free_mb << 20:
+            self.pressure.shortage_at = now
 
-    def excuse(self, now: float) -> None:
-        """We were not running ourselves, so its silence shows nothing."""
-        self._heard_at = self._moved_at = now
+    def reset_timeouts(self, now: float) -> None:
+        self._heartbeat_at = self._progress_at = now
 
-    def symptom(self, now: float) -> str | None:
-        """Why it must be taken for frozen, if it must."""
-        if now - self._heard_at > FROZEN_AFTER:
+    def freeze_reason(self, now: float) -> str | None:
+        """Return why the worker must be treated as frozen, or None if it is healthy."""
+        if now - self._heartbeat_at > FROZEN_AFTER:
             return f"sent no heartbeat for {FROZEN_AFTER:g} s"
-        if self._calls:  # capturing graphs, for one, counts no progress
-            limit, oldest = self._settings.load_timeout_s, next(iter(self._calls.values()))
-            return f"spent {limit:g} s on an admin change" if now - oldest.since > limit else None
+        if self._calls:  # a call that captures graphs, say, counts no progress
+            limit = self.settings.load_timeout_s
+            waited = now - next(iter(self._calls.values())).sent_at
+            return f"spent {limit:g} s on an admin change" if waited > limit else None
         limit = max(FROZEN_AFTER, self.ready.step_patience)
-        return f"made no progress for {limit:g} s" if now - self._moved_at > limit else None
+        return f"made no progress for {limit:g} s" if now - self._progress_at > limit else None
 
-    def ease_memory(self, now: float) -> None:
+    def adapt_to_memory_pressure(self, now: float) -> None:
         before = self.pressure.level
         if not self.pressure.update(now):
             return
-        self.configure(self._settings)
-        level, cache = self.pressure.level, self.scheduler.cache
-        if self.beat.spare_bytes is not None:  # a GPU's pool is one tensor, so this frees nothing
-            cache.max_idle = 0 if level else self.ready.prefix_blocks
-            cache.trim()
+        self.configure(self.settings)
+        level = self.pressure.level
+        if self.ready.pool_on_host:  # a GPU's pool is one tensor, so this would free nothing
+            self.pool.max_idle = 0 if level else self.ready.prefix_blocks
+            self.pool.trim()
             if level >= before:
-                self.send(m.GiveBack(sorted(cache.unused)))
+                self.send(m.GiveBack(sorted(self.pool.free)))
         if not before:
             log.warning("short of memory, so batches shrink", worker=self.ready.worker)
         elif not level:
             log.info("memory has recovered", worker=self.ready.worker)
 
+    def _make_scheduler(self) -> Scheduler:
+        cache = FullAttentionManager(self.pool)
+        waiting = WaitingQueue(self.settings.queue_aging_s)
+        scheduler = Scheduler(cache, self._limits(), waiting, self.tracker, GrammarGate(self.send))
+        if self.ready.draft_cost:
+            scheduler.speculation = SpeculationPolicy(
+                self.ready.draft_cost, self.settings.min_acceptance, self.tracker.spec_stats
+            )
+        return scheduler
+
     def _limits(self) -> Limits:
-        most, level = self.capacity, self.pressure.level
-        size, tokens = most.sequences, max(1, most.tokens >> level)
-        if self.ready.spare_bytes is not None:  # on a GPU, preempting would free nothing
-            size = max(1, size >> level)
-        window = self._settings.batch_window_ms / 1000
-        return Limits(size, tokens, most.samples, self.ready.steps_in_flight, window)
+        size = self.capacity.sequences
+        if self.ready.pool_on_host:  # on a GPU, preempting would free nothing
+            size = max(1, size >> self.pressure.level)
+        tokens = max(1, self.capacity.tokens >> self.pressure.level)
+        window = self.settings.batch_window_ms / 1000
+        return Limits(size, tokens, self.capacity.samples, self.ready.steps_in_flight, window)

@@ -1,20 +1,19 @@
-"""The cluster as the figures of /server/stats and /metrics."""
+"""Describe the cluster as the figures of /server/stats and /metrics."""
 
 from typing import Any
 
 from minivllm.control.cluster import Cluster
 from minivllm.control.deployment import Deployment
-from minivllm.control.fleet import Slot
-from minivllm.control.meter import Meter
+from minivllm.control.fleet import WorkerSlot
+from minivllm.control.step_metrics import StepMetrics
 from minivllm.settings import LIVE_SETTINGS
 from minivllm.wire.messages import Stats
 
 
 def live_config(cluster: Cluster) -> dict[str, Any]:
-    """The values in force, where a setting leaves them to a default."""
-    settings = cluster.settings
-    config = {name: getattr(settings, name) for name in LIVE_SETTINGS}
-    config["queue_low"] = settings.reopening_depth
+    """Return the live settings, with the value in force for each that is left to a default."""
+    config = {name: getattr(cluster.settings, name) for name in LIVE_SETTINGS}
+    config["queue_low"] = cluster.settings.reopening_depth
     for replica in cluster.replicas()[-1:]:
         config["max_batch_size"] = replica.capacity.sequences
         config["max_batch_tokens"] = replica.capacity.tokens
@@ -22,31 +21,32 @@ def live_config(cluster: Cluster) -> dict[str, Any]:
     return config
 
 
-def stats(cluster: Cluster, current: Deployment, meter: Meter, now: float) -> Stats:
-    rates = {"throughput": meter.throughput(now), "totals": dict(meter.totals)}
+def stats(cluster: Cluster, current: Deployment, metrics: StepMetrics, now: float) -> Stats:
+    rates = {"throughput": metrics.throughput(now), "totals": dict(metrics.totals)}
     histograms = {
-        "request_queue_time_seconds": current.tracker.waits.counted(),
-        "batch_size": meter.batch_size.counted(),
-        "iteration_tokens": meter.step_tokens.counted(),
+        "request_queue_time_seconds": current.tracker.queue_times.counted(),
+        "batch_size": metrics.batch_size.counted(),
+        "iteration_tokens": metrics.step_tokens.counted(),
     }
-    serving, restarts = bool(current.fleet.replicas), list(cluster.restarts.items())
+    serving = bool(current.fleet.replicas)
+    restarts = list(cluster.context.restarts.items())
     return Stats(serving, _figures(cluster, current) | rates, histograms, restarts)
 
 
 def _figures(cluster: Cluster, current: Deployment) -> dict[str, Any]:
     deployments = cluster.deployments.values()
-    schedulers = [scheduler for each in deployments for scheduler in each.schedulers]
-    lost = cluster.past_preemptions + sum(each.lost_preemptions for each in deployments)
-    unplaced = sum(len(each.unplaced) for each in deployments)
+    schedulers = [replica.scheduler for replica in cluster.replicas()]
+    past = cluster.past_preemptions + sum(each.past_preemptions for each in deployments)
+    unrouted = sum(len(each.unrouted) for each in deployments)
     return {
-        "queue_depth": unplaced + sum(len(each.waiting) for each in schedulers),
+        "queue_depth": unrouted + sum(len(each.waiting) for each in schedulers),
         "active_requests": sum(len(each.running) for each in schedulers),
         "active_batches": sum(len(each.in_flight) for each in schedulers),
-        "preemptions": lost + sum(each.preemptions for each in schedulers),
+        "preemptions": past + sum(each.preemptions for each in schedulers),
         "workers": [
             _worker(slot, each.manifest.name)
             for each in deployments
-            for slot in (*each.fleet.slots, *each.fleet.leaving)
+            for slot in (*each.fleet.slots, *each.fleet.stopping)
         ],
         "cache": _cache(current),
         "speculation": current.tracker.spec_stats.figures(),
@@ -54,7 +54,7 @@ def _figures(cluster: Cluster, current: Deployment) -> dict[str, Any]:
     }
 
 
-def _worker(slot: Slot, model: str) -> dict[str, Any]:
+def _worker(slot: WorkerSlot, model: str) -> dict[str, Any]:
     replica = slot.replica
     return {
         "id": slot.id,
@@ -63,26 +63,27 @@ def _worker(slot: Slot, model: str) -> dict[str, Any]:
         "status": slot.status,
         "model": model,
         "restarts": slot.restarts,
-        "last_error": slot.error,
+        "last_error": slot.last_error,
         "active_requests": len(replica.scheduler.running) if replica else 0,
         "steps": replica.steps if replica else 0,
         "memory_pressure": replica.pressure.level if replica else 0,
-        "gpu_memory": replica.beat.gpu_memory if replica else None,
+        "gpu_memory": replica.heartbeat.gpu_memory if replica else None,
     }
 
 
 def _cache(deployment: Deployment) -> dict[str, Any]:
-    pools = [(r.scheduler.cache, r.ready.block_bytes) for r in deployment.fleet.replicas.values()]
+    tracker = deployment.tracker
+    pools = [(each.pool, each.ready.block_bytes) for each in deployment.fleet.replicas.values()]
     running = [sequence for each in deployment.schedulers for sequence in each.running.values()]
-    active = sum(cache.used for cache, _ in pools)
+    active = sum(each.cache.used for each in deployment.schedulers)
     return {
-        "hit_rate": deployment.tracker.hit_rate,
-        "queried_tokens": deployment.tracker.prompt_tokens,
-        "hit_tokens": deployment.tracker.cached_tokens,
-        "used_bytes": sum((cache.used + cache.idle) * size for cache, size in pools),
-        "total_bytes": sum(cache.blocks * size for cache, size in pools),
-        "evictions": deployment.lost_evictions + sum(cache.evictions for cache, _ in pools),
-        "active_tokens": sum(sequence.computed for sequence in running),
+        "hit_rate": tracker.cached_tokens / max(1, tracker.prompt_tokens),
+        "queried_tokens": tracker.prompt_tokens,
+        "hit_tokens": tracker.cached_tokens,
+        "used_bytes": sum((pool.num_blocks - len(pool.free)) * size for pool, size in pools),
+        "total_bytes": sum(pool.num_blocks * size for pool, size in pools),
+        "evictions": deployment.past_evictions + sum(pool.evictions for pool, _ in pools),
+        "active_tokens": sum(sequence.num_computed for sequence in running),
         "active_blocks": active,
-        "usage": active / max(1, sum(cache.blocks for cache, _ in pools)),
+        "usage": active / max(1, sum(pool.num_blocks for pool, _ in pools)),
     }

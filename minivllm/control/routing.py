@@ -1,4 +1,4 @@
-"""Which of a model's workers gets a sequence."""
+"""Choose which of a model's workers gets a sequence."""
 
 import itertools
 from collections.abc import Callable
@@ -10,25 +10,25 @@ from minivllm.wire.messages import HIGH
 TOKENS_PER_NEIGHBOUR = 64  # cached tokens that are worth sharing a worker with one more sequence
 
 
-def _count(worker: Scheduler) -> int:
+def _num_sequences(worker: Scheduler) -> int:
     return len(worker.running) + len(worker.waiting)
 
 
 def _load(worker: Scheduler, _: Sequence) -> tuple[int, ...]:
     tokens = worker.waiting.tokens + sum(len(each.tokens) for each in worker.running.values())
-    return -(-_count(worker) // worker.limits.max_num_seqs), tokens
+    return -(-_num_sequences(worker) // worker.limits.max_num_seqs), tokens
 
 
 def _shortfall(worker: Scheduler, sequence: Sequence) -> tuple[int, ...]:
-    """In tokens, if it and all those already there were to run to their limits."""
-    cache = worker.cache
-    growth = sum(s.max_length - len(s.blocks) * cache.block_size for s in worker.running.values())
-    need = sequence.max_length - cache.reusable_tokens(sequence)
-    return (need + growth + worker.waiting.max_tokens - cache.available * cache.block_size,)
+    """Count the cache slots lacking if this sequence and all the worker's ran to their limits."""
+    pool = worker.cache.pool
+    growth = sum(each.max_length - each.num_slots for each in worker.running.values())
+    need = sequence.max_length - worker.cache.reusable_tokens(sequence)
+    return (need + growth + worker.waiting.max_tokens - pool.available * pool.block_size,)
 
 
 def _cache_cost(worker: Scheduler, sequence: Sequence) -> tuple[int, ...]:
-    return (TOKENS_PER_NEIGHBOUR * _count(worker) - worker.cache.reusable_tokens(sequence),)
+    return (TOKENS_PER_NEIGHBOUR * _num_sequences(worker) - worker.cache.reusable_tokens(sequence),)
 
 
 COSTS: dict[str, Callable[[Scheduler, Sequence], tuple[int, ...]]] = {
@@ -40,52 +40,53 @@ COSTS: dict[str, Callable[[Scheduler, Sequence], tuple[int, ...]]] = {
 
 
 class Router:
-    """The lowest cost wins, and workers take turns at winning ties."""
+    """Picks the worker with the lowest cost. Workers take turns at winning ties."""
 
     def __init__(self) -> None:
         self._turns = itertools.count()
 
     def choose(self, workers: list[Scheduler], sequence: Sequence, routing: str) -> Scheduler:
         if sequence.priority == HIGH:
-            workers = _soonest(workers)
+            workers = _soonest_to_admit(workers)
         if len(workers) == 1:
             return workers[0]
         turn = next(self._turns) % len(workers)
         return min(workers[turn:] + workers[:turn], key=lambda each: COSTS[routing](each, sequence))
 
 
-def _soonest(workers: list[Scheduler]) -> list[Scheduler]:
-    """Those with a seat for an urgent sequence, or else those that can preempt for one."""
+def _soonest_to_admit(workers: list[Scheduler]) -> list[Scheduler]:
+    """Prefer workers with a slot for a high-priority sequence, then those that can preempt."""
 
-    def others(worker: Scheduler) -> int:
-        return sum(each.priority != HIGH for each in worker.running.values())
+    def can_preempt(worker: Scheduler) -> bool:
+        preemptible = sum(each.priority != HIGH for each in worker.running.values())
+        return worker.free_slots + preemptible > len(worker.waiting.high)
 
-    free = [each for each in workers if each.free_slots > len(each.waiting.urgent)]
-    return (
-        free or [w for w in workers if w.free_slots + others(w) > len(w.waiting.urgent)] or workers
-    )
+    free = [each for each in workers if each.free_slots > len(each.waiting.high)]
+    return free or list(filter(can_preempt, workers)) or workers
 
 
 def rebalance(workers: list[Scheduler], now: float) -> bool:
-    """Fill open seats from the queues of full workers. True if anything moved.
+    """Fill free slots from the queues of full workers, and return whether any sequence moved.
 
     So a new worker helps at once, and priorities hold across workers too.
     """
 
     def head_rank(worker: Scheduler) -> tuple[int, int]:
-        [head] = worker.waiting.first(1, now)
-        return worker.waiting.rank(head, now), head.serial
+        [head] = worker.waiting.peek(1, now)
+        return worker.waiting.aged_priority(head, now), head.serial
 
     moved = False
-    for taker in workers:
-        for _ in range(max_num_seqs := taker.free_slots):
+    for target in workers:
+        for _ in range(free_slots := target.free_slots):
             if not (full := [each for each in workers if each.waiting and not each.free_slots]):
                 return moved
-            giver, own = min(full, key=head_rank), taker.waiting.first(max_num_seqs, now)
-            if len(own) == max_num_seqs and taker.waiting.rank(own[-1], now) <= head_rank(giver)[0]:
+            source = min(full, key=head_rank)
+            own = target.waiting.peek(free_slots, now)
+            filled = len(own) == free_slots
+            if filled and target.waiting.aged_priority(own[-1], now) <= head_rank(source)[0]:
                 break
-            [sequence] = giver.waiting.first(1, now)
-            giver.withdraw(sequence)
-            taker.waiting.add(sequence)
+            [sequence] = source.waiting.peek(1, now)
+            source.remove(sequence)
+            target.waiting.add(sequence)
             moved = True
     return moved

@@ -1,75 +1,70 @@
-"""Save the prefix cache and restore it. Workers move the bytes; the blocks are held meanwhile."""
+"""Save the prefix cache and restore it. Workers move the bytes; the blocks are pinned meanwhile."""
 
 from typing import Any
 
 from minivllm.control.cluster import Cluster
-from minivllm.control.replica import Replica
-from minivllm.control.waiting import Waiting, outcome
+from minivllm.control.replica import Replica, Waiting
 from minivllm.errors import RequestError
 from minivllm.wire import messages as m
 
 
 def save(cluster: Cluster, name: str) -> Waiting[dict[str, Any]]:
-    """Each worker in turn adds the blocks that the ones before it lacked."""
-    replicas, saved = _ready(cluster), set[bytes]()
+    """Have each worker in turn add the blocks that the workers before it lacked."""
+    replicas = _ready_replicas(cluster)
+    partial = f"port-{cluster.settings.port}"
+    saved: set[bytes] = set()
     for replica in replicas:
-        cache = replica.scheduler.cache
-        own = {
-            hash_input: block
-            for hash_input, block in cache.contents().items()
-            if hash_input not in saved
-        }
-        saved.update(own)
-        ends = (f"port-{cluster.settings.port}", replica is replicas[0], replica is replicas[-1])
-        cache.add_ref(blocks := list(own.values()))
+        new = {key: at for key, at in replica.pool.cached_blocks().items() if key not in saved}
+        saved.update(new)
+        first, last = replica is replicas[0], replica is replicas[-1]
+        replica.pool.add_ref(blocks := list(new.values()))
         try:
-            yield from _have_done(cluster, replica, m.SaveBlocks(name, [*own.items()], *ends))
+            command = m.SaveBlocks(name, list(new.items()), partial, first, last)
+            yield from _call(cluster, replica, command)
         finally:
-            cache.release(blocks)
+            replica.pool.release(blocks)
     return {"name": name, "tokens": len(saved) * replicas[0].ready.block_size}
 
 
 def load(cluster: Cluster, name: str) -> Waiting[dict[str, Any]]:
-    """The whole file is checked before any cache is touched. Every worker gets what fits."""
-    replicas, restored = _ready(cluster), []
-    hash_inputs = (yield from _have_done(cluster, replicas[0], m.CheckSnapshot(name))).hash_inputs
+    """Check the whole file before any cache is touched, then give every worker what fits."""
+    replicas = _ready_replicas(cluster)
+    hash_inputs = (yield from _call(cluster, replicas[0], m.CheckSnapshot(name))).hash_inputs
+    restored = []
     for replica in replicas:
-        restored.append((yield from _restore(cluster, replica, name, hash_inputs)))
+        room = min(replica.pool.max_idle, replica.pool.available - len(replica.scheduler.running))
+        wanted = hash_inputs[: max(0, room)]
+        yield from _restore(cluster, replica, name, wanted)
+        restored.append(len(wanted))
     size = replicas[0].ready.block_size
     return {"name": name, "tokens": min(restored) * size, "saved_tokens": len(hash_inputs) * size}
 
 
-def _restore(
-    cluster: Cluster, replica: Replica, name: str, hash_inputs: list[bytes]
-) -> Waiting[int]:
-    cache = replica.scheduler.cache
-    room = min(cache.max_idle, cache.available - len(replica.scheduler.running))
-    wanted = hash_inputs[: max(0, room)]
-    present = {
-        hash_input: block for hash_input in wanted if (block := cache.find(hash_input)) is not None
-    }
-    cache.add_ref(list(present.values()))
-    fresh = {hash_input: cache.take() for hash_input in wanted if hash_input not in present}
+def _restore(cluster: Cluster, replica: Replica, name: str, wanted: list[bytes]) -> Waiting[None]:
+    """Put the blocks with the `wanted` hash inputs into a worker's prefix cache."""
+    pool = replica.pool
+    present = {key: block for key in wanted if (block := pool.find(key)) is not None}
+    pool.add_ref(list(present.values()))
+    fresh = {key: pool.allocate() for key in wanted if key not in present}
     try:
-        yield from _have_done(cluster, replica, m.LoadBlocks(name, [*fresh.items()]))
+        yield from _call(cluster, replica, m.LoadBlocks(name, list(fresh.items())))
         for hash_input, block in fresh.items():
-            cache.label(block, hash_input)
+            pool.cache_block(block, hash_input)
     finally:
-        held = present | fresh
-        cache.release([held[hash_input] for hash_input in wanted])
-    return len(wanted)
+        pinned = present | fresh
+        pool.release([pinned[key] for key in wanted])
 
 
-def _ready(cluster: Cluster) -> list[Replica]:
+def _ready_replicas(cluster: Cluster) -> list[Replica]:
     if not (replicas := cluster.replicas()):
         raise RequestError("no worker is ready; try again", "no_worker", status=503)
     return replicas
 
 
-def _have_done(cluster: Cluster, replica: Replica, order: m.Command) -> Waiting[m.CallResult]:
+def _call(cluster: Cluster, replica: Replica, command: m.Command) -> Waiting[m.CallResult]:
     if not cluster.find(worker := replica.ready.worker):
         raise RequestError(f"{worker} was lost; try again", "worker_lost", status=503)
-    done = yield from outcome(replica.ask(order, cluster.now))
-    if done.failure:
-        raise done.failure.error()
-    return done
+    result = yield from replica.call(command, cluster.now).wait()
+    if result.failure:
+        raise result.failure.error()
+    return result

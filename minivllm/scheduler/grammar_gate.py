@@ -17,11 +17,12 @@ class _Entry:
 
 class GrammarGate:
     def __init__(self, send: Send) -> None:
-        self._send, self._tickets = send, itertools.count()
-        self._entries: dict[str, _Entry] = {}  # by request
+        self._send = send
+        self._tickets = itertools.count()
+        self._entries: dict[str, _Entry] = {}  # by request id
 
-    def passes(self, sequence: Sequence) -> bool:
-        """The first call for a request orders its grammar."""
+    def is_ready(self, sequence: Sequence) -> bool:
+        """Return whether the grammar is compiled. A request's first call sends it to the worker."""
         if sequence.grammar is None:
             return True
         if (entry := self._entries.get(sequence.request_id)) is None:
@@ -30,7 +31,7 @@ class GrammarGate:
         entry.users.add(sequence)
         return entry.compiled
 
-    def on_message(self, answer: Compiled) -> None:
+    def on_compiled(self, answer: Compiled) -> None:
         entry = self._entries.get(answer.request)
         if entry and entry.ticket == answer.ticket:
             entry.compiled = True

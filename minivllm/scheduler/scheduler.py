@@ -1,4 +1,4 @@
-"""Continuous batching for one worker: `plan` makes its next step, and `apply` takes the result.
+"""Continuous batching for one worker: `schedule` a step, then `update_from_output`.
 
 One rule covers prefill, chunks, prefix hits, decode, preemption and recovery from a crash: a
 sequence's computed tokens catch up with its known tokens, under a budget of tokens per step.
@@ -7,126 +7,120 @@ sequence's computed tokens catch up with its known tokens, under a budget of tok
 import itertools
 import math
 from collections import deque
+from dataclasses import dataclass
 
-from minivllm.scheduler.cache.manager import KVCacheManager
+from minivllm.scheduler.batch import Limits, ScheduledBatch
+from minivllm.scheduler.cache.interface import CacheManager
 from minivllm.scheduler.grammar_gate import GrammarGate
-from minivllm.scheduler.plan import Limits, Plan
-from minivllm.scheduler.queue import Queue
+from minivllm.scheduler.queue import WaitingQueue
 from minivllm.scheduler.sequence import Sequence
-from minivllm.scheduler.speculation.policy import Speculation
+from minivllm.scheduler.speculation.policy import SpeculationPolicy
 from minivllm.scheduler.tracker import RequestTracker
-from minivllm.wire.loop import Send
 from minivllm.wire.messages import HIGH, ModelRunnerOutput, SchedulerOutput
 
 
+@dataclass(eq=False)
 class Scheduler:
-    def __init__(
-        self,
-        cache: KVCacheManager,
-        limits: Limits,
-        queue: Queue,
-        tracker: RequestTracker,
-        send: Send,
-    ) -> None:
-        self.cache, self.limits, self.waiting, self._tracker = cache, limits, queue, tracker
-        self.gate = GrammarGate(send)
+    cache: CacheManager
+    limits: Limits
+    waiting: WaitingQueue
+    tracker: RequestTracker
+    grammars: GrammarGate
+    speculation: SpeculationPolicy | None = None
+
+    def __post_init__(self) -> None:
         self.running: dict[str, Sequence] = {}  # in the order of their admission
-        self.in_flight: deque[Plan] = deque()
-        self.speculation: Speculation | None = None
+        self.in_flight: deque[ScheduledBatch] = deque()
         self.preemptions = 0
         self.more_follow = False  # whether requests are known to be on their way
-        self._short_of_blocks = False  # for the next in the queue
+        self._out_of_blocks = False  # for the next waiting sequence
         self._suspect: Sequence | None = None  # the last that was admitted to run alone
-        self._forget: list[str] = []
-        self._numbers = itertools.count(1)
+        self._forget: list[str] = []  # sequences whose state the worker may drop
+        self._step_numbers = itertools.count(1)
+
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self.waiting or sequence.id in self.running
 
     @property
     def free_slots(self) -> int:
-        return 0 if self._short_of_blocks else max(0, self.limits.max_num_seqs - len(self.running))
+        return 0 if self._out_of_blocks else max(0, self.limits.max_num_seqs - len(self.running))
 
-    def holds(self, sequence: Sequence) -> bool:
-        return sequence in self.waiting or sequence.id in self.running
+    def schedule(self, now: float) -> SchedulerOutput | None:
+        """Return the next step, if there is work and the worker has room for it."""
+        if len(self.in_flight) >= self.limits.steps_in_flight or now < self.batch_window_end():
+            return None
+        if not self._preempt_as_needed():
+            return None
+        batch = ScheduledBatch(SchedulerOutput(0, self._forget, [], {}, [], []), self.limits)
+        if suspect := self._next_suspect(now):
+            self._schedule_alone(batch, suspect, now)
+        else:
+            self._admit_waiting(batch, now)
+            batch.fill(self.running.values())
+            self._schedule_drafts(batch)
+        if not batch.scheduled:
+            return None
+        batch.step.number = next(self._step_numbers)
+        self._forget = []
+        self.in_flight.append(batch)
+        return batch.step
 
-    def withdraw(self, sequence: Sequence) -> None:
-        """Let go of one that has ended, or of a waiting one that moves to another worker."""
-        self.gate.release(sequence)
+    def update_from_output(self, output: ModelRunnerOutput, now: float) -> ScheduledBatch:
+        """Take the output of the oldest step in flight, and return that step's batch."""
+        batch = self.in_flight.popleft()
+        outputs = self.tracker.outputs
+        if self.speculation:
+            self.speculation.record(batch, output)
+        for sequence, num_tokens in batch.scheduled:
+            sequence.steps_in_flight -= 1
+            sequence.num_computed += num_tokens
+            if max_drafts := batch.step.max_drafts.get(sequence.id):
+                sequence.resolve_drafts(max_drafts, output)
+            if sequence.finished:  # after this step was scheduled, so its sample is dropped
+                self._free_if_done(sequence)
+                continue
+            if failure := output.failed.get(sequence.id):  # its blocks were not filled
+                outputs.failed.append(failure)
+            else:
+                finished = sequence.append_output(output, outputs, now)
+                self.cache.cache_full_blocks(sequence)
+            if failure or finished:
+                self.remove(sequence)
+                self.tracker.finish(sequence)
+        return batch
+
+    def remove(self, sequence: Sequence) -> None:
+        """Drop a sequence that has finished, or a waiting one that moves to another worker."""
+        self.grammars.release(sequence)
         if self.running.pop(sequence.id, None):
             self._forget.append(sequence.id)
             self._free_if_done(sequence)
         else:
             self.waiting.remove(sequence)
 
-    def plan(self, now: float) -> SchedulerOutput | None:
-        """The next step, if there is work and the worker has room for it."""
-        if len(self.in_flight) >= self.limits.steps_in_flight or now < self.window_end():
-            return None
-        if not self._make_room():
-            return None
-        plan = Plan(SchedulerOutput(0, self._forget, [], {}, [], []), self.limits)
-        if suspect := self._next_suspect(now):
-            self._plan_alone(plan, suspect, now)
-        else:
-            self._admit(plan, now)
-            plan.fill(self.running.values())
-            self._speculate(plan)
-        if not plan.parts:
-            return None
-        plan.step.number, self._forget = next(self._numbers), []
-        self.in_flight.append(plan)
-        return plan.step
+    def sequences_in_flight(self) -> set[Sequence]:
+        """Return the sequences that the worker may be computing, or compiling a grammar for."""
+        new_ids = {each.id for batch in self.in_flight for each in batch.step.new}
+        admitted = {each for each in self.running.values() if each.id in new_ids}
+        scheduled = {each for batch in self.in_flight for each, _ in batch.scheduled}
+        return scheduled | admitted | self.grammars.compiling()
 
-    def apply(self, result: ModelRunnerOutput, now: float) -> Plan:
-        """Take the result of the oldest step in flight, and return that step's plan."""
-        plan, outputs = self.in_flight.popleft(), self._tracker.outputs
-        if self.speculation:
-            self.speculation.note(plan, result)
-        for sequence, count in plan.parts:
-            sequence.steps_in_flight -= 1
-            sequence.computed += count
-            if draft_tokens := plan.step.max_drafts.get(sequence.id):
-                sequence.settle(draft_tokens, result)
-            if sequence.finished:  # the step was planned before we knew; its sample is dropped
-                self._free_if_done(sequence)
-                continue
-            if failure := result.failed.get(sequence.id):  # its blocks were not filled
-                outputs.failed.append(failure)
-            else:
-                ended = sequence.advance(result, outputs, now)
-                self.cache.cache_full_blocks(sequence)
-            if failure or ended:
-                self.withdraw(sequence)
-                self._tracker.release(sequence)
-        return plan
-
-    def in_hand(self) -> set[Sequence]:
-        """What the worker may be working on at this moment."""
-        new = {each.id for plan in self.in_flight for each in plan.step.new}
-        planned = {sequence for plan in self.in_flight for sequence, _ in plan.parts}
-        return planned | {s for s in self.running.values() if s.id in new} | self.gate.compiling()
-
-    def window_end(self) -> float:
-        """An idle worker waits until then for requests on their way, unless its batch is full."""
-        waiting, limits = self.waiting, self.limits
-        if self.running or not self.more_follow or not waiting or waiting.urgent:
+    def batch_window_end(self) -> float:
+        """Return the time until which an idle worker waits for its batch to fill."""
+        waiting = self.waiting
+        if self.running or not self.more_follow or not waiting or waiting.high:
             return -math.inf
-        if len(waiting) >= limits.max_num_seqs or waiting.tokens >= limits.batch_tokens:
+        if len(waiting) >= self.limits.max_num_seqs or waiting.tokens >= self.limits.batch_tokens:
             return -math.inf
-        return min(sequence.arrived for sequence in waiting) + limits.window
+        return min(sequence.arrived_at for sequence in waiting) + self.limits.batch_window
 
-    def _speculate(self, plan: Plan) -> None:
-        """Only with blocks to spare: a guess is never worth a preemption."""
-        if self.speculation and self.cache.available > len(self.running):
-            for sequence, count in self.speculation.offers(plan):
-                if self.cache.append(sequence, sequence.scheduled + count):
-                    plan.add_drafts(sequence, count)
+    def _preempt_as_needed(self) -> bool:
+        """Preempt until every decode can grow and every high-priority sequence can be admitted.
 
-    def _make_room(self) -> bool:
-        """Preempt until each decode has a slot, and each urgent sequence a seat and its blocks.
-
-        Returns False to let the steps in flight return first: they may free blocks, and a sequence
-        with nothing in flight can be preempted without leaving a stale result behind.
+        Return False to let the steps in flight return first: they may free blocks, and a sequence
+        with nothing in flight can be preempted without leaving a stale output behind.
         """
-        while not (self._reserve_decodes() and self._slots_suffice()):
+        while not (self._allocate_decodes() and self._has_room()):
             if self.in_flight:
                 return False
             victim = max(self.running.values(), key=lambda each: (each.priority, each.serial))
@@ -137,70 +131,78 @@ class Scheduler:
             self.preemptions += 1
         return True
 
-    def _reserve_decodes(self) -> bool:
-        cache, size = self.cache, self.cache.block_size
-        full = [each for each in self.running.values() if each.scheduled >= len(each.blocks) * size]
-        return all(cache.append(each, each.known) for each in full if each.decoding)
+    def _allocate_decodes(self) -> bool:
+        full = [each for each in self.running.values() if each.num_scheduled >= each.num_slots]
+        return all(self.cache.allocate_slots(s, s.num_known) for s in full if s.decoding)
 
-    def _slots_suffice(self) -> bool:
-        running, max_num_seqs = self.running.values(), self.limits.max_num_seqs
-        if not self.waiting.urgent or all(each.priority == HIGH for each in running):
-            return len(running) <= max_num_seqs
-        first = self.waiting.urgent[:max_num_seqs]
-        ready = [each for each in first if not (each.suspect or self._held(each))]
+    def _has_room(self) -> bool:
+        """Whether the running sequences fit, with the high-priority ones that could preempt."""
+        running = self.running.values()
+        spare_slots = self.limits.max_num_seqs - len(running)
+        if not self.waiting.high or all(each.priority == HIGH for each in running):
+            return spare_slots >= 0
+        high = self.waiting.high[: self.limits.max_num_seqs]
+        ready = [each for each in high if not (each.suspect or self._is_blocked(each))]
         if not ready:
-            return len(running) <= max_num_seqs
-        blocks = sum(map(self.cache.need, ready)) + len(running) + len(ready) - 1
-        return len(running) + len(first) <= max_num_seqs and blocks <= self.cache.available
+            return spare_slots >= 0
+        blocks = sum(map(self.cache.blocks_needed, ready)) + len(running) + len(ready) - 1
+        return len(high) <= spare_slots and blocks <= self.cache.pool.available
 
-    def _held(self, sequence: Sequence) -> bool:
-        """Whether it waits for its grammar, or for a prefix that another is computing."""
-        if not self.gate.passes(sequence):
-            return True
-        maker = self.cache.maker_of_prefix(sequence)
-        return maker is not None and maker.priority <= sequence.priority
-
-    def _admit(self, plan: Plan, now: float) -> None:
-        self._short_of_blocks = False
-        for sequence in self.waiting.first(self.free_slots, now) if self.waiting else ():
+    def _admit_waiting(self, batch: ScheduledBatch, now: float) -> None:
+        self._out_of_blocks = False
+        for sequence in self.waiting.peek(self.free_slots, now) if self.waiting else ():
             if sequence.suspect:
                 return
-            if self._held(sequence):
+            if self._is_blocked(sequence):
                 continue
-            if not self._fits(sequence):
-                self._short_of_blocks = True
+            if not self._can_allocate(sequence):
+                self._out_of_blocks = True
                 return
-            self._start(plan, sequence, now)
+            self._admit(batch, sequence, now)
 
-    def _fits(self, sequence: Sequence) -> bool:
-        """With a spare block for each running sequence, or it would soon be preempted."""
-        return self.cache.need(sequence) + len(self.running) <= self.cache.available
+    def _is_blocked(self, sequence: Sequence) -> bool:
+        """Whether a sequence must wait for its grammar, or for a prefix that another computes."""
+        if not self.grammars.is_ready(sequence):
+            return True
+        producer = self.cache.prefix_producer(sequence)
+        return producer is not None and producer.priority <= sequence.priority
 
-    def _start(self, plan: Plan, sequence: Sequence, now: float) -> None:
+    def _can_allocate(self, sequence: Sequence) -> bool:
+        """Leave a spare block for each running sequence, or the new one is soon preempted."""
+        return self.cache.blocks_needed(sequence) + len(self.running) <= self.cache.pool.available
+
+    def _admit(self, batch: ScheduledBatch, sequence: Sequence, now: float) -> None:
         self.waiting.take(sequence, now)
         self.running[sequence.id] = sequence
-        cached = self.cache.allocate(sequence)
-        plan.step.new.append(sequence.introduce(cached))
+        num_cached = self.cache.allocate(sequence)
+        batch.step.new.append(sequence.start_on_worker(num_cached))
         if not sequence.started:
-            self._tracker.start(sequence, cached, now)
+            self.tracker.start(sequence, num_cached, now)
+
+    def _schedule_drafts(self, batch: ScheduledBatch) -> None:
+        """Speculate only with blocks to spare: a draft token is never worth a preemption."""
+        if self.speculation and self.cache.pool.available > len(self.running):
+            for sequence, count in self.speculation.choose_drafts(batch):
+                if self.cache.allocate_slots(sequence, sequence.num_scheduled + count):
+                    batch.add_drafts(sequence, count)
 
     def _next_suspect(self, now: float) -> Sequence | None:
-        """One that may have killed workers has the worker to itself, until it gets further."""
+        """Return a sequence that may have crashed workers. It runs alone until it progresses."""
         last = self._suspect
         if last and last.suspect and last.id in self.running:
             return last
         self._suspect = None
         if self.waiting and len(self.running) < self.limits.max_num_seqs:
-            [head] = self.waiting.first(1, now)
-            return head if head.suspect and self._fits(head) else None
+            [head] = self.waiting.peek(1, now)
+            return head if head.suspect and self._can_allocate(head) else None
         return None
 
-    def _plan_alone(self, plan: Plan, suspect: Sequence, now: float) -> None:
-        if not self.in_flight and self.gate.passes(suspect):
+    def _schedule_alone(self, batch: ScheduledBatch, suspect: Sequence, now: float) -> None:
+        if not self.in_flight and self.grammars.is_ready(suspect):
             if suspect in self.waiting:
-                self._start(plan, suspect, now)
+                self._admit(batch, suspect, now)
             self._suspect = suspect
-            plan.fill([suspect])
+            batch.fill([suspect])
 
     def _free_if_done(self, sequence: Sequence) -> None:
         if not sequence.steps_in_flight:  # until then the worker may still write to its blocks

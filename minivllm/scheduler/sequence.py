@@ -1,137 +1,111 @@
 """One choice of a request, as the scheduler tracks it."""
 
-import hashlib
-import struct
-from dataclasses import dataclass, field
+from minivllm.scheduler.acceptance import Acceptance
+from minivllm.wire import messages as m
 
-from minivllm.scheduler.speculation.acceptance import Acceptance
-from minivllm.wire.messages import (
-    Grammar,
-    ModelRunnerOutput,
-    NewSequence,
-    Outputs,
-    SequenceRequest,
-    TokenizedRequest,
-)
-
-SUSPECT_AFTER = 2  # workers that died with it in hand, while it got no further
+SUSPECT_AFTER = 2  # worker crashes with a sequence in flight, and no progress in between
 
 
-def hash_block(hash_input: bytes) -> bytes:
-    """A recipe is the previous block's name, or zeros, and then the tokens as int32."""
-    return hashlib.blake2b(hash_input, digest_size=16).digest()
-
-
-@dataclass(eq=False, slots=True)
 class Sequence:
-    """computed <= scheduled <= known. Running it means letting the first catch up with the last."""
+    """A prompt and its reply so far. Always, num_computed <= num_scheduled <= num_known."""
 
-    id: str
-    request_id: str
-    request: SequenceRequest
-    grammar: Grammar | None
-    priority: int
-    serial: int  # the order of arrival
-    arrived: float
-    served_at: float  # when it last got further
-    max_length: int
-    tokens: list[int]  # the prompt, then what has been sampled
-    scored: int = 0  # positions whose scores have been passed on
-    furthest: int = 0  # the most that `computed` has been
-    deaths: int = 0  # since then, of workers that had it in hand
-    deaths_alone: int = 0
-    started: bool = False
-    finished: bool = False
-    acceptance: Acceptance = field(default_factory=Acceptance)
+    def __init__(
+        self, request: m.SequenceRequest, parent: m.TokenizedRequest, serial: int, now: float
+    ) -> None:
+        self.id = request.id
+        self.request = request
+        self.request_id = parent.id
+        self.grammar = parent.grammar
+        self.priority = parent.priority
+        self.serial = serial  # the order of arrival
+        self.arrived_at = self.progressed_at = now
+        self.tokens = list(request.prompt)  # the prompt, then the sampled tokens
+        self.max_length = len(request.prompt) + request.max_tokens
+        self.block_hashes: list[bytes] = []  # filled on demand by cache/hashing.py
+        self.num_logprobs = 0  # positions whose logprobs have been passed on
+        self.most_computed = 0  # on any worker; passing this counts as progress
+        self.crashes = self.crashes_alone = 0  # of workers running it, since its last progress
+        self.started = self.finished = False
+        self.acceptance = Acceptance()
 
-    # On its present worker
-    computed: int = 0  # tokens whose keys and values are in the pool
-    scheduled: int = 0  # tokens that will be, once the steps in flight return
-    prefill_end: int = 0  # tokens known on admission; those after it are decoded one by one
-    samples_in_flight: int = 0  # like `scheduled`, it takes every candidate for right
-    steps_in_flight: int = 0
-    blocks: list[int] = field(default_factory=list)
-    blocks_sent: int = 0  # how many of them the worker has been told
-    blocks_cached: int = 0  # how many have been offered to the prefix cache
+        # On its present worker
+        self.num_computed = 0  # tokens whose keys and values are in the cache
+        self.num_scheduled = 0  # tokens that will be computed once the steps in flight return
+        self.prefill_end = 0  # tokens known on admission; later ones are decoded one by one
+        self.samples_in_flight = 0  # like `num_scheduled`, counts every draft token as accepted
+        self.steps_in_flight = 0
 
-    _names: list[bytes] = field(default_factory=list)
-
-    @staticmethod
-    def of(job: SequenceRequest, task: TokenizedRequest, serial: int, now: float) -> "Sequence":
-        order = (task.priority, serial, now, now)
-        longest = len(job.prompt) + job.max_tokens
-        return Sequence(job.id, task.id, job, task.grammar, *order, longest, list(job.prompt))
+        # Set by that worker's cache manager
+        self.num_slots = 0  # tokens that the cache has room for
+        self.blocks: list[int] = []
+        self.new_blocks: list[int] = []  # not yet sent to the worker
+        self.num_cached_blocks = 0  # offered to the prefix cache
 
     @property
-    def known(self) -> int:
-        """Includes samples still in flight: the worker has them, though we do not yet."""
+    def num_known(self) -> int:
+        """Count the tokens that the worker has, including samples still in flight."""
         return len(self.tokens) + self.samples_in_flight
 
     @property
-    def wanted_from(self) -> int:
-        """The first position whose output it needs. The cache has none, so no hit may pass this."""
+    def output_start(self) -> int:
+        """Return the first position whose logits or hidden state this sequence needs.
+
+        The prefix cache holds only keys and values, so a cache hit must end before this position.
+        """
         if self.request.dimensions:
             return 0
         last = len(self.tokens) - 1
-        return min(self.scored, last) if self.request.prompt_logprobs else last
+        return min(self.num_logprobs, last) if self.request.prompt_logprobs else last
 
     @property
-    def prefilling(self) -> bool:
-        return self.scheduled < self.prefill_end
-
-    @property
-    def unscheduled(self) -> int:
-        return self.prefill_end - self.scheduled
+    def prefill_left(self) -> int:
+        return self.prefill_end - self.num_scheduled
 
     @property
     def decoding(self) -> bool:
-        return self.scheduled >= self.prefill_end and self.known < self.max_length
+        return self.num_scheduled >= self.prefill_end and self.num_known < self.max_length
 
     @property
     def suspect(self) -> bool:
-        return self.deaths >= SUSPECT_AFTER
+        """Whether this sequence may be what crashes workers, and so must run alone."""
+        return self.crashes >= SUSPECT_AFTER
 
-    def introduce(self, cached: int) -> NewSequence:
-        """Begin on a worker that has its first `cached` tokens, whatever it had on another."""
-        self.computed = self.scheduled = cached
+    def start_on_worker(self, num_cached: int) -> m.NewSequence:
+        """Drop the counts from any earlier admission, and describe the sequence to the worker."""
+        self.num_computed = self.num_scheduled = num_cached
         self.prefill_end = len(self.tokens)
-        self.samples_in_flight = self.steps_in_flight = self.blocks_sent = 0
-        job, tokens = self.request, list(self.tokens)
-        samples = job.max_tokens > 0
-        return NewSequence(
-            job.id, tokens, len(job.prompt), job.sampling, samples, self.wanted_from, job.dimensions
+        self.samples_in_flight = self.steps_in_flight = 0
+        return m.NewSequence(
+            id=self.id,
+            tokens=list(self.tokens),
+            prompt_length=len(self.request.prompt),
+            sampling=self.request.sampling,
+            samples=self.request.max_tokens > 0,
+            output_start=self.output_start,
+            dimensions=self.request.dimensions,
         )
 
-    def settle(self, draft_tokens: int, result: ModelRunnerOutput) -> None:
-        """A step had room for these. Count the right ones as computed, and take back the rest."""
-        right = result.verdict(self.id)[0] if self.id in result.drafted else 0
-        self.computed += right
-        self.scheduled -= draft_tokens - right
-        self.samples_in_flight -= draft_tokens
+    def resolve_drafts(self, max_drafts: int, output: m.ModelRunnerOutput) -> None:
+        """Count a step's accepted draft tokens as computed, and unschedule the others."""
+        accepted = output.draft_counts(self.id)[0] if self.id in output.drafted else 0
+        self.num_computed += accepted
+        self.num_scheduled -= max_drafts - accepted
+        self.samples_in_flight -= max_drafts
 
-    def advance(self, result: ModelRunnerOutput, outputs: Outputs, now: float) -> bool:
-        """Pass on what a step made for it. True if that was the last of it."""
-        if self.computed > self.furthest:
-            self.furthest, self.served_at = self.computed, now
-            self.deaths = self.deaths_alone = 0
-        if logprobs := result.logprobs.get(self.id):
-            self.scored += len(logprobs)
+    def append_output(self, output: m.ModelRunnerOutput, outputs: m.Outputs, now: float) -> bool:
+        """Add this sequence's part of a step to `outputs`. Return whether it has finished."""
+        if self.num_computed > self.most_computed:
+            self.most_computed = self.num_computed
+            self.progressed_at = now
+            self.crashes = self.crashes_alone = 0
+        if logprobs := output.logprobs.get(self.id):
+            self.num_logprobs += len(logprobs)
             outputs.logprobs.setdefault(self.id, []).extend(logprobs)
-        if tokens := result.tokens.get(self.id):
+        if tokens := output.tokens.get(self.id):
             self.samples_in_flight -= 1
             self.tokens += tokens
             outputs.tokens.setdefault(self.id, []).extend(tokens)
             return len(self.tokens) >= self.max_length or tokens[-1] in self.request.end_tokens
-        if read := self.computed == self.max_length:
-            outputs.read[self.id] = result.embeddings.get(self.id)
-        return read
-
-    def block_hashes(self, block_size: int) -> list[bytes]:
-        """For each full block, a name for its tokens and all before them."""
-        while (len(self._names) + 1) * block_size <= len(self.tokens):
-            self._names.append(hash_block(self.hash_input(len(self._names), block_size)))
-        return self._names
-
-    def hash_input(self, index: int, block_size: int) -> bytes:
-        tokens = self.tokens[index * block_size : (index + 1) * block_size]
-        return struct.pack(f"<16s{block_size}i", self._names[index - 1] if index else b"", *tokens)
+        if finished := self.num_computed == self.max_length:  # it asked for no tokens
+            outputs.read[self.id] = output.embeddings.get(self.id)
+        return finished

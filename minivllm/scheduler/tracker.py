@@ -1,4 +1,4 @@
-"""A model's open requests, and the news of them that the detokenizer has yet to get."""
+"""A model's open requests, and their outputs that the detokenizer has yet to get."""
 
 import itertools
 from collections import OrderedDict
@@ -11,40 +11,36 @@ from minivllm.wire.messages import Outputs, Started, TokenizedRequest
 
 class RequestTracker:
     def __init__(self) -> None:
-        self.open: dict[str, dict[str, Sequence]] = {}  # by request, then by job
+        self.open: dict[str, dict[str, Sequence]] = {}  # by request id, then by sequence id
         self.outputs = Outputs()
         self.spec_stats = SpecDecodeStats()
-        self._unstarted: OrderedDict[str, float] = OrderedDict()  # requests, with their arrivals
-        self._serials = itertools.count()
         self.prompt_tokens = self.cached_tokens = 0
-        self.waits = Histogram(SECONDS)
+        self.queue_times = Histogram(SECONDS)
+        self._unstarted: OrderedDict[str, float] = OrderedDict()  # arrival times, by request id
+        self._serials = itertools.count()
 
     @property
-    def hit_rate(self) -> float:
-        return self.cached_tokens / max(1, self.prompt_tokens)
-
-    @property
-    def settled(self) -> bool:
-        """Every request has ended, and the news of that has gone out."""
+    def drained(self) -> bool:
+        """Whether every request has finished, and its last output has been taken."""
         return not (self.open or self.outputs.released)
 
-    def enter(self, task: TokenizedRequest, now: float) -> list[Sequence]:
-        sequences = [
-            Sequence.of(job, task, next(self._serials), now) for job in task.sequence_requests()
-        ]
-        self.open[task.id] = {sequence.id: sequence for sequence in sequences}
-        self._unstarted[task.id] = now
-        return sequences
+    def add(self, request: TokenizedRequest, now: float) -> dict[str, Sequence]:
+        self.open[request.id] = {
+            each.id: Sequence(each, request, next(self._serials), now)
+            for each in request.sequence_requests()
+        }
+        self._unstarted[request.id] = now
+        return self.open[request.id]
 
-    def start(self, sequence: Sequence, cached: int, now: float) -> None:
+    def start(self, sequence: Sequence, num_cached: int, now: float) -> None:
         sequence.started = True
-        self.waits.observe(now - sequence.arrived)
+        self.queue_times.observe(now - sequence.arrived_at)
         self._unstarted.pop(sequence.request_id, None)
         self.prompt_tokens += len(sequence.request.prompt)
-        self.cached_tokens += cached
-        self.outputs.started.append(Started(sequence.request, cached))
+        self.cached_tokens += num_cached
+        self.outputs.started.append(Started(sequence.request, num_cached))
 
-    def release(self, sequence: Sequence) -> None:
+    def finish(self, sequence: Sequence) -> None:
         sequence.finished = True
         self.outputs.released.append(sequence.id)
         del self.open[sequence.request_id][sequence.id]
@@ -53,9 +49,9 @@ class RequestTracker:
             self._unstarted.pop(sequence.request_id, None)
 
     def unstarted_since(self, time: float) -> list[str]:
-        """Requests that came by then, and of which no choice has begun."""
+        """Return the ids of the requests that arrived by `time` and have started no sequence."""
         early = itertools.takewhile(lambda entry: entry[1] <= time, self._unstarted.items())
-        return [request for request, _ in early]
+        return [request_id for request_id, _ in early]
 
     def take_outputs(self) -> Outputs | None:
         outputs = self.outputs

@@ -13,22 +13,22 @@ from minivllm.settings import EngineSettings
 from minivllm.utils import host
 from minivllm.utils.logs import log
 
-OLDEST = (8, 0)  # Ampere: the first with bf16, and the oldest that Triton supports
-NVIDIA = "0x10de"
+MIN_CAPABILITY = (8, 0)  # Ampere: the first with bf16, and the oldest that Triton supports
+NVIDIA = "0x10de"  # its PCI vendor id
 TO_CPU = "set device = cpu to use the CPU"
 
 
 def choose_gpu(
     settings: EngineSettings, worker_id: int, root: Path = host.ROOT
 ) -> torch.device | None:
-    """None stands for the CPU. `auto` stops rather than pass over a GPU that has a driver."""
+    """Return a GPU, or None for the CPU. `auto` fails rather than skip a GPU that has a driver."""
     if settings.device == "cpu":
         return None
     if problem := _torch_problem():
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
         if settings.device == "cuda" or (_has_driver(root) and not hidden):
             raise SettingsError(f"cannot use a GPU: {problem}; or {TO_CPU}")
-        if _on_the_bus(root) and not hidden:
+        if _has_nvidia_card(root) and not hidden:
             log.warning(
                 "using the CPU: there is an NVIDIA GPU, but no driver for it. Install the driver; "
                 "in a container, pass the GPU in (--gpus all)"
@@ -47,7 +47,7 @@ def _has_driver(root: Path) -> bool:
     return any(root.glob("dev/nvidia[0-9]*")) or any(root.glob("usr/lib/wsl/lib/libcuda.so*"))
 
 
-def _on_the_bus(root: Path) -> bool:
+def _has_nvidia_card(root: Path) -> bool:
     return any(
         (card / "vendor").read_text().startswith(NVIDIA)
         and (card / "class").read_text().startswith("0x03")
@@ -75,7 +75,7 @@ def _torch_problem() -> str | None:
 def _triton_problem(gpu: torch.device) -> str | None:
     if torch.version.hip:
         return "the Triton kernels are for NVIDIA's GPUs. Use one of those"
-    if (capability := torch.cuda.get_device_capability(gpu)) < OLDEST:
+    if (capability := torch.cuda.get_device_capability(gpu)) < MIN_CAPABILITY:
         return "its compute capability is {}.{}. Use an Ampere (8.0) or later".format(*capability)
     try:
         from minivllm.kernels.cuda.probe import probe
@@ -84,14 +84,13 @@ def _triton_problem(gpu: torch.device) -> str | None:
     except ModuleNotFoundError as error:
         return f"{error.name} is not installed. Run `pip install triton`"
     except Exception as error:
-        return (
-            _toolchain_problem() or f"a test kernel failed with {_first_line(error)!r}. Mend that"
-        )
+        failure = f"a test kernel failed with {_first_line(error)!r}. Mend that"
+        return _toolchain_problem() or failure
     return None
 
 
 def _toolchain_problem() -> str | None:
-    """Triton builds its launcher, a Python extension, the first time that it runs."""
+    """Say what Triton lacks to build its launcher, a Python extension, when it first runs."""
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if not any(map(shutil.which, compilers)):
         return (

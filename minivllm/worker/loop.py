@@ -24,7 +24,7 @@ def run_worker(
         log.warning("structured output is off for this model", cause=cause)
     defer = defer_to_threads(transport, SIDE_THREADS, SCHEDULER, fail)
     transport.send(SCHEDULER, worker.ready)
-    threading.Thread(target=_beat, args=(transport, worker), daemon=True).start()
+    threading.Thread(target=_send_heartbeats, args=(transport, worker), daemon=True).start()
     host.trim_heap()
     while True:
         # While a GPU runs, this spins: the next step must be queued behind that one before it ends.
@@ -34,7 +34,7 @@ def run_worker(
             transport.send(SCHEDULER, result)
 
 
-def _beat(transport: Sockets, worker: Worker) -> None:
+def _send_heartbeats(transport: Sockets, worker: Worker) -> None:
     while True:
         transport.send(SCHEDULER, worker.heartbeat())
         time.sleep(HEARTBEAT_INTERVAL)

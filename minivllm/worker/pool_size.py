@@ -18,9 +18,8 @@ class PoolSize:
 def requested_length(settings: EngineSettings, context_length: int) -> int:
     length = settings.max_model_len or context_length
     if length > context_length:
-        raise SettingsError(
-            f"max_model_len is {length}, but the model's context is {context_length}"
-        )
+        message = f"max_model_len is {length}, but the model's context is {context_length}"
+        raise SettingsError(message)
     return length
 
 
@@ -34,13 +33,14 @@ def size_pool(
     neighbours: int = 1,
     promised: bool = False,
 ) -> PoolSize:
-    """`neighbours` counts the workers that share the memory. A `promised` length is not lowered."""
-    one, free = -(-length // BLOCK_SIZE), free_bytes // block_bytes
+    """Size one of `neighbours` pools that share the memory. A `promised` length is not lowered."""
     if settings.kv_cache_tokens is None:
+        per_sequence = -(-length // BLOCK_SIZE)
+        least = min(per_sequence, free_bytes // block_bytes) if promised else 0
         share = int(settings.kv_cache_fraction * free_bytes / neighbours) // block_bytes
-        blocks = min(sequences * one, max(share, min(one, free) if promised else 0))
+        blocks = min(sequences * per_sequence, max(share, least))
     else:
-        blocks = _exactly(settings.kv_cache_tokens, block_bytes, free_bytes)
+        blocks = _blocks_for(settings.kv_cache_tokens, block_bytes, free_bytes)
     tokens = blocks * BLOCK_SIZE
     if tokens < length:
         if settings.max_model_len or promised or not blocks:
@@ -54,7 +54,7 @@ def size_pool(
     return PoolSize(blocks, prefix_blocks, min(length, tokens))
 
 
-def _exactly(tokens: int, block_bytes: int, free_bytes: int) -> int:
+def _blocks_for(tokens: int, block_bytes: int, free_bytes: int) -> int:
     blocks = -(-tokens // BLOCK_SIZE)
     if blocks * block_bytes > free_bytes:
         raise SettingsError(

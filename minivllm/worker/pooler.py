@@ -3,16 +3,15 @@
 import numpy as np
 from numpy.typing import NDArray
 
-Vector = NDArray[np.float64]
-
 
 class Pooler:
-    """The modes are sentence-transformers'. Sums go row by row, so chunks do not change them."""
+    """Pools by sentence-transformers' modes. Sums go row by row, so chunking changes no bit."""
 
     def __init__(self, modes: list[str], dimensions: int) -> None:
-        self._modes, self._dimensions = modes, dimensions
+        self._modes = modes
+        self._dimensions = dimensions
         self._count = 0
-        self._folded: dict[str, Vector] = {}
+        self._folded: dict[str, NDArray[np.float64]] = {}
 
     def add(self, rows: NDArray[np.float32]) -> None:
         for mode in dict.fromkeys(self._modes):

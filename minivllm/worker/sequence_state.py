@@ -5,103 +5,104 @@ from functools import partial
 
 import numpy as np
 
+from minivllm.errors import RequestError
 from minivllm.kernels.batch import Batch, LogitsAdjustment, LogprobsRequest, pending_sample
 from minivllm.kernels.interface import Outcome
 from minivllm.kernels.noise import stream_key
-from minivllm.wire.messages import Logprobs, ModelRunnerOutput, NewSequence, split_sequence_id
+from minivllm.wire import messages as m
 from minivllm.worker.pooler import Pooler
 from minivllm.worker.sampling.grammars import Grammars
-from minivllm.worker.sampling.logits_processor import LogitsProcessor, follows_tokens
+from minivllm.worker.sampling.logits_processor import LogitsProcessor, needs_tokens
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
-Collector = Callable[[Outcome, ModelRunnerOutput], None]
+Collector = Callable[[Outcome, m.ModelRunnerOutput], None]  # copies one sequence's results over
 
 
 class SequenceState:
-    """The scheduler could rebuild all of this."""
+    """A worker's state for one sequence. The scheduler can rebuild all of it on another worker."""
 
-    def __init__(self, new: NewSequence, grammars: Grammars, pooling: list[str]) -> None:
-        self.id, self._new, how = new.id, new, new.sampling
-        self.tokens = list(
-            new.tokens
-        )  # a sample still on the device is here as an `pending_sample`
-        self.table = np.zeros(0, np.int32)
+    def __init__(self, new: m.NewSequence, grammars: Grammars, pooling: list[str]) -> None:
+        self.id = new.id
+        self.tokens = list(new.tokens)  # a sample still on the device is a `pending_sample`
+        self.block_table = np.zeros(0, np.int32)
         self.failed = False
-        self.follows_tokens = follows_tokens(how)
+        self.needs_tokens = needs_tokens(new.sampling)
         self.processor = None
-        if self.follows_tokens or how.logit_bias:
-            new_matcher = grammars.new_matcher(split_sequence_id(new.id)[0]) if how.guided else None
-            self.processor = LogitsProcessor(how, new.tokens[: new.prompt_length], new_matcher)
+        self._new = new
+        self._request_id = m.split_sequence_id(new.id)[0]
         self._pooler = Pooler(pooling, new.dimensions) if new.dimensions else None
-        self._stream = stream_key(how.seed, how.choice)
+        self._noise_key = stream_key(new.sampling.seed, new.sampling.choice)
+        if self.needs_tokens or new.sampling.logit_bias:
+            matcher = grammars.new_matcher(self._request_id) if new.sampling.guided else None
+            self.processor = LogitsProcessor(new.sampling, new.tokens[: new.prompt_length], matcher)
 
     def add_decode(self, batch: Batch) -> int:
-        """Returns the index of its draw."""
-        batch.add_decode(self.tokens[-1], len(self.tokens) - 1, self.table)
+        """Add the last token to the batch, and return the index of its sample."""
+        batch.add_decode(self.tokens[-1], len(self.tokens) - 1, self.block_table)
         return self.add_sample(batch, self.adjustment())
 
-    def add_prefill(
-        self, batch: Batch, start: int, length: int
-    ) -> tuple[int | None, list[Collector]]:
-        """Returns the index of its draw if it has one, and what to do with its other outputs."""
-        end, known = start + length, len(self.tokens)
-        batch.add_prefill(self.tokens[start:end], start, self.table)
-        wanted, others = range(max(start, self._new.wanted_from), end), list[Collector]()
+    def add_prefill(self, batch: Batch, start: int, length: int) -> list[Collector]:
+        """Add a chunk to the batch, and return the collector of its pooling or prompt logprobs."""
+        end = start + length
+        batch.add_prefill(self.tokens[start:end], start, self.block_table)
+        wanted = range(max(start, self._new.output_start), end)
         if self._pooler and wanted:
-            others.append(partial(self._pool, batch.add_pooled(len(wanted)), end == known))
-        elif (top := self._new.sampling.logprobs) is not None:
-            first = batch.sample_count
-            for at in range(wanted.start, min(end, known - 1)):
-                batch.add_prompt_logprob(
-                    batch.row_count - end + at, LogprobsRequest(top, self.tokens[at + 1])
-                )
-            others.append(partial(self._take_logprobs, range(first, batch.sample_count)))
-        return self.add_sample(
-            batch, self.adjustment()
-        ) if end == known and self._new.samples else None, others
+            return [partial(self._pool, batch.add_pooled(len(wanted)), end == len(self.tokens))]
+        if (top := self._new.sampling.logprobs) is None:
+            return []
+        first = batch.sample_count
+        for position in range(wanted.start, min(end, len(self.tokens) - 1)):
+            row = batch.row_count - end + position
+            batch.add_prompt_logprob(row, LogprobsRequest(top, self.tokens[position + 1]))
+        return [partial(self._take_logprobs, range(first, batch.sample_count))]
 
-    def await_sample(self, sample: int) -> Collector:
-        """The run has started. Until it is done, later runs find the token on the device."""
-        self.tokens.append(pending_sample(sample))
-        return partial(self.take_samples, range(sample, sample + 1), len(self.tokens) - 1)
+    def samples_after(self, chunk: m.Prefill) -> bool:
+        return self._new.samples and chunk.start + chunk.length == len(self.tokens)
 
     def adjustment(self) -> LogitsAdjustment | None:
         return self.processor.adjustment() if self.processor else None
 
     def add_sample(
-        self, batch: Batch, adjustment: LogitsAdjustment | None, back: int = 0, scored: bool = True
+        self, batch: Batch, adjustment: LogitsAdjustment | None, back: int = 0, draft: bool = False
     ) -> int:
-        how = self._new.sampling
-        sample = batch.add_sample(
-            how.temperature, how.top_k, how.top_p, self._stream, how.min_p, back
+        """Sample from the batch's last row, or one `back` from it. A `draft` needs no logprobs."""
+        params = self._new.sampling
+        index = batch.add_sample(
+            params.temperature, params.top_k, params.top_p, self._noise_key, params.min_p, back
         )
         if adjustment:
-            batch.adjustment[sample] = adjustment
-        if scored and how.logprobs is not None:
-            batch.logprob_requests[sample] = LogprobsRequest(how.logprobs)
-        return sample
+            batch.adjustment[index] = adjustment
+        if params.logprobs is not None and not draft:
+            batch.logprob_requests[index] = LogprobsRequest(params.logprobs)
+        return index
+
+    def await_sample(self, index: int) -> Collector:
+        """Append a placeholder, by which later runs find the sampled token on the device."""
+        self.tokens.append(pending_sample(index))
+        return partial(self.take_samples, range(index, index + 1), len(self.tokens) - 1)
 
     def take_samples(
-        self, samples: range, position: int, outcome: Outcome, result: ModelRunnerOutput
+        self, samples: range, position: int, outcome: Outcome, output: m.ModelRunnerOutput
     ) -> None:
-        """They are its tokens from `position` on."""
-        result.tokens[self.id] = tokens = outcome.tokens[samples.start : samples.stop]
+        """Store these samples of the outcome as the sequence's tokens from `position` on."""
+        output.tokens[self.id] = tokens = outcome.tokens[samples.start : samples.stop]
         self.tokens[position : position + len(tokens)] = tokens
         if samples.start in outcome.logprobs:
-            self._take_logprobs(samples, outcome, result)
+            self._take_logprobs(samples, outcome, output)
 
-    def _take_logprobs(self, samples: range, outcome: Outcome, result: ModelRunnerOutput) -> None:
-        for sample in samples:
-            result.logprobs.setdefault(self.id, []).append(_finite(outcome.logprobs[sample]))
+    def fail(self, error: RequestError, output: m.ModelRunnerOutput) -> None:
+        self.failed = True
+        output.failed[self.id] = m.RequestFailed.because(self._request_id, error)
 
-    def _pool(self, rows: slice, last: bool, outcome: Outcome, result: ModelRunnerOutput) -> None:
+    def _take_logprobs(self, samples: range, outcome: Outcome, output: m.ModelRunnerOutput) -> None:
+        for index in samples:
+            logprob, top_tokens, top = outcome.logprobs[index]
+            logprob, *top = (v if v > LOWEST_LOGPROB else LOWEST_LOGPROB for v in (logprob, *top))
+            output.logprobs.setdefault(self.id, []).append((logprob, top_tokens, top))
+
+    def _pool(self, rows: slice, last: bool, outcome: Outcome, output: m.ModelRunnerOutput) -> None:
         assert self._pooler and outcome.hidden is not None
         self._pooler.add(outcome.hidden[rows])
         if last:
-            result.embeddings[self.id] = self._pooler.embedding()
-
-
-def _finite(score: Logprobs) -> Logprobs:
-    own, *top = (v if v > LOWEST_LOGPROB else LOWEST_LOGPROB for v in (score[0], *score[2]))
-    return own, score[1], top
+            output.embeddings[self.id] = self._pooler.embedding()

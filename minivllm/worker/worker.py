@@ -58,7 +58,7 @@ class Worker:
         """What a deferred job returns is for the scheduler."""
         match message:
             case m.SchedulerOutput():
-                self.model_runner.start(message)
+                self.model_runner.execute_model(message)
             case m.Compile(request, grammar, ticket):
                 job = functools.partial(
                     self.grammars.compile, request, grammar, self.grammars.expect(request)
@@ -75,7 +75,7 @@ class Worker:
                 self._answers.append(self._do(message))
             case m.WorkerCall(command=order):
                 if isinstance(order, m.LoadBlocks):  # or `idle` would write over them
-                    self.model_runner.note_use([block for _, block in order.blocks])
+                    self.model_runner.mark_used([block for _, block in order.blocks])
                 defer(lambda: self._do(message))
             case _:
                 raise TypeError(f"a worker cannot handle {type(message).__name__}")
@@ -128,7 +128,7 @@ class Worker:
             if isinstance(call.command, m.BatchLimits):
                 done.capacity = self.loaded.limit_steps(call.command)
             else:
-                done.hash_inputs = self._snapshots.do(call.command)
+                done.hash_inputs = self._snapshots.run(call.command)
         except SettingsError as error:
             done.failure = m.RequestFailed("", str(error), "insufficient_memory", None, 409)
         except RequestError as error:
@@ -158,4 +158,5 @@ class Worker:
             spare_bytes=self.backend.spare_memory(),
             draft_cost=self._draft_cost(order.manifest) if self._proposer else None,
             numerics=self.backend.numerics(),
+            pool_on_host=self.backend.spare_memory() is not None,
         )

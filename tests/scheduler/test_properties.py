@@ -1,7 +1,15 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.simulator import BLOCK, END, Simulator, expected_logprobs, expected_tokens, job
+from tests.support.simulator import (
+    BLOCK,
+    END,
+    Simulator,
+    assert_no_block_is_held,
+    expected_logprobs,
+    expected_tokens,
+    sequence_request,
+)
 
 # Few distinct beginnings, so that prompts often share blocks.
 PROMPTS = st.builds(
@@ -28,44 +36,45 @@ ENGINES = st.builds(
 
 
 def drive(sim, actions):
-    sequence_requests, aborted, room = {}, set(), sim.cache.blocks * BLOCK
+    requests = {}
+    aborted = set()
+    room = sim.pool.num_blocks * BLOCK
     for kind, *arguments in actions:
         if kind == "add":
-            prompt, count, ends, scored = arguments[0][: room - 1], *arguments[1:]
-            name = str(len(sequence_requests))
-            sequence_requests[name] = job(
-                name, prompt, min(count, room - len(prompt)), [END] * ends, scored
+            prompt, count, ends, logprobs = arguments[0][: room - 1], *arguments[1:]
+            name = str(len(requests))
+            requests[name] = sequence_request(
+                name, prompt, min(count, room - len(prompt)), [END] * ends, logprobs
             )
-            sim.add(sequence_requests[name])
+            sim.add(requests[name])
         elif kind == "abort":
-            aborted |= {str(arguments[0])} & sequence_requests.keys()
+            aborted |= {str(arguments[0])} & requests.keys()
             sim.abort(str(arguments[0]))
         elif kind == "plan":
-            sim.plan()
+            sim.schedule()
         else:
             for _ in range(arguments[0]):
-                sim.plan()
+                sim.schedule()
                 sim.finish_step()
     sim.run()
-    return sequence_requests, aborted
+    return requests, aborted
 
 
 @settings(max_examples=600)
 @given(ENGINES, st.lists(ACTIONS, min_size=8, max_size=50))
 def test_any_arrivals_aborts_and_pool(sim, actions):
-    sequence_requests, aborted = drive(sim, actions)
+    requests, aborted = drive(sim, actions)
 
-    assert sim.released == dict.fromkeys(sequence_requests, 1)
-    for name, each in sequence_requests.items():
+    assert sim.released == dict.fromkeys(requests, 1)
+    for name, each in requests.items():
         tokens, right = sim.outputs.get(name, []), expected_tokens(each)
         assert tokens == (right[: len(tokens)] if name in aborted else right)
         logprobs, every = sim.logprobs.get(name, []), expected_logprobs(each)
         assert logprobs == (every[: len(logprobs)] if name in aborted else every)
         assert name in aborted or sim.read.count(name) == (each.max_tokens == 0)
 
-    cache, limits = sim.cache, sim.scheduler.limits
-    assert cache.used == 0 and not cache._promised
-    assert sorted([*cache.unused, *cache._idle]) == list(range(cache.blocks))
+    assert_no_block_is_held(sim.cache)
+    limits = sim.scheduler.limits
     for step in sim.steps:
         assert len(step.decodes) + len(step.prefills) <= limits.batch_size
         rows = len(step.decodes) + sum(step.max_drafts.values())

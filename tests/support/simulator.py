@@ -4,11 +4,13 @@ import zlib
 from collections import Counter, deque
 from types import SimpleNamespace
 
-from minivllm.scheduler.cache.manager import KVCacheManager
-from minivllm.scheduler.plan import Limits
-from minivllm.scheduler.queue import Queue
+from minivllm.scheduler.batch import Limits
+from minivllm.scheduler.cache.block_pool import BlockPool
+from minivllm.scheduler.cache.full_attention import FullAttentionManager
+from minivllm.scheduler.grammar_gate import GrammarGate
+from minivllm.scheduler.queue import WaitingQueue
 from minivllm.scheduler.scheduler import Scheduler
-from minivllm.scheduler.speculation.policy import Speculation
+from minivllm.scheduler.speculation.policy import SpeculationPolicy
 from minivllm.scheduler.tracker import RequestTracker
 from minivllm.wire import messages as m
 
@@ -21,97 +23,110 @@ def next_token(context, salt=""):
     return zlib.crc32(bytes(context), zlib.crc32(salt.encode())) % 23
 
 
-def job(name, prompt, max_tokens=5, ends=(), scored=False):
-    sampling = m.Sampling(0, 0, 1, 0, logprobs=0 if scored else None)
+def sequence_request(name, prompt, max_tokens=5, ends=(), logprobs=False):
+    sampling = m.Sampling(0, 0, 1, 0, logprobs=0 if logprobs else None)
     return m.SequenceRequest(
-        name, 1, list(prompt), max_tokens, sampling, [], list(ends), "" if scored else None
+        name, 1, list(prompt), max_tokens, sampling, [], list(ends), "" if logprobs else None
     )
 
 
-def task(name, prompt, max_tokens=5, priority=m.NORMAL, n=1):
+def tokenized_request(name, prompt, max_tokens=5, priority=m.NORMAL, n=1):
     return m.TokenizedRequest(
-        name, job("", []), [(list(prompt), max_tokens, None)], n, None, priority
+        name, sequence_request("", []), [(list(prompt), max_tokens, None)], n, None, priority
     )
 
 
-def expected_tokens(job, salt=""):
-    tokens = list(job.prompt)
-    while len(tokens) < len(job.prompt) + job.max_tokens:
+def expected_tokens(request, salt=""):
+    tokens = list(request.prompt)
+    while len(tokens) < len(request.prompt) + request.max_tokens:
         tokens.append(next_token(tokens, salt))
-        if tokens[-1] in job.end_tokens:
+        if tokens[-1] in request.end_tokens:
             break
-    return tokens[len(job.prompt) :]
+    return tokens[len(request.prompt) :]
 
 
-def expected_logprobs(job, salt=""):
-    whole = job.prompt + expected_tokens(job, salt)
-    first = 1 if job.prompt_logprobs else len(job.prompt)
-    ends = range(first, len(whole)) if job.sampling.logprobs is not None else ()
+def expected_logprobs(request, salt=""):
+    whole = request.prompt + expected_tokens(request, salt)
+    first = 1 if request.prompt_logprobs else len(request.prompt)
+    ends = range(first, len(whole)) if request.sampling.logprobs is not None else ()
     return [next_token(whole[:end], salt) for end in ends]
+
+
+def assert_no_block_is_held(cache):
+    assert cache.used == 0 and not cache._producers
+    assert sorted([*cache.pool.free, *cache.pool.idle]) == list(range(cache.pool.num_blocks))
 
 
 class PretendWorker:
     def __init__(self, name="worker", salt="", right=None):
-        """`right(request, position)` says whether a guess for that position is."""
-        self.name, self.salt, self.right = name, salt, right
-        self.pool, self.tokens, self.tables, self.told = {}, {}, {}, {}
-        self.computed = Counter()  # (request, position): how often
+        """`right(sequence_id, position)` says whether the draft token at that position is right."""
+        self.name = name
+        self.salt = salt
+        self.right = right
+        self.pool = {}  # tokens, by (block, offset)
+        self.tokens, self.tables, self.admitted = {}, {}, {}  # by sequence id
+        self.computed = Counter()  # (sequence_id, position): how often
 
     def run(self, step):
-        for request in step.forget:
-            del self.tokens[request], self.tables[request]
+        for sequence_id in step.forget:
+            del self.tokens[sequence_id], self.tables[sequence_id]
         for new in step.new:
             assert new.id not in self.tokens
-            self.told[new.id] = new
+            self.admitted[new.id] = new
             self.tokens[new.id], self.tables[new.id] = list(new.tokens), []
-        for request, blocks in step.blocks.items():
-            self.tables[request] += blocks
-        spans = [(request, len(self.tokens[request]) - 1, 1) for request in step.decodes]
+        for sequence_id, blocks in step.blocks.items():
+            self.tables[sequence_id] += blocks
+        spans = [
+            (sequence_id, len(self.tokens[sequence_id]) - 1, 1) for sequence_id in step.decodes
+        ]
         spans += [(chunk.id, chunk.start, chunk.length) for chunk in step.prefills]
-        for request, start, length in spans:
+        for sequence_id, start, length in spans:
             for at in range(start, start + length):
-                self.pool[self._slot(request, at)] = self.tokens[request][at]
-                self.computed[request, at] += 1
-        result, self.samples = m.ModelRunnerOutput(self.name, step.number), 0
-        for request, start, length in spans:
-            for at in range(max(start, self.told[request].wanted_from), start + length):
-                self._output(request, at, result)
-        for request, room in step.max_drafts.items():
-            self._propose(request, room, result)
+                self.pool[self._slot(sequence_id, at)] = self.tokens[sequence_id][at]
+                self.computed[sequence_id, at] += 1
+        result = m.ModelRunnerOutput(self.name, step.number)
+        self.samples = 0
+        for sequence_id, start, length in spans:
+            for at in range(max(start, self.admitted[sequence_id].output_start), start + length):
+                self._output(sequence_id, at, result)
+        for sequence_id, room in step.max_drafts.items():
+            self._propose(sequence_id, room, result)
         result.seconds = 1 + sum(result.drafted.values()) / 10
         return result
 
-    def _propose(self, request, room, result):
-        """A wrong candidate leaves rubbish in its slot and in all that follow."""
-        tokens, first = self.tokens[request], len(self.tokens[request]) - 1
-        count = 0 if tokens[-1] == END else room  # an end token is never a candidate
+    def _propose(self, sequence_id, room, result):
+        """A rejected draft token leaves rubbish in its slot and in all that follow."""
+        tokens = self.tokens[sequence_id]
+        first = len(tokens) - 1
+        count = 0 if tokens[-1] == END else room  # an end token is never drafted
         for at in range(first, first + count):
-            right = at == len(tokens) - 1 and tokens[at] != END and self.right(request, at)
-            self.pool[self._slot(request, at)] = tokens[at] if right else None
+            right = at == len(tokens) - 1 and tokens[at] != END and self.right(sequence_id, at)
+            self.pool[self._slot(sequence_id, at)] = tokens[at] if right else None
             if right:
-                self._output(request, at, result)
+                self._output(sequence_id, at, result)
             else:
                 self.samples += 1
         if count:
-            result.drafted[request] = count
+            result.drafted[sequence_id] = count
 
-    def _output(self, request, at, result):
-        """A score is pretend too: the token that would follow its position."""
-        told, last = self.told[request], at == len(self.tokens[request]) - 1
-        if last and not told.samples:
+    def _output(self, sequence_id, at, result):
+        """A logprob is pretend too: the token that would follow its position."""
+        new = self.admitted[sequence_id]
+        last = at == len(self.tokens[sequence_id]) - 1
+        if last and not new.samples:
             return
         self.samples += 1
-        table = self.tables[request]
+        table = self.tables[sequence_id]
         held = [self.pool[table[each // BLOCK], each % BLOCK] for each in range(at + 1)]
         token = next_token(held, self.salt)
-        if told.sampling.logprobs is not None:
-            result.logprobs.setdefault(request, []).append(token)
+        if new.sampling.logprobs is not None:
+            result.logprobs.setdefault(sequence_id, []).append(token)
         if last:
-            result.tokens.setdefault(request, []).append(token)
-            self.tokens[request].append(token)
+            result.tokens.setdefault(sequence_id, []).append(token)
+            self.tokens[sequence_id].append(token)
 
-    def _slot(self, request, position):
-        return self.tables[request][position // BLOCK], position % BLOCK
+    def _slot(self, sequence_id, position):
+        return self.tables[sequence_id][position // BLOCK], position % BLOCK
 
 
 class Simulator:
@@ -127,49 +142,55 @@ class Simulator:
         right=None,
         cost=0,
     ):
-        self.cache = KVCacheManager(blocks, BLOCK, blocks if max_idle is None else max_idle)
-        self.tracker, limits = RequestTracker(), Limits(size, tokens, samples, depth, window)
-        self.scheduler = Scheduler(self.cache, limits, Queue(AGING), self.tracker, send=None)
-        self.worker, self.now = PretendWorker(right=right), 0.0
+        self.pool = BlockPool(blocks, BLOCK, blocks if max_idle is None else max_idle)
+        self.cache = FullAttentionManager(self.pool)
+        self.tracker = RequestTracker()
+        limits = Limits(size, tokens, samples, depth, window)
+        gate = GrammarGate(send=None)
+        self.scheduler = Scheduler(self.cache, limits, WaitingQueue(AGING), self.tracker, gate)
+        self.worker = PretendWorker(right=right)
+        self.now = 0.0
         if right:
-            self.scheduler.speculation = Speculation(
+            self.scheduler.speculation = SpeculationPolicy(
                 m.DraftCost(8, cost), 0.5, self.tracker.spec_stats
             )
-        self.sent, self.steps = deque(), []
-        self.cached, self.outputs, self.released = {}, {}, Counter()
-        self.logprobs, self.read = {}, []
+        self.sent = deque()
+        self.steps = []
+        self.cached, self.outputs, self.logprobs = {}, {}, {}  # by sequence id
+        self.released = Counter()
+        self.read = []
 
-    def add(self, *sequence_requests, priority=m.NORMAL):
-        for each in sequence_requests:
+    def add(self, *requests, priority=m.NORMAL):
+        for each in requests:
             alone = SimpleNamespace(
                 id=each.id, grammar=None, priority=priority, sequence_requests=[each].copy
             )
-            self.scheduler.waiting.add(*self.tracker.enter(alone, self.now))
+            self.scheduler.waiting.add(*self.tracker.add(alone, self.now).values())
         return self
 
     def abort(self, name):
         for sequence in list(self.tracker.open.get(name, {}).values()):
-            self.scheduler.withdraw(sequence)
-            self.tracker.release(sequence)
+            self.scheduler.remove(sequence)
+            self.tracker.finish(sequence)
 
-    def plan(self):
-        while step := self.scheduler.plan(self.now):
+    def schedule(self):
+        while step := self.scheduler.schedule(self.now):
             self.sent.append(step)
             self.steps.append(step)
         self._collect()
 
     def finish_step(self):
         if self.sent:
-            self.scheduler.apply(self.worker.run(self.sent.popleft()), self.now)
+            self.scheduler.update_from_output(self.worker.run(self.sent.popleft()), self.now)
             assert self.worker.samples <= self.scheduler.limits.max_samples
         self._collect()
 
     def run(self):
-        self.plan()
+        self.schedule()
         while self.sent:
             assert len(self.steps) < 20_000, "no end"
             self.finish_step()
-            self.plan()
+            self.schedule()
         return self
 
     def _collect(self):
@@ -177,10 +198,10 @@ class Simulator:
             for started in outputs.started:
                 assert started.request.id not in self.cached
                 self.cached[started.request.id] = started.cached_tokens
-            for request, tokens in outputs.tokens.items():
-                assert request in self.cached and not self.released[request]
-                self.outputs.setdefault(request, []).extend(tokens)
-            for request, logprobs in outputs.logprobs.items():
-                self.logprobs.setdefault(request, []).extend(logprobs)
+            for sequence_id, tokens in outputs.tokens.items():
+                assert sequence_id in self.cached and not self.released[sequence_id]
+                self.outputs.setdefault(sequence_id, []).extend(tokens)
+            for sequence_id, logprobs in outputs.logprobs.items():
+                self.logprobs.setdefault(sequence_id, []).extend(logprobs)
             self.read += outputs.read
             self.released.update(outputs.released)

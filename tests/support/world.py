@@ -16,15 +16,22 @@ CONTEXT = 48
 
 
 class Process:
-    """A pretend worker's. Its `sent` messages arrive in order, even after it has died."""
+    """A pretend worker process. Its `sent` messages arrive in order, even after it has died."""
 
-    def __init__(self, order, blocks):
-        self.order, self.name, self.blocks = order, order.child, blocks
-        self.model = PretendWorker(order.child, order.manifest.name, lambda _, at: at % 3)
+    pool_on_host = True
+
+    def __init__(self, spawn, blocks):
+        self.spawn = spawn
+        self.name = spawn.child
+        self.blocks = blocks
+        self.model = PretendWorker(spawn.child, spawn.manifest.name, lambda _, at: at % 3)
         self.inbox, self.sent = deque(), deque()
         self.loaded = self.frozen = self.dead = False
-        self.grammars, self.progress, self.spare = set(), 0, 1 << 40
-        self.most, self.numerics, self.neighbours = m.Capacity(0, 0, 0), "", 0
+        self.grammars = set()
+        self.progress = self.neighbours = 0
+        self.spare = 1 << 40
+        self.most = m.Capacity(0, 0, 0)
+        self.numerics = ""
 
     def capacity(self, limits):
         size = limits.max_batch_size or 4
@@ -33,11 +40,24 @@ class Process:
         return asked
 
     def load(self):
-        self.loaded, pool = True, (self.blocks, BLOCK, 100, self.blocks, CONTEXT)
-        capacity = self.capacity(self.order.limits)
-        draft_cost = m.DraftCost(8, 0) if self.order.worker_id % 2 else None
-        more = (2, 0, 1 << 20, self.spare, draft_cost)
-        self.sent.append(m.WorkerReady(self.name, 1, *pool, capacity, *more, self.numerics))
+        self.loaded = True
+        ready = m.WorkerReady(
+            worker=self.name,
+            pid=1,
+            blocks=self.blocks,
+            block_size=BLOCK,
+            block_bytes=100,
+            prefix_blocks=self.blocks,
+            max_model_len=CONTEXT,
+            capacity=self.capacity(self.spawn.limits),
+            steps_in_flight=2,
+            private_bytes=1 << 20,
+            spare_bytes=self.spare,
+            draft_cost=m.DraftCost(8, 0) if self.spawn.worker_id % 2 else None,
+            numerics=self.numerics,
+            pool_on_host=self.pool_on_host,
+        )
+        self.sent.append(ready)
 
     def handle(self, message, snapshots):
         """Returns the request that kills it, if one does."""
@@ -58,8 +78,8 @@ class Process:
                 self.grammars.remove(request)
             case m.GiveBack(blocks):
                 self.model.pool = {k: v for k, v in self.model.pool.items() if k[0] not in blocks}
-            case m.WorkerCall(ticket, order):
-                self.sent.append(m.CallResult(self.name, ticket, **self._call(order, snapshots)))
+            case m.WorkerCall(ticket, command):
+                self.sent.append(m.CallResult(self.name, ticket, **self._call(command, snapshots)))
 
     def _step(self, step):
         assert len(step.decodes) + len(step.prefills) <= self.most.sequences
@@ -73,20 +93,21 @@ class Process:
                 return chunk.id.partition("/")[0]
         self.sent.append(result)
 
-    def _call(self, order, snapshots):
-        pool, model = self.model.pool, self.order.manifest.name
-        if isinstance(order, m.BatchLimits):
-            return {"capacity": self.capacity(order)}
-        if isinstance(order, m.SaveBlocks):
-            partial = snapshots["partial"] = {} if order.first else snapshots["partial"]
-            partial |= {r: [pool[at, slot] for slot in range(BLOCK)] for r, at in order.blocks}
-            if order.last:
-                snapshots[model, order.name] = partial
+    def _call(self, command, snapshots):
+        pool = self.model.pool
+        model = self.spawn.manifest.name
+        if isinstance(command, m.BatchLimits):
+            return {"capacity": self.capacity(command)}
+        if isinstance(command, m.SaveBlocks):
+            partial = snapshots["partial"] = {} if command.first else snapshots["partial"]
+            partial |= {r: [pool[at, slot] for slot in range(BLOCK)] for r, at in command.blocks}
+            if command.last:
+                snapshots[model, command.name] = partial
             return {}
-        if (model, order.name) not in snapshots:
+        if (model, command.name) not in snapshots:
             return {"failure": m.RequestFailed("", "none", "snapshot_not_found", None, 404)}
-        saved = snapshots[model, order.name]
-        for hash_input, at in getattr(order, "blocks", ()):
+        saved = snapshots[model, command.name]
+        for hash_input, at in getattr(command, "blocks", ()):
             pool |= {(at, slot): value for slot, value in enumerate(saved[hash_input])}
         return {"hash_inputs": list(saved)}
 
@@ -95,14 +116,22 @@ class World:
     def __init__(self, seed=0, blocks=32, nodes=(), **settings):
         """`nodes` has the host and the numerics of each worker in turn, as if on Ray."""
         self.nodes = deque(nodes)
-        self.random, self.blocks, self.now = random.Random(seed), blocks, 100.0
+        self.random = random.Random(seed)
+        self.blocks = blocks
+        self.now = 100.0
         self.stage = SchedulerStage(Settings(**{"model": "first", "batch_window_ms": 0} | settings))
-        self.processes, self.spawned_at, self.snapshots = {}, [], {}
+        self.processes = {}
+        self.spawned_at = []
+        self.snapshots = {}
         self.from_tokenizer, self.from_executor, self.to_frontend = deque(), deque(), deque()
-        self.can_load, self.model, self.staged, self.stats = True, None, None, None
-        self.token_bytes, self.hung_up, self.killers = set(), set(), []
-        self.sequence_requests, self.models, self.answers, self.errors = {}, {}, {}, {}
-        self.started, self.released = {}, Counter()  # by job, as are the next two
+        self.can_load = True
+        self.model = self.staged = self.stats = None
+        self.detokenizer_models = set()
+        self.hung_up = set()
+        self.killers = []
+        self.models, self.answers, self.errors = {}, {}, {}  # by request id
+        self.sequence_requests, self.started = {}, {}  # by sequence id, as are the next three
+        self.released = Counter()
         self.tokens, self.logprobs = defaultdict(list), defaultdict(list)
         self.flush()
         self.run_until(lambda: self.model and not self.from_tokenizer)
@@ -115,12 +144,12 @@ class World:
     def cluster(self):
         return self.stage.cluster
 
-    def submit(self, *tasks):
-        for task in tasks:
-            task.shared.instance = self.model.instance
-            self.sequence_requests |= {job.id: job for job in task.sequence_requests()}
-            self.models[task.id] = self.model.name
-        self.from_tokenizer.append(m.Admit(list(tasks), False))
+    def submit(self, *requests):
+        for request in requests:
+            request.shared.instance = self.model.instance
+            self.sequence_requests |= {each.id: each for each in request.sequence_requests()}
+            self.models[request.id] = self.model.name
+        self.from_tokenizer.append(m.Admit(list(requests), False))
 
     def admin(self, action, **fields):
         self.answers[name := f"admin-{len(self.answers)}"] = None
@@ -197,13 +226,13 @@ class World:
         if process.loaded:
             if killer := process.handle(process.inbox.popleft(), self.snapshots):
                 self.kill(process, killer)
-        elif self.can_load and process.order.manifest.name != "unloadable":
+        elif self.can_load and process.spawn.manifest.name != "unloadable":
             process.load()
         else:
             self.kill(process, "loading")
 
-    def _execute(self, order):
-        match order:
+    def _execute(self, message):
+        match message:
             case m.Prepare(child, _, "missing"):
                 self.from_executor.append(m.Exited(child, "no such model"))
             case m.Prepare(_, instance, name):
@@ -211,7 +240,7 @@ class World:
                 self.from_executor.append(m.Prepared(manifest, 1 << (50 if name == "huge" else 20)))
             case m.Spawn(child):
                 assert child not in self.processes
-                self.processes[child] = Process(order, self.blocks)
+                self.processes[child] = Process(message, self.blocks)
                 self.spawned_at.append(self.now)
                 if self.nodes:
                     host, self.processes[child].numerics = self.nodes.popleft()
@@ -226,7 +255,7 @@ class World:
         match message := queue.popleft():
             case m.ModelLoaded(manifest):
                 self.staged = manifest
-                message.error = "no tokenizer" if manifest.name == "unspellable" else None
+                message.error = "no tokenizer" if manifest.name == "untokenizable" else None
             case m.Switch():
                 self.model = self.staged
         self.from_tokenizer.append(message)
@@ -241,24 +270,22 @@ class World:
                 assert self.answers[name] is None
                 self.answers[name] = message
             case m.Unload(instance):
-                self.token_bytes.discard(instance)
+                self.detokenizer_models.discard(instance)
             case m.ModelLoaded(manifest):
-                self.token_bytes.add(manifest.instance)
+                self.detokenizer_models.add(manifest.instance)
                 self.to_frontend.append(message)
             case _:
                 self.to_frontend.append(message)
 
     def _take(self, outputs):
         for started in outputs.started:
-            assert (
-                started.request.id not in self.started
-                and started.request.instance in self.token_bytes
-            )
+            assert started.request.id not in self.started
+            assert started.request.instance in self.detokenizer_models
             self.started[started.request.id] = (self.now, started.cached_tokens)
         for record, news in ((self.tokens, outputs.tokens), (self.logprobs, outputs.logprobs)):
-            for job, items in news.items():
-                assert job in self.started and job not in self.released
-                record[job] += items
+            for sequence_id, items in news.items():
+                assert sequence_id in self.started and sequence_id not in self.released
+                record[sequence_id] += items
         for failure in outputs.failed:
             assert failure.id not in self.errors
             self.errors[failure.id] = failure

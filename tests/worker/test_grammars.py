@@ -91,10 +91,10 @@ def test_steps_go_on_while_a_schema_compiles(tiny_llama, monkeypatch):
     ring, may_finish = LLM(tiny_llama)._ring, threading.Event()
     handle, threads = ring.worker.handle, []
 
-    def on_a_thread(job):
+    def on_a_thread(work):
         threads.append(
             threading.Thread(
-                target=lambda: may_finish.wait() and ring._mail.append((m.SCHEDULER, job()))
+                target=lambda: may_finish.wait() and ring._mail.append((m.SCHEDULER, work()))
             )
         )
         threads[-1].start()

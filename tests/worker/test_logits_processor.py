@@ -1,4 +1,4 @@
-"""Penalties, biases, scores and embeddings on tiny checkpoints, against transformers."""
+"""Penalties, biases, logprobs and embeddings on tiny checkpoints, against transformers."""
 
 import json
 
@@ -42,13 +42,13 @@ def test_penalties_and_biases(llm, reference):
 
 def test_min_p_keeps_what_transformers_keeps(llm, reference):
     logits = reference(torch.tensor([PROMPT[:2]])).logits[:, -1, :KNOWN] / 1.5
-    kept = transformers.MinPLogitsWarper(0.3)(None, logits)[0].isfinite().nonzero().flatten()
+    allowed = transformers.MinPLogitsWarper(0.3)(None, logits)[0].isfinite().nonzero().flatten()
     params = SamplingParams(max_tokens=1, n=128, temperature=1.5, min_p=0.3, seed=0)
-    assert {c.token_ids[0] for c in llm.generate(PROMPT[:2], params)} == set(kept.tolist())
-    assert 2 < len(kept) < 30
+    assert {c.token_ids[0] for c in llm.generate(PROMPT[:2], params)} == set(allowed.tolist())
+    assert 2 < len(allowed) < 30
 
 
-def test_scores_of_a_prompt_in_chunks_and_of_the_reply(llm, reference):
+def test_logprobs_of_a_prompt_in_chunks_and_of_the_reply(llm, reference):
     params = SamplingParams(max_tokens=5, echo=True, logprobs=20, seed=0, ignore_eos=True)
     [found] = llm.generate(PROMPT, params)
     exact = reference(torch.tensor([PROMPT + found.token_ids])).logits[0, :-1].log_softmax(-1)
@@ -63,10 +63,10 @@ def every_kind(lengths):
     adjusted = {"repetition_penalty": 1.2, "frequency_penalty": 0.5, "logprobs": 2, "n": 2}
     for length in lengths:
         prompt, seeded = tiny.ids(length), {"max_tokens": 70, "seed": length}
-        yield request(f"scored {length}", prompt, SamplingParams(**seeded, echo=True, logprobs=3))
+        yield request(f"logprobs {length}", prompt, SamplingParams(**seeded, echo=True, logprobs=3))
         yield request(f"read {length}", prompt, SamplingParams(max_tokens=0, echo=True, logprobs=0))
         yield request(
-            f"steered {length}", prompt, SamplingParams(**seeded, **adjusted, ignore_eos=True)
+            f"penalized {length}", prompt, SamplingParams(**seeded, **adjusted, ignore_eos=True)
         )
         yield request(
             f"guided {length}",

@@ -4,7 +4,7 @@ import struct
 import pytest
 
 from minivllm import LLM
-from minivllm.scheduler.sequence import hash_block
+from minivllm.scheduler.cache.hashing import hash_block
 from minivllm.wire import messages as m
 from minivllm.worker.snapshots import file_format
 from tests.support import tiny

@@ -48,7 +48,7 @@ def draft(model, tmp_path_factory):
 
 
 @pytest.fixture(params=["ngram", "draft"])
-def how(request, draft):
+def speculation(request, draft):
     chosen = {"speculation": request.param, "min_acceptance": 0}
     return chosen | {"draft_model": draft if request.param == "draft" else None}
 
@@ -64,8 +64,8 @@ def figures(llm):
 
 
 @pytest.mark.parametrize("precision", ["auto", "int4"])
-def test_each_kind_of_request_alone(model, how, precision):
-    plain, llm = LLM(model, precision=precision), LLM(model, precision=precision, **how)
+def test_each_kind_of_request_alone(model, speculation, precision):
+    plain, llm = LLM(model, precision=precision), LLM(model, precision=precision, **speculation)
     for prompt, params in zip(PROMPTS, PARAMS, strict=True):
         before = figures(llm)["drafted_tokens"]
         assert replies(llm, prompt, params) == replies(plain, prompt, params)
@@ -73,15 +73,15 @@ def test_each_kind_of_request_alone(model, how, precision):
     assert 10 < figures(llm)["accepted_tokens"] < figures(llm)["drafted_tokens"]
 
 
-def test_together_with_chunks_preemption_and_prefix_hits(model, how):
+def test_together_with_chunks_preemption_and_prefix_hits(model, speculation):
     right = replies(LLM(model))
-    llm = LLM(model, **how, max_batch_tokens=7, max_batch_size=4, kv_cache_tokens=288)
+    llm = LLM(model, **speculation, max_batch_tokens=7, max_batch_size=4, kv_cache_tokens=288)
     assert replies(llm) == right and replies(llm) == right
     assert scheduler_of(llm).preemptions and figures(llm)["accepted_tokens"] > 10
 
 
-def test_greedy_tokens_are_transformers(model, how):
-    llm, prompt = LLM(model, **how), PROMPTS[1]
+def test_greedy_tokens_are_transformers(model, speculation):
+    llm, prompt = LLM(model, **speculation), PROMPTS[1]
     [ours] = llm.generate(prompt, greedy(60, logit_bias=dict.fromkeys(FEW, 100)))
     logits = oracle(model)(torch.tensor([prompt + ours.token_ids[:-1]])).logits[
         0, len(prompt) - 1 :
@@ -91,7 +91,7 @@ def test_greedy_tokens_are_transformers(model, how):
 
 
 def test_a_model_that_drafts_for_itself_is_always_right(model):
-    """So the draft has the right keys, noise and steering, through pauses and shared blocks."""
+    """The draft has the right keys, noise and penalties, through pauses and shared blocks."""
     llm = LLM(model, speculation="draft", draft_model=model, max_batch_tokens=16)
     for _ in range(2):
         replies(llm)
@@ -106,8 +106,8 @@ def test_a_draft_reads_a_cached_prefix_only_once(model, monkeypatch):
     monkeypatch.setattr(
         loaded.runner, "start", lambda: rows.append(loaded.batch.row_count) or start()
     )
-    for finish in (5, 6):
-        llm.generate([*tiny.ids(130), finish], greedy(12))
+    for last in (5, 6):
+        llm.generate([*tiny.ids(130), last], greedy(12))
     assert sum(count > 32 for count in rows) == 1
 
 

@@ -1,14 +1,8 @@
-"""The messages between the scheduler and the executor, and between it and each worker."""
+"""The messages between the scheduler and the executor, and the scheduler and each worker."""
 
 from msgspec import field
 
-from minivllm.wire.messages.parts import (
-    Grammar,
-    Logprobs,
-    Manifest,
-    Message,
-    Sampling,
-)
+from minivllm.wire.messages.parts import Grammar, Logprobs, Manifest, Message, Sampling
 from minivllm.wire.messages.ring import RequestFailed
 
 # To the scheduler
@@ -23,7 +17,7 @@ class WorkerAddress(Message, tag="Door"):
     """Where a worker on Ray listens."""
 
     host: str
-    key: str  # its public one
+    key: str  # the worker's public key
     inbox: int  # ports
     outbox: int
     store: int = field(name="shelf")
@@ -36,7 +30,7 @@ class Spawned(Message, tag="Spawned"):
 
 
 class Capacity(Message, tag="Capacity"):
-    """Of one step."""
+    """The most that a worker can run in one step."""
 
     sequences: int
     tokens: int
@@ -47,7 +41,7 @@ class DraftCost(Message, tag="Guessing"):
     """What speculation costs on a worker."""
 
     cheap_rows: int  # a step of this many takes little longer than one of a single row
-    cost: float  # of making a candidate, as a share of a step
+    cost: float  # of proposing a draft token, as a share of a step
 
 
 class WorkerReady(Message, tag="WorkerReady"):
@@ -65,26 +59,27 @@ class WorkerReady(Message, tag="WorkerReady"):
     spare_bytes: int | None = None  # as in a heartbeat
     draft_cost: DraftCost | None = field(default=None, name="guessing")
     numerics: str = ""  # what decides the bits of its results, besides the model
+    pool_on_host: bool = False  # the KV pool is in the host's memory, and not on a GPU
 
 
 class ModelRunnerOutput(Message, tag="StepResult"):
     worker: str
     step: int
-    tokens: dict[str, list[int]] = {}  # by job, as are the next three
+    tokens: dict[str, list[int]] = {}  # by sequence id, as are the next three
     logprobs: dict[str, list[Logprobs]] = field(default_factory=dict, name="scores")
     embeddings: dict[str, bytes] = {}
     failed: dict[str, RequestFailed] = {}
-    padding: int = 0  # rows computed beyond those planned
+    padding: int = 0  # rows computed beyond those scheduled
     seconds: float = 0
     sampled_at: float = 0  # Unix time
     short_of_memory: bool = False  # an allocation failed, though perhaps not for good
     drafted: dict[str, int] = field(default_factory=dict, name="guessed")  # how many draft tokens
     draft_seconds: float = field(default=0, name="guessing_seconds")
 
-    def verdict(self, job: str) -> tuple[int, int]:
-        """Its candidates that were accepted, and judged: those after a wrong one are not."""
-        accepted = len(self.tokens[job]) - 1
-        return accepted, min(accepted + 1, self.drafted[job])
+    def draft_counts(self, sequence_id: str) -> tuple[int, int]:
+        """Count a sequence's draft tokens: accepted, and verified (up to the first rejected)."""
+        accepted = len(self.tokens[sequence_id]) - 1
+        return accepted, min(accepted + 1, self.drafted[sequence_id])
 
 
 class Compiled(Message, tag="Compiled"):
@@ -95,7 +90,7 @@ class Compiled(Message, tag="Compiled"):
 
 
 class CallResult(Message, tag="Done"):
-    """A chore's end."""
+    """A worker's answer to a `WorkerCall`."""
 
     worker: str
     ticket: int
@@ -115,7 +110,7 @@ FromWorker = ModelRunnerOutput | Heartbeat | Compiled | CallResult  # once it is
 
 
 class Exited(Message, tag="Exited"):
-    """A child of the executor has ended. `reason` is empty if it did its job."""
+    """A child of the executor has ended. `reason` is empty if it ended normally."""
 
     child: str
     reason: str
@@ -132,7 +127,7 @@ class Prepare(Message, tag="Prepare"):
 
 
 class BatchLimits(Message, tag="BatchLimits"):
-    """None is the device's default."""
+    """The limits of a step, where None stands for the device's default."""
 
     max_batch_size: int | None
     max_batch_tokens: int | None
@@ -158,7 +153,7 @@ class Kill(Message, tag="Kill"):
 
 
 class Compile(Message, tag="Compile"):
-    """A request's grammar. Its jobs wait until the worker has answered with `Compiled`."""
+    """Compile a request's grammar. Its sequences wait until the worker answers with `Compiled`."""
 
     request: str
     grammar: Grammar
@@ -166,13 +161,13 @@ class Compile(Message, tag="Compile"):
 
 
 class Discard(Message, tag="Discard"):
-    """No later step needs this request's grammar."""
+    """Drop a request's grammar, which no later step needs."""
 
     request: str
 
 
 class Share(Message, tag="Share"):
-    """This many workers now share the cores."""
+    """The number of workers that now share the machine's cores."""
 
     workers: int
 
@@ -185,7 +180,7 @@ class GiveBack(Message, tag="GiveBack"):
 
 class SaveBlocks(Message, tag="SaveBlocks"):
     name: str
-    blocks: list[tuple[bytes, int]]  # each with its recipe, which says what it holds
+    blocks: list[tuple[bytes, int]]  # each block's hash input, and its id
     partial: str  # names the file until it is whole
     first: bool  # of the workers that add to the snapshot in turn
     last: bool
@@ -211,7 +206,7 @@ class WorkerCall(Message, tag="Chore"):
 
 
 class HangUp(Message, tag="HangUp"):
-    """Never travels: it closes the socket to a receiver that is gone for good."""
+    """Closes the socket to a receiver that is gone for good. This message never travels."""
 
 
 class NewSequence(Message, tag="NewSequence"):
@@ -220,8 +215,8 @@ class NewSequence(Message, tag="NewSequence"):
     prompt_length: int
     sampling: Sampling
     samples: bool = field(name="draws")  # false if it asks for no tokens
-    wanted_from: int  # the first position whose output it needs, to score, pool or draw
-    dimensions: int  # as in its job
+    output_start: int = field(name="wanted_from")  # the first position whose output is needed
+    dimensions: int  # as in its `SequenceRequest`
 
 
 class Prefill(Message, tag="Prefill"):
@@ -233,7 +228,7 @@ class Prefill(Message, tag="Prefill"):
 class SchedulerOutput(Message, tag="Step"):
     """The changes since the last step, applied in this order, and then the work.
 
-    A decode names no token: the worker feeds in its own last sample, so a step can be planned
+    A decode names no token: the worker feeds in its own last sample, so a step can be scheduled
     before the previous one has returned. A prefill that reaches the last known token samples too.
     """
 

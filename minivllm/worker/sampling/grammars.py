@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from concurrent.futures import Future
+from dataclasses import dataclass
 from pathlib import Path
 
 import llguidance
@@ -12,37 +13,39 @@ from numpy.typing import NDArray
 from minivllm.errors import RequestError
 from minivllm.wire.messages import Grammar, Manifest, RequestFailed
 
-KEPT_GRAMMARS = 8
+CACHED_GRAMMARS = 8
 LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
 
+@dataclass(frozen=True)
 class GrammarMatcher:
     """One sequence's place in its grammar."""
 
-    def __init__(self, matcher: llguidance.LLMatcher, param: str, words: int) -> None:
-        self._matcher, self._param, self._words = matcher, param, words
+    matcher: llguidance.LLMatcher
+    param: str  # the request's field to blame if the grammar fails
+    mask_words: int
 
     def copy(self) -> "GrammarMatcher":
-        return GrammarMatcher(self._matcher.deep_copy(), self._param, self._words)
+        return GrammarMatcher(self.matcher.deep_copy(), self.param, self.mask_words)
 
     def mask_after(self, tokens: list[int]) -> NDArray[np.int32]:
-        """Take these tokens, and return a bit for each token that may come next."""
-        self._matcher.consume_tokens(tokens)
-        mask = self._matcher.compute_bitmask()
-        if self._matcher.is_error():
-            raise _unusable(self._matcher.get_error(), self._param)
-        return np.frombuffer(mask, np.int32, self._words)
+        """Consume these tokens, and return a bit for each token that may come next."""
+        self.matcher.consume_tokens(tokens)
+        mask = self.matcher.compute_bitmask()
+        if self.matcher.is_error():
+            raise _schema_error(self.matcher.get_error(), self.param)
+        return np.frombuffer(mask, np.int32, self.mask_words)
 
 
 class Grammars:
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
         self._by_request: dict[str, Future[GrammarMatcher]] = {}
-        self._build = functools.lru_cache(KEPT_GRAMMARS)(self._build_anew)
+        self._build = functools.lru_cache(CACHED_GRAMMARS)(self._build_uncached)
 
     @functools.cached_property
     def vocabulary(self) -> llguidance.LLTokenizer | str:
-        """Or why there is none. Reading it holds the GIL for a while: do so before serving."""
+        """llguidance's tokenizer, or why there is none. It holds the GIL, so load it at start."""
         model = self._manifest
         if not model.eos_tokens:
             return "it has no end token"
@@ -54,40 +57,40 @@ class Grammars:
         except ValueError as error:
             return f"llguidance cannot read its tokenizer: {error}"
 
-    def expect(self, request: str) -> Future[GrammarMatcher]:
-        """Call this in the order of the worker's messages, and then `compile` on any thread."""
-        self._by_request[request] = Future()
-        return self._by_request[request]
+    def expect(self, request_id: str) -> Future[GrammarMatcher]:
+        """Register a grammar in the order of the messages. Any thread may then `compile` it."""
+        self._by_request[request_id] = future = Future[GrammarMatcher]()
+        return future
 
     def compile(
-        self, request: str, grammar: Grammar, slot: Future[GrammarMatcher]
+        self, request_id: str, grammar: Grammar, future: Future[GrammarMatcher]
     ) -> RequestFailed | None:
         try:
-            if slot.set_running_or_notify_cancel():
-                slot.set_result(self._build(grammar.text, grammar.param))
+            if future.set_running_or_notify_cancel():
+                future.set_result(self._build(grammar.text, grammar.param))
         except RequestError as error:
-            return RequestFailed.because(request, error)
+            return RequestFailed.because(request_id, error)
         return None
 
-    def discard(self, request: str) -> None:
-        self._by_request.pop(request).cancel()
+    def discard(self, request_id: str) -> None:
+        self._by_request.pop(request_id).cancel()
 
-    def new_matcher(self, request: str) -> GrammarMatcher:
-        return self._by_request[request].result(timeout=0).copy()
+    def new_matcher(self, request_id: str) -> GrammarMatcher:
+        return self._by_request[request_id].result(timeout=0).copy()
 
-    def _build_anew(self, text: str, param: str) -> GrammarMatcher:
+    def _build_uncached(self, text: str, param: str) -> GrammarMatcher:
         if isinstance(self.vocabulary, str):
             message = f"this model cannot follow a schema: {self.vocabulary}"
             raise RequestError(message, "unsupported_parameter", param)
-        matcher = llguidance.LLMatcher(self.vocabulary, text, log_level=0, limits=LIMITS)
-        new_matcher = GrammarMatcher(matcher, param, -(-self._manifest.vocab_size // 32))
-        new_matcher.mask_after([])
-        return new_matcher
+        compiled = llguidance.LLMatcher(self.vocabulary, text, log_level=0, limits=LIMITS)
+        matcher = GrammarMatcher(compiled, param, -(-self._manifest.vocab_size // 32))
+        matcher.mask_after([])  # raises if the grammar is unusable
+        return matcher
 
 
-def _unusable(error: str, param: str) -> RequestError:
-    """llguidance goes on to quote the grammar, which the user never saw."""
+def _schema_error(error: str, param: str) -> RequestError:
+    """Reword llguidance's error without its quote of the grammar, which the user never saw."""
     lines = error.rpartition("failed to compile JSON schema: ")[2].splitlines()
-    said = [line for line in lines if line[:1] not in " <"]
-    cause = " ".join(said)[:500].replace("NoExtensionBias", "no text can satisfy it")
+    unquoted = [line for line in lines if line[:1] not in " <"]
+    cause = " ".join(unquoted)[:500].replace("NoExtensionBias", "no text can satisfy it")
     return RequestError(f"the schema cannot be enforced: {cause}", "invalid_schema", param)

@@ -2,10 +2,10 @@
 
     "minivllm-kv 1\\n"
     the header's length (4 bytes), the header (JSON), and its CRC-32
-    for each block: "B", its recipe, its keys and values, and the CRC-32 of those two
+    for each block: "B", its hash input, its keys and values, and the CRC-32 of those two
     "E", and the number of blocks (4 bytes)
 
-Numbers are little-endian. A recipe is 16 bytes that name the block before it, then the block's
+Numbers are little-endian. A hash input is the previous block's hash (16 bytes), then the block's
 tokens as int32, so the file also holds all that is needed to compute its contents again.
 """
 
@@ -32,32 +32,28 @@ class Header:
     block_bytes: int
 
     @property
-    def record_bytes(self) -> int:
-        return 1 + self.hash_input_bytes + self.block_bytes + 4
-
-    @property
     def hash_input_bytes(self) -> int:
         return 16 + 4 * self.block_size
 
 
-def _number(value: int) -> bytes:
+def _uint32(value: int) -> bytes:
     return value.to_bytes(4, "little")
 
 
-def opening(header: Header) -> bytes:
+def encode_header(header: Header) -> bytes:
     text = json.dumps(asdict(header)).encode()
-    return b"minivllm-kv %d\n" % VERSION + _number(len(text)) + text + _number(zlib.crc32(text))
+    return b"minivllm-kv %d\n" % VERSION + _uint32(len(text)) + text + _uint32(zlib.crc32(text))
 
 
-def record(hash_input: bytes, content: memoryview) -> bytes:
-    return b"".join(
-        [b"B", hash_input, content, _number(zlib.crc32(content, zlib.crc32(hash_input)))]
-    )
+def encode_block(hash_input: bytes, content: memoryview) -> bytes:
+    checksum = zlib.crc32(content, zlib.crc32(hash_input))
+    return b"".join([b"B", hash_input, content, _uint32(checksum)])
 
 
-def closing(header: Header, size: int) -> bytes:
-    """For a file that has `size` bytes so far."""
-    return b"E" + _number((size - len(opening(header))) // header.record_bytes)
+def encode_footer(header: Header, size: int) -> bytes:
+    """Return the end of a file that has `size` bytes so far."""
+    record_bytes = 1 + header.hash_input_bytes + header.block_bytes + 4
+    return b"E" + _uint32((size - len(encode_header(header))) // record_bytes)
 
 
 def read_header(file: BinaryIO) -> Header:
@@ -67,7 +63,7 @@ def read_header(file: BinaryIO) -> Header:
         message = f"the snapshot has version {int(start[1])}; this minivllm reads version {VERSION}"
         raise RequestError(message, "snapshot_mismatch", "name", 409)
     text = _read(file, min(MAX_HEADER, int.from_bytes(_read(file, 4), "little")))
-    if _read(file, 4) != _number(zlib.crc32(text)):
+    if _read(file, 4) != _uint32(zlib.crc32(text)):
         raise _damaged("its header fails its checksum")
     try:
         return Header(**json.loads(text))
@@ -78,12 +74,13 @@ def read_header(file: BinaryIO) -> Header:
 def read_blocks(file: BinaryIO, header: Header) -> Iterator[tuple[bytes, bytearray]]:
     count = 0
     while (mark := _read(file, 1)) == b"B":
-        hash_input, content = _read(file, header.hash_input_bytes), _read(file, header.block_bytes)
-        if _read(file, 4) != _number(zlib.crc32(content, zlib.crc32(hash_input))):
+        hash_input = _read(file, header.hash_input_bytes)
+        content = _read(file, header.block_bytes)
+        if _read(file, 4) != _uint32(zlib.crc32(content, zlib.crc32(hash_input))):
             raise _damaged(f"block {count} fails its checksum")
         yield bytes(hash_input), content
         count += 1
-    if mark != b"E" or file.read(5) != _number(count):
+    if mark != b"E" or file.read(5) != _uint32(count):
         raise _damaged(f"what follows its first {count} blocks is not right")
 
 

@@ -1,4 +1,4 @@
-"""The folder of snapshots. It is on the server's machine, wherever the workers are."""
+"""The folder of snapshots, which is on the server's machine wherever the workers are."""
 
 import io
 import itertools
@@ -11,7 +11,7 @@ import msgpack
 import zmq
 
 READ_AHEAD = 1 << 20  # bytes
-PATIENCE = 120  # seconds for one operation on another machine's disk
+TIMEOUT = 120  # seconds for one operation on another machine's disk
 
 
 class SnapshotStore(Protocol):
@@ -25,7 +25,9 @@ def open_on(store: SnapshotStore, name: str) -> BinaryIO:
 
 class _Reader(io.RawIOBase):
     def __init__(self, store: SnapshotStore, name: str) -> None:
-        self._store, self._name, self._offset = store, name, 0
+        self._store = store
+        self._name = name
+        self._offset = 0
 
     def readable(self) -> bool:
         return True
@@ -44,10 +46,10 @@ class FolderStore:
     def __call__(self, operation: str, name: str, *arguments: Any) -> Any:
         return getattr(self, f"_do_{operation}")(self._path(name), *arguments)
 
-    def answer(self, question: bytes) -> bytes:
-        """For a `RemoteStore`."""
+    def answer(self, call: bytes) -> bytes:
+        """Carry out a `RemoteStore`'s encoded call, and encode its error or its result."""
         try:
-            answer: bytes = msgpack.packb((None, self(*msgpack.unpackb(question))))
+            answer: bytes = msgpack.packb((None, self(*msgpack.unpackb(call))))
         except OSError as error:
             answer = msgpack.packb(((error.errno, error.strerror, error.filename), None))
         return answer
@@ -84,21 +86,22 @@ class FolderStore:
 
 
 class RemoteStore:
-    """Asks the executor's `FolderStore`, for one thread at a time.
+    """Forwards calls to the executor's `FolderStore`. Only one thread may use it at a time.
 
     The socket is a DEALER that faces a REP: libzmq's REQ fails as an authenticating listener.
     """
 
     def __init__(self, socket: "zmq.Socket[bytes]") -> None:
-        self._socket, self._tickets = socket, itertools.count()
-        socket.sndtimeo = socket.rcvtimeo = 1000 * PATIENCE
+        self._socket = socket
+        self._tickets = itertools.count()
+        socket.sndtimeo = socket.rcvtimeo = 1000 * TIMEOUT
 
     def __call__(self, operation: str, name: str, *arguments: Any) -> Any:
         ticket = b"%d" % next(self._tickets)
         try:
             self._socket.send_multipart([ticket, b"", msgpack.packb((operation, name, *arguments))])
             while (answer := self._socket.recv_multipart())[0] != ticket:
-                pass  # it answers a question that timed out
+                pass  # a late answer to a call that timed out
         except zmq.Again:
             raise TimeoutError(110, "The server's machine does not answer") from None
         error, result = msgpack.unpackb(answer[-1])

@@ -1,7 +1,7 @@
-"""Guess with a small model, which draws with the sequence's own noise and so tends to agree.
+"""Propose with a draft model, which samples with the sequence's own noise and so tends to agree.
 
 Its keys and values have a pool of their own, under the same block ids. It reads a sequence only
-when asked to guess for it, so that it costs nothing while speculation stands aside.
+when asked for draft tokens, so that it costs nothing while speculation is paused.
 """
 
 from dataclasses import dataclass, field
@@ -14,105 +14,97 @@ from minivllm.worker.speculation.proposal import DraftProposal
 
 
 @dataclass
-class Reading:
-    """How far the draft has come in a sequence."""
+class DraftState:
+    """How much of a sequence the draft model has computed."""
 
-    settled: int = 0  # positions that it has computed from the right tokens
-    tried: list[int] = field(default_factory=list)  # the candidates that it computed after those
-    names: list[int] = field(default_factory=list)  # for each block, a hash of the tokens so far
+    num_computed: int = 0  # from the sequence's own tokens
+    unverified: list[int] = field(default_factory=list)  # draft tokens computed after those
+    block_hashes: list[int] = field(default_factory=list)
 
-    def name(self, block: int, tokens: list[int]) -> int:
-        while (index := len(self.names)) <= block:
-            own = tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE]
-            self.names.append(hash((*self.names[-1:], *own)))
-        return self.names[block]
+    def block_hash(self, index: int, tokens: list[int]) -> int:
+        while (count := len(self.block_hashes)) <= index:
+            own = tokens[count * BLOCK_SIZE : (count + 1) * BLOCK_SIZE]
+            self.block_hashes.append(hash((*self.block_hashes[-1:], *own)))
+        return self.block_hashes[index]
 
 
 class DraftModelProposer:
     def __init__(self, draft: LoadedModel) -> None:
         self._draft = draft
-        self._readings: WeakKeyDictionary[SequenceState, Reading] = WeakKeyDictionary()
-        self._holds: dict[int, int] = {}  # the name of what a block holds, if it is full
+        self._states: WeakKeyDictionary[SequenceState, DraftState] = WeakKeyDictionary()
+        self._contents: dict[int, int] = {}  # the hash of each full block in the draft's pool
 
     def propose(self, proposals: list[DraftProposal]) -> None:
         batch = self._draft.batch
-        active = self._catch_up(
-            [g for g in proposals if len(g.sequence.tokens) + g.room <= batch.max_length]
-        )
+        fitting = [p for p in proposals if len(p.sequence.tokens) + p.limit <= batch.max_length]
+        active = self._catch_up(fitting)
         while active:
             batch.clear()
             for proposal in active:
                 position = len(proposal.sequence.tokens) + len(proposal.tokens) - 1
-                self._add(proposal, proposal.tokens[-1:], position)
+                self._add_tokens(proposal, proposal.tokens[-1:], position)
                 self._add_sample(proposal)
             sampled = self._draft.runner.start().wait().tokens
             for proposal in active:
-                self._readings[proposal.sequence].tried.append(proposal.tokens[-1])
-            active = _offer(active, sampled)
+                self._states[proposal.sequence].unverified.append(proposal.tokens[-1])
+            active = [p for p, token in zip(active, sampled, strict=True) if p.append(token)]
 
     def forget(self, blocks: list[int]) -> None:
         for block in blocks:
-            self._holds.pop(block, None)
+            self._contents.pop(block, None)
 
     def _catch_up(self, proposals: list[DraftProposal]) -> list[DraftProposal]:
-        """One pass at most, so that a long prompt holds up no step for long."""
-        batch, sampling, reached = (
-            self._draft.batch,
-            list[DraftProposal](),
-            list[tuple[Reading, int]](),
-        )
+        """Compute what the draft model lacks, and return the proposals that want a second token.
+
+        This runs one pass at most, so that a long prompt holds up no step for long.
+        """
+        batch = self._draft.batch
         batch.clear()
-        readings = [(proposal, self._resume(proposal.sequence)) for proposal in proposals]
-        for proposal, reading in sorted(
-            readings, key=lambda p: len(p[0].sequence.tokens) - p[1].settled
-        ):
-            tokens, start = proposal.sequence.tokens, reading.settled
+        states = {proposal: self._resume(proposal.sequence) for proposal in proposals}
+        ends: dict[DraftProposal, int] = {}
+        caught_up = []
+        lag = {p: len(p.sequence.tokens) - state.num_computed for p, state in states.items()}
+        for proposal in sorted(proposals, key=lag.__getitem__):
+            tokens = proposal.sequence.tokens
+            start = states[proposal].num_computed
             if chunk := tokens[start : start + len(batch.tokens) - batch.row_count]:
-                self._add(proposal, chunk, start)
-                reached.append((reading, start + len(chunk)))
-                if start + len(chunk) == len(tokens):
+                self._add_tokens(proposal, chunk, start)
+                ends[proposal] = start + len(chunk)
+                if ends[proposal] == len(tokens):
                     self._add_sample(proposal)
-                    sampling.append(proposal)
-        sampled = self._draft.runner.start().wait().tokens if reached else []
-        for reading, position in reached:
-            reading.settled = position
-        return _offer(sampling, sampled)
+                    caught_up.append(proposal)
+        sampled = self._draft.runner.start().wait().tokens if ends else []
+        for proposal, end in ends.items():
+            states[proposal].num_computed = end
+        return [p for p, token in zip(caught_up, sampled, strict=True) if p.append(token)]
 
-    def _resume(self, sequence: SequenceState) -> Reading:
-        """Keep the candidates that were right, and the blocks that another sequence has filled."""
-        reading, tokens = self._readings.setdefault(sequence, Reading()), sequence.tokens
-        last = len(tokens) - 1  # always computed again, for its logits
-        for token in reading.tried:
-            if reading.settled >= last or token != tokens[reading.settled]:
+    def _resume(self, sequence: SequenceState) -> DraftState:
+        """Count as computed the accepted draft tokens, and blocks that another sequence filled."""
+        state = self._states.setdefault(sequence, DraftState())
+        last = len(sequence.tokens) - 1  # always computed again, for its logits
+        for token in state.unverified:
+            if state.num_computed >= last or token != sequence.tokens[state.num_computed]:
                 break
-            reading.settled += 1
-        reading.settled, reading.tried = min(reading.settled, last), []
-        for index in range(max(0, len(reading.names) - 1), last // BLOCK_SIZE):
-            block, name = sequence.table.item(index), reading.name(index, tokens)
+            state.num_computed += 1
+        state.num_computed = min(state.num_computed, last)
+        state.unverified = []
+        for index in range(max(0, len(state.block_hashes) - 1), last // BLOCK_SIZE):
+            block = sequence.block_table.item(index)
+            block_hash = state.block_hash(index, sequence.tokens)
             end = (index + 1) * BLOCK_SIZE
-            if end > reading.settled and self._holds.get(block) != name:
+            if end > state.num_computed and self._contents.get(block) != block_hash:
                 break
-            self._holds[block], reading.settled = name, max(reading.settled, end)
-        return reading
+            self._contents[block] = block_hash
+            state.num_computed = max(state.num_computed, end)
+        return state
 
-    def _add(self, proposal: DraftProposal, tokens: list[int], start: int) -> None:
-        table, size = proposal.sequence.table, self._draft.vocabulary
-        end = (start + len(tokens) - 1) // BLOCK_SIZE + 1
-        self.forget(table[start // BLOCK_SIZE : end].tolist())
-        # The two vocabularies may be padded to different sizes.
-        self._draft.batch.add_prefill([token % size for token in tokens], start, table[:end])
+    def _add_tokens(self, proposal: DraftProposal, tokens: list[int], start: int) -> None:
+        table = proposal.sequence.block_table[: (start + len(tokens) - 1) // BLOCK_SIZE + 1]
+        self.forget(table[start // BLOCK_SIZE :].tolist())
+        size = self._draft.vocabulary  # the two vocabularies may be padded to different sizes
+        self._draft.batch.add_prefill([token % size for token in tokens], start, table)
 
     def _add_sample(self, proposal: DraftProposal) -> None:
-        adjustment = proposal.adjustments[-1] and proposal.adjustments[-1].resized(
-            self._draft.vocabulary
-        )
-        proposal.sequence.add_sample(self._draft.batch, adjustment, scored=False)
-
-
-def _offer(proposals: list[DraftProposal], sampled: list[int]) -> list[DraftProposal]:
-    """Returns those that want more."""
-    return [
-        proposal
-        for proposal, token in zip(proposals, sampled, strict=True)
-        if proposal.offer(token)
-    ]
+        if adjustment := proposal.adjustments[-1]:
+            adjustment = adjustment.resized(self._draft.vocabulary)
+        proposal.sequence.add_sample(self._draft.batch, adjustment, draft=True)

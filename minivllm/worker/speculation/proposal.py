@@ -1,4 +1,4 @@
-"""One sequence's candidates for one step."""
+"""One sequence's draft tokens for one step, and what proposes them."""
 
 from collections.abc import Collection
 from functools import partial
@@ -12,50 +12,50 @@ from minivllm.worker.sequence_state import Collector, SequenceState
 
 
 class DraftProposal:
-    def __init__(self, sequence: SequenceState, room: int, end_tokens: Collection[int]) -> None:
-        self.sequence, self.room, self._end_tokens = sequence, room, end_tokens
+    def __init__(self, sequence: SequenceState, limit: int, end_tokens: Collection[int]) -> None:
+        self.sequence = sequence
+        self.limit = limit  # of draft tokens
         self.tokens: list[int] = []
+        self.adjustments = [sequence.adjustment()]  # before each draft token, and after the last
+        self._end_tokens = end_tokens
         self._processor = sequence.processor
-        self.adjustments = [
-            sequence.adjustment()
-        ]  # for the draw before each candidate, and the last
 
-    def offer(self, token: int) -> bool:
-        """Add a candidate, unless nothing could follow it. Returns whether to offer another."""
+    def append(self, token: int) -> bool:
+        """Add a draft token, unless nothing could follow it. Return whether to propose another."""
         adjustment = self.adjustments[-1]
         if token in self._end_tokens or (adjustment and not adjustment.allows(token)):
             return False
-        if self._processor and self.sequence.follows_tokens:
+        if self._processor and self.sequence.needs_tokens:
             self._processor = self._processor if self.tokens else self._processor.copy()
             try:
-                self._processor.take([token])
+                self._processor.append([token])
             except RequestError:  # if it is the right token, the sequence will meet this itself
                 return False
             adjustment = self._processor.adjustment()
         self.tokens.append(token)
         self.adjustments.append(adjustment)
-        return len(self.tokens) < self.room
+        return len(self.tokens) < self.limit
 
     def add_to(self, batch: Batch) -> Collector:
-        known, first = self.sequence.tokens, batch.sample_count
-        batch.add_prefill([known[-1], *self.tokens], len(known) - 1, self.sequence.table)
+        known = self.sequence.tokens
+        first_sample = batch.sample_count
+        batch.add_prefill([known[-1], *self.tokens], len(known) - 1, self.sequence.block_table)
         for index, adjustment in enumerate(self.adjustments):
             self.sequence.add_sample(batch, adjustment, back=len(self.tokens) - index)
-        return partial(self._verify, first)
+        return partial(self._verify, first_sample)
 
-    def _verify(self, first: int, outcome: Outcome, result: ModelRunnerOutput) -> None:
-        """From the first wrong candidate on, later steps write over the keys and values."""
-        pairs = enumerate(zip(self.tokens, outcome.tokens[first:], strict=False))
-        right = next((at for at, (ours, sampled) in pairs if ours != sampled), len(self.tokens))
-        result.drafted[self.sequence.id] = len(self.tokens)
-        self.sequence.take_samples(
-            range(first, first + right + 1), len(self.sequence.tokens), outcome, result
-        )
+    def _verify(self, first_sample: int, outcome: Outcome, output: ModelRunnerOutput) -> None:
+        """Keep the samples up to the first rejection. Later steps overwrite the rejected KV."""
+        pairs = enumerate(zip(self.tokens, outcome.tokens[first_sample:], strict=False))
+        accepted = next((at for at, (ours, sampled) in pairs if ours != sampled), len(self.tokens))
+        output.drafted[self.sequence.id] = len(self.tokens)
+        samples = range(first_sample, first_sample + accepted + 1)
+        self.sequence.take_samples(samples, len(self.sequence.tokens), outcome, output)
 
 
 class Proposer(Protocol):
     def propose(self, proposals: list[DraftProposal]) -> None:
-        """Offer each some candidates, or none."""
+        """Append draft tokens, perhaps none, to each proposal."""
 
     def forget(self, blocks: list[int]) -> None:
-        """These blocks have lost what they held."""
+        """Note that these blocks have lost their contents."""

@@ -2,7 +2,7 @@ import pytest
 import structlog
 
 from minivllm.wire import messages as m
-from tests.support.simulator import task
+from tests.support.simulator import tokenized_request
 from tests.support.world import World
 
 
@@ -19,7 +19,7 @@ def steps_at(world, now):
 
 def test_it_wakes_itself_when_the_window_ends():
     world = World(batch_window_ms=50)
-    world.stage.handle(m.Admit([task("a", [1])], more_follow=True), world.now)
+    world.stage.handle(m.Admit([tokenized_request("a", [1])], more_follow=True), world.now)
     assert not steps_at(world, world.now)
     assert world.stage.wake_at == world.now + 0.05
     assert steps_at(world, world.stage.wake_at)
@@ -28,7 +28,10 @@ def test_it_wakes_itself_when_the_window_ends():
 def test_batches_are_logged_once_a_second_and_all_at_debug():
     world = World()
     stage, [worker], sent = world.stage, world.living, []
-    stage.handle(m.Admit([task("a", [1] * 3, 25), task("b", [2] * 7, 25)], False), 101)
+    stage.handle(
+        m.Admit([tokenized_request("a", [1] * 3, 25), tokenized_request("b", [2] * 7, 25)], False),
+        101,
+    )
     with structlog.testing.capture_logs() as lines:
         for tick in range(25):
             sent += steps_at(world, 101 + tick / 8)

@@ -6,14 +6,20 @@ import pytest
 
 from minivllm.control.routing import COSTS
 from minivllm.wire import messages as m
-from tests.support.simulator import END, expected_logprobs, expected_tokens, job
+from tests.support.simulator import (
+    END,
+    assert_no_block_is_held,
+    expected_logprobs,
+    expected_tokens,
+    sequence_request,
+)
 from tests.support.world import POISON, World
 
 SEEDS_EACH, EVENTS = 500, 20
 pytestmark = pytest.mark.usefixtures("no_logs")
 
 
-def random_task(name, pick):
+def random_request(name, pick):
     prompts = []
     for _ in range(pick.choice([1, 1, 1, 2])):
         prompt = [pick.randint(1, 2)] * pick.randint(0, 17) + pick.choices([1, 2, 3], k=2)
@@ -21,7 +27,7 @@ def random_task(name, pick):
             prompt[pick.randrange(len(prompt))] = POISON
         prompts.append((prompt, pick.randint(0, 14), pick.choice([None, None, ""])))
     text = pick.choices([None, "good", "bad", "deadly"], [75, 21, 3, 1])[0]
-    shared = job("", [], ends=[END] * pick.randint(0, 1), scored=pick.random() < 0.3)
+    shared = sequence_request("", [], ends=[END] * pick.randint(0, 1), logprobs=pick.random() < 0.3)
     shared.sampling.guided = bool(text)
     priority = pick.choice([m.HIGH, m.NORMAL, m.NORMAL, m.LOW])
     return m.TokenizedRequest(
@@ -31,7 +37,9 @@ def random_task(name, pick):
 
 class Schedule:
     def __init__(self, seed):
-        self.requests, self.aborted, self.outages = {}, set(), 0
+        self.requests = {}
+        self.aborted = set()
+        self.outages = 0
         self.world = world = World(seed, 12 + seed % 30, workers=1 + seed % 3, queue_aging_s=0.05)
         events = {self.arrive: 40, self.abort: 8, self.kill: 7, self.freeze: 2, self.resize: 4}
         events |= {self.swap: 3, self.configure: 4, self.snapshot: 3, self.squeeze: 2}
@@ -46,14 +54,16 @@ class Schedule:
         world.finish()
 
     def arrive(self, pick):
-        self.requests[name] = random_task(name := f"r{len(self.tasks)}", pick)
+        self.requests[name] = random_request(name := f"r{len(self.requests)}", pick)
         self.world.submit(self.requests[name])
 
     def abort(self, pick):
-        for task in pick.sample(list(self.requests.values())[-4:], bool(self.requests)):
-            choices = [at for at, _ in enumerate(task.sequence_requests()) if pick.random() < 0.8]
-            self.aborted |= {f"{task.id}/{at}" for at in choices}
-            self.world.from_tokenizer.append(m.Abort(task.id, choices))
+        for request in pick.sample(list(self.requests.values())[-4:], bool(self.requests)):
+            choices = [
+                at for at, _ in enumerate(request.sequence_requests()) if pick.random() < 0.8
+            ]
+            self.aborted |= {f"{request.id}/{at}" for at in choices}
+            self.world.from_tokenizer.append(m.Abort(request.id, choices))
 
     def kill(self, pick):
         for process in self.some_worker(pick):
@@ -72,7 +82,7 @@ class Schedule:
         self.world.admin("workers", count=pick.randint(1, 4))
 
     def swap(self, pick):
-        models = ["first", "second", "third", "missing", "unloadable", "unspellable", "huge"]
+        models = ["first", "second", "third", "missing", "unloadable", "untokenizable", "huge"]
         self.world.admin("model", model=pick.choices(models, [3, 3, 3, 1, 1, 1, 1])[0])
 
     def configure(self, pick):
@@ -88,7 +98,8 @@ class Schedule:
         self.world.admin(pick.choice(["save", "load"]), name="a")
 
     def break_loading(self, _):
-        self.world.can_load, self.outages = False, 1
+        self.world.can_load = False
+        self.outages = 1
 
     def pause(self, pick):
         self.world.wait(pick.choice([0.3, 2]))
@@ -101,8 +112,9 @@ def check_finishes(schedule):
     world = schedule.world
     assert world.released == dict.fromkeys(world.sequence_requests, 1)
     for name, each in world.sequence_requests.items():
-        request = name.partition("/")[0]
-        salt, cut = world.models[request], name in schedule.aborted or request in world.errors
+        request_id = name.partition("/")[0]
+        salt = world.models[request_id]
+        cut = name in schedule.aborted or request_id in world.errors
         for found, right in (
             (world.tokens[name], expected_tokens(each, salt)),
             (world.logprobs[name], expected_logprobs(each, salt)),
@@ -114,11 +126,13 @@ def check_errors(schedule):
     """No request fails for another's fault."""
     world = schedule.world
     for name, error in world.errors.items():
-        task = schedule.requests[name]
-        grammar = task.grammar and task.grammar.text
-        guilty = grammar == "deadly" or any(POISON in prompt for prompt, *_ in task.prompts)
+        request = schedule.requests[name]
+        grammar = request.grammar and request.grammar.text
+        guilty = grammar == "deadly" or any(POISON in prompt for prompt, *_ in request.prompts)
         assert {
-            "queue_timeout": not any(each.id in world.started for each in task.sequence_requests()),
+            "queue_timeout": not any(
+                each.id in world.started for each in request.sequence_requests()
+            ),
             "invalid_schema": grammar == "bad",
             "no_worker": schedule.outages or world.killers.count(None) >= 3,
             "request_failed": guilty or world.killers.count(None) >= 2,
@@ -133,16 +147,15 @@ def check_nothing_is_left(world):
 
     world.run_until(lambda: whole() and not world.from_executor)
     [deployment] = world.cluster.deployments.values()
-    assert world.token_bytes == {deployment.manifest.instance} == {world.model.instance}
+    assert world.detokenizer_models == {deployment.manifest.instance} == {world.model.instance}
     assert len(world.living) == len(deployment.schedulers) == world.cluster.settings.workers
-    assert not (deployment.tracker.open or deployment.tracker._unstarted or deployment.unplaced)
+    assert not (deployment.tracker.open or deployment.tracker._unstarted or deployment.unrouted)
     assert not any(process.grammars for process in world.living)
     for scheduler in deployment.schedulers:
-        cache, waiting = scheduler.cache, scheduler.waiting
-        assert not (scheduler.running or scheduler.in_flight or scheduler.gate._entries)
+        waiting = scheduler.waiting
+        assert not (scheduler.running or scheduler.in_flight or scheduler.grammars._entries)
         assert len(waiting) == waiting.tokens == waiting.max_tokens == 0
-        assert cache.used == 0 and not cache._promised
-        assert sorted([*cache.unused, *cache._idle]) == list(range(cache.blocks))
+        assert_no_block_is_held(scheduler.cache)
         assert scheduler.limits.batch_size == (world.cluster.settings.max_batch_size or 4)
 
 

@@ -1,0 +1,24 @@
+"""Block hashes. Each stands for a full block's tokens and all the tokens before them."""
+
+import hashlib
+import struct
+
+from minivllm.scheduler.sequence import Sequence
+
+
+def hash_block(hash_input: bytes) -> bytes:
+    return hashlib.blake2b(hash_input, digest_size=16).digest()
+
+
+def block_hashes(sequence: Sequence, block_size: int) -> list[bytes]:
+    hashes = sequence.block_hashes
+    while (len(hashes) + 1) * block_size <= len(sequence.tokens):
+        hashes.append(hash_block(block_hash_input(sequence, len(hashes), block_size)))
+    return hashes
+
+
+def block_hash_input(sequence: Sequence, index: int, block_size: int) -> bytes:
+    """Pack the previous block's hash, or zeros, and the tokens as int32. Snapshots store this."""
+    parent = sequence.block_hashes[index - 1] if index else b""
+    tokens = sequence.tokens[index * block_size : (index + 1) * block_size]
+    return struct.pack(f"<16s{block_size}i", parent, *tokens)
