@@ -18,7 +18,7 @@ from numba import njit
 
 from minivllm import LLM
 from minivllm.kernels.batch import BLOCK_SIZE
-from minivllm.kernels.cpu.simd import records as ops
+from minivllm.kernels.cpu.simd import records
 from minivllm.kernels.cpu.simd.machine import floats, prefetch
 from minivllm.kernels.cpu.simd.memory import Arena
 from minivllm.kernels.cpu.simd.vector import LANES, fma, lane_sum, load, splat
@@ -35,27 +35,28 @@ STEPS = {
     "prefill 128 at 2048": (1, 2048, 0, 128),
 }
 KINDS = {
-    "products": [ops.LINEAR],
-    "attention": [ops.ATTEND],
-    "sampling": [ops.SAMPLE],
-    "others": [ops.EMBED, ops.NORMALIZE, ops.ROUND, ops.STORE_KV, ops.GATHER],
+    "products": [records.LINEAR],
+    "attention": [records.ATTEND],
+    "sampling": [records.SAMPLE],
+    "others": [records.EMBED, records.NORMALIZE, records.ROUND, records.STORE_KV, records.GATHER],
 }
 WEIGHT_BYTES = {
-    ops.F32: 4,
-    ops.BF16: 2,
-    ops.F16: 2,
-    ops.INT16: 2,
-    ops.INT8: 34 / 32,
-    ops.INT4: 18 / 32,
+    records.F32: 4,
+    records.BF16: 2,
+    records.F16: 2,
+    records.INT16: 2,
+    records.INT8: 34 / 32,
+    records.INT4: 18 / 32,
 }
-INPUTS_PER_DEPTH = {ops.INT16: 2, ops.INT8: 32, ops.INT4: 32}
-RATE_FACTOR = {ops.INT16: 2, ops.INT8: 4, ops.INT4: 4}  # over float32's, with VNNI
+INPUTS_PER_DEPTH = {records.INT16: 2, records.INT8: 32, records.INT4: 32}
+RATE_FACTOR = {records.INT16: 2, records.INT8: 4, records.INT4: 4}  # over float32's, with VNNI
 
 
 @njit(nogil=True)
 def read(address: int, count: int) -> float:
     a = b = c = d = splat(0)
-    x, part = floats(address), count // 4
+    x = floats(address)
+    part = count // 4
     for at in range(0, part, LANES):
         for stream in range(4):
             prefetch(x, 4 * (stream * part + at) + 1024)
@@ -88,7 +89,7 @@ def seconds(work: Callable[[], object], budget: float = 0.4) -> float:
 
 
 def limits(threads: int) -> tuple[float, float]:
-    """Bytes and float32 operations a second."""
+    """Measure this machine's bytes read and float32 operations, each per second."""
     memory = Arena().zeros((threads, (1 << 27) // threads // 64 * 64))
     memory[:] = 1
     with ThreadPoolExecutor(threads) as pool:
@@ -110,19 +111,15 @@ def fill(batch: Any, sequences: int, known: int, shared: int, rows: int) -> None
 def work_of(
     table: Any, kind: str, step: tuple[int, ...], token_bytes: float
 ) -> tuple[float, float]:
-    """Bytes, and operations as float32 ones of equal time."""
+    """Return a kind's bytes, and its operations counted as float32 ones of equal time."""
     sequences, known, shared, rows = step
     size = operations = 0.0
     for op in table[np.isin(table["kind"], KINDS[kind])]:
         if kind == "products":
-            weights = (
-                op["depth"]
-                * INPUTS_PER_DEPTH.get(op["format"], 1)
-                * op["out_width"]
-                * (1 + op["gated"])
-            )
+            inputs = op["depth"] * INPUTS_PER_DEPTH.get(op["format"], 1)
+            weights = inputs * op["out_width"] * (1 + op["gated"])
             size += weights * WEIGHT_BYTES[op["format"]]
-            count = sequences * (rows if op["extent"] == ops.TOKENS else 1)
+            count = sequences * (rows if op["extent"] == records.TOKENS else 1)
             operations += 2 * weights * count / RATE_FACTOR.get(op["format"], 1)
         elif kind == "attention":
             size = token_bytes * (shared + sequences * (known + rows - shared))
@@ -140,13 +137,15 @@ def main() -> None:
     model.pool.blocks[:256] = 0.01
     bandwidth, rate = limits(host.usable_cores())
     print(f"memory {bandwidth / 1e9:.1f} GB/s, float32 {rate / 1e9:.0f} GFLOP/s; ms (limit)")
-    table, lines = model.runner._table.records, []
+    table = model.runner._table.records
+    lines = []
     kinds = table["kind"].copy()
     for title, step in STEPS.items():
         fill(model.batch, *step)
-        cells, total = [f"{1000 * seconds(model.runner.start):.2f}"], 0.0
+        cells = [f"{1000 * seconds(model.runner.start):.2f}"]
+        total = 0.0
         for kind, wanted in KINDS.items():
-            table["kind"] = np.where(np.isin(kinds, wanted), kinds, ops.GIVEN)
+            table["kind"] = np.where(np.isin(kinds, wanted), kinds, records.GIVEN)
             size, operations = work_of(table, kind, step, model.block_bytes / BLOCK_SIZE)
             total += (limit := 1000 * max(size / bandwidth, operations / rate))
             cells.append(

@@ -22,14 +22,14 @@ def portable_modules() -> Iterator[tuple[str, str]]:
     from minivllm.kernels.cpu.simd import records, vector
 
     vector.FEATURES.clear()  # Numba must still build for this machine, but our code sees none
-    from minivllm.kernels.cpu.runtime.compile_cache import APART
+    from minivllm.kernels.cpu.runtime.compile_cache import LINKED
     from minivllm.kernels.cpu.runtime.program import work
 
-    for each in APART:
+    for each in LINKED:
         yield each.symbol, each.link(cache=False).inspect_llvm()
     arrays = [
         np.zeros(1, kind)
-        for kind in (records.OP, np.int64, records.STEP, SPAN, SAMPLE, records.EXTRA)
+        for kind in (records.OP, np.int64, records.STEP, SPAN, SAMPLE, records.SAMPLE_OPTIONS)
     ]
     with mock.patch("platform.machine", return_value="aarch64"):
         work.compile(tuple(map(numba.typeof, (*arrays, 0, 0, 0))))

@@ -1,1 +1,1 @@
-"""The operations that the decoder is written in, and a backend for each kind of device."""
+"""The operations that models are written in, and a backend for each kind of device."""

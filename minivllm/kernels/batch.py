@@ -1,4 +1,8 @@
-"""One step's input: the tokens of several sequences, packed end to end with no padding."""
+"""One step's input to a backend: the tokens of several sequences, end to end with no padding.
+
+A *row* is one token of the step. `Batch` holds what vLLM has in its input batch, attention metadata
+and sampling metadata.
+"""
 
 import struct
 from dataclasses import dataclass
@@ -29,41 +33,41 @@ MIN_LOGIT_ROWS = 64  # a step has room for the logits of at least this many rows
 
 @dataclass(frozen=True)
 class LogitsAdjustment:
-    """Changes to a draw's logits. Each of `tokens` is made worse by a factor, then shifted."""
+    """Changes to one sample's logits: each of `tokens` is penalized by a factor, then shifted."""
 
     tokens: NDArray[np.int32]
     penalties: NDArray[np.float32]
     shifts: NDArray[np.float32]
-    mask: NDArray[np.int32] | None  # a bit for each token, set if it may be drawn
+    mask: NDArray[np.int32] | None  # a bit for each token, set if it may be sampled
 
     def allows(self, token: int) -> bool:
         return self.mask is None or bool(self.mask[token // 32] >> token % 32 & 1)
 
     def resized(self, vocabulary: int) -> "LogitsAdjustment":
-        """For a model whose vocabulary is padded to another size."""
-        selected, mask, words = self.tokens < vocabulary, self.mask, -(-vocabulary // 32)
+        """Return a copy for a model whose vocabulary is padded to another size."""
+        known = self.tokens < vocabulary
+        words = -(-vocabulary // 32)
+        mask = self.mask
         if mask is not None and len(mask) != words:
             mask = np.pad(mask, (0, words))[:words]
-        return LogitsAdjustment(
-            self.tokens[selected], self.penalties[selected], self.shifts[selected], mask
-        )
+        return LogitsAdjustment(self.tokens[known], self.penalties[known], self.shifts[known], mask)
 
 
 @dataclass(frozen=True)
 class LogprobsRequest:
-    """Asks for logprobs at a draw: the model's own, before any steering or temperature."""
+    """Asks for logprobs with a sample: the model's own, before any adjustment or temperature."""
 
     top: int
-    token: int = -1  # the one to score; -1 is the one that is drawn
+    token: int = -1  # the token whose logprob is wanted; -1 is the one that is sampled
 
 
 def pending_sample(index: int) -> int:
-    """Stands for the token of the previous run's draw `index`, while that run is not done."""
+    """Return a placeholder for the token of sample `index` of the previous, unfinished run."""
     return -1 - index
 
 
 class Batch:
-    """Refilled for every step. The arrays never move, so a backend may keep their addresses."""
+    """Arrays that are refilled for every step. They never move, so a backend may keep addresses."""
 
     def __init__(self, max_rows: int, max_sequences: int, max_length: int) -> None:
         self.max_length = max_length
@@ -71,20 +75,24 @@ class Batch:
         self.positions = np.zeros(max_rows, np.int32)
         self.owners = np.zeros(max_rows, np.int32)  # each row's index in `spans` and `tables`
         self.spans = np.zeros(max_sequences, SPAN)
-        self.tables = np.zeros((max_sequences, -(-max_length // BLOCK_SIZE)), np.int32)
+        max_blocks = -(-max_length // BLOCK_SIZE)
+        self.tables = np.zeros((max_sequences, max_blocks), np.int32)  # the block tables
         self.selected = np.zeros(max_rows, np.int32)  # the rows whose last hidden state is needed
         self.samples = np.zeros(max(max_sequences, min(max_rows, MIN_LOGIT_ROWS)), SAMPLE)
-        # Through these, one element is written several times as fast.
-        self._tokens, self._positions = self.tokens.data, self.positions.data
-        self._owners, self._selected = self.owners.data, self.selected.data
-        self._spans, self._samples = self.spans.view("B").data, self.samples.view("B").data
+        # A memoryview writes one element several times as fast as numpy does.
+        self._tokens = self.tokens.data
+        self._positions = self.positions.data
+        self._owners = self.owners.data
+        self._selected = self.selected.data
+        self._spans = self.spans.view("B").data
+        self._samples = self.samples.view("B").data
         self.clear()
 
     def clear(self) -> None:
         self.row_count = self.span_count = self.selected_count = self.sample_count = 0
-        self.adjustment: dict[int, LogitsAdjustment] = {}  # by draw, as is the next
+        self.adjustment: dict[int, LogitsAdjustment] = {}  # by sample index, as is the next
         self.logprob_requests: dict[int, LogprobsRequest] = {}
-        self.pools = False  # whether the host wants the kept rows' hidden states
+        self.pools = False  # whether the host wants the selected rows' hidden states
 
     def add_prefill(self, tokens: list[int], start: int, table: NDArray[np.int32]) -> None:
         rows = slice(self.row_count, self.row_count + len(tokens))
@@ -95,7 +103,8 @@ class Batch:
 
     def add_decode(self, token: int, position: int, table: NDArray[np.int32]) -> None:
         row = self.row_count
-        self._tokens[row], self._positions[row] = token, position
+        self._tokens[row] = token
+        self._positions[row] = position
         self._owners[row] = self.span_count
         self._add_span(1, position, table)
 
@@ -113,34 +122,32 @@ class Batch:
         if top_k == 1 or top_p == 0:
             temperature = 0
         key = position_key(stream, self._positions[row] + 1) if temperature else 0
-        return self._sample(row, temperature, top_k, top_p, min_p, key)
+        return self._append_sample(row, temperature, top_k, top_p, min_p, key)
 
-    def add_prompt_logprob(self, row: int, logprob_requests: LogprobsRequest) -> None:
+    def add_prompt_logprob(self, row: int, request: LogprobsRequest) -> None:
         """Ask for the logprob of a token that is known to follow `row`."""
-        self.logprob_requests[self._sample(row, 0, 0, 1, 0, 0)] = logprob_requests
+        self.logprob_requests[self._append_sample(row, 0, 0, 1, 0, 0)] = request
 
     def add_pooled(self, count: int) -> slice:
         """Ask for the hidden states of the last rows added. Returns their place in the outcome."""
-        place = slice(self.selected_count, self.selected_count + count)
-        self.selected[place] = np.arange(self.row_count - count, self.row_count)
-        self.selected_count, self.pools = place.stop, True
-        return place
+        added = slice(self.selected_count, self.selected_count + count)
+        self.selected[added] = np.arange(self.row_count - count, self.row_count)
+        self.selected_count += count
+        self.pools = True
+        return added
 
     def indices(self) -> tuple[NDArray[np.integer], ...]:
-        """The tokens, their positions, the kept rows, and which of those each draw is from."""
-        rows, logit_rows = self.row_count, self.samples["selected"][: self.sample_count]
-        return (
-            self.tokens[:rows],
-            self.positions[:rows],
-            self.selected[: self.selected_count],
-            logit_rows,
-        )
+        """Return the tokens, positions and selected rows, and each sample's index in the last."""
+        rows = self.row_count
+        selected = self.selected[: self.selected_count]
+        logit_rows = self.samples["selected"][: self.sample_count]
+        return self.tokens[:rows], self.positions[:rows], selected, logit_rows
 
-    def _sample(self, row: int, *how: float) -> int:
+    def _append_sample(self, row: int, *fields: float) -> int:
+        """`fields` are those of SAMPLE, from the temperature on."""
         self._selected[self.selected_count] = row
-        _SAMPLE_BYTES.pack_into(
-            self._samples, self.sample_count * SAMPLE.itemsize, self.selected_count, *how
-        )
+        at = self.sample_count * SAMPLE.itemsize
+        _SAMPLE_BYTES.pack_into(self._samples, at, self.selected_count, *fields)
         self.selected_count += 1
         self.sample_count += 1
         return self.sample_count - 1

@@ -1,4 +1,4 @@
-"""The memory of a torch device, for the backends that allocate through torch."""
+"""Measure and free the memory of a torch device, for the backends that allocate through torch."""
 
 import gc
 
@@ -7,28 +7,27 @@ import torch
 from minivllm.utils import host
 
 
-def free_bytes(place: torch.device) -> int:
-    return torch.cuda.mem_get_info(place)[0] if place.type == "cuda" else host.available_memory()
+def free_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else host.available_memory()
 
 
-def release(place: torch.device) -> None:
+def release(device: torch.device) -> None:
     """Give back the memory that no tensor uses."""
     gc.collect()
-    if place.type == "cuda":
-        with torch.cuda.device(place):
+    if device.type == "cuda":
+        with torch.cuda.device(device):
             torch.cuda.synchronize()  # the first part of a step that failed may still be running
             torch.cuda.empty_cache()
 
 
-def gpu_memory(place: torch.device) -> dict[str, int] | None:
+def gpu_memory(device: torch.device) -> dict[str, int] | None:
     """`used_bytes` counts every process on the GPU; `tensor_bytes` is what torch holds for us."""
-    if place.type != "cuda":
+    if device.type != "cuda":
         return None
-    free, total = torch.cuda.mem_get_info(place)
-    ours = torch.cuda.memory_reserved(place)
+    free, total = torch.cuda.mem_get_info(device)
     return {
-        "gpu": place.index,
+        "gpu": device.index,
         "used_bytes": total - free,
-        "tensor_bytes": ours,
+        "tensor_bytes": torch.cuda.memory_reserved(device),
         "total_bytes": total,
     }

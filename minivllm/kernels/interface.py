@@ -16,8 +16,6 @@ from minivllm.kernels.quantized import Quantized
 from minivllm.kernels.weight_file import Fields
 from minivllm.wire.messages import Logprobs
 
-Attention = AttentionSpec
-AttentionShape = AttentionSpec
 Activation = Literal["gelu_tanh", "silu"]
 
 FLOATS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -1,8 +1,8 @@
 """The randomness of sampling, as a function of (seed, choice, position, token).
 
-Sampling is a race: every candidate gets an exponential waiting time, divided by its probability,
-and the first to arrive is drawn. No generator has a state, so a draw does not depend on which
-other draws were made, where, or in what order. Every backend follows this rule.
+Sampling is an exponential race (the Gumbel-max trick): every token gets an exponential waiting
+time, divided by its probability, and the first to arrive is sampled. No generator has a state, so a
+sample does not depend on which others were taken, where, or in what order. All backends do this.
 """
 
 import numpy as np
@@ -29,7 +29,7 @@ def position_key(stream: int, position: int) -> int:
 
 
 def uniforms(key: int, count: int) -> NDArray[np.float64]:
-    """For each token id below `count`, a number in (0, 1); it waits for -log(1 - number)."""
+    """Return a u in (0, 1) for each token id below `count`. That token waits for -log(1 - u)."""
     z = np.uint64(key) + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(GOLDEN)
     z = (z ^ z >> np.uint64(30)) * np.uint64(MIX_1)
     z = (z ^ z >> np.uint64(27)) * np.uint64(MIX_2)

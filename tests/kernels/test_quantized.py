@@ -57,7 +57,7 @@ def test_zeros_stay_zeros(bits):
 def test_the_codes_do_not_depend_on_the_threads(bits, monkeypatch):
     weight = torch.randn(700, 576)
     several = quantize(weight, bits)
-    monkeypatch.setattr(quantized, "MOST_THREADS", 1)
+    monkeypatch.setattr(quantized, "MAX_THREADS", 1)
     assert torch.equal(several.floats(), quantize(weight, bits).floats())
 
 

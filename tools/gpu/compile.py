@@ -25,8 +25,8 @@ from minivllm.worker.loading import warm_up
 
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}  # for sm_80's code, the limit of an RTX 3060
 KERNELS = {"increment", "_embed", "_normalize", "_activate", "_product", "_sample"}
-KERNELS |= {"_rotate_and_store", "_attend", "_merge", "_even_out", "_quantized_product"}
-ROWS = 80  # enough for wide tiles, and for narrow ones that are not split
+KERNELS |= {"_rotate_and_store", "_attend", "_merge", "_smooth_and_rotate", "_quantized_product"}
+ROWS = 80  # enough for prefill tiles, and for decode tiles that are not split
 
 
 class Compiler(Interpreter):

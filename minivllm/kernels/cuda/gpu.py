@@ -1,4 +1,4 @@
-"""What the backend needs of a GPU besides kernels, and a stand-in for Triton's interpreter."""
+"""Pinned memory, events and CUDA graph capture, for a real GPU and for Triton's interpreter."""
 
 import functools
 import time
@@ -15,6 +15,8 @@ Work = Callable[[], object]
 
 @dataclass(frozen=True)
 class Ticket:
+    """A handle on submitted work, like a CUDA event."""
+
     done: Callable[[], bool]
     wait: Callable[[], float]  # returns the seconds that the device spent
 
@@ -27,13 +29,13 @@ class Device(Protocol):
     has_bf16: bool
 
     def pinned(self, words: int) -> Tensor:
-        """Zeroed int32 host memory that the device can copy without the host waiting."""
+        """Return zeroed int32 host memory that the device can copy without the host waiting."""
 
     def submit(self, work: Work) -> Ticket:
         """Queue what `work` launches, behind all that was submitted before."""
 
     def capture(self, works: list[Work]) -> list[Work]:
-        """A graph's replay for each. They share their working memory, so give the largest first."""
+        """Capture a graph of each, and return the replays. They share memory: largest first."""
 
 
 class Gpu:
@@ -41,7 +43,8 @@ class Gpu:
 
     def __init__(self, place: torch.device) -> None:
         properties = torch.cuda.get_device_properties(place)
-        self.name, self.place = f"{place} ({properties.name})", place
+        self.name = f"{place} ({properties.name})"
+        self.place = place
         self.processors: int = properties.multi_processor_count
         self.total_bytes: int = properties.total_memory
         self._capture_stream = torch.cuda.Stream(place)
@@ -64,7 +67,9 @@ class Gpu:
         return Ticket(ended.query, wait)
 
     def capture(self, works: list[Work]) -> list[Work]:
-        pool, stream, replays = torch.cuda.graph_pool_handle(), self._capture_stream, list[Work]()
+        pool = torch.cuda.graph_pool_handle()
+        stream = self._capture_stream
+        replays: list[Work] = []
         with torch.cuda.device(self.place):
             for work in works:
                 torch.cuda.synchronize()

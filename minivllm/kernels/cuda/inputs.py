@@ -1,4 +1,7 @@
-"""A step as the kernels see it: named parts of one buffer, which one copy refills."""
+"""A step's tokens, attention metadata and sampling parameters, as named parts of one buffer.
+
+One copy to the device refills them all, at the fixed addresses that a CUDA graph needs.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,42 +16,40 @@ from minivllm.kernels.cuda.tiling import Grid, Tiling
 
 ALIGNMENT = 4  # words
 PER_SAMPLE = ("inverse_temperature", "top_k", "top_p", "log_min_p", "key")
-TYPES = dict.fromkeys(("inverse_temperature", "top_p", "log_min_p"), torch.float32) | {
-    "key": torch.int64
-}
-COUNTS = ("rows", "draws", "narrow_rows", "narrow_tiles", "wide_tiles")
+FLOAT_PARTS = ("inverse_temperature", "top_p", "log_min_p")
+TYPES = dict.fromkeys(FLOAT_PARTS, torch.float32) | {"key": torch.int64}  # the rest are int32
+COUNTS = ("rows", "samples", "decode_rows", "decode_tiles", "prefill_tiles")
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """The sizes here are a bucket's. The true ones are among the parts, as `count_rows` etc."""
+    """A step on the device. Sizes are padded; the true ones are parts, such as `count_rows`."""
 
     rows: int
     selected: int
     samples: int
-    narrow: Grid
-    wide: Grid
+    decode: Grid
+    prefill: Grid
     parts: dict[str, Tensor]
     sampled: Tensor  # the previous step's tokens, until this step's replace them
 
     def indices(self) -> tuple[Tensor, ...]:
-        """As a batch's, with the tokens that only the device has filled in."""
-        counts = {
-            "tokens": self.rows,
-            "positions": self.rows,
-            "selected": self.selected,
-            "drawn": self.samples,
-        }
-        tokens, *others = (self.parts[name][:count].long() for name, count in counts.items())
+        """Like `Batch.indices`, with each pending token replaced by the one that was sampled."""
+        tokens = self.parts["tokens"][: self.rows].long()
+        positions = self.parts["positions"][: self.rows].long()
+        selected = self.parts["selected"][: self.selected].long()
+        logit_rows = self.parts["logit_rows"][: self.samples].long()
         earlier = self.sampled[(-1 - tokens).clamp(min=0)]
-        return torch.where(tokens < 0, earlier, tokens), *others
+        return torch.where(tokens < 0, earlier, tokens), positions, selected, logit_rows
 
 
 class InputBuffer:
-    """The host's copies and the device's have the same layout."""
+    """Names the parts of a buffer. The copies on the host and on the device have one layout."""
 
     def __init__(self, words: Tensor, batch: Batch) -> None:
-        self.words, self.parts, start = words, dict[str, Tensor](), 0
+        self.words = words
+        self.parts: dict[str, Tensor] = {}
+        start = 0
         for name, size in _sizes(batch).items():
             self.parts[name] = words[start : start + size].view(TYPES.get(name, torch.int32))
             start += size
@@ -59,12 +60,13 @@ class InputBuffer:
 
     def fill(self, batch: Batch, tiling: Tiling, bucket: int) -> int:
         """Write the batch into a host copy, and return how many words the device needs."""
-        rows, samples = batch.row_count, batch.samples[: batch.sample_count]
+        rows = batch.row_count
+        samples = batch.samples[: batch.sample_count]
         positions = batch.positions[:rows]
         tables = batch.tables[: batch.span_count, : positions.max() // BLOCK_SIZE + 1]
         blocks = tables[batch.owners[:rows], positions // BLOCK_SIZE]
-        narrow, wide = tiling.cut(batch.spans[: batch.span_count], bucket, tables.shape[1])
-        counts = (rows, len(samples), narrow[:, 1].sum(), len(narrow), len(wide))
+        decode, prefill = tiling.cut(batch.spans[: batch.span_count], bucket, tables.shape[1])
+        counts = (rows, len(samples), decode[:, 1].sum(), len(decode), len(prefill))
         inverse = 1 / np.maximum(samples["temperature"], 1e-30)
         values = {
             **{f"count_{name}": np.array([n]) for name, n in zip(COUNTS, counts, strict=True)},
@@ -72,14 +74,14 @@ class InputBuffer:
             "positions": positions,
             "blocks": blocks,
             "selected": _zero_filled(batch.selected[: batch.selected_count], len(batch.selected)),
-            "drawn": _zero_filled(samples["selected"], len(batch.samples)),
+            "logit_rows": _zero_filled(samples["selected"], len(batch.samples)),
             "inverse_temperature": np.where(samples["temperature"] > 0, inverse, 0),
             "top_k": samples["top_k"],
             "top_p": samples["top_p"],
             "log_min_p": np.log(np.maximum(samples["min_p"], 1e-38)),
             "key": samples["key"].astype(np.int64),
-            "narrow_tiles": narrow,
-            "wide_tiles": wide,
+            "decode_tiles": decode,
+            "prefill_tiles": prefill,
             "tables": tables,
         }
         for name, value in values.items():
@@ -88,19 +90,19 @@ class InputBuffer:
 
 
 def _zero_filled(indices: NDArray[Any], size: int) -> NDArray[Any]:
-    """Spare rows are gathered too, so they must not name a row of an earlier, larger step."""
+    """Pad with zeros: padding is gathered too, so it must not name a row of an earlier step."""
     return np.concatenate([indices, np.zeros(size - len(indices), indices.dtype)])
 
 
 def _sizes(batch: Batch) -> dict[str, int]:
-    """In words. The tables come last, since a step uses little of their room."""
+    """Return each part's size in words. Block tables come last, as a step uses few of them."""
     rows, samples = len(batch.tokens), len(batch.samples)
     sizes = {
         **{f"count_{name}": 1 for name in COUNTS},
         **dict.fromkeys(("tokens", "positions", "blocks", "selected"), rows),
-        **dict.fromkeys(("drawn", *PER_SAMPLE), samples),
+        **dict.fromkeys(("logit_rows", *PER_SAMPLE), samples),
         "key": 2 * samples,
-        **dict.fromkeys(("narrow_tiles", "wide_tiles"), 3 * rows),
+        **dict.fromkeys(("decode_tiles", "prefill_tiles"), 3 * rows),
         "tables": batch.tables.size,
     }
     return {name: size + -size % ALIGNMENT for name, size in sizes.items()}

@@ -50,7 +50,7 @@ class CudaOps:
         outputs = len(weight.codes if isinstance(weight, Quantized) else weight)
         extra = -outputs % OUTPUT_ALIGNMENT
         if isinstance(weight, Quantized):
-            packed = QuantizedWeight.of(weight, extra, torch.device("cpu")).to_fields()
+            packed = QuantizedWeight.pack(weight, extra)
         else:
             packed = {"floats": pad(weight, (0, 0, 0, extra)) if extra else weight}
         packed["bias"] = None if bias is None else pad(bias, (0, extra)).float().numpy()
@@ -102,13 +102,13 @@ class CudaOps:
         inputs, pool = batch
         keys, values = pool.layers[spec.layer]
         rope.rotate_and_store(inputs, qkv, keys, values, pool.ropes.get(spec.rope), spec)
-        return attention.attend(inputs, qkv, keys, values, spec, spec)
+        return attention.attend(inputs, qkv, keys, values, spec)
 
     def select_hidden(self, batch: CudaBatch, x: Tensor) -> Tensor:
         return x.index_select(0, batch.inputs.parts["selected"][: batch.inputs.selected])
 
     def select_logit_rows(self, batch: CudaBatch, selected: Tensor) -> Tensor:
-        return selected.index_select(0, batch.inputs.parts["drawn"][: batch.inputs.samples])
+        return selected.index_select(0, batch.inputs.parts["logit_rows"][: batch.inputs.samples])
 
     def _multiply(self, x: Tensor, linear: Linear, residual: Tensor | None) -> Tensor:
         weight, bias = linear.weight, linear.bias

@@ -1,4 +1,7 @@
-"""Products with weights. cuBLAS picks its algorithm by the number of rows; ours has only one."""
+"""Matmul with float weights: by cuBLAS, or by a batch-invariant Triton kernel.
+
+cuBLAS picks its algorithm, and so its order of summation, by the number of rows.
+"""
 
 import torch
 import triton
@@ -52,8 +55,8 @@ def _product(
         a = tl.load(x + row * x_stride + across, (row < rows) & (across < INPUTS), other=0)
         b = tl.load(weight + column * INPUTS + down, (column < OUTPUTS) & (down < INPUTS), other=0)
         sums = tl.dot(a, b, sums, input_precision="ieee")
-    place = out + row * out_stride + column
-    write_sums(sums, bias, column, column < OUTPUTS, place, row < rows, ACCUMULATE)
+    address = out + row * out_stride + column
+    write_sums(sums, bias, column, column < OUTPUTS, address, row < rows, ACCUMULATE)
 
 
 @triton.jit
@@ -62,13 +65,13 @@ def write_sums(
     bias: tl.tensor,
     column: tl.tensor,
     real_column: tl.tensor,
-    place: tl.tensor,
+    address: tl.tensor,
     real_row: tl.tensor,
     ACCUMULATE: tl.constexpr,
 ) -> None:
     if bias is not None:
         sums += tl.load(bias + column, real_column).to(tl.float32)
     if ACCUMULATE:
-        sums += tl.load(place, real_row & real_column).to(tl.float32)
+        sums += tl.load(address, real_row & real_column).to(tl.float32)
         tl.debug_barrier()  # no thread may write before all have read
-    tl.store(place, sums, real_row & real_column)
+    tl.store(address, sums, real_row & real_column)

@@ -1,7 +1,6 @@
-"""Products with 8-bit and 4-bit weights, which are widened in registers and never in memory."""
+"""Matmul with 8-bit and 4-bit weights, dequantized in registers. Activations stay floats."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from minivllm.kernels.cuda.product import write_sums
 from minivllm.kernels.weight_file import Fields
 
 GROUP = tl.constexpr(quantized.GROUP)
-EVENED_GROUPS = tl.constexpr(16)  # for each program
+ROTATED_GROUPS = tl.constexpr(16)  # for each program
 # By the most rows that each suits: a tile's rows, outputs and bytes of depth, and its warps.
 TILES = {16: (16, 32, 512, 4), 128: (64, 64, 256, 4), float("inf"): (128, 128, 128, 8)}
 
@@ -29,25 +28,25 @@ class QuantizedWeight:
     inputs: int
 
     @staticmethod
-    def of(weight: quantized.Quantized, extra_rows: int, place: torch.device) -> "QuantizedWeight":
+    def pack(weight: quantized.Quantized, extra_rows: int) -> Fields:
+        """Return the arrays that `from_fields` takes, with `extra_rows` rows of zeros added."""
         codes = weight.codes
         if weight.bits == 4:
             codes = codes[:, ::2] | codes[:, 1::2] << 4
-        codes, scales = (
-            pad(part, (0, 0, 0, extra_rows)).to(place)
-            for part in (codes, weight.scales.view(torch.int16))
-        )
-        gains = None if weight.gains is None else weight.gains.to(place)
-        return QuantizedWeight(codes, scales, gains, weight.bits, weight.inputs)
-
-    def to_fields(self) -> Fields:
-        arrays = {k: v.cpu().numpy() for k, v in vars(self).items() if isinstance(v, Tensor)}
-        return vars(self) | arrays | {"rows": len(self.codes)}
+        padding = (0, 0, 0, extra_rows)
+        return {
+            "codes": pad(codes, padding).numpy(),
+            "scales": pad(weight.scales.view(torch.int16), padding).numpy(),
+            "gains": None if weight.gains is None else weight.gains.numpy(),
+            "bits": weight.bits,
+            "inputs": weight.inputs,
+            "rows": len(codes) + extra_rows,
+        }
 
     @staticmethod
-    def from_fields(fields: Fields, place: torch.device) -> "QuantizedWeight":
-        def moved(array: Any) -> Tensor:
-            return torch.from_numpy(np.array(array)).to(place)
+    def from_fields(fields: Fields, device: torch.device) -> "QuantizedWeight":
+        def moved(array: object) -> Tensor:
+            return torch.from_numpy(np.array(array)).to(device)
 
         codes, scales = (moved(fields[k]).view(fields["rows"], -1) for k in ("codes", "scales"))
         gains = None if fields["gains"] is None else moved(fields["gains"])
@@ -64,11 +63,11 @@ def multiply(
     """Sums run in order of depth. If `deterministic`, one compiled kernel serves every batch."""
     groups = weight.scales.shape[1]
     if weight.gains is not None:
-        evened = x.new_empty(len(x), len(weight.gains))
-        _even_out[len(x), triton.cdiv(groups, EVENED_GROUPS.value)](
-            x, x.stride(0), weight.gains, evened, x.shape[1], groups
+        rotated = x.new_empty(len(x), len(weight.gains))
+        _smooth_and_rotate[len(x), triton.cdiv(groups, ROTATED_GROUPS.value)](
+            x, x.stride(0), weight.gains, rotated, x.shape[1], groups
         )
-        x = evened
+        x = rotated
     out = x.new_empty(len(x), len(weight.codes)) if add_to is None else add_to
     most = 128 if deterministic else next(rows for rows in TILES if len(x) <= rows)
     rows, columns, depth_bytes, warps = TILES[most]
@@ -93,7 +92,7 @@ def widen_scales(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _even_out(
+def _smooth_and_rotate(
     rows: tl.tensor,
     stride: tl.constexpr,
     gains: tl.tensor,
@@ -101,8 +100,9 @@ def _even_out(
     INPUTS: tl.constexpr,
     GROUPS: tl.constexpr,
 ) -> None:
-    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, GROUP)
-    group = tl.program_id(1) * EVENED_GROUPS + tl.arange(0, EVENED_GROUPS)
+    row = tl.program_id(0).to(tl.int64)
+    lane = tl.arange(0, GROUP)
+    group = tl.program_id(1) * ROTATED_GROUPS + tl.arange(0, ROTATED_GROUPS)
     at = group[:, None] * GROUP + lane[None, :]
     x = tl.load(rows + row * stride + at, at < INPUTS, other=0).to(tl.float32)
     x *= tl.load(gains + at, at < INPUTS, other=0)
@@ -131,21 +131,22 @@ def _quantized_product(
     DEPTH: tl.constexpr,
     ACCUMULATE: tl.constexpr,
 ) -> None:
-    """Transposed, as a tensor core takes only its first operand from registers."""
+    """Compute the transpose, as a tensor core takes only its first operand from registers."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[None, :]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[:, None]
     BYTES: tl.constexpr = GROUPS * GROUP * BITS // 8
-    sums, real = tl.zeros([COLUMNS, ROWS], tl.float32), column < OUTPUTS
-    for turn in range((INPUTS + DEPTH - 1) // DEPTH):
-        byte = (turn * (DEPTH * BITS // 8) + tl.arange(0, DEPTH * BITS // 8))[None, :]
+    sums = tl.zeros([COLUMNS, ROWS], tl.float32)
+    real = column < OUTPUTS
+    for chunk in range((INPUTS + DEPTH - 1) // DEPTH):
+        byte = (chunk * (DEPTH * BITS // 8) + tl.arange(0, DEPTH * BITS // 8))[None, :]
         code = tl.load(codes + column * BYTES + byte, real & (byte < BYTES), other=0)
         if BITS == 4:
             code = tl.interleave(code & 15, code >> 4)
-        group = (tl.arange(0, DEPTH // GROUP) + turn * (DEPTH // GROUP))[None, :]
+        group = (tl.arange(0, DEPTH // GROUP) + chunk * (DEPTH // GROUP))[None, :]
         scale = tl.load(scales + column * GROUPS + group, real & (group < GROUPS), other=0)
-        steps = tl.reshape(code.to(tl.float32) - (1 << BITS - 1), [COLUMNS, DEPTH // GROUP, GROUP])
-        weight = tl.reshape(steps * widen_scales(scale)[:, :, None], [COLUMNS, DEPTH])
-        down = (turn * DEPTH + tl.arange(0, DEPTH))[:, None]
+        levels = tl.reshape(code.to(tl.float32) - (1 << BITS - 1), [COLUMNS, DEPTH // GROUP, GROUP])
+        weight = tl.reshape(levels * widen_scales(scale)[:, :, None], [COLUMNS, DEPTH])
+        down = (chunk * DEPTH + tl.arange(0, DEPTH))[:, None]
         inputs = tl.load(x + row * x_stride + down, (row < rows) & (down < INPUTS), other=0)
         sums = tl.dot(weight.to(inputs.dtype), inputs, sums, input_precision="ieee")
     write_sums(sums, bias, column, real, out + row * out_stride + column, row < rows, ACCUMULATE)

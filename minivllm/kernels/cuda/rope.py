@@ -1,12 +1,15 @@
-"""One pass over a step's heads: turn the queries in place, and put keys and values in the pool."""
+"""RoPE fused with the write to the KV cache (vLLM's `rotary_embedding` and `reshape_and_cache`).
+
+Queries are rotated in place. Keys are rotated on their way to the cache, and values only copied.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from minivllm.kernels.cache_spec import AttentionSpec
 from minivllm.kernels.cuda.attention import PAGE
 from minivllm.kernels.cuda.inputs import Inputs
-from minivllm.kernels.interface import AttentionShape
 
 HEADS_PER_PROGRAM = 16
 
@@ -17,17 +20,18 @@ def rotate_and_store(
     keys: Tensor,
     values: Tensor,
     rope: Tensor | None,
-    shape: AttentionShape,
+    spec: AttentionSpec,
 ) -> None:
-    parts, groups = inputs.parts, triton.cdiv(shape.heads + 2 * shape.kv_heads, HEADS_PER_PROGRAM)
+    parts = inputs.parts
+    groups = triton.cdiv(spec.heads + 2 * spec.kv_heads, HEADS_PER_PROGRAM)
     _rotate_and_store[inputs.rows, groups](
         *(qkv, qkv.stride(0), keys, values, rope),
         *(parts["count_rows"], parts["positions"], parts["blocks"]),
-        HEADS=shape.heads,
-        KV_HEADS=shape.kv_heads,
-        SIZE=shape.head_size,
-        TURNED=0 if rope is None else rope.shape[1],
-        HALF_WIDTH=triton.next_power_of_2(triton.cdiv(shape.head_size, 2)),
+        HEADS=spec.heads,
+        KV_HEADS=spec.kv_heads,
+        SIZE=spec.head_size,
+        ROTARY=0 if rope is None else rope.shape[1],
+        HALF_WIDTH=triton.next_power_of_2(triton.cdiv(spec.head_size, 2)),
         GROUP=HEADS_PER_PROGRAM,
     )
 
@@ -45,22 +49,26 @@ def _rotate_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
-    TURNED: tl.constexpr,
+    ROTARY: tl.constexpr,
     HALF_WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     if row >= tl.load(row_count):  # padding: its block is an earlier step's
         return
-    position, block = tl.load(positions + row), tl.load(blocks + row).to(tl.int64)
+    position = tl.load(positions + row)
+    block = tl.load(blocks + row).to(tl.int64)
     head = (tl.program_id(1) * GROUP + tl.arange(0, GROUP))[:, None]
-    column, half = tl.arange(0, HALF_WIDTH)[None, :], (SIZE + 1) // 2
-    in_first, in_second, turned = column < half, column < SIZE // 2, column < TURNED // 2
+    column = tl.arange(0, HALF_WIDTH)[None, :]
+    half = (SIZE + 1) // 2
+    in_first, in_second = column < half, column < SIZE // 2
+    rotated = column < ROTARY // 2
     first, second = column, column + half
-    if TURNED % SIZE:  # the part that is turned is cut in two, and so is the rest
-        first = tl.where(turned, column, column + TURNED // 2)
-        second = tl.where(turned, column + TURNED // 2, column + half)
-    is_query, is_head = head < HEADS, head < HEADS + 2 * KV_HEADS
+    if ROTARY % SIZE:  # the part that is rotated is cut in two, and so is the rest
+        first = tl.where(rotated, column, column + ROTARY // 2)
+        second = tl.where(rotated, column + ROTARY // 2, column + half)
+    is_query = head < HEADS
+    is_head = head < HEADS + 2 * KV_HEADS
     is_value = is_head & (head >= HEADS + KV_HEADS)
     is_key = is_head & ~is_query & ~is_value
 
@@ -68,9 +76,9 @@ def _rotate_and_store(
     a = tl.load(source + first, is_head & in_first, other=0).to(tl.float32)
     b = tl.load(source + second, is_head & in_second, other=0).to(tl.float32)
     if rope is not None:
-        angles = rope + position * TURNED + column
-        cos = tl.where(is_value, 1.0, tl.load(angles, turned, other=1))
-        sin = tl.where(is_value, 0.0, tl.load(angles + TURNED // 2, turned, other=0))
+        angles = rope + position * ROTARY + column
+        cos = tl.where(is_value, 1.0, tl.load(angles, rotated, other=1))
+        sin = tl.where(is_value, 0.0, tl.load(angles + ROTARY // 2, rotated, other=0))
         a, b = a * cos - b * sin, b * cos + a * sin
         tl.debug_barrier()  # with small heads several threads hold one element, and one writes it
         tl.store(source + first, a, is_query & in_first)

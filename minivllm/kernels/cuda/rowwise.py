@@ -1,4 +1,4 @@
-"""Operations on one row at a time: embedding, norms and activations. They compute in float32."""
+"""Embedding lookup, RMS and layer norm, and activations in Triton. They compute in float32."""
 
 import math
 
@@ -25,7 +25,8 @@ def embed(
     dtype: torch.dtype,
 ) -> Tensor:
     width = by_token.inputs if isinstance(by_token, QuantizedWeight) else by_token.shape[1]
-    out, parts = inputs.sampled.new_empty(inputs.rows, width, dtype=dtype), inputs.parts
+    out = inputs.sampled.new_empty(inputs.rows, width, dtype=dtype)
+    parts = inputs.parts
     _embed[inputs.rows, triton.cdiv(width, COLUMNS.value)](
         *(*_table(by_token), *_table(by_position)),
         *(parts["tokens"], inputs.sampled, parts["positions"], out, width, float(scale)),
@@ -65,7 +66,7 @@ def _embed(
 def _look_up(
     table: tl.tensor, scales: tl.tensor, index: tl.tensor, column: tl.tensor, SIZE: tl.constexpr
 ) -> tl.tensor:
-    """A table with scales has 8-bit codes."""
+    """Read a row of an embedding as float32. A table that has scales holds 8-bit codes."""
     if scales is None:
         x = tl.load(table + index * SIZE + column, column < SIZE).to(tl.float32)
     else:
@@ -76,8 +77,9 @@ def _look_up(
 
 
 def normalize(x: Tensor, norm: Norm, out: Tensor, size: int, accumulate: bool = False) -> Tensor:
-    """Each run of `size` columns by itself, as far as the norm has weights."""
-    (weight, bias, epsilon, centred), width = norm, triton.next_power_of_2(size)
+    """Normalize each run of `size` columns by itself, as far as the norm has weights."""
+    weight, bias, epsilon, centred = norm
+    width = triton.next_power_of_2(size)
     _normalize[len(x), len(weight) // size](
         *(x, x.stride(0), weight, bias, out, out.stride(0), epsilon),
         SIZE=size,
@@ -103,7 +105,8 @@ def _normalize(
     CENTRED: tl.constexpr,
     ACCUMULATE: tl.constexpr,
 ) -> None:
-    row, real = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH) < SIZE
+    row = tl.program_id(0).to(tl.int64)
+    real = tl.arange(0, WIDTH) < SIZE
     column = tl.program_id(1) * SIZE + tl.arange(0, WIDTH)
     x = tl.load(rows + row * stride + column, real, other=0).to(tl.float32)
     if CENTRED:
@@ -118,7 +121,7 @@ def _normalize(
 
 
 def activate(x: Tensor, activation: Activation | None, gated: bool) -> Tensor:
-    """A gated row has its gates first, then their values."""
+    """Apply the activation. A gated row has its gates first, then the values that they multiply."""
     out = x.new_empty(len(x), x.shape[1] // 2 if gated else x.shape[1])
     grid = (len(x), triton.cdiv(out.shape[1], COLUMNS.value))
     _activate[grid](x, x.stride(0), out, out.shape[1], activation, gated)

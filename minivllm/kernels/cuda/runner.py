@@ -1,4 +1,4 @@
-"""Start a step on the device and return at once: copy in, replay a graph or launch, copy out."""
+"""Start a step on the GPU and return at once: copy in, replay a CUDA graph or launch, copy out."""
 
 import bisect
 import functools
@@ -22,8 +22,9 @@ OUTPUT_ALIGNMENT = 64  # cuBLAS's fast kernels need aligned rows, and GPT-2's vo
 
 
 def bucket_sizes(max_rows: int, max_sequences: int) -> list[int]:
-    """The sizes that get a graph. Every batch of decodes fits one."""
-    largest, sizes = min(max_rows, max(GRAPH_ROWS, max_sequences)), [1]
+    """Return the row counts that get a CUDA graph. Every batch of decodes fits one."""
+    largest = min(max_rows, max(GRAPH_ROWS, max_sequences))
+    sizes = [1]
     while (last := sizes[-1]) < largest:
         sizes.append(min(largest, last + min(last, max(16, last // 128 * 16))))
     return sizes
@@ -35,6 +36,11 @@ class _Slot:
 
     inputs: InputBuffer
     sampled: Tensor
+
+    @staticmethod
+    def pinned(device: Device, batch: Batch) -> "_Slot":
+        inputs = InputBuffer(device.pinned(InputBuffer.size(batch)), batch)
+        return _Slot(inputs, device.pinned(len(batch.samples)))
 
 
 class CudaRunner:
@@ -48,20 +54,20 @@ class CudaRunner:
         dtype: torch.dtype,
         graphs: bool = True,
     ) -> None:
-        self._device, self._forward, self._batch, self._tiling = device, forward, batch, tiling
+        self._device = device
+        self._forward = forward
+        self._batch = batch
+        self._tiling = tiling
         self._progress = 0
-        words, samples, place = InputBuffer.size(batch), len(batch.samples), device.place
-        self._inputs = InputBuffer(torch.zeros(words, dtype=torch.int32, device=place), batch)
+        samples = len(batch.samples)
+        place = device.place
+        words = torch.zeros(InputBuffer.size(batch), dtype=torch.int32, device=place)
+        self._inputs = InputBuffer(words, batch)
         self._sampled = torch.zeros(samples, dtype=torch.int32, device=place)
         self._logits = torch.empty(samples, len(allowed), dtype=dtype, device=place)
         padding = torch.zeros(OUTPUT_ALIGNMENT, dtype=torch.int8)
         self._allowed = torch.cat([allowed.to(torch.int8), padding]).to(place)
-        self._slots = itertools.cycle(
-            [
-                _Slot(InputBuffer(device.pinned(words), batch), device.pinned(samples))
-                for _ in range(MAX_RUNS)
-            ]
-        )
+        self._slots = itertools.cycle([_Slot.pinned(device, batch) for _ in range(MAX_RUNS)])
 
         self._buckets = bucket_sizes(len(batch.tokens), len(batch.spans)) if graphs else []
         works: list[Work] = [functools.partial(self._compute, n) for n in reversed(self._buckets)]
@@ -71,33 +77,29 @@ class CudaRunner:
             device.submit(lambda: self._compute(len(batch.tokens))).wait()
 
     def start(self) -> Run:
-        """Steering, scores and pooling are launched around the graph, if a step has any."""
-        batch, slot = self._batch, next(self._slots)
-        real, selected, samples, pools = (
-            batch.row_count,
-            batch.selected_count,
-            batch.sample_count,
-            batch.pools,
-        )
+        """Logits adjustment, logprobs and pooling, if a step has any, run outside the graph."""
+        batch = self._batch
+        slot = next(self._slots)
+        # The caller refills the batch while the device works, so `work` and `wait` use copies.
+        real, selected, samples = batch.row_count, batch.selected_count, batch.sample_count
+        pools = batch.pools
         index = bisect.bisect_left(self._buckets, real)
         rows = self._buckets[index] if index < len(self._buckets) else real
         used = slot.inputs.fill(batch, self._tiling, rows)
-        adjust = (
-            logit_ops.AdjustLogits(batch.adjustment, self._logits.shape[1])
-            if batch.adjustment
-            else None
-        )
-        gather, hidden = logit_ops.GatherLogprobs(batch.logprob_requests), list[Tensor]()
+        vocabulary = self._logits.shape[1]
+        adjust = logit_ops.AdjustLogits(batch.adjustment, vocabulary) if batch.adjustment else None
+        gather = logit_ops.GatherLogprobs(batch.logprob_requests)
+        hidden: list[Tensor] = []
 
         def work() -> None:
             self._inputs.words[:used].copy_(slot.inputs.words[:used], non_blocking=True)
-            if pools:  # a graph keeps no more rows than it can draw from
+            if pools:  # a graph selects no more rows than it can sample from
                 states = self._compute(rows, (selected, max(1, samples)))
                 hidden.append(states.to("cpu", non_blocking=True))
             else:
                 self._graphs.get(rows, lambda: self._compute(rows))()
             if adjust:
-                resample(self._describe(rows), *adjust.apply(self._logits), self._allowed)
+                resample(self._padded_inputs(rows), *adjust.apply(self._logits), self._allowed)
             gather.launch(self._logits, self._sampled)
             slot.sampled.copy_(self._sampled, non_blocking=True)
 
@@ -118,15 +120,15 @@ class CudaRunner:
     def progress(self) -> int:
         return self._progress
 
-    def _describe(self, rows: int, counts: tuple[int, int] | None = None) -> Inputs:
-        """`counts` are the kept rows and the draws. By default, all that such a step could have."""
+    def _padded_inputs(self, rows: int, counts: tuple[int, int] | None = None) -> Inputs:
+        """`counts` are the selected rows and the samples; by default, the most for `rows`."""
         selected, samples = counts or (min(rows, len(self._sampled)),) * 2
         grids = self._tiling.grids(rows)
         return Inputs(rows, selected, samples, *grids, self._inputs.parts, self._sampled)
 
     def _compute(self, rows: int, counts: tuple[int, int] | None = None) -> Tensor:
-        """Nothing here may read the batch or wait for the device, as it may be being captured."""
-        inputs = self._describe(rows, counts)
+        """Launch the model and the sampler. For capture, this must not read the batch or wait."""
+        inputs = self._padded_inputs(rows, counts)
         hidden, logits = self._forward(inputs)
         self._logits[: inputs.samples].copy_(logits)  # or every graph would have to keep its own
         sample_tokens(inputs, logits, self._allowed)

@@ -1,6 +1,7 @@
-"""Sampling by the rule in `noise`, with one program for each draw. Nothing is sorted.
+"""The GPU sampler, with one program for each sample and the randomness of `kernels.noise`.
 
-Top-k, top-p and min-p each come down to a floor under the logits. A bisection finds the first two.
+Top-k, top-p and min-p each become a floor under the logits. Nothing is sorted: a bisection finds
+the first two.
 """
 
 from dataclasses import replace
@@ -16,24 +17,24 @@ from minivllm.kernels.cuda.inputs import PER_SAMPLE, Inputs
 GOLDEN, MIX_1, MIX_2 = map(tl.constexpr, (noise.GOLDEN, noise.MIX_1, noise.MIX_2))
 INFINITY = tl.constexpr(float("inf"))
 EXP_FLOOR = tl.constexpr(-60.0)  # tokens this much less likely than the best are left out
-MAX_RUN = 8192  # logits read at once
+MAX_CHUNK = 8192  # logits read at once
 
 
 def sample_tokens(inputs: Inputs, logits: Tensor, allowed: Tensor) -> None:
     """Overwrites `logits`. Rows are read to their stride, so `allowed` must forbid the padding."""
-    parts, size = inputs.parts, logits.stride(0)
-    run = min(MAX_RUN, triton.next_power_of_2(size))
+    size = logits.stride(0)
+    chunk = min(MAX_CHUNK, triton.next_power_of_2(size))
     _sample[(inputs.samples,)](
-        *(logits, allowed, inputs.sampled, parts["count_draws"]),
-        *(parts[name] for name in PER_SAMPLE),
+        *(logits, allowed, inputs.sampled, inputs.parts["count_samples"]),
+        *(inputs.parts[name] for name in PER_SAMPLE),
         SIZE=size,
-        RUN=run,
-        num_warps=max(1, run // 512),
+        CHUNK=chunk,
+        num_warps=max(1, chunk // 512),
     )
 
 
 def resample(inputs: Inputs, samples: Tensor, logits: Tensor, allowed: Tensor) -> None:
-    """Make these draws again, from other logits: a row for each."""
+    """Take these samples again from adjusted logits, which have one row for each."""
     parts = inputs.parts | {name: inputs.parts[name][samples] for name in PER_SAMPLE}
     few = replace(inputs, samples=len(samples), parts=parts, sampled=inputs.sampled[samples])
     sample_tokens(few, pad(logits, (0, -logits.shape[1] % 16)), allowed)  # aligned rows load faster
@@ -52,27 +53,25 @@ def _sample(
     log_min_ps: tl.tensor,
     keys: tl.tensor,
     SIZE: tl.constexpr,
-    RUN: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> None:
     sample = tl.program_id(0)
     if sample >= tl.load(sample_count):
         return
     logits = all_logits + sample.to(tl.int64) * SIZE
-    token, top = _mask_and_find_best(logits, allowed, SIZE, RUN)
+    token, top = _mask_and_find_best(logits, allowed, SIZE, CHUNK)
     inverse = tl.load(inverse_temperatures + sample)
     if (inverse > 0) & (tl.abs(top) < INFINITY):
-        floor, top_k, top_p = (
-            top + EXP_FLOOR / inverse,
-            tl.load(top_ks + sample),
-            tl.load(top_ps + sample),
-        )
+        floor = top + EXP_FLOOR / inverse
+        top_k = tl.load(top_ks + sample)
+        top_p = tl.load(top_ps + sample)
         if (top_k > 0) & (top_k < SIZE):  # at an inverse temperature of 0, each token weighs 1
-            floor = _raise_floor(logits, floor, top, inverse * 0, top_k.to(tl.float32), SIZE, RUN)
+            floor = _raise_floor(logits, floor, top, inverse * 0, top_k.to(tl.float32), SIZE, CHUNK)
         if top_p < 1:
-            mass, _, _ = _measure(logits, floor, top, inverse, SIZE, RUN)
-            floor = _raise_floor(logits, floor, top, inverse, top_p * mass, SIZE, RUN)
+            mass, _, _ = _measure(logits, floor, top, inverse, SIZE, CHUNK)
+            floor = _raise_floor(logits, floor, top, inverse, top_p * mass, SIZE, CHUNK)
         floor = tl.maximum(floor, top + tl.load(log_min_ps + sample) / inverse)
-        token = _race(logits, floor, top, inverse, tl.load(keys + sample), SIZE, RUN)
+        token = _race(logits, floor, top, inverse, tl.load(keys + sample), SIZE, CHUNK)
     tl.store(sampled + sample, token)
 
 
@@ -88,15 +87,17 @@ def _first_highest(values: tl.tensor, ids: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _mask_and_find_best(
-    logits: tl.tensor, allowed: tl.tensor, SIZE: tl.constexpr, RUN: tl.constexpr
+    logits: tl.tensor, allowed: tl.tensor, SIZE: tl.constexpr, CHUNK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    highest, best = tl.full([RUN], -INFINITY, tl.float32), tl.zeros([RUN], tl.int32)
-    for begin in range(0, SIZE, RUN):
-        ids = begin + tl.arange(0, RUN)
+    highest = tl.full([CHUNK], -INFINITY, tl.float32)
+    best = tl.zeros([CHUNK], tl.int32)
+    for begin in range(0, SIZE, CHUNK):
+        ids = begin + tl.arange(0, CHUNK)
         x = _read(logits, ids, SIZE)
         x = tl.where((tl.load(allowed + ids, ids < SIZE, other=0) != 0) & (x == x), x, -INFINITY)
         tl.store(logits + ids, x, ids < SIZE)
-        best, highest = tl.where(x > highest, ids, best), tl.maximum(x, highest)
+        best = tl.where(x > highest, ids, best)
+        highest = tl.maximum(x, highest)
     tl.debug_barrier()  # the later passes read what was stored
     return _first_highest(highest, best), tl.max(highest, 0)
 
@@ -108,13 +109,13 @@ def _measure(
     top: tl.tensor,
     inverse: tl.tensor,
     SIZE: tl.constexpr,
-    RUN: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The weight of the logits that reach `floor`, the lowest of them, and the highest other."""
-    mass = tl.zeros([RUN], tl.float32)
-    above, below = tl.full([RUN], INFINITY, tl.float32), tl.full([RUN], -INFINITY, tl.float32)
-    for begin in range(0, SIZE, RUN):
-        x = _read(logits, begin + tl.arange(0, RUN), SIZE)
+    """Return the weight and the lowest of the logits that reach `floor`, and the highest other."""
+    mass = tl.zeros([CHUNK], tl.float32)
+    above, below = tl.full([CHUNK], INFINITY, tl.float32), tl.full([CHUNK], -INFINITY, tl.float32)
+    for begin in range(0, SIZE, CHUNK):
+        x = _read(logits, begin + tl.arange(0, CHUNK), SIZE)
         mass += tl.where(x >= floor, tl.exp((tl.maximum(x, floor) - top) * inverse), 0)
         above = tl.where(x >= floor, tl.minimum(above, x), above)
         below = tl.where(x >= floor, below, tl.maximum(below, x))
@@ -129,14 +130,14 @@ def _raise_floor(
     inverse: tl.tensor,
     need: tl.tensor,
     SIZE: tl.constexpr,
-    RUN: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> tl.tensor:
-    """The highest floor that leaves a weight of `need`. The bounds snap to real logits."""
+    """Find the highest floor that leaves a weight of `need`. The bounds snap to real logits."""
     high = top
     while low < high:
         middle = low * 0.5 + high * 0.5
         middle = tl.where((middle > low) & (middle < high), middle, high)
-        mass, above, below = _measure(logits, middle, top, inverse, SIZE, RUN)
+        mass, above, below = _measure(logits, middle, top, inverse, SIZE, CHUNK)
         low, high = tl.where(mass >= need, above, low), tl.where(mass >= need, high, below)
     return low
 
@@ -149,25 +150,28 @@ def _race(
     inverse: tl.tensor,
     key: tl.tensor,
     SIZE: tl.constexpr,
-    RUN: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> tl.tensor:
-    """The first to arrive is the one with the most weight for its wait."""
-    fastest, winners = tl.zeros([RUN], tl.float32), tl.zeros([RUN], tl.int32)
-    for begin in range(0, SIZE, RUN):
-        ids = begin + tl.arange(0, RUN)
+    """Return the first token to arrive, which is the one with the most weight for its wait."""
+    fastest = tl.zeros([CHUNK], tl.float32)
+    winners = tl.zeros([CHUNK], tl.int32)
+    for begin in range(0, SIZE, CHUNK):
+        ids = begin + tl.arange(0, CHUNK)
         x = _read(logits, ids, SIZE)
         weight = tl.where(x >= floor, tl.exp((tl.maximum(x, floor) - top) * inverse), 0)
         speed = weight / _wait(key, ids)
-        winners, fastest = tl.where(speed > fastest, ids, winners), tl.maximum(speed, fastest)
+        winners = tl.where(speed > fastest, ids, winners)
+        fastest = tl.maximum(speed, fastest)
     return _first_highest(fastest, winners)
 
 
 @triton.jit
 def _wait(key: tl.tensor, ids: tl.tensor) -> tl.tensor:
-    """In float32, since most GPUs are slow at float64. Short waits win, so a series keeps those."""
+    """Return each token's waiting time, in float32, since most GPUs are slow at float64."""
     z = key.to(tl.uint64, bitcast=True) + (ids + 1).to(tl.uint64) * GOLDEN
     z = (z ^ z >> 30) * MIX_1
     z = (z ^ z >> 27) * MIX_2
     u = tl.minimum(((z >> 12).to(tl.float32) + 0.5) * 2.0**-52, 1 - 2.0**-24)
+    # Short waits win, and 1 - u would round them away, so a series computes those.
     series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))
     return tl.where(u < 1 / 16, series, -tl.log(1 - u))

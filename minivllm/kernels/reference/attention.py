@@ -1,9 +1,9 @@
-"""Rope and attention for one sequence, written the obvious way."""
+"""RoPE and causal attention for one sequence, written the obvious way."""
 
 import torch
 from torch import Tensor
 
-from minivllm.kernels.interface import Attention
+from minivllm.kernels.cache_spec import AttentionSpec
 
 
 def rotate(heads: Tensor, angles: Tensor) -> Tensor:
@@ -12,14 +12,14 @@ def rotate(heads: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, how: Attention) -> Tensor:
-    """Each is [token, head, head_size]. The queries are those of the last tokens."""
+def attend(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
+    """q, k and v are [token, head, head_size]. The queries are those of the last tokens."""
     grouped = q.unflatten(1, (k.shape[1], -1))
-    scores = torch.einsum("qhgd,khd->hgqk", grouped, k) * how.scale
-    if how.softcap:
-        scores = how.softcap * torch.tanh(scores / how.softcap)
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, k) * spec.scale
+    if spec.softcap:
+        scores = spec.softcap * torch.tanh(scores / spec.softcap)
     positions = torch.arange(len(k), device=k.device)
     age = positions[len(k) - len(q) :, None] - positions
-    hidden = (age < 0) | (age >= (how.window or len(k)))
-    weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+    masked = (age < 0) | (age >= (spec.window or len(k)))
+    weights = scores.masked_fill(masked, -torch.inf).softmax(-1)
     return torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1)

@@ -1,4 +1,4 @@
-"""The sampling rule, written the obvious way."""
+"""The sampler that the others are tested against: `kernels.noise`'s rule, the obvious way."""
 
 import numpy as np
 import torch

@@ -1,7 +1,8 @@
-"""Causal attention that reads the paged pool in place: one algorithm for prefill and decode.
+"""Causal paged attention, which reads the KV cache in place: one kernel for prefill and decode.
 
-A query's sums always run in order of position, and positions that it cannot see add exact zeros,
-so its bits are the same in any bundle.
+A work item is one query tile and one KV head: QK^T, softmax, then the product with V. A query's
+sums always run in order of position, and masked positions add exact zeros, so its bits are the same
+in any query tile.
 """
 
 from typing import NamedTuple
@@ -10,31 +11,34 @@ import numpy as np
 
 from minivllm.kernels.batch import BLOCK_SIZE
 from minivllm.kernels.cpu.attention import query_tiles
-from minivllm.kernels.cpu.attention.pages import blocks_of, padded_head, page_address, rotate
+from minivllm.kernels.cpu.attention.pages import block_table, padded_head, page_address, rotate
 from minivllm.kernels.cpu.attention.query_tiles import MAX_QUERIES
-from minivllm.kernels.cpu.attention.softmax import exponentiate, soft_cap
-from minivllm.kernels.cpu.matmul.tile import (
-    PANEL,
-    TILE_ROWS,
-    WIDE_STRIP,
-    multiply,
-    wide_offset,
-)
+from minivllm.kernels.cpu.matmul.tile import PANEL, TILE_ROWS, WIDE_STRIP, multiply, wide_offset
 from minivllm.kernels.cpu.simd.machine import Pointer, advance, floats, int32s, int64s, kernel
 from minivllm.kernels.cpu.simd.records import Op, Step
-from minivllm.kernels.cpu.simd.vector import LANES, load, store
+from minivllm.kernels.cpu.simd.vector import (
+    LANES,
+    exp,
+    first_lanes,
+    lane_max,
+    lane_sum,
+    load,
+    maximum,
+    splat,
+    store,
+)
 
 assert WIDE_STRIP == BLOCK_SIZE  # so a block's scores are a strip
 
 
-class Work(NamedTuple):
-    """One bundle's queries for one KV head, and its memory."""
+class Tile(NamedTuple):
+    """One query tile for one KV head, and its scratch memory."""
 
     kv_head: int
     first: int
     queries: int
-    shared: int
-    skipped: int  # the first block that any of them sees
+    shared: int  # leading blocks that all of the tile's sequences have
+    skipped: int  # leading blocks that lie before every query's window
     stride: int  # from one strip to the next
     ends: Pointer  # for each query, its position plus 1
     heads: Pointer  # the queries in strips, and later their results in rows
@@ -42,15 +46,12 @@ class Work(NamedTuple):
 
 
 def scratch_floats(head_size: int, max_length: int) -> int:
-    return (
-        (MAX_QUERIES + 1) * (2 + head_size + BLOCK_SIZE + max_length + 2 * BLOCK_SIZE)
-        + head_size
-        + LANES
-    )
+    per_query = 2 + head_size + BLOCK_SIZE + max_length + 2 * BLOCK_SIZE
+    return (MAX_QUERIES + 1) * per_query + head_size + LANES
 
 
 @kernel
-def _first_seen(op: Op, end: int) -> int:
+def _window_start(op: Op, end: int) -> int:
     return max(0, end - op.window) if op.window else 0
 
 
@@ -60,96 +61,142 @@ def attend(op: Op, step: Step, item: int, scratch: int) -> None:
     kv_head, index = item // step.query_tile_count, item % step.query_tile_count
     query_tile = advance(int64s(step.query_tiles), query_tiles.WORDS * index)
     first, count = query_tile[query_tiles.FIRST], query_tile[query_tiles.COUNT]
-    group, size, width = op.heads // op.kv_heads, op.head_size, padded_head(op)
-    ends, totals = int32s(scratch), advance(floats(scratch), MAX_QUERIES)
+    group = op.heads // op.kv_heads
+    size, width = op.head_size, padded_head(op)
+    ends = int32s(scratch)
+    totals = advance(floats(scratch), MAX_QUERIES)
     stride = (count | 1) * BLOCK_SIZE  # odd, so that a query's strips spread over the cache's sets
-    heads, least, most = advance(totals, MAX_QUERIES), 1 << 31, 0
-    spare = advance(heads, -(-size // BLOCK_SIZE) * stride)
+    heads = advance(totals, MAX_QUERIES)
+    least, most = 1 << 31, 0
+    buffer = advance(heads, -(-size // BLOCK_SIZE) * stride)
     for i in range(count):
         row, head = (first + i) // group, kv_head * group + (first + i) % group
         ends[i] = int32s(step.positions)[row] + 1
         least, most = min(least, ends[i]), max(most, ends[i])
         query = advance(floats(op.x), row * op.x_stride + head * size)
-        rotate(op, query, ends[i] - 1, op.scale, spare)
+        rotate(op, query, ends[i] - 1, op.scale, buffer)
         for at in range(0, size, LANES):
-            store(heads, i * BLOCK_SIZE + wide_offset(at, stride), load(spare, at))
+            store(heads, i * BLOCK_SIZE + wide_offset(at, stride), load(buffer, at))
 
-    skipped = _first_seen(op, least) // BLOCK_SIZE
-    origin, scores = skipped * BLOCK_SIZE, advance(spare, -skipped * stride)
-    work = Work(
-        kv_head, first, count, query_tile[query_tiles.SHARED], skipped, stride, ends, heads, scores
-    )
-    _sweep(op, step, work, False)
+    skipped = _window_start(op, least) // BLOCK_SIZE
+    origin = skipped * BLOCK_SIZE
+    scores = advance(buffer, -skipped * stride)
+    shared = query_tile[query_tiles.SHARED]
+    tile = Tile(kv_head, first, count, shared, skipped, stride, ends, heads, scores)
+    _sweep(op, step, tile, False)
     for i in range(count):
-        own, unseen = advance(spare, i * BLOCK_SIZE), _first_seen(op, ends[i]) - origin
+        own = advance(buffer, i * BLOCK_SIZE)
+        start, end = _window_start(op, ends[i]) - origin, ends[i] - origin
         if op.softcap:
-            soft_cap(own, stride, ends[i] - origin, op.softcap)
-        totals[i] = exponentiate(own, stride, unseen, ends[i] - origin, most - origin)
-    _sweep(op, step, work, True)
+            soft_cap(own, stride, end, op.softcap)
+        totals[i] = exponentiate(own, stride, start, end, most - origin)
+    _sweep(op, step, tile, True)
     for i in range(count):
         row, head = (first + i) // group, kv_head * group + (first + i) % group
-        out, scale = advance(floats(op.out), row * op.out_stride + head * size), 1 / totals[i]
+        out = advance(floats(op.out), row * op.out_stride + head * size)
+        scale = 1 / totals[i]
         for at in range(size):
             out[at] = heads[i * width + at] * np.float32(scale)
 
 
 @kernel
-def _sweep(op: Op, step: Step, work: Work, values: bool) -> None:
-    """Through the keys or the values: the shared blocks, and then each sequence's own."""
-    group, owners, low = op.heads // op.kv_heads, int32s(step.owners), 0
-    blocks = blocks_of(step, owners[work.first // group])
-    _visit(op, work, blocks, work.skipped, work.shared, 0, work.queries, values)
-    while low < work.queries:
-        span, high = owners[(work.first + low) // group], low + 1 if work.shared else work.queries
-        while high < work.queries and owners[(work.first + high) // group] == span:
+def _sweep(op: Op, step: Step, tile: Tile, values: bool) -> None:
+    """Visit the keys, or else the values: the shared blocks, and then each sequence's own."""
+    group = op.heads // op.kv_heads
+    owners = int32s(step.owners)
+    blocks = block_table(step, owners[tile.first // group])
+    _visit_blocks(op, tile, blocks, tile.skipped, tile.shared, 0, tile.queries, values)
+    low = 0
+    while low < tile.queries:
+        span = owners[(tile.first + low) // group]
+        high = low + 1 if tile.shared else tile.queries
+        while high < tile.queries and owners[(tile.first + high) // group] == span:
             high += 1
-        start, stop = max(work.shared, work.skipped), -(-work.ends[high - 1] // BLOCK_SIZE)
-        _visit(op, work, blocks_of(step, span), start, stop, low, high, values)
+        start, stop = max(tile.shared, tile.skipped), -(-tile.ends[high - 1] // BLOCK_SIZE)
+        _visit_blocks(op, tile, block_table(step, span), start, stop, low, high, values)
         low = high
 
 
 @kernel
-def _visit(
-    op: Op, work: Work, blocks: Pointer, start: int, stop: int, low: int, high: int, values: bool
+def _visit_blocks(
+    op: Op, tile: Tile, blocks: Pointer, start: int, stop: int, low: int, high: int, values: bool
 ) -> None:
-    """Blocks `start` to `stop`, for queries `low` to `high`. Each prefetches what comes next."""
+    """Visit blocks start:stop for queries low:high. Each block prefetches the next to be read."""
     key_bytes = 4 * op.head_size * BLOCK_SIZE
     for block in range(start, stop):
-        page = page_address(op, blocks[block], work.kv_head)
+        page = page_address(op, blocks[block], tile.kv_head)
         if block + 1 < stop:
-            ahead = page_address(op, blocks[block + 1], work.kv_head) - page
+            ahead = page_address(op, blocks[block + 1], tile.kv_head) - page
+        elif values:
+            ahead = 0
         else:
-            ahead = (
-                0 if values else page_address(op, blocks[start], work.kv_head) + key_bytes - page
-            )
+            ahead = page_address(op, blocks[start], tile.kv_head) + key_bytes - page
         for query in range(low, high, TILE_ROWS):
             height = min(TILE_ROWS, high - query)
-            depth = min(BLOCK_SIZE, work.ends[query + height - 1] - block * BLOCK_SIZE)
+            depth = min(BLOCK_SIZE, tile.ends[query + height - 1] - block * BLOCK_SIZE)
             if depth > 0 and values:
-                _mix(op, work, floats(page + key_bytes), block, query, height, depth, ahead)
+                _score_value(op, tile, floats(page + key_bytes), block, query, height, depth, ahead)
             elif depth > 0:
-                _score(op, work, floats(page), block, query, height, ahead)
+                _query_key(op, tile, floats(page), block, query, height, ahead)
 
 
 @kernel
-def _score(
-    op: Op, work: Work, keys: Pointer, block: int, query: int, height: int, ahead: int
+def _query_key(
+    op: Op, tile: Tile, keys: Pointer, block: int, query: int, height: int, ahead: int
 ) -> None:
-    x, size, stride = advance(work.heads, query * BLOCK_SIZE), op.head_size, work.stride
+    x = advance(tile.heads, query * BLOCK_SIZE)
+    stride = tile.stride
+    size = op.head_size
     for slot in range(0, BLOCK_SIZE, PANEL):
-        out = advance(work.scores, block * stride + query * BLOCK_SIZE + slot)
-        multiply(
-            height, x, stride, advance(keys, slot), BLOCK_SIZE, size, out, BLOCK_SIZE, False, ahead
-        )
+        panel = advance(keys, slot)
+        out = advance(tile.scores, block * stride + query * BLOCK_SIZE + slot)
+        multiply(height, x, stride, panel, BLOCK_SIZE, size, out, BLOCK_SIZE, False, ahead)
 
 
 @kernel
-def _mix(
-    op: Op, work: Work, values: Pointer, block: int, query: int, height: int, depth: int, ahead: int
+def _score_value(
+    op: Op, tile: Tile, values: Pointer, block: int, query: int, height: int, depth: int, ahead: int
 ) -> None:
-    """Slots from `depth` on hold stale values."""
-    width, resume = padded_head(op), block > work.skipped
-    x = advance(work.scores, block * work.stride + query * BLOCK_SIZE)
+    """Add a block's weighted values to the results. Slots from `depth` on are stale and unread."""
+    width = padded_head(op)
+    resume = block > tile.skipped
+    x = advance(tile.scores, block * tile.stride + query * BLOCK_SIZE)
     for at in range(0, width, PANEL):
-        out = advance(work.heads, query * width + at)
+        out = advance(tile.heads, query * width + at)
         multiply(height, x, 0, advance(values, at), width, depth, out, width, resume, ahead)
+
+
+@kernel
+def soft_cap(scores: Pointer, stride: int, length: int, cap: float) -> None:
+    """Replace each of one query's scores with cap * tanh(score / cap)."""
+    for position in range(0, length, LANES):
+        at = wide_offset(position, stride)
+        falling = exp(splat(-2) * maximum(load(scores, at) * splat(1 / cap), splat(-20)))
+        store(scores, at, splat(cap) * (splat(1) - falling) / (splat(1) + falling))
+
+
+@kernel
+def exponentiate(scores: Pointer, stride: int, start: int, end: int, length: int) -> np.float32:
+    """Turn one query's scores into softmax numerators, zero outside start:end. Return their sum."""
+    strips = -(-end // BLOCK_SIZE)
+    for position in range(start):
+        scores[wide_offset(position, stride)] = -np.inf
+    for lane in range(0, BLOCK_SIZE, LANES):
+        at = (strips - 1) * stride + lane
+        left = end - (strips - 1) * BLOCK_SIZE - lane
+        store(scores, at, first_lanes(load(scores, at), left, -np.inf))
+    highest = splat(-np.inf)
+    for strip in range(strips):
+        for lane in range(0, BLOCK_SIZE, LANES):
+            highest = maximum(load(scores, strip * stride + lane), highest)
+    highest = splat(lane_max(highest))
+    total = splat(0)
+    for strip in range(strips):
+        for lane in range(0, BLOCK_SIZE, LANES):
+            weights = exp(load(scores, strip * stride + lane) - highest)
+            store(scores, strip * stride + lane, weights)
+            total = total + weights
+    for strip in range(strips, -(-length // BLOCK_SIZE)):
+        for lane in range(0, BLOCK_SIZE, LANES):
+            store(scores, strip * stride + lane, splat(0))
+    return lane_sum(total)

@@ -1,7 +1,7 @@
-"""The KV pool's layout, and writing to it.
+"""The layout of the paged KV cache, and the kernel that fills it (vLLM's `reshape_and_cache`).
 
 A *page* is one block's part for one layer and KV head: its keys as [head_size, BLOCK_SIZE], then
-its values as [BLOCK_SIZE, padded head_size]. Both are then panels for `multiply`.
+its values as [BLOCK_SIZE, padded head_size]. Both are then panels for `tile.multiply`.
 """
 
 import numpy as np
@@ -22,7 +22,7 @@ def padded_head(op: Op) -> int:
 
 
 @kernel
-def blocks_of(step: Step, span: int) -> Pointer:
+def block_table(step: Step, span: int) -> Pointer:
     return advance(int32s(step.tables), span * step.table_stride)
 
 
@@ -34,8 +34,9 @@ def page_address(op: Op, block: int, kv_head: int) -> int:
 
 @kernel
 def rotate(op: Op, head: Pointer, position: int, scale: float, out: Pointer) -> None:
-    """Copy a head, scaled, and turned by its position as far as the rope reaches."""
-    factor, half = np.float32(scale), op.rope_size // 2
+    """Copy a head to `out`, scaled, with RoPE applied to its first `op.rope_size` elements."""
+    factor = np.float32(scale)
+    half = op.rope_size // 2
     for i in range(op.rope_size, op.head_size):
         out[i] = head[i] * factor
     angles = advance(floats(op.rope), position * op.rope_size)
@@ -47,9 +48,10 @@ def rotate(op: Op, head: Pointer, position: int, scale: float, out: Pointer) -> 
 
 @kernel
 def store_kv(op: Op, step: Step, row: int, kv_head: int, scratch: Pointer) -> None:
-    position, size = int32s(step.positions)[row], op.head_size
-    span, slot = int32s(step.owners)[row], position % BLOCK_SIZE
-    page = floats(page_address(op, blocks_of(step, span)[position // BLOCK_SIZE], kv_head))
+    position = int32s(step.positions)[row]
+    size = op.head_size
+    block, slot = position // BLOCK_SIZE, position % BLOCK_SIZE
+    page = floats(page_address(op, block_table(step, int32s(step.owners)[row])[block], kv_head))
     key = advance(floats(op.x), row * op.x_stride + (op.heads + kv_head) * size)
     rotate(op, key, position, 1.0, scratch)
     for i in range(size):

@@ -1,1 +1,1 @@
-"""Matrix products with packed weights: 16-bit, fixed-point and quantized."""
+"""Linear layers: `linear` schedules a microkernel from `tile`, `fixed_point` or `quantized`."""

@@ -1,4 +1,4 @@
-"""Operands in 16-bit fixed point, which CPUs with VNNI multiply twice as fast as float32.
+"""Matmul in 16-bit fixed point (`arithmetic = "int16"`), twice as fast as float32 with VNNI.
 
 Depth is cut into groups. Within a group a product is an exact 32-bit integer sum, which cannot
 overflow: both sides are scaled so that their lengths multiply to less than 2**31. A row of
@@ -6,14 +6,43 @@ activations has a scale for each group; a column of weights has one, a power of 
 all but the smallest bf16 weights keep every bit.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
 from torch import Tensor
 
-from minivllm.kernels.cpu.simd.machine import advance, floats, kernel
+from minivllm.kernels.cpu.matmul.tile import (
+    PANEL,
+    each_height,
+    emit_weights,
+    prefetch_lines,
+    rolled_loop,
+)
+from minivllm.kernels.cpu.simd.linking import linked_kernel
+from minivllm.kernels.cpu.simd.machine import (
+    AS_GIVEN,
+    I32,
+    I64,
+    Pointer,
+    advance,
+    floats,
+    int32s,
+    kernel,
+    primitive,
+)
 from minivllm.kernels.cpu.simd.records import Op
 from minivllm.kernels.cpu.simd.vector import (
+    FLOATS,
+    INTS,
     LANES,
+    emit_address,
+    emit_fma,
+    emit_pair_fma,
+    emit_splat,
     first_lanes,
     fma,
     lane_max,
@@ -35,7 +64,7 @@ def row_words(width: int) -> int:
 
 
 def round_weights(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """[outputs, inputs] as int16, padded to whole pairs, and each output's scale."""
+    """Round [outputs, inputs] to int16, padded to whole pairs. Also return each output's scale."""
     rounded = torch.zeros(len(weight), weight.shape[1] + weight.shape[1] % 2, dtype=torch.int16)
     scales = torch.empty(len(weight))
     for rows in (slice(at, at + 512) for at in range(0, len(weight), 512)):  # stay in the cache
@@ -50,11 +79,13 @@ def round_weights(weight: Tensor) -> tuple[Tensor, Tensor]:
 def round_row(op: Op, row: int) -> None:
     out = advance(floats(op.out), row * op.out_stride)
     for start in range(0, op.x_width, GROUP):
-        x, width = advance(floats(op.x), row * op.x_stride + start), min(GROUP, op.x_width - start)
+        x = advance(floats(op.x), row * op.x_stride + start)
+        width = min(GROUP, op.x_width - start)
         squares = largest = splat(0)
         for at in range(0, width, LANES):
             value = first_lanes(load(x, at), width - at, 0)
-            squares, largest = fma(value, value, squares), maximum(value * value, largest)
+            squares = fma(value, value, squares)
+            largest = maximum(value * value, largest)
         by_length = lane_sum(squares) * np.float32(1 / LONGEST_INPUT**2)
         by_value = lane_max(largest) * np.float32(1 / LARGEST**2)
         out[0] = np.sqrt(max(by_length, by_value, np.float32(1e-36)))
@@ -62,3 +93,46 @@ def round_row(op: Op, row: int) -> None:
         for at in range(0, width, LANES):
             store_int16(out, 1 + at // 2, first_lanes(load(x, at), width - at, 0), inverse)
         out = advance(out, GROUP_WORDS)
+
+
+def _emit_group(builder: Any, rows: int, args: Any) -> None:
+    x, x_stride, panel, pairs, out, resume, ahead = args
+    inputs = [builder.gep(x, [builder.mul(x_stride, I64(row))]) for row in range(rows)]
+    sums = [cgutils.alloca_once_value(builder, INTS(None)) for _ in range(2 * rows)]
+
+    def factor(cell: int, index: Any, kind: Any) -> Any:
+        pointer = emit_address(builder, inputs[cell // 2], index, kind)
+        return emit_splat(builder, builder.load(pointer))
+
+    with rolled_loop(builder, pairs) as index:
+        source = builder.gep(panel, [builder.mul(index, I64(PANEL))])
+        prefetch_lines(builder, source, 4 * PANEL, ahead)
+        weights = emit_weights(builder, source, types.int32)
+        for cell, total in enumerate(sums):
+            operands = factor(cell, index, I32), weights[cell % 2], builder.load(total)
+            builder.store(emit_pair_fma(builder, *operands), total)
+
+    for cell, total in enumerate(sums):
+        address = emit_address(builder, out, I64(cell * LANES))
+        before = builder.select(resume, builder.load(address, align=4), FLOATS(None))
+        product = builder.sitofp(builder.load(total), FLOATS)
+        scale = factor(cell, I64(-1), ir.FloatType())
+        builder.store(emit_fma(builder, product, scale, before), address, align=4)
+
+
+@primitive(types.void, types.int64, AS_GIVEN)
+def _multiply(builder: Any, rows: Any, operands: Any) -> None:
+    for height in each_height(builder, rows):
+        _emit_group(builder, height, cgutils.unpack_tuple(builder, operands))
+
+
+@linked_kernel
+def multiply_fixed_point(
+    rows: int, x: Pointer, x_stride: int, panel: int, pairs: int, out: Pointer, ahead: int
+) -> None:
+    """Like `tile.multiply`, for rows from `round_row` and a whole panel."""
+    for start in range(0, pairs, GROUP // 2):
+        group = advance(x, start // (GROUP // 2) * GROUP_WORDS + 1)
+        weights = advance(int32s(panel), start * PANEL)
+        count = min(GROUP // 2, pairs - start)
+        _multiply(rows, (group, x_stride, weights, count, out, start > 0, ahead))

@@ -1,17 +1,22 @@
-"""Products with packed weights, fused with the bias, activation, gate and residual."""
+"""A linear layer: cache blocking around the microkernels, and a fused epilogue.
+
+A work item is a *band* of input rows times a group of weight panels, and is done a tile at a time.
+The epilogue applies the bias, activation, gate and residual.
+"""
 
 import numpy as np
 
 from minivllm.kernels.cpu.matmul import work_stealing
-from minivllm.kernels.cpu.matmul.lone_row import STREAM_AHEAD, STREAMS, multiply_lone
-from minivllm.kernels.cpu.matmul.pair_tile import multiply_pairs
-from minivllm.kernels.cpu.matmul.quantized import group_words
-from minivllm.kernels.cpu.matmul.quantized_tile import multiply_quantized
+from minivllm.kernels.cpu.matmul.fixed_point import multiply_fixed_point
+from minivllm.kernels.cpu.matmul.quantized import group_words, multiply_quantized
 from minivllm.kernels.cpu.matmul.tile import (
     CACHE_LINE,
     PANEL,
+    STREAM_AHEAD,
+    STREAMS,
     STRIP,
     TILE_ROWS,
+    gemv,
     multiply_weights,
     store_strips,
 )
@@ -27,7 +32,8 @@ from minivllm.kernels.cpu.simd.machine import (
 from minivllm.kernels.cpu.simd.records import Op
 from minivllm.kernels.cpu.simd.vector import LANES, Vector, exp, fma, load, maximum, splat, store
 
-READ_AHEAD, LONE_READ_AHEAD = 4096, 1024  # bytes; the second is for one row of 8-bit arithmetic
+READ_AHEAD = 4096  # bytes
+GEMV_READ_AHEAD = 1024  # bytes, for one row of 8-bit arithmetic
 BAND_BYTES = 384 * 1024  # rows of input that stay in a core's L2 cache while the panels pass
 MIN_BAND_TILES = 4
 ITEM_BYTES = 512 * 1024  # weights per work item: long runs for the memory system
@@ -42,8 +48,8 @@ def _panel_bytes(op: Op) -> int:
 
 
 @kernel
-def _divide(op: Op, rows: int, threads: int) -> tuple[int, int]:
-    """A work item is a band of rows times a group of panels: how many bands and groups?"""
+def _partition(op: Op, rows: int, threads: int) -> tuple[int, int]:
+    """Return how many bands of rows and groups of panels the operation is cut into."""
     band_tiles = max(MIN_BAND_TILES, BAND_BYTES // (4 * _strips_width(op) * TILE_ROWS))
     bands = -(-rows // (band_tiles * TILE_ROWS))
     if rows > 2 * TILE_ROWS:
@@ -54,77 +60,80 @@ def _divide(op: Op, rows: int, threads: int) -> tuple[int, int]:
 
 @kernel
 def linear_items(op: Op, rows: int, threads: int) -> int:
-    bands, groups = _divide(op, rows, threads)
+    bands, groups = _partition(op, rows, threads)
     return bands * groups
 
 
 @kernel
-def warm_linear(op: Op, hold: Pointer) -> None:
-    """Fetch the start of an item's weights, which no earlier item has read ahead into."""
-    groups = _divide(op, hold[work_stealing.ROWS], hold[work_stealing.THREADS])[1]
-    start = hold[work_stealing.ITEM] % groups * op.panels // groups * _panel_bytes(op)
-    streams, ahead = (STREAMS, STREAM_AHEAD) if _is_lone(op, hold) else (1, READ_AHEAD)
+def prefetch_linear(op: Op, slot: Pointer) -> None:
+    """Prefetch the start of an item's weights, which no earlier item has read ahead into."""
+    groups = _partition(op, slot[work_stealing.ROWS], slot[work_stealing.THREADS])[1]
+    start = slot[work_stealing.ITEM] % groups * op.panels // groups * _panel_bytes(op)
+    streams, ahead = (STREAMS, STREAM_AHEAD) if _is_gemv(op, slot) else (1, READ_AHEAD)
     for offset in range(0, ahead, CACHE_LINE):
         for stream in range(streams):
             prefetch(floats(op.weight), start + stream * _panel_bytes(op) + offset)
 
 
 @kernel
-def _is_lone(op: Op, hold: Pointer) -> bool:
-    return hold[work_stealing.ROWS] == 1 and op.format < records.INT16
+def _is_gemv(op: Op, slot: Pointer) -> bool:
+    return slot[work_stealing.ROWS] == 1 and op.format < records.INT16
 
 
 def scratch_floats(width: int) -> int:
-    """For a tile's sums and a band's strips."""
+    """Return the scratch size for one tile's sums and one band's strips."""
     return TILE_ROWS * PANEL + max(BAND_BYTES // 4, MIN_BAND_TILES * TILE_ROWS * (width + LANES))
 
 
 @kernel
-def linear(op: Op, hold: Pointer, mark: int, scratch: Pointer, copied: Pointer) -> bool:
-    """The parts of an item from its mark on, each a tile. False if it was taken over.
+def linear(op: Op, slot: Pointer, mark: int, scratch: Pointer, packed_band: Pointer) -> bool:
+    """Compute an item's parts, each a tile, from `mark` on. Return False if the item was stolen.
 
-    `copied` names the band that this thread has as strips, which serve all its items in that band.
+    `packed_band` names the band that this thread has as strips, which serve all its items there.
     """
-    rows, item = hold[work_stealing.ROWS], hold[work_stealing.ITEM]
-    bands, groups = _divide(op, rows, hold[work_stealing.THREADS])
-    band, group, tiles = item // groups, item % groups, -(-rows // TILE_ROWS)
-    first_panel, first_tile = group * op.panels // groups, band * tiles // bands
-    if _is_lone(op, hold):
-        return _lone(op, hold, mark, first_panel, (group + 1) * op.panels // groups, scratch)
-    across = (band + 1) * tiles // bands - first_tile
-    parts = ((group + 1) * op.panels // groups - first_panel) * across
+    rows = slot[work_stealing.ROWS]
+    item = slot[work_stealing.ITEM]
+    bands, groups = _partition(op, rows, slot[work_stealing.THREADS])
+    band, group = item // groups, item % groups
+    tiles = -(-rows // TILE_ROWS)
+    first_panel, end_panel = group * op.panels // groups, (group + 1) * op.panels // groups
+    first_tile = band * tiles // bands
+    if _is_gemv(op, slot):
+        return _linear_gemv(op, slot, mark, first_panel, end_panel, scratch)
+    band_tiles = (band + 1) * tiles // bands - first_tile
+    parts = (end_panel - first_panel) * band_tiles
     width = _strips_width(op)
     strips = advance(scratch, TILE_ROWS * PANEL - first_tile * rows // tiles * width)
-    name = hold[work_stealing.AFTER] + band + 1
-    if op.format < records.INT16 and copied[0] != name:
-        copied[0] = name
-        for tile in range(first_tile, first_tile + across):
+    band_id = slot[work_stealing.AFTER] + band + 1
+    if op.format < records.INT16 and packed_band[0] != band_id:
+        packed_band[0] = band_id
+        for tile in range(first_tile, first_tile + band_tiles):
             row, height = _tile_rows(tile, tiles, rows)
-            _copy_tile(op, row, height, advance(strips, row * width))
+            _pack_tile(op, row, height, advance(strips, row * width))
     for part in range(mark % work_stealing.PARTS, parts):
-        panel = first_panel + part // across
-        row, height = _tile_rows(first_tile + part % across, tiles, rows)
-        _product(op, row, height, panel, advance(strips, row * width), scratch)
-        if not work_stealing.seize(hold, mark):
+        panel = first_panel + part // band_tiles
+        row, height = _tile_rows(first_tile + part % band_tiles, tiles, rows)
+        _multiply_tile(op, row, height, panel, advance(strips, row * width), scratch)
+        if not work_stealing.acquire(slot, mark):
             return False
-        _finish(op, row, height, panel, scratch)
+        _epilogue(op, row, height, panel, scratch)
         mark += 1
-        atomic_write(hold, mark if part + 1 < parts else 0)
+        atomic_write(slot, mark if part + 1 < parts else 0)
     return True
 
 
 @kernel
-def _lone(op: Op, hold: Pointer, mark: int, first: int, end: int, sums: Pointer) -> bool:
-    """Here a part is a few panels."""
+def _linear_gemv(op: Op, slot: Pointer, mark: int, first: int, end: int, sums: Pointer) -> bool:
+    """Like `linear`, for one row. Here a part is STREAMS panels."""
     for panel in range(first + mark % work_stealing.PARTS * STREAMS, end, STREAMS):
-        count, at = min(STREAMS, end - panel), op.weight + panel * _panel_bytes(op)
-        multiply_lone(op.format, count, floats(op.x), at, op.depth, sums)
-        if not work_stealing.seize(hold, mark):
+        count = min(STREAMS, end - panel)
+        gemv(op.format, count, floats(op.x), op.weight + panel * _panel_bytes(op), op.depth, sums)
+        if not work_stealing.acquire(slot, mark):
             return False
         for index in range(count):
-            _finish(op, 0, 1, panel + index, advance(sums, index * PANEL))
+            _epilogue(op, 0, 1, panel + index, advance(sums, index * PANEL))
         mark += 1
-        atomic_write(hold, mark if panel + count < end else 0)
+        atomic_write(slot, mark if panel + count < end else 0)
     return True
 
 
@@ -135,13 +144,13 @@ def _strips_width(op: Op) -> int:
 
 @kernel
 def _tile_rows(tile: int, tiles: int, rows: int) -> tuple[int, int]:
-    """The first, and how many. Equal heights: 13 rows run faster as 6 and 7 than as 12 and 1."""
+    """Return a tile's first row and its height. 13 rows run faster as 6 and 7 than as 12 and 1."""
     row = tile * rows // tiles
     return row, (tile + 1) * rows // tiles - row
 
 
 @kernel
-def _copy_tile(op: Op, row: int, height: int, strips: Pointer) -> None:
+def _pack_tile(op: Op, row: int, height: int, strips: Pointer) -> None:
     for at in range(0, _strips_width(op), LANES):
         for index in range(height):
             x = load(floats(op.x), (row + index) * op.x_stride + at)
@@ -149,20 +158,22 @@ def _copy_tile(op: Op, row: int, height: int, strips: Pointer) -> None:
 
 
 @kernel
-def _product(op: Op, row: int, height: int, panel: int, strips: Pointer, sums: Pointer) -> None:
-    x, at = advance(floats(op.x), row * op.x_stride), op.weight + panel * _panel_bytes(op)
-    depth, ahead = op.depth, READ_AHEAD
+def _multiply_tile(
+    op: Op, row: int, height: int, panel: int, strips: Pointer, sums: Pointer
+) -> None:
+    x = advance(floats(op.x), row * op.x_stride)
+    weights = op.weight + panel * _panel_bytes(op)
     if op.format >= records.INT8:
-        ahead = LONE_READ_AHEAD if height == 1 else ahead
-        multiply_quantized(op.format, height, x, op.x_stride, at, depth, sums, ahead)
+        ahead = GEMV_READ_AHEAD if height == 1 else READ_AHEAD
+        multiply_quantized(op.format, height, x, op.x_stride, weights, op.depth, sums, ahead)
     elif op.format == records.INT16:
-        multiply_pairs(height, x, op.x_stride, at, depth, sums, ahead)
+        multiply_fixed_point(height, x, op.x_stride, weights, op.depth, sums, READ_AHEAD)
     else:
-        multiply_weights(op.format, height, strips, at, depth, sums, ahead)
+        multiply_weights(op.format, height, strips, weights, op.depth, sums, READ_AHEAD)
 
 
 @kernel
-def _finish(op: Op, row: int, height: int, panel: int, sums: Pointer) -> None:
+def _epilogue(op: Op, row: int, height: int, panel: int, sums: Pointer) -> None:
     for index in range(height):
         low, high = load(sums, index * PANEL), load(sums, index * PANEL + LANES)
         if op.scales:
@@ -175,22 +186,22 @@ def _finish(op: Op, row: int, height: int, panel: int, sums: Pointer) -> None:
         if op.activation != records.IDENTITY:
             low = _activate(op, low)
         if op.gated:  # a panel holds LANES gates, then their values
-            _put(op, out, panel * LANES, low * high)
+            _write(op, out, panel * LANES, low * high)
             continue
         if op.activation != records.IDENTITY:
             high = _activate(op, high)
-        _put(op, out, panel * PANEL, low)
-        _put(op, out, panel * PANEL + LANES, high)
+        _write(op, out, panel * PANEL, low)
+        _write(op, out, panel * PANEL + LANES, high)
 
 
 @kernel
-def _put(op: Op, out: Pointer, column: int, value: Vector) -> None:
+def _write(op: Op, out: Pointer, column: int, value: Vector) -> None:
     store(out, column, load(out, column) + value if op.accumulate else value)
 
 
 @kernel
 def _activate(op: Op, x: Vector) -> Vector:
-    """Both activations are x times a sigmoid."""
+    """Apply SiLU or GELU, both of which are x times a sigmoid."""
     z = x
     if op.activation == records.GELU_TANH:
         z = splat(_GELU_SCALE) * fma(splat(0.044715) * x * x, x, x)

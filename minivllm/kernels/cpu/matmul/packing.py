@@ -1,4 +1,7 @@
-"""Weights in the layout that the kernels read. They keep their width, and are padded with zeros."""
+"""Repack weights at load time into the panels that the microkernels read, as llama.cpp does.
+
+A weight keeps its dtype, unless the arithmetic is fixed-point. Panels are padded with zeros.
+"""
 
 import numpy as np
 import torch
@@ -14,34 +17,28 @@ from minivllm.kernels.cpu.simd.vector import LANES
 from minivllm.kernels.quantized import Quantized
 from minivllm.kernels.weight_file import Fields
 
-FORMATS = {
-    torch.float32: records.F32,
-    torch.bfloat16: records.BF16,
-    torch.float16: records.F16,
-}
+FORMATS = {torch.float32: records.F32, torch.bfloat16: records.BF16, torch.float16: records.F16}
 
 
 def pack_matrix(
     arena: Arena, weight: Tensor | Quantized, bias: Tensor | None, gated: bool, fixed_point: bool
 ) -> Fields:
-    """The fields of the operations that read it, and its "inputs", "outputs" and "gains"."""
+    """Return the OP fields that describe this matrix, and its "inputs", "outputs" and "gains"."""
     if isinstance(weight, Quantized):
         return _pack_quantized(arena, weight, bias, gated)
     outputs, inputs = weight.shape
-    fields: Fields = {
-        "format": records.INT16 if fixed_point else FORMATS[weight.dtype],
-        "gated": gated,
-    }
+    kind = records.INT16 if fixed_point else FORMATS[weight.dtype]
+    fields: Fields = {"format": kind, "gated": gated}
     scales = None
     if fixed_point:
         rounded, scales = round_weights(weight)
         weight = rounded.view(torch.int32)  # a pair is one element of a panel
     for name, vector in (("bias", bias), ("scales", scales)):
         if vector is not None:
-            fields[name] = pack_vector(arena, _in_halves(vector[:, None], gated).flatten())
+            fields[name] = pack_vector(arena, _as_panels(vector[:, None], gated).flatten())
 
     order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
-    source = _in_halves(weight, gated).permute(order)
+    source = _as_panels(weight, gated).permute(order)
     panels = arena.zeros((len(source), weight.shape[1], PANEL), f"i{weight.itemsize}")
     torch.from_numpy(panels).view(weight.dtype).view(source.shape).copy_(source)
     fields |= {"weight": panels, "panels": len(panels), "depth": weight.shape[1]}
@@ -49,13 +46,11 @@ def pack_matrix(
 
 
 def _pack_quantized(arena: Arena, weight: Quantized, bias: Tensor | None, gated: bool) -> Fields:
-    """The layout that `quantized` describes."""
-    kind, (outputs, groups) = (
-        records.INT8 if weight.bits == 8 else records.INT4,
-        weight.scales.shape,
-    )
-    scales = _in_halves(weight.scales, gated).permute(0, 3, 2, 1)
-    codes = _in_halves(weight.codes, gated)
+    """Pack codes and scales in the layout that `matmul.quantized` describes."""
+    kind = records.INT8 if weight.bits == 8 else records.INT4
+    outputs, groups = weight.scales.shape
+    scales = _as_panels(weight.scales, gated).permute(0, 3, 2, 1)
+    codes = _as_panels(weight.codes, gated)
     if kind == records.INT4:
         codes = codes[:, :1] | codes[:, 1:] << 4
     quads = codes.view(torch.int32).unflatten(3, (groups, QUADS)).permute(0, 3, 4, 1, 2)
@@ -65,7 +60,7 @@ def _pack_quantized(arena: Arena, weight: Quantized, bias: Tensor | None, gated:
     words[:, :, LANES:].view(quads.shape).copy_(quads)
     fields: Fields = {"format": kind, "gated": gated, "weight": panels}
     if bias is not None:
-        fields["bias"] = pack_vector(arena, _in_halves(bias[:, None], gated).flatten())
+        fields["bias"] = pack_vector(arena, _as_panels(bias[:, None], gated).flatten())
     if weight.gains is not None:
         fields["gains"] = pack_vector(arena, weight.gains)
     fields |= {"panels": len(panels), "depth": groups}
@@ -73,19 +68,19 @@ def _pack_quantized(arena: Arena, weight: Quantized, bias: Tensor | None, gated:
 
 
 def pack_vector(arena: Arena, vector: Tensor, padding: float = 0) -> NDArray[np.float32]:
-    """A vector may be read from any of its elements on."""
+    """Copy to float32, padded so that a SIMD load may start at any element."""
     packed = arena.zeros((len(vector) + -len(vector) % PANEL + LANES,))
-    packed[: len(vector)], packed[len(vector) :] = vector.float().numpy(), padding
+    packed[: len(vector)] = vector.float().numpy()
+    packed[len(vector) :] = padding
     return packed
 
 
-def _in_halves(weight: Tensor, gated: bool) -> Tensor:
-    """As [panel, half, lane, depth]. A gated panel has gates first, then their values."""
+def _as_panels(weight: Tensor, gated: bool) -> Tensor:
+    """Reshape to [panel, half, lane, depth]. A gated panel has gates first, then their values."""
     depth = weight.shape[1]
     if gated:
-        return torch.stack(
-            [_pad(part, LANES).view(-1, LANES, depth) for part in weight.chunk(2)], 1
-        )
+        halves = [_pad(part, LANES).view(-1, LANES, depth) for part in weight.chunk(2)]
+        return torch.stack(halves, 1)
     return _pad(weight, PANEL).view(-1, 2, LANES, depth)
 
 

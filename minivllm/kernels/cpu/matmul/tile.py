@@ -1,11 +1,11 @@
-"""The inner loop of every product: a few rows times one panel, with the sums in registers.
+"""The GEMM and GEMV microkernels for float weights: rows times a panel, with sums in registers.
 
-A panel is PANEL columns of a matrix, stored depth-first. Each output is one chain of multiply-adds
-in order of depth, so its bits are the same in a tile of any height.
+A *panel* is PANEL output columns of a matrix, stored depth-first (depth is BLAS's K). Each output
+is one chain of multiply-adds in order of depth, so its bits are the same in a tile of any height.
 
-The rows come in *strips* of a few depths, in which each row directly follows the last. One register
-then addresses them all. The loop is limited by the number and the length of its instructions
-whenever another hyper-thread shares the core.
+Input rows are packed in *strips* of a few depths, in which each row directly follows the last. One
+register then addresses them all. The loop is limited by the number and the length of its
+instructions whenever another hyper-thread shares the core.
 """
 
 import contextlib
@@ -17,8 +17,9 @@ from numba import types
 from numba.core import cgutils
 
 from minivllm.kernels.cpu.simd import records
-from minivllm.kernels.cpu.simd.linking import apart
+from minivllm.kernels.cpu.simd.linking import linked_kernel
 from minivllm.kernels.cpu.simd.machine import (
+    AS_GIVEN,
     BFLOAT16,
     FLOAT16,
     I32,
@@ -30,6 +31,7 @@ from minivllm.kernels.cpu.simd.machine import (
     floats,
     intrinsic,
     kernel,
+    primitive,
 )
 from minivllm.kernels.cpu.simd.vector import (
     AVX512,
@@ -47,15 +49,17 @@ TILE_ROWS = 12 if AVX512 else 6  # two sums a row, and the operands, fill the re
 CACHE_LINE = 64
 UNROLL = 4
 STRIP, WIDE_STRIP = UNROLL, 32  # depths: the first gives the shortest addresses
+STREAMS = 3  # panels that a GEMV reads at once
+STREAM_AHEAD = 1024  # bytes
 
 
 def emit_weights(builder: Any, pointer: Any, element: Any) -> list[Any]:
-    """One depth of a panel, as two vectors: of pairs if it holds pairs, else of float32."""
+    """Load one depth of a panel as two vectors: of int16 pairs if it has those, else of float32."""
     if element == BFLOAT16:
         # Word c holds column c in its low half and column c + LANES in its high half.
         words = builder.load(emit_address(builder, pointer, I64(0), INTS), align=2)
-        low = builder.shl(words, INTS([16] * LANES))
-        high = builder.and_(words, INTS([-(2**16)] * LANES))
+        low = builder.shl(words, INTS(16))
+        high = builder.and_(words, INTS(-(2**16)))
         return [builder.bitcast(half, FLOATS) for half in (low, high)]
     kind = {FLOAT16: ir.VectorType(ir.HalfType(), LANES), types.int32: INTS}.get(element, FLOATS)
     halves = [
@@ -66,7 +70,7 @@ def emit_weights(builder: Any, pointer: Any, element: Any) -> list[Any]:
 
 @intrinsic
 def widen(_: Any, pointer: Any) -> Any:
-    """One depth of a panel of floats."""
+    """Load one depth of a panel of floats as two float32 vectors."""
     result = types.UniTuple(VECTOR, 2)
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
@@ -77,7 +81,7 @@ def widen(_: Any, pointer: Any) -> Any:
 
 @contextlib.contextmanager
 def rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
-    """LLVM would unroll the loop, hoist its loads, and so push the sums out of the registers."""
+    """Emit a loop that LLVM may not unroll: it would hoist the loads and spill the sums."""
     with cgutils.for_range(builder, count) as loop:
         yield loop.index
         last_block = builder.block
@@ -89,17 +93,21 @@ def rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
 
 
 def each_height(builder: Any, rows: Any, most: int = TILE_ROWS) -> Iterator[int]:
-    """A branch for each, since the sums must be named registers."""
+    """Emit a branch for each height of tile, since the sums must be named registers."""
     for height in range(1, most + 1):
         with builder.if_then(builder.icmp_signed("==", rows, I64(height))):
             yield height
 
 
+def prefetch_lines(builder: Any, source: Any, size: int, ahead: Any) -> None:
+    for line in range(0, size, CACHE_LINE):
+        emit_prefetch(builder, source, builder.add(ahead, I64(line)))
+
+
 def _emit_depth(
     builder: Any, sums: list[Any], x: Any, strip: int, source: Any, element: Any, ahead: Any
 ) -> None:
-    for line in range(0, PANEL * element.bitwidth // 8, CACHE_LINE):
-        emit_prefetch(builder, source, builder.add(ahead, I64(line)))
+    prefetch_lines(builder, source, PANEL * element.bitwidth // 8, ahead)
     weights = emit_weights(builder, source, element)
     for cell, total in enumerate(sums):
         if AVX512 and strip == STRIP and cell % 4 == 1:
@@ -113,7 +121,7 @@ def _emit_tile(builder: Any, rows: int, strip: int, element: Any, args: Any) -> 
     x, strip_stride, panel, panel_stride, depth, out, out_stride, resume, ahead = args
     sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(2 * rows)]
 
-    def place(cell: int) -> Any:
+    def address(cell: int) -> Any:
         offset = builder.add(builder.mul(out_stride, I64(cell // 2)), I64(cell % 2 * LANES))
         return emit_address(builder, out, offset)
 
@@ -125,7 +133,7 @@ def _emit_tile(builder: Any, rows: int, strip: int, element: Any, args: Any) -> 
 
     with builder.if_then(resume):
         for cell, total in enumerate(sums):
-            builder.store(builder.load(place(cell), align=4), total)
+            builder.store(builder.load(address(cell), align=4), total)
     whole = builder.udiv(depth, I64(strip))
     with rolled_loop(builder, whole) as index, rolled_loop(builder, I64(strip // UNROLL)) as run:
         for offset in range(UNROLL):
@@ -133,7 +141,7 @@ def _emit_tile(builder: Any, rows: int, strip: int, element: Any, args: Any) -> 
     with rolled_loop(builder, builder.urem(depth, I64(strip))) as within:
         add(whole, within)
     for cell, total in enumerate(sums):
-        builder.store(builder.load(total), place(cell), align=4)
+        builder.store(builder.load(total), address(cell), align=4)
 
 
 def _multiplier(strip: int) -> Any:
@@ -151,7 +159,7 @@ def _multiplier(strip: int) -> Any:
 _short, _wide = _multiplier(STRIP), _multiplier(WIDE_STRIP)
 
 
-@apart
+@linked_kernel
 def multiply(
     rows: int,
     x: Pointer,
@@ -171,11 +179,11 @@ def multiply(
     _wide(rows, (x, strip_stride, panel, panel_stride, depth, out, out_stride, resume, ahead))
 
 
-@apart
+@linked_kernel
 def multiply_weights(
     kind: int, rows: int, x: Pointer, panel: int, depth: int, out: Pointer, ahead: int
 ) -> None:
-    """As `multiply`, for a whole panel of weights, and short strips that hold only these rows."""
+    """Like `multiply`, for a whole panel of weights, and short strips that hold only these rows."""
     if kind == records.BF16:
         _short(rows, (x, rows * STRIP, bfloat16s(panel), PANEL, depth, out, PANEL, False, ahead))
     elif kind == records.F16:
@@ -184,20 +192,60 @@ def multiply_weights(
         _short(rows, (x, rows * STRIP, floats(panel), PANEL, depth, out, PANEL, False, ahead))
 
 
-@intrinsic
-def store_strips(_: Any, pointer: Any, stride: Any, vector: Any) -> Any:
-    """A row's next LANES depths, into short strips."""
-
-    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
-        for index, start in enumerate(range(0, LANES, STRIP)):
-            lanes = ir.VectorType(I32, STRIP)(list(range(start, start + STRIP)))
-            part = builder.shuffle_vector(args[2], args[2], lanes)
-            place = emit_address(builder, args[0], builder.mul(args[1], I64(index)), part.type)
-            builder.store(part, place, align=4)
-
-    return types.void(pointer, types.int64, VECTOR), emit
+@primitive(types.void, AS_GIVEN, types.int64, VECTOR)
+def store_strips(builder: Any, pointer: Any, stride: Any, vector: Any) -> None:
+    """Store a row's next LANES depths into short strips."""
+    for index, start in enumerate(range(0, LANES, STRIP)):
+        lanes = ir.VectorType(I32, STRIP)(list(range(start, start + STRIP)))
+        part = builder.shuffle_vector(vector, vector, lanes)
+        address = emit_address(builder, pointer, builder.mul(stride, I64(index)), part.type)
+        builder.store(part, address, align=4)
 
 
 @kernel
 def wide_offset(depth: int, strip_stride: int) -> int:
     return depth // WIDE_STRIP * strip_stride + depth % WIDE_STRIP
+
+
+def _emit_gemv(builder: Any, count: int, element: Any, args: Any) -> None:
+    x, first, depth, out = args
+    size = PANEL * element.bitwidth // 8  # of one depth
+    sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(2 * count)]
+    panels = [builder.gep(first, [builder.mul(depth, I64(n * PANEL))]) for n in range(count)]
+    # Near its end, each stream reads ahead into the panel that it will have next.
+    near_end = builder.sub(depth, I64(STREAM_AHEAD // size))
+    onward = builder.add(builder.mul(depth, I64((count - 1) * size)), I64(STREAM_AHEAD))
+    with rolled_loop(builder, depth) as index:
+        ahead = builder.select(builder.icmp_signed("<", index, near_end), I64(STREAM_AHEAD), onward)
+        factor = emit_splat(builder, builder.load(builder.gep(x, [index])))
+        for number, panel in enumerate(panels):
+            source = builder.gep(panel, [builder.mul(index, I64(PANEL))])
+            prefetch_lines(builder, source, size, ahead)
+            for half, weights in enumerate(emit_weights(builder, source, element)):
+                total = sums[2 * number + half]
+                builder.store(emit_fma(builder, factor, weights, builder.load(total)), total)
+    for cell, total in enumerate(sums):
+        builder.store(builder.load(total), emit_address(builder, out, I64(cell * LANES)), align=4)
+
+
+@intrinsic
+def _gemv(_: Any, panels: Any, operands: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        for count in each_height(builder, args[0], STREAMS):
+            _emit_gemv(builder, count, operands[1].dtype, cgutils.unpack_tuple(builder, args[1]))
+
+    return types.void(types.int64, operands), emit
+
+
+@linked_kernel
+def gemv(kind: int, panels: int, x: Pointer, first: int, depth: int, out: Pointer) -> None:
+    """out[panels, PANEL] = one row times up to STREAMS successive panels, summed as in `multiply`.
+
+    One row only waits for memory, and a core reads several distant places faster than one.
+    """
+    if kind == records.BF16:
+        _gemv(panels, (x, bfloat16s(first), depth, out))
+    elif kind == records.F16:
+        _gemv(panels, (x, float16s(first), depth, out))
+    else:
+        _gemv(panels, (x, floats(first), depth, out))

@@ -1,7 +1,7 @@
-"""A thread's hold on its item, by which another can take the item over if it stands still.
+"""Work stealing: each thread publishes its item in a slot, so another can finish it if it stalls.
 
-A hold's *mark* names the item and how many of its parts are done. It is 0 while the item cannot be
-taken. Whoever turns a mark into 0 has the right to write the next part. A product computes each
+A slot's *mark* names the item and how many of its parts are done, and is 0 while the item cannot be
+stolen. Whoever turns a mark into 0 has the right to write the next part. A matmul computes each
 part in its own scratch memory first, so a thread that wakes to find its mark gone spoils nothing.
 """
 
@@ -13,29 +13,33 @@ from minivllm.kernels.cpu.simd.machine import (
     kernel,
 )
 
-# AFTER items must be done first. OP is an index into the table, and ITEM counts within that.
+# A slot's words. AFTER items must be done first; OP indexes the table; ITEM counts within that op.
 MARK, AFTER, OP, ITEM, ROWS, THREADS = range(6)
-SPARE, WORDS = 8, 16  # a thread keeps an item that it took over where no other looks
+WORDS = 16  # for each thread
+STOLEN = 8  # a thread keeps a stolen item at this offset, where no other looks
 PARTS = 1 << 24
 
 
 @kernel
-def show(hold: Pointer, after: int, op: int, item: int, rows: int, threads: int) -> int:
-    hold[AFTER], hold[OP], hold[ITEM], hold[ROWS], hold[THREADS] = after, op, item, rows, threads
+def publish(slot: Pointer, after: int, op: int, item: int, rows: int, threads: int) -> int:
+    slot[AFTER] = after
+    slot[OP], slot[ITEM] = op, item
+    slot[ROWS] = rows
+    slot[THREADS] = threads
     mark = ((after + item) % (1 << 38) + 1) * PARTS
-    atomic_write(hold, mark)
+    atomic_write(slot, mark)
     return mark
 
 
 @kernel
-def copy(hold: Pointer, out: Pointer) -> bool:
-    """False if it has nothing to take. The copy is sound if its mark can still be seized."""
-    out[MARK] = atomic_read(hold)
+def copy(slot: Pointer, out: Pointer) -> bool:
+    """Copy a slot, and return whether it has an item. The copy is sound if `acquire` succeeds."""
+    out[MARK] = atomic_read(slot)
     for word in range(AFTER, THREADS + 1):
-        out[word] = hold[word]
+        out[word] = slot[word]
     return out[MARK] != 0
 
 
 @kernel
-def seize(hold: Pointer, mark: int) -> bool:
-    return compare_and_swap(hold, mark, 0)
+def acquire(slot: Pointer, mark: int) -> bool:
+    return compare_and_swap(slot, mark, 0)

@@ -1,9 +1,12 @@
-"""Steering and scoring one row of logits."""
+"""Logits processing (penalties, bias and grammar masks) and logprobs, for one row of logits."""
 
 import numpy as np
 
+from minivllm.kernels.batch import Batch
+from minivllm.kernels.cpu.simd import records
 from minivllm.kernels.cpu.simd.machine import Pointer, floats, int32s, kernel
-from minivllm.kernels.cpu.simd.records import Extra
+from minivllm.kernels.cpu.simd.memory import address
+from minivllm.kernels.cpu.simd.records import SampleOptions
 from minivllm.kernels.cpu.simd.vector import (
     LANES,
     exp,
@@ -15,19 +18,21 @@ from minivllm.kernels.cpu.simd.vector import (
     splat,
     store,
 )
+from minivllm.wire.messages import MAX_TOP_LOGPROBS, Logprobs
 
 
 @kernel
-def adjust(raw: Pointer, logits: Pointer, size: int, extra: Extra) -> None:
+def adjust(raw: Pointer, logits: Pointer, size: int, options: SampleOptions) -> None:
     for at in range(0, size, LANES):
         store(logits, at, load(raw, at))
-    for edit in range(extra.edits):
-        token, penalty = int32s(extra.edit_tokens)[edit], floats(extra.penalties)[edit]
-        worse = logits[token] / penalty if logits[token] > 0 else logits[token] * penalty
-        logits[token] = worse + floats(extra.shifts)[edit]
-    if extra.mask:
+    for edit in range(options.edits):
+        token = int32s(options.edit_tokens)[edit]
+        penalty = floats(options.penalties)[edit]
+        penalized = logits[token] / penalty if logits[token] > 0 else logits[token] * penalty
+        logits[token] = penalized + floats(options.shifts)[edit]
+    if options.mask:
         for first in range(0, size, 32):
-            word = int32s(extra.mask)[first // 32]
+            word = int32s(options.mask)[first // 32]
             if word != -1:
                 for bit in range(min(32, size - first)):
                     if not word >> bit & 1:
@@ -35,34 +40,69 @@ def adjust(raw: Pointer, logits: Pointer, size: int, extra: Extra) -> None:
 
 
 @kernel
-def score(logits: Pointer, size: int, token: int, extra: Extra) -> None:
-    """Writes the logprobs of the `extra.top` likeliest tokens, and after them that of `token`."""
-    highest, total = splat(-np.inf), splat(0)
+def gather_logprobs(logits: Pointer, size: int, token: int, options: SampleOptions) -> None:
+    """Write the logprobs of the `options.top` likeliest tokens, and after them that of `token`."""
+    highest = splat(-np.inf)
     for at in range(0, size, LANES):
         highest = maximum(first_lanes(load(logits, at), size - at, -np.inf), highest)
     top = lane_max(highest)
+    total = splat(0)
     for at in range(0, size, LANES):
         total = total + first_lanes(exp(load(logits, at) - splat(top)), size - at, 0)
-    found = floats(extra.logprobs)
-    if extra.top:
-        _rank(logits, size, extra.top, int32s(extra.top_tokens), found)
-    found[extra.top] = logits[token]
-    for index in range(extra.top + 1):
+    found = floats(options.logprobs)
+    if options.top:
+        _top_tokens(logits, size, options.top, int32s(options.top_tokens), found)
+    found[options.top] = logits[token]
+    for index in range(options.top + 1):
         found[index] = found[index] - top - np.log(np.float64(lane_sum(total)))
 
 
 @kernel
-def _rank(logits: Pointer, size: int, count: int, tokens: Pointer, best: Pointer) -> None:
-    """An insertion sort, which nearly every vector skips. Of equals, the lower id comes first."""
-    for place in range(count):
-        tokens[place], best[place] = 0, -np.inf
+def _top_tokens(logits: Pointer, size: int, count: int, tokens: Pointer, best: Pointer) -> None:
+    """Find the top `count` by an insertion sort that most vectors skip. Ties go to the lower id."""
+    for rank in range(count):
+        tokens[rank], best[rank] = 0, -np.inf
     for at in range(0, size, LANES):
         if lane_max(load(logits, at)) <= best[count - 1]:
             continue
         for token in range(at, min(at + LANES, size)):
-            place = count - 1
-            if logits[token] > best[place]:
-                while place and logits[token] > best[place - 1]:
-                    tokens[place], best[place] = tokens[place - 1], best[place - 1]
-                    place -= 1
-                tokens[place], best[place] = token, logits[token]
+            rank = count - 1
+            if logits[token] > best[rank]:
+                while rank and logits[token] > best[rank - 1]:
+                    tokens[rank], best[rank] = tokens[rank - 1], best[rank - 1]
+                    rank -= 1
+                tokens[rank], best[rank] = token, logits[token]
+
+
+class OptionsBuffer:
+    """Passes a batch's adjustments and logprob requests to the kernels, and logprobs back."""
+
+    def __init__(self, samples: int) -> None:
+        self._tokens = np.zeros((samples, MAX_TOP_LOGPROBS), np.int32)
+        self._logprobs = np.zeros((samples, MAX_TOP_LOGPROBS + 1), np.float32)
+        self.records = np.zeros(samples, records.SAMPLE_OPTIONS)
+        self.records["top_tokens"] = list(map(address, self._tokens))
+        self.records["logprobs"] = list(map(address, self._logprobs))
+
+    def fill(self, batch: Batch) -> None:
+        self.records["adjusted"] = self.records["wants_logprobs"] = 0
+        for sample, adjustment in batch.adjustment.items():
+            record = self.records[sample]
+            record["adjusted"] = True
+            record["edits"] = len(adjustment.tokens)
+            record["edit_tokens"] = address(adjustment.tokens)
+            record["penalties"] = address(adjustment.penalties)
+            record["shifts"] = address(adjustment.shifts)
+            record["mask"] = address(adjustment.mask)
+        for sample, request in batch.logprob_requests.items():
+            record = self.records[sample]
+            record["wants_logprobs"] = True
+            record["top"] = request.top
+            record["token"] = request.token
+
+    def read(self, batch: Batch) -> dict[int, Logprobs]:
+        logprobs = {}
+        for sample, request in batch.logprob_requests.items():
+            *top, own = self._logprobs[sample, : request.top + 1].tolist()
+            logprobs[sample] = (own, self._tokens[sample, : request.top].tolist(), top)
+        return logprobs

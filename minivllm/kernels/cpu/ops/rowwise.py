@@ -1,4 +1,4 @@
-"""Operations on one row at a time: embedding, norms and copying."""
+"""Embedding lookup, RMS and layer norm, and row gather: kernels that take one row at a time."""
 
 import numpy as np
 
@@ -56,8 +56,9 @@ def _weight(op: Op, output: int, depth: int) -> np.float32:
 
 @kernel
 def normalize(op: Op, row: int) -> None:
-    """The whole row, or its first `op.heads` heads each by itself."""
-    x, out = advance(floats(op.x), row * op.x_stride), advance(floats(op.out), row * op.out_stride)
+    """Normalize the whole row, or each of its first `op.heads` heads by itself (QK norm)."""
+    x = advance(floats(op.x), row * op.x_stride)
+    out = advance(floats(op.out), row * op.out_stride)
     width = op.head_size if op.heads else op.x_width
     for start in range(0, max(1, op.heads) * width, width):
         _normalize(op, advance(x, start), advance(out, start), start, width)
@@ -91,6 +92,5 @@ def _normalize(op: Op, x: Pointer, out: Pointer, start: int, width: int) -> None
 @kernel
 def copy_row(op: Op, source: int, row: int) -> None:
     for at in range(0, op.x_width, LANES):
-        store(
-            floats(op.out), row * op.out_stride + at, load(floats(op.x), source * op.x_stride + at)
-        )
+        value = load(floats(op.x), source * op.x_stride + at)
+        store(floats(op.out), row * op.out_stride + at, value)

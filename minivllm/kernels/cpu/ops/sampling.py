@@ -1,4 +1,7 @@
-"""Sampling with temperature, top-k, top-p and min-p, by the rule in `noise`. Nothing is sorted."""
+"""The CPU sampler: temperature, top-k, top-p and min-p, with the randomness of `kernels.noise`.
+
+Nothing is sorted: a bisection finds the threshold for top-k and for top-p.
+"""
 
 from typing import Any
 
@@ -24,7 +27,7 @@ _SMALLEST = np.float32(1e-30)  # below any weight that `exp` leaves
 
 
 def scratch_floats(vocabulary: int) -> int:
-    """For steered logits, weights and ids."""
+    """Return the scratch size for the adjusted logits, the weights and their ids."""
     return 3 * (vocabulary + 2 * LANES)
 
 
@@ -35,14 +38,15 @@ def padded(size: int) -> int:
 
 @kernel
 def sample_token(op: Op, logits: Pointer, sample: Any, scratch: int) -> int:
-    """`op.bias` holds 0 for each token that may be drawn, and -inf for the others."""
+    """Sample from one row. `op.bias` holds 0 for each allowed token, and -inf for the others."""
     size = padded(op.x_width)
-    best, highest = _best(logits, floats(op.bias), size)
+    best, highest = _argmax(logits, floats(op.bias), size)
     if sample.temperature == 0:
         return best
 
     # Weights are relative to the best token's, which is 1. `ids[i]` names `weights[i]`.
-    weights, ids = floats(scratch), int32s(scratch + 4 * (size + LANES))
+    weights = floats(scratch)
+    ids = int32s(scratch + 4 * (size + LANES))
     scale = splat(min(1 / sample.temperature, 1e30))
     for at in range(0, size, LANES):
         shifted = load(logits, at) + load(floats(op.bias), at) - splat(highest)
@@ -50,18 +54,18 @@ def sample_token(op: Op, logits: Pointer, sample: Any, scratch: int) -> int:
     for at in range(size):
         ids[at] = at
     if 0 < sample.top_k < size:
-        size = _keep_heaviest(weights, ids, size, np.float64(sample.top_k), False)
+        size = _keep_top(weights, ids, size, np.float64(sample.top_k), False)
     if sample.top_p < 1:
         need = sample.top_p * _measure(weights, size, _SMALLEST, True)
-        size = _keep_heaviest(weights, ids, size, need, True)
+        size = _keep_top(weights, ids, size, need, True)
     if sample.min_p > 0:
         size = _compact(weights, ids, size, np.float32(sample.min_p))
     return _race(weights, ids, size, sample.key, best)
 
 
 @kernel
-def _best(logits: Pointer, mask: Pointer, size: int) -> tuple[int, np.float32]:
-    """The first of the highest logits."""
+def _argmax(logits: Pointer, mask: Pointer, size: int) -> tuple[int, np.float32]:
+    """Return the first of the highest allowed logits, as (token, logit)."""
     highest = splat(-np.inf)
     for at in range(0, size, LANES):
         highest = maximum(load(logits, at) + load(mask, at), highest)
@@ -78,7 +82,7 @@ def _best(logits: Pointer, mask: Pointer, size: int) -> tuple[int, np.float32]:
 
 @kernel
 def _measure(weights: Pointer, size: int, floor: np.float32, by_mass: bool) -> np.float32:
-    """The sum, or the count, of the weights that reach `floor`."""
+    """Return the sum, or the count, of the weights that reach `floor`."""
     total = splat(0)
     for at in range(0, size, LANES):
         vector = load(weights, at)
@@ -87,8 +91,8 @@ def _measure(weights: Pointer, size: int, floor: np.float32, by_mass: bool) -> n
 
 
 @kernel
-def _keep_heaviest(weights: Pointer, ids: Pointer, size: int, need: float, by_mass: bool) -> int:
-    """Keep the fewest of the heaviest whose sum, or count, reaches `need`. Ties stay together."""
+def _keep_top(weights: Pointer, ids: Pointer, size: int, need: float, by_mass: bool) -> int:
+    """Keep the fewest top weights whose sum, or count, reaches `need`. Ties stay together."""
     # A coarse cut first, so that the bisection reads few weights.
     low, high = np.float32(1 / 16), np.float32(2)
     while low > _SMALLEST and _measure(weights, size, low, by_mass) < need:
@@ -106,15 +110,15 @@ def _keep_heaviest(weights: Pointer, ids: Pointer, size: int, need: float, by_ma
 
 @kernel
 def _compact(weights: Pointer, ids: Pointer, size: int, floor: np.float32) -> int:
-    kept = 0
+    count = 0
     for at in range(0, size, LANES):
         if lane_max(load(weights, at)) >= floor:
             for i in range(at, at + LANES):
                 weight = weights[i]
-                weights[kept], ids[kept] = weight, ids[i]
-                kept += weight >= floor
-    store(weights, kept, splat(0))  # the last vector may be read whole
-    return kept
+                weights[count], ids[count] = weight, ids[i]
+                count += weight >= floor
+    store(weights, count, splat(0))  # the last vector may be read whole
+    return count
 
 
 @kernel

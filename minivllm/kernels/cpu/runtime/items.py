@@ -1,4 +1,4 @@
-"""How each operation is cut into items of work, and what one item does."""
+"""Cut each operation into work items, the units that threads claim, and dispatch to its kernel."""
 
 from typing import Any
 
@@ -7,16 +7,11 @@ from minivllm.kernels.cpu.attention.pages import store_kv
 from minivllm.kernels.cpu.matmul.fixed_point import round_row
 from minivllm.kernels.cpu.matmul.linear import linear_items
 from minivllm.kernels.cpu.matmul.quantized import quantize_row
-from minivllm.kernels.cpu.ops.logits import adjust, score
+from minivllm.kernels.cpu.ops.logits import adjust, gather_logprobs
 from minivllm.kernels.cpu.ops.rowwise import copy_row, embed, normalize
 from minivllm.kernels.cpu.ops.sampling import padded, sample_token
 from minivllm.kernels.cpu.simd import records
-from minivllm.kernels.cpu.simd.machine import (
-    advance,
-    floats,
-    int32s,
-    kernel,
-)
+from minivllm.kernels.cpu.simd.machine import advance, floats, int32s, kernel
 from minivllm.kernels.cpu.simd.records import Op, Step
 
 ROWS_PER_ITEM = 16
@@ -44,13 +39,13 @@ def item_count(op: Op, step: Step) -> int:
 
 
 @kernel
-def do_item(op: Op, step: Step, samples: Any, extras: Any, item: int, scratch: int) -> None:
-    """Of any operation but a product."""
+def do_item(op: Op, step: Step, samples: Any, options: Any, item: int, scratch: int) -> None:
+    """Run one item of any operation but LINEAR, which runs in parts that can be stolen."""
     rows = row_count(op, step)
     if op.kind == records.ATTEND:
         attend(op, step, item, scratch)
     elif op.kind == records.SAMPLE:
-        int32s(step.sampled)[item] = _sample(op, item, samples[item], extras[item], scratch)
+        int32s(step.sampled)[item] = _sample(op, item, samples[item], options[item], scratch)
     else:
         bands = -(-rows // ROWS_PER_ITEM)
         first = item % bands * ROWS_PER_ITEM
@@ -65,22 +60,19 @@ def do_item(op: Op, step: Step, samples: Any, extras: Any, item: int, scratch: i
                 store_kv(op, step, row, item // bands, floats(scratch))
             elif op.kind == records.EMBED:
                 embed(op, step, row)
+            elif op.extent == records.SELECTED:  # only GATHER is left
+                copy_row(op, int32s(step.selected)[row], row)
             else:
-                source = (
-                    int32s(step.selected)[row]
-                    if op.extent == records.SELECTED
-                    else samples[row].selected
-                )
-                copy_row(op, source, row)
+                copy_row(op, samples[row].selected, row)
 
 
 @kernel
-def _sample(op: Op, row: int, sample: Any, extra: records.Extra, scratch: int) -> int:
+def _sample(op: Op, row: int, sample: Any, options: records.SampleOptions, scratch: int) -> int:
     raw = logits = advance(floats(op.x), row * op.x_stride)
-    if extra.adjusted:
+    if options.adjusted:
         logits = floats(scratch)
-        adjust(raw, logits, op.x_width, extra)
+        adjust(raw, logits, op.x_width, options)
     token = sample_token(op, logits, sample, scratch + 4 * padded(op.x_width))
-    if extra.scored:
-        score(raw, op.x_width, token if extra.token < 0 else extra.token, extra)
+    if options.wants_logprobs:
+        gather_logprobs(raw, op.x_width, token if options.token < 0 else options.token, options)
     return token

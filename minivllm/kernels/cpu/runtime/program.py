@@ -1,9 +1,9 @@
-"""Run a table of operations on several threads, in one compiled call per step.
+"""The compiled loop that every pool thread runs, one call per step (ggml's graph compute).
 
 Every operation is cut into items, and the items of all steps are numbered in one series. A thread
-claims the next number, waits until the earlier operations are done, and does that item. Nothing
-waits for a thread as such: one that is late does fewer items, and one that loses its core, as to
-another stage, has its item taken over. `work_stealing` says how.
+claims the next number, waits until the earlier operations are done, and does that item. There is no
+barrier between threads: a late thread does fewer items, and one that loses its core, as to another
+stage, has its item stolen. `work_stealing` says how.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ from numba import njit
 
 from minivllm.kernels.cpu.attention.query_tiles import list_query_tiles
 from minivllm.kernels.cpu.matmul import work_stealing
-from minivllm.kernels.cpu.matmul.linear import linear, warm_linear
+from minivllm.kernels.cpu.matmul.linear import linear, prefetch_linear
 from minivllm.kernels.cpu.runtime.items import do_item, item_count, row_count
 from minivllm.kernels.cpu.simd import records
 from minivllm.kernels.cpu.simd.machine import (
@@ -29,21 +29,21 @@ from minivllm.kernels.cpu.simd.machine import (
 )
 from minivllm.kernels.cpu.simd.records import Step
 
-# Counters of items, each on cache lines of its own, and then each thread's hold.
-OFFERED, CLAIMED, DONE, HOLDS = 0, 16, 32, 48
+# Counters of items, each on cache lines of its own, and then each thread's work-stealing slot.
+OFFERED, CLAIMED, DONE, SLOTS = 0, 16, 32, 48
 RECALLED = OFFERED + 1  # not 0 while the helpers are wanted for another table
-KEPT_FLOATS = 16  # at the start of a thread's scratch memory, kept from one item to the next
+PERSISTENT_FLOATS = 16  # the start of a thread's scratch memory lasts from one item to the next
 SPINS = 300  # some microseconds
 IDLE_YIELDS = 2000  # about a millisecond: a helper stays awake from one step to the next
 
 
 def counter_words(threads: int) -> int:
-    return HOLDS + threads * work_stealing.WORDS
+    return SLOTS + threads * work_stealing.WORDS
 
 
 @kernel
 def _offer(table: Any, starts: Any, step: Step, spans: Any, counters: Pointer) -> None:
-    """Number this step's items, and let the helpers see them."""
+    """Number this step's items, and let the helper threads see them."""
     for index in range(len(table)):
         if table[index].kind == records.ATTEND:
             list_query_tiles(table[index], step, spans)
@@ -65,33 +65,34 @@ def _done_soon(counters: Pointer, count: int) -> bool:
 
 
 @kernel
-def _wait_or_take_over(counters: Pointer, threads: int, count: int, spare: Pointer) -> bool:
-    """False once `count` items are done. True once one of them is ours to finish, in `spare`."""
+def _wait_or_steal(counters: Pointer, threads: int, count: int, stolen: Pointer) -> bool:
+    """Return False once `count` items are done, or True with one of them put in `stolen`."""
     while not _done_soon(counters, count):
         for thread in range(threads):
-            theirs = advance(counters, HOLDS + thread * work_stealing.WORDS)
-            if work_stealing.copy(theirs, spare) and spare[work_stealing.AFTER] < count:
+            theirs = advance(counters, SLOTS + thread * work_stealing.WORDS)
+            if work_stealing.copy(theirs, stolen) and stolen[work_stealing.AFTER] < count:
                 if _done_soon(counters, count):
                     return False
-                ready = atomic_read(advance(counters, DONE)) >= spare[work_stealing.AFTER]
-                if ready and work_stealing.seize(theirs, spare[work_stealing.MARK]):
+                ready = atomic_read(advance(counters, DONE)) >= stolen[work_stealing.AFTER]
+                if ready and work_stealing.acquire(theirs, stolen[work_stealing.MARK]):
                     return True
         yield_core()  # the thread that we wait for may need this core
     return False
 
 
 @kernel
-def _do(
-    table: Any, step: Step, samples: Any, extras: Any, hold: Pointer, mark: int, scratch: int
+def _run_item(
+    table: Any, step: Step, samples: Any, options: Any, slot: Pointer, mark: int, scratch: int
 ) -> bool:
-    """False if the item was taken over. The step may then have ended, so it is not read."""
-    op, item = table[hold[work_stealing.OP]], hold[work_stealing.ITEM]
-    memory = scratch + 4 * KEPT_FLOATS
+    """Return False if the item was stolen. The step may then have ended, so it is not read."""
+    op = table[slot[work_stealing.OP]]
+    item = slot[work_stealing.ITEM]
+    memory = scratch + 4 * PERSISTENT_FLOATS
     if op.kind == records.LINEAR:
-        return linear(op, hold, mark, floats(memory), int64s(scratch))
-    if not work_stealing.seize(hold, mark):
+        return linear(op, slot, mark, floats(memory), int64s(scratch))
+    if not work_stealing.acquire(slot, mark):
         return False
-    do_item(op, step, samples, extras, item, memory)
+    do_item(op, step, samples, options, item, memory)
     return True
 
 
@@ -102,31 +103,35 @@ def work(
     steps: Any,
     spans: Any,
     samples: Any,
-    extras: Any,
+    options: Any,
     address: int,
     scratch: int,
     thread: int,
 ) -> None:
-    """Thread 0 starts a step and returns when it is done. A helper returns when it has idled."""
-    step, counters = steps[0], int64s(address)
-    own = advance(counters, HOLDS + thread * work_stealing.WORDS)
-    spare = advance(own, work_stealing.SPARE)
+    """Run items. Thread 0 starts a step and returns at its end; a helper returns after idling."""
+    step = steps[0]
+    counters = int64s(address)
+    own = advance(counters, SLOTS + thread * work_stealing.WORDS)
+    stolen = advance(own, work_stealing.STOLEN)
     if not thread:
         _offer(table, starts, step, spans, counters)
-    index, idle = 0, 0
+    index = idle = 0
     while idle < IDLE_YIELDS:
-        item, mark = atomic_read(advance(counters, CLAIMED)), 0
+        item = atomic_read(advance(counters, CLAIMED))
+        mark = 0
         if item < atomic_read(advance(counters, OFFERED)):
             if not compare_and_swap(advance(counters, CLAIMED), item, item + 1):
                 continue
-            # Until the hold is shown the step cannot end, so `starts` and `step` hold still.
+            # Until the slot is published the step cannot end, so `starts` and `step` stay fixed.
             index = 0 if item < starts[index] else index
             while item >= starts[index + 1]:
                 index += 1
-            after, rows, idle = starts[index], row_count(table[index], step), 0
-            mark = work_stealing.show(own, after, index, item - after, rows, step.threads)
+            after = starts[index]
+            rows = row_count(table[index], step)
+            idle = 0
+            mark = work_stealing.publish(own, after, index, item - after, rows, step.threads)
             if table[index].kind == records.LINEAR:
-                warm_linear(table[index], own)
+                prefetch_linear(table[index], own)
         elif not thread:
             after = starts[len(table)]
         elif atomic_read(advance(counters, RECALLED)):
@@ -135,10 +140,10 @@ def work(
             idle += 1
             yield_core()
             continue
-        while _wait_or_take_over(counters, step.pool_size, after, spare):
-            _do(table, step, samples, extras, spare, spare[work_stealing.MARK], scratch)
+        while _wait_or_steal(counters, step.pool_size, after, stolen):
+            _run_item(table, step, samples, options, stolen, stolen[work_stealing.MARK], scratch)
             atomic_add(advance(counters, DONE), 1)
         if not mark:
             return
-        if _do(table, step, samples, extras, own, mark, scratch):
+        if _run_item(table, step, samples, options, own, mark, scratch):
             atomic_add(advance(counters, DONE), 1)

@@ -1,7 +1,7 @@
-"""A forward pass as recorded calls, and their translation into a table with real buffers."""
+"""Record a forward pass as calls, then give them buffers, as ggml builds and allocates a graph."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,16 +17,16 @@ Buffer = NDArray[np.float32]
 
 @dataclass(eq=False)
 class Hidden:
-    """Stands for activations while a pass is recorded. All rows of one pass share `calls`."""
+    """A placeholder for hidden states while a pass is recorded. All in one pass share `calls`."""
 
     width: int
     calls: list["Call"]
     extent: int = records.TOKENS
 
     def record(self, kind: int, out: "Hidden | None" = None, **fields: Any) -> "Hidden":
-        """Note an operation that reads these rows, and return the rows that it writes.
+        """Record an operation that reads these hidden states, and return those that it writes.
 
-        An array stands for its address.
+        `fields` are those of `records.OP`. An array stands for its address.
         """
         out = out or self
         self.calls.append(Call(self, out, {"kind": kind, **fields}))
@@ -40,39 +40,39 @@ class Hidden:
 class Call:
     x: Hidden
     out: Hidden
-    fields: dict[str, Any] = field(default_factory=dict)
+    fields: dict[str, Any]
 
 
 def assign_buffers(calls: list[Call], batch: Batch, arena: Arena) -> dict[Hidden, Buffer]:
-    """Rows take over the buffer of rows that are no longer read, so the layers share a few."""
-    last_use = {rows: index for index, call in enumerate(calls) for rows in (call.x, call.out)}
-    spare: dict[tuple[int, int], list[Buffer]] = defaultdict(list)
+    """Give each tensor the buffer of one that is no longer read, so the layers share a few."""
+    last_use = {each: index for index, call in enumerate(calls) for each in (call.x, call.out)}
+    free: dict[tuple[int, int], list[Buffer]] = defaultdict(list)
     buffers: dict[Hidden, Buffer] = {}
     for index, call in enumerate(calls):
         if call.out not in buffers:
-            fitting = spare[call.out.width, call.out.extent]
+            fitting = free[call.out.width, call.out.extent]
             buffers[call.out] = fitting.pop() if fitting else _new_buffer(call.out, batch, arena)
-        for rows in {call.x, call.out}:
-            if last_use[rows] == index:
-                spare[rows.width, rows.extent].append(buffers[rows])
+        for hidden in {call.x, call.out}:
+            if last_use[hidden] == index:
+                free[hidden.width, hidden.extent].append(buffers[hidden])
     return buffers
 
 
-def _new_buffer(rows: Hidden, batch: Batch, arena: Arena) -> Buffer:
+def _new_buffer(hidden: Hidden, batch: Batch, arena: Arena) -> Buffer:
     # An odd number of cache lines a row, so that a tile's rows fall into different cache sets.
-    stride = -(-rows.width // max(PANEL, 32)) * max(PANEL, 32) + 16
-    return arena.zeros(
-        (len(batch.samples if rows.extent == records.SAMPLES else batch.tokens), stride)
-    )
+    stride = -(-hidden.width // max(PANEL, 32)) * max(PANEL, 32) + 16
+    max_rows = len(batch.samples if hidden.extent == records.SAMPLES else batch.tokens)
+    return arena.zeros((max_rows, stride))
 
 
 def build_table(calls: list[Call], buffers: dict[Hidden, Buffer]) -> NDArray[np.void]:
     table = np.zeros(len(calls), records.OP)
     for op, call in zip(table, calls, strict=True):
         op["extent"] = call.out.extent
-        for name, rows in (("x", call.x), ("out", call.out)):
-            op[name] = address(buffers[rows])
-            op[f"{name}_stride"], op[f"{name}_width"] = buffers[rows].shape[1], rows.width
+        for name, hidden in (("x", call.x), ("out", call.out)):
+            op[name] = address(buffers[hidden])
+            op[f"{name}_stride"] = buffers[hidden].shape[1]
+            op[f"{name}_width"] = hidden.width
         for name, value in call.fields.items():
             op[name] = address(value) if isinstance(value, np.ndarray) else value
     return table

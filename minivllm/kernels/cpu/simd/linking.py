@@ -1,6 +1,6 @@
-"""Large kernels are compiled apart and called by name.
+"""Compile a large kernel once, as a C function that other kernels call by its symbol.
 
-Numba compiles a callee again inside each of its callers, and theirs, which is slow.
+Otherwise Numba compiles a callee again inside each of its callers, and theirs, which is slow.
 """
 
 import inspect
@@ -14,8 +14,8 @@ from minivllm.kernels.cpu.simd.machine import Function, Pointer
 _TYPES = {int: types.int64, bool: types.boolean, Pointer: types.CPointer(types.float32)}
 
 
-class Apart(types.ExternalFunction):
-    """A kernel that returns nothing. Its pointers are to floats."""
+class LinkedKernel(types.ExternalFunction):
+    """A separately compiled kernel. It must return nothing, and its pointers are to float32."""
 
     def __init__(self, function: Any) -> None:
         parameters = inspect.signature(function).parameters.values()
@@ -24,11 +24,11 @@ class Apart(types.ExternalFunction):
         self._function = function
 
     def link(self, cache: bool = True) -> Any:
-        """Before a caller is compiled, or loaded from the cache."""
+        """Compile the kernel and register its symbol, before any caller is compiled or loaded."""
         self._code = cfunc(self.sig, cache=cache, error_model="numpy")(self._function)
         binding.add_symbol(self.symbol, self._code.address)
         return self._code
 
 
-def apart(function: Function) -> Function:
-    return cast(Function, Apart(function))
+def linked_kernel(function: Function) -> Function:
+    return cast(Function, LinkedKernel(function))

@@ -1,5 +1,9 @@
-"""Raw memory and atomics for Numba code. Kernels pass pointers, which cost nothing to slice."""
+"""The `kernel` decorator, and raw pointers, prefetches and atomics for Numba code.
 
+Kernels pass pointers and not arrays, since a pointer costs nothing to slice.
+"""
+
+import functools
 import platform
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -12,11 +16,12 @@ from numba.extending import intrinsic as numba_intrinsic
 
 Pointer = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
+AS_GIVEN = object()  # in a `primitive`'s signature: whatever type the caller passes
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 
 def kernel(function: Function) -> Function:
-    """Compile a function that only other kernels call. It cannot allocate or raise."""
+    """Compile a function that only other kernels call, and that neither allocates nor raises."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
     dispatcher = njit(error_model="numpy", **options)(function)
     resolve = dispatcher.get_call_template
@@ -25,14 +30,28 @@ def kernel(function: Function) -> Function:
 
 
 def _general(kind: Any) -> Any:
-    """Numba would compile another copy for each constant, and each width of index, passed in."""
+    """Widen an argument's type, or Numba compiles a copy for each constant and width of index."""
     kind = types.unliteral(kind)
     return types.int64 if kind == types.int32 else kind
 
 
 def intrinsic(define: Callable[..., Any]) -> Callable[..., Any]:
-    """`define` takes its arguments' types, and returns a signature and an emitter of LLVM IR."""
+    """Wrap `define`, which maps argument types to a signature and an emitter of LLVM IR."""
     return cast(Callable[..., Any], numba_intrinsic(define))
+
+
+def primitive(result: Any, *parameters: Any) -> Callable[..., Callable[..., Any]]:
+    """Make `emit(builder, *arguments)` an intrinsic of this signature. Callers omit `builder`."""
+
+    def decorate(emit: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(emit)  # Numba reads the number of arguments from the signature
+        def define(_: Any, *given: Any) -> Any:
+            kinds = (g if p is AS_GIVEN else p for p, g in zip(parameters, given, strict=True))
+            return result(*kinds), lambda _, builder, __, args: emit(builder, *args)
+
+        return intrinsic(define)
+
+    return decorate
 
 
 def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
@@ -61,9 +80,10 @@ int32s, int64s = map(_pointer_to, (types.int32, types.int64))
 
 @intrinsic
 def advance(_: Any, pointer: Any, elements: Any) -> Any:
-    return pointer(pointer, types.int64), lambda _, builder, __, args: builder.gep(
-        args[0], args[1:]
-    )
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        return builder.gep(args[0], args[1:])
+
+    return pointer(pointer, types.int64), emit
 
 
 # Intel's cores stream fastest into L1, and AMD's, which alone have SSE4a, into L2.
@@ -71,62 +91,41 @@ _LOCALITY = 2 if "+sse4a" in get_host_cpu_features() else 3
 
 
 def emit_prefetch(builder: Any, pointer: Any, offset: Any) -> None:
-    """Start reading the cache line `offset` bytes past `pointer`. It may be unmapped."""
+    """Start reading the cache line `offset` bytes past `pointer`. The line may be unmapped."""
     line = builder.gep(builder.bitcast(pointer, I8.as_pointer()), [offset])
     call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(_LOCALITY), I32(1))
 
 
-@intrinsic
-def prefetch(_: Any, pointer: Any, offset: Any) -> Any:
-    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
-        emit_prefetch(builder, *args)
-
-    return types.void(pointer, types.int64), emit
+prefetch = primitive(types.void, AS_GIVEN, types.int64)(emit_prefetch)
 
 
-@intrinsic
-def atomic_read(_: Any, pointer: Any) -> Any:
-    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        return builder.load_atomic(args[0], "acquire", 8, typ=I64)
-
-    return types.int64(pointer), emit
+@primitive(types.int64, AS_GIVEN)
+def atomic_read(builder: Any, pointer: Any) -> Any:
+    return builder.load_atomic(pointer, "acquire", 8, typ=I64)
 
 
-@intrinsic
-def atomic_write(_: Any, pointer: Any, value: Any) -> Any:
-    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
-        builder.store_atomic(args[1], args[0], "release", 8)
-
-    return types.void(pointer, types.int64), emit
+@primitive(types.void, AS_GIVEN, types.int64)
+def atomic_write(builder: Any, pointer: Any, value: Any) -> None:
+    builder.store_atomic(value, pointer, "release", 8)
 
 
-@intrinsic
-def atomic_add(_: Any, pointer: Any, amount: Any) -> Any:
-    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
-        builder.atomic_rmw("add", args[0], args[1], "acq_rel")
-
-    return types.void(pointer, types.int64), emit
+@primitive(types.void, AS_GIVEN, types.int64)
+def atomic_add(builder: Any, pointer: Any, amount: Any) -> None:
+    builder.atomic_rmw("add", pointer, amount, "acq_rel")
 
 
-@intrinsic
-def compare_and_swap(_: Any, pointer: Any, expected: Any, new: Any) -> Any:
-    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        return builder.extract_value(builder.cmpxchg(*args, "acq_rel", "acquire"), 1)
-
-    return types.boolean(pointer, types.int64, types.int64), emit
+@primitive(types.boolean, AS_GIVEN, types.int64, types.int64)
+def compare_and_swap(builder: Any, pointer: Any, expected: Any, new: Any) -> Any:
+    return builder.extract_value(builder.cmpxchg(pointer, expected, new, "acq_rel", "acquire"), 1)
 
 
-@intrinsic
-def pause(_: Any) -> Any:
-    """Tell the core that this is a spin loop."""
-
-    def emit(_: Any, builder: Any, *__: Any) -> None:
-        if platform.machine() == "x86_64":
-            call(builder, "llvm.x86.sse2.pause", ir.VoidType())
-
-    return types.void(), emit
+@primitive(types.void)
+def pause(builder: Any) -> None:
+    """Hint to the core that this is a spin loop."""
+    if platform.machine() == "x86_64":
+        call(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
 
-@intrinsic
-def yield_core(_: Any) -> Any:
-    return types.int32(), lambda _, builder, *__: call(builder, "sched_yield", I32)
+@primitive(types.int32)
+def yield_core(builder: Any) -> Any:
+    return call(builder, "sched_yield", I32)

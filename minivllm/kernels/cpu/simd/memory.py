@@ -1,4 +1,4 @@
-"""Aligned, zeroed memory that costs nothing until it is touched."""
+"""The CPU backend's allocator: aligned, zeroed memory that costs nothing until it is touched."""
 
 import contextlib
 import math
@@ -14,7 +14,7 @@ CHUNK = 64 << 20
 
 
 def reserve(size: int) -> NDArray[np.uint8]:
-    """`size` bytes on huge pages where the system has them: streaming then misses no TLB."""
+    """Map `size` bytes, on huge pages where the system has them, so streaming misses no TLB."""
     try:
         region = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError:
@@ -26,7 +26,7 @@ def reserve(size: int) -> NDArray[np.uint8]:
 
 
 def discard(part: NDArray[Any]) -> None:
-    """Give back the whole pages of this part of a `reserve`. They will read as zeros."""
+    """Free the whole pages inside `part`, a view of `reserve`d memory. They then read as zeros."""
     whole: Any = part
     while isinstance(whole.base, np.ndarray):
         whole = whole.base
@@ -41,7 +41,7 @@ def address(array: NDArray[Any] | None) -> int:
 
 
 class Arena:
-    """Hands out arrays end to end, so that small ones share huge pages too."""
+    """A bump allocator: arrays lie end to end, so that small ones share huge pages too."""
 
     def __init__(self, chunk: int = CHUNK) -> None:
         self._chunk = chunk
@@ -53,5 +53,6 @@ class Arena:
         if size > len(self._rest):
             self._rest = reserve(max(size, self._chunk))
             self._chunks.append(self._rest)
-        taken, self._rest = self._rest[:size], self._rest[size + -size % ALIGNMENT :]
+        taken = self._rest[:size]
+        self._rest = self._rest[size + -size % ALIGNMENT :]
         return taken.view(dtype).reshape(shape)

@@ -1,4 +1,4 @@
-"""The records through which Python describes a forward pass to the compiled code."""
+"""The structs (numpy records) through which Python describes a forward pass to compiled code."""
 
 from typing import Any
 
@@ -6,9 +6,10 @@ import numpy as np
 
 Op = Any  # one record of OP
 Step = Any  # one record of STEP
+SampleOptions = Any  # one record of SAMPLE_OPTIONS
 
 EMBED, NORMALIZE, ROUND, LINEAR, STORE_KV, ATTEND, GATHER, SAMPLE, GIVEN = range(9)  # Op.kind
-TOKENS, SELECTED, SAMPLES = range(3)  # Op.extent: what it has a row for
+TOKENS, SELECTED, SAMPLES = range(3)  # Op.extent: what the output has a row for
 F32, BF16, F16, INT16, INT8, INT4 = range(6)  # Op.format
 IDENTITY, GELU_TANH, SILU = range(3)  # Op.activation
 
@@ -18,8 +19,8 @@ def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
     return np.dtype(fields)
 
 
-# Each kind of operation reads the fields it needs. Addresses are integers, with 0 for none;
-# strides count floats.
+# One operation, like a node of a ggml graph. Each kind reads only the fields that it needs.
+# Addresses are integers, with 0 for none; strides count floats.
 OP = _record(
     "kind extent"
     " x x_stride x_width out out_stride out_width accumulate"
@@ -35,9 +36,8 @@ STEP = _record(
     " query_tiles query_tile_count sampled"
 )
 
-# What a draw asks for besides a token.
-Extra = Any
-EXTRA = _record(
+# What a sample asks for besides a token.
+SAMPLE_OPTIONS = _record(
     "adjusted edits edit_tokens penalties shifts mask"  # as in `LogitsAdjustment`
-    " scored top token top_tokens logprobs"  # as in `LogprobsRequest`; the last two are outputs
+    " wants_logprobs top token top_tokens logprobs"  # as in `LogprobsRequest`, then two outputs
 )

@@ -1,4 +1,7 @@
-"""An explicit SIMD type for Numba. With it the order of every sum is ours, not the compiler's."""
+"""An explicit SIMD vector of float32 for Numba, used as intrinsics are in kernels written in C.
+
+Written with it, a kernel fixes the order of every sum, where a vectorizing compiler would not.
+"""
 
 import operator
 from collections.abc import Callable
@@ -11,9 +14,9 @@ from numba import types
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import models, overload, register_model
 
-from minivllm.kernels.cpu.simd.machine import I32, call, intrinsic, kernel
+from minivllm.kernels.cpu.simd.machine import AS_GIVEN, I32, call, kernel, primitive
 
-_CHOSEN = numba.config.CPU_FEATURES  # NUMBA_CPU_FEATURES narrows the target
+_CHOSEN = numba.config.CPU_FEATURES  # NUMBA_CPU_FEATURES restricts the target
 FEATURES = (get_host_cpu_features() if _CHOSEN is None else _CHOSEN).split(",")
 AVX512 = "+avx512f" in FEATURES
 VNNI = ("+avx512vnni" if AVX512 else "+avxvnni") in FEATURES
@@ -53,7 +56,7 @@ def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 def emit_pair_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    """Each lane of a and b holds two int16. Add both products to c's lane."""
+    """Multiply the two int16 in each lane of a and b, and add both products to c's lane."""
     pairs = ir.VectorType(SHORTS.element, 2 * LANES)
     a, b = builder.bitcast(a, pairs), builder.bitcast(b, pairs)
     if VNNI:
@@ -75,109 +78,73 @@ def _emit_add(builder: Any, a: Any, b: Any) -> Any:
     return builder.fadd(a, b)
 
 
-def _emitter(emit: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda _, builder, __, args: emit(builder, *args)
+splat = primitive(VECTOR, types.float32)(emit_splat)
+fma = primitive(VECTOR, VECTOR, VECTOR, VECTOR)(emit_fma)
 
 
-@intrinsic
-def splat(_: Any, value: Any) -> Any:
-    return VECTOR(types.float32), _emitter(emit_splat)
+@primitive(VECTOR, AS_GIVEN, types.int64)
+def load(builder: Any, pointer: Any, offset: Any) -> Any:
+    return builder.load(emit_address(builder, pointer, offset), align=4)
 
 
-@intrinsic
-def load(_: Any, pointer: Any, offset: Any) -> Any:
-    def emit(builder: Any, pointer: Any, offset: Any) -> Any:
-        return builder.load(emit_address(builder, pointer, offset), align=4)
-
-    return VECTOR(pointer, types.int64), _emitter(emit)
-
-
-@intrinsic
-def store(_: Any, pointer: Any, offset: Any, value: Any) -> Any:
-    def emit(builder: Any, pointer: Any, offset: Any, value: Any) -> None:
-        builder.store(value, emit_address(builder, pointer, offset), align=4)
-
-    return types.void(pointer, types.int64, VECTOR), _emitter(emit)
+@primitive(types.void, AS_GIVEN, types.int64, VECTOR)
+def store(builder: Any, pointer: Any, offset: Any, value: Any) -> None:
+    builder.store(value, emit_address(builder, pointer, offset), align=4)
 
 
 def _rounding_store(bits: int) -> Callable[..., None]:
-    """Stores `value * factor`, rounded. `offset` counts the pointer's own elements."""
+    """Make a store of `value * factor` as integers. `offset` counts the pointer's own elements."""
     kind = ir.VectorType(ir.IntType(bits), LANES)
 
-    def emit(builder: Any, pointer: Any, offset: Any, value: Any, factor: Any) -> None:
-        rounded = emit_fma(builder, value, factor, FLOATS([ROUNDER] * LANES))
-        narrow = builder.trunc(builder.bitcast(rounded, INTS), kind)
-        builder.store(narrow, emit_address(builder, pointer, offset, kind), align=1)
+    @primitive(types.void, AS_GIVEN, types.int64, VECTOR, VECTOR)
+    def store_rounded(builder: Any, pointer: Any, offset: Any, value: Any, factor: Any) -> None:
+        rounded = emit_fma(builder, value, factor, FLOATS(ROUNDER))
+        truncated = builder.trunc(builder.bitcast(rounded, INTS), kind)
+        builder.store(truncated, emit_address(builder, pointer, offset, kind), align=1)
 
-    def define(_: Any, pointer: Any, offset: Any, value: Any, factor: Any) -> Any:
-        return types.void(pointer, types.int64, VECTOR, VECTOR), _emitter(emit)
-
-    return intrinsic(define)
+    return store_rounded
 
 
 store_int16, store_int8 = _rounding_store(16), _rounding_store(8)
 
 
-@intrinsic
-def lane(_: Any, vector: Any, index: Any) -> Any:
-    return types.float32(VECTOR, types.int64), _emitter(ir.IRBuilder.extract_element)
+@primitive(types.float32, VECTOR, types.int64)
+def lane(builder: Any, vector: Any, index: Any) -> Any:
+    return builder.extract_element(vector, index)
 
 
-@intrinsic
-def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
-    return VECTOR(VECTOR, VECTOR, VECTOR), _emitter(emit_fma)
+@primitive(VECTOR, VECTOR, types.int32, types.float32)
+def first_lanes(builder: Any, vector: Any, count: Any, others: Any) -> Any:
+    """Keep the first `count` lanes of `vector`, and fill the rest with `others`."""
+    wanted = builder.icmp_signed("<", INTS(list(range(LANES))), emit_splat(builder, count))
+    return builder.select(wanted, vector, emit_splat(builder, others))
 
 
-@intrinsic
-def first_lanes(_: Any, vector: Any, count: Any, others: Any) -> Any:
-    """The first `count` lanes of `vector`, and `others` in the rest."""
-
-    def emit(builder: Any, vector: Any, count: Any, others: Any) -> Any:
-        kept = builder.icmp_signed("<", INTS(list(range(LANES))), emit_splat(builder, count))
-        return builder.select(kept, vector, emit_splat(builder, others))
-
-    return VECTOR(VECTOR, types.int32, types.float32), _emitter(emit)
+@primitive(VECTOR, VECTOR, VECTOR, VECTOR)
+def if_at_least(builder: Any, vector: Any, floor: Any, value: Any) -> Any:
+    """Return `value` in the lanes where `vector` reaches `floor`, and zero in the rest."""
+    return builder.select(builder.fcmp_ordered(">=", vector, floor), value, FLOATS(None))
 
 
-@intrinsic
-def if_at_least(_: Any, vector: Any, floor: Any, value: Any) -> Any:
-    """`value` in the lanes where `vector` reaches `floor`, and zero in the rest."""
-
-    def emit(builder: Any, vector: Any, floor: Any, value: Any) -> Any:
-        return builder.select(builder.fcmp_ordered(">=", vector, floor), value, FLOATS(None))
-
-    return VECTOR(VECTOR, VECTOR, VECTOR), _emitter(emit)
-
-
-@intrinsic
-def hadamard(_: Any, vector: Any) -> Any:
-    """The lanes times a Hadamard matrix."""
-
-    def emit(builder: Any, vector: Any) -> Any:
-        for span in (1, 2, 4, 8)[: LANES.bit_length() - 1]:
-            partners = builder.shuffle_vector(
-                vector, vector, INTS([i ^ span for i in range(LANES)])
-            )
-            signs = FLOATS([-1.0 if i & span else 1.0 for i in range(LANES)])
-            vector = emit_fma(builder, vector, signs, partners)
-        return vector
-
-    return VECTOR(VECTOR), _emitter(emit)
+@primitive(VECTOR, VECTOR)
+def hadamard(builder: Any, vector: Any) -> Any:
+    """Multiply the lanes by a Hadamard matrix."""
+    for span in (1, 2, 4, 8)[: LANES.bit_length() - 1]:
+        partners = builder.shuffle_vector(vector, vector, INTS([i ^ span for i in range(LANES)]))
+        signs = FLOATS([-1.0 if i & span else 1.0 for i in range(LANES)])
+        vector = emit_fma(builder, vector, signs, partners)
+    return vector
 
 
-@intrinsic
-def _power_of_two(_: Any, rounded: Any) -> Any:
+@primitive(VECTOR, VECTOR)
+def _power_of_two(builder: Any, rounded: Any) -> Any:
     """2**n, from a float whose lowest bits hold the integer n."""
-
-    def emit(builder: Any, rounded: Any) -> Any:
-        biased = builder.add(builder.bitcast(rounded, INTS), INTS([127] * LANES))
-        return builder.bitcast(builder.shl(biased, INTS([23] * LANES)), FLOATS)
-
-    return VECTOR(VECTOR), _emitter(emit)
+    biased = builder.add(builder.bitcast(rounded, INTS), INTS(127))
+    return builder.bitcast(builder.shl(biased, INTS(23)), FLOATS)
 
 
 def _binary(emit: Callable[..., Any]) -> Callable[[Vector, Vector], Vector]:
-    return intrinsic(lambda _, a, b: (VECTOR(VECTOR, VECTOR), _emitter(emit)))
+    return primitive(VECTOR, VECTOR, VECTOR)(lambda builder, a, b: emit(builder, a, b))
 
 
 def _operator(symbol: Callable[..., Any], emit: Callable[..., Any]) -> None:
@@ -186,13 +153,14 @@ def _operator(symbol: Callable[..., Any], emit: Callable[..., Any]) -> None:
 
 
 def _reduction(emit: Callable[..., Any]) -> Callable[[Vector], np.float32]:
+    @primitive(types.float32, VECTOR)
     def fold(builder: Any, vector: Any) -> Any:
         for shift in (8, 4, 2, 1)[-LANES.bit_length() + 1 :]:
             order = INTS([index ^ shift for index in range(LANES)])
             vector = emit(builder, vector, builder.shuffle_vector(vector, vector, order))
         return builder.extract_element(vector, I32(0))
 
-    return intrinsic(lambda _, vector: (types.float32(VECTOR), _emitter(fold)))
+    return fold
 
 
 _operator(operator.add, _emit_add)
