@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
-from minivllm.api.results import Choice, new_choices
+from minivllm.api.results import Choice
 from minivllm.control.stage import SchedulerStage
 from minivllm.errors import MinivllmError, ModelError, RequestError
 from minivllm.loader.prepare import prepare
@@ -74,7 +74,7 @@ class LocalRing:
         found: dict[str, list[Choice]] = {}
         for request, news, last in self.run(requests, at_once):
             if request.id not in found:
-                found[request.id] = new_choices(request)
+                found[request.id] = [Choice() for _ in range(request.choices)]
             if isinstance(news, m.OutputDelta):
                 found[request.id][m.split_sequence_id(news.sequence_id)[1]].add(news)
             if last:

@@ -5,38 +5,12 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from minivllm.api import checks
-from minivllm.api.checks import WHOLE, Checked, Json, JsonObject, Text, invalid
+from minivllm.api.checks import WHOLE, Checked, JsonObject, Text, invalid
 from minivllm.api.conversation import Messages, ToolChoice, Tools, make_chat
 from minivllm.api.params import Count, Prompts, SamplingFields, Stops, TopCount
 from minivllm.errors import RequestError
 from minivllm.settings.table import ANY_CASE
 from minivllm.wire import messages as m
-
-# Features of other servers that we lack, each with the values that ask for nothing.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "best_of": (1,),
-    "suffix": ("",),
-    "prompt_logprobs": (),
-    "min_tokens": (0,),
-    "stop_token_ids": ([],),
-    "bad_words": ([],),
-    "functions": ([],),
-    "function_call": ("none",),
-    "modalities": (["text"],),
-    "reasoning_effort": ("none",),
-    "verbosity": ("medium",),
-    **dict.fromkeys(("audio", "moderation", "web_search_options", "use_beam_search"), ()),
-    **dict.fromkeys(("chat_template", "continue_final_message", "truncate_prompt_tokens"), ()),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
-    **dict.fromkeys(("structured_outputs", "grammar", "include_stop_str_in_output"), ()),
-}
-
-
-def refuse_unsupported(fields: Json, lacking: dict[str, tuple[Any, ...]]) -> None:
-    for name in lacking.keys() & fields.keys():
-        value = fields[name]
-        if value is not None and value is not False and value not in lacking[name]:
-            raise RequestError(f"{name} is not supported here", "unsupported_parameter", name)
 
 
 def _priority_name(given: Any) -> Any:
@@ -174,6 +148,3 @@ class DetokenizeBody(Checked):
         if len(self.tokens) > checks.MAX_TOKENIZE:
             raise invalid("tokens", f"must have at most {checks.MAX_TOKENIZE} ids")
         return m.Detokenize(request_id, self.tokens)
-
-
-Body = CompletionBody | ChatBody | EmbeddingBody | TokenizeBody | DetokenizeBody

@@ -130,5 +130,11 @@ def explained(error: ValidationError) -> RequestError:
     return RequestError(f"{path[:200]}: {why}", "invalid_value", str(param))
 
 
+def check_model(name: str, served: list[str]) -> None:
+    if name.lower() not in map(str.lower, served):
+        message = f"the model {name[:200]!r} is not served here; use {served[0]!r}"
+        raise RequestError(message, "model_not_found", "model", 404)
+
+
 def invalid(param: str, why: str) -> RequestError:
     return RequestError(f"{param}: {why}", "invalid_value", param)

@@ -1,4 +1,4 @@
-"""A request's pieces, gathered into choices."""
+"""A request's deltas, gathered into choices and counted."""
 
 import hashlib
 import struct
@@ -15,8 +15,8 @@ class ToolCall:
     arguments: str  # JSON, unless the reply was cut
 
 
-def call_id(job: str, index: int) -> str:
-    return f"call_{hashlib.blake2b(f'{job}/{index}'.encode(), digest_size=12).hexdigest()}"
+def call_id(sequence_id: str, index: int) -> str:
+    return "call_" + hashlib.blake2b(f"{sequence_id}/{index}".encode(), digest_size=12).hexdigest()
 
 
 @dataclass
@@ -47,24 +47,43 @@ class Choice:
                 self.calls.append(ToolCall(call_id(delta.sequence_id, part.index), part.name, ""))
             self.calls[part.index].arguments += part.arguments
         if delta.finish:
-            self.finish, self.embedding = delta.finish, delta.embedding or b""
+            self.finish = delta.finish
+            self.embedding = delta.embedding or b""
 
 
-def new_choices(request: Request) -> list[Choice]:
-    return [Choice() for _ in range(request.choices)]
+class StreamUsage:
+    """The token counts of a stream, from the deltas that have been written."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._finishes: dict[int, FinishInfo] = {}
+        self.tokens: dict[int, int] = {}  # by choice
+
+    def add(self, index: int, delta: OutputDelta) -> None:
+        self.tokens[index] = self.tokens.get(index, 0) + (delta.token is not None)
+        if delta.finish:
+            self._finishes[index] = delta.finish
+
+    def so_far(self, prompt_tokens: int) -> shapes.Usage:
+        return _counts(prompt_tokens, sum(self.tokens.values()))
+
+    def final(self) -> shapes.Usage | None:
+        """Return the request's usage once every choice has finished."""
+        finished = len(self._finishes) == self._request.choices
+        return usage(self._finishes, self._request.n) if finished else None
+
+
+def _counts(prompt: int, output: int) -> shapes.Usage:
+    return {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
 
 
 def usage(finishes: dict[int, FinishInfo], n: int) -> shapes.Usage:
-    """A prompt counts once, however many choices it has."""
+    """Add up the choices' tokens. A prompt counts once, however many choices it has."""
     firsts = [finish for index, finish in finishes.items() if index % n == 0]
-    prompt, cached = sum(e.prompt_tokens for e in firsts), sum(e.cached_tokens for e in firsts)
-    completion = sum(finish.completion_tokens for finish in finishes.values())
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": cached},
-    }
+    prompt = sum(finish.prompt_tokens for finish in firsts)
+    counts = _counts(prompt, sum(finish.completion_tokens for finish in finishes.values()))
+    counts["prompt_tokens_details"] = {"cached_tokens": sum(f.cached_tokens for f in firsts)}
+    return counts
 
 
 def total_usage(choices: list[Choice], n: int) -> shapes.Usage:

@@ -8,11 +8,12 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from minivllm.api.results import Choice
-from minivllm.errors import RequestError
+from minivllm.errors import RequestError, internal_error
 from minivllm.frontend.admission import Admission
 from minivllm.frontend.outcomes import Outcomes
 from minivllm.frontend.reply import Reply, size_of
 from minivllm.settings import Settings
+from minivllm.utils.logs import log
 from minivllm.wire import messages as m
 
 if TYPE_CHECKING:
@@ -72,16 +73,22 @@ class Gateway:
     def exchange(
         self, request: m.Asked | m.Admin, route: str = "", headers: Mapping[str, str] | None = None
     ) -> Iterator[Reply]:
-        """Leaving the block, for whatever reason, frees the request's work."""
+        """Submit a request. Leaving the block, for whatever reason, frees the request's work."""
         if error := self._refusal(admin := isinstance(request, m.Admin)):
             self.outcomes.refuse(error, request.id)
             raise error
-        self.replies[request.id] = reply = Reply(request, self._clock())
+        reply = Reply(request, self._clock())
         self.outcomes.begin(reply, route, headers or {})
+        self.replies[request.id] = reply
         self.admission.count(reply.queued)
-        self._send(m.SCHEDULER if admin else m.TOKENIZER, request)
         try:
-            yield reply
+            with catch_bugs(request.id):
+                self._send(m.SCHEDULER if admin else m.TOKENIZER, request)
+                yield reply
+        except RequestError as raised:
+            self.fail(reply, raised)
+            reply.error = raised  # even if every choice had finished
+            raise
         finally:
             self.fail(reply, client_left())
             self._leave_queue(reply, reply.queued)
@@ -206,6 +213,18 @@ class Gateway:
                 self.fail(
                     reply, RequestError("the client stopped reading", "slow_client", status=408)
                 )
+
+
+@contextlib.contextmanager
+def catch_bugs(request_id: str) -> Iterator[None]:
+    """Log an unexpected exception with its traceback, and raise that request's 500 instead."""
+    try:
+        yield
+    except (RequestError, asyncio.CancelledError, GeneratorExit, KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException:  # a panic in pydantic's Rust is no Exception
+        log.exception("unexpected error", request_id=request_id)
+        raise internal_error() from None
 
 
 def client_left() -> RequestError:

@@ -10,14 +10,15 @@ from msgspec.structs import asdict
 
 from minivllm.api import shapes
 from minivllm.api.checks import Json, invalid, parse_json
-from minivllm.api.results import Choice, call_id
-from minivllm.wire.messages import FinishInfo, Logprob, OutputDelta
+from minivllm.api.dialects.base import ModelEndpoint
+from minivllm.api.results import Choice, call_id, total_usage
+from minivllm.wire.messages import OutputDelta, Request
 
 PROTO = Path(__file__).parents[1] / "minivllm.proto"
 
 
 def load_service() -> Any:
-    """Compiled at each start, so that no generated code is tied to one version of protobuf."""
+    """Compile the proto at each start, so that no generated code ties us to one protobuf."""
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "descriptors"
         protoc.main(["protoc", f"-I{PROTO.parent}", f"--descriptor_set_out={output}", PROTO.name])
@@ -61,44 +62,56 @@ def _plain(message: Any) -> Json:
     return fields
 
 
-def whole_choice(index: int, choice: Choice) -> Json:
-    calls = [{"index": at, **vars(call)} for at, call in enumerate(choice.calls)]
-    made = {"text": choice.text, "token_ids": choice.tokens, "tool_calls": calls}
-    made["reasoning_content"] = choice.reasoning
-    return made | _common(index, choice.logprobs, choice.finish)
+def whole_reply(endpoint: ModelEndpoint, choices: list[Choice]) -> Json:
+    request = endpoint.request
+    usage = _usage(total_usage(choices, request.n))
+    head = {"id": request.id, "model": endpoint.model, "usage": usage}
+    if request.pooling:
+        return head | {"embeddings": [{"values": choice.vector()} for choice in choices]}
+    listed = []
+    for index, choice in enumerate(choices):
+        calls = [{"index": at, **vars(call)} for at, call in enumerate(choice.calls)]
+        listed.append(_choice(index, choice, choice.tokens, calls))
+    return head | {"choices": listed, "seed": request.sampling.seed}
 
 
-def part_of_choice(index: int, delta: OutputDelta) -> Json:
+def stream_event(
+    request: Request, index: int, delta: OutputDelta, usage: shapes.Usage | None
+) -> Json:
+    """Return a delta's event. The last one is given the `usage`, and has the seed too."""
     calls = [
-        asdict(c) | {"id": c.name and call_id(delta.sequence_id, c.index)}
-        for c in delta.calls or ()
+        asdict(call) | {"id": call.name and call_id(delta.sequence_id, call.index)}
+        for call in delta.calls or ()
     ]
     tokens = [] if delta.token is None else [delta.token]
-    made = {"text": delta.text, "token_ids": tokens, "tool_calls": calls}
-    made["reasoning_content"] = delta.reasoning
-    return made | _common(index, delta.logprobs or [], delta.finish)
+    event = {"id": request.id, "choice": _choice(index, delta, tokens, calls)}
+    return event | {"usage": _usage(usage), "seed": request.sampling.seed} if usage else event
 
 
-def usage_fields(usage: shapes.Usage) -> Json:
-    counts = {
+def _choice(index: int, output: Choice | OutputDelta, tokens: list[int], calls: list[Json]) -> Json:
+    return {
+        "index": index,
+        "text": output.text,
+        "token_ids": tokens,
+        "tool_calls": calls,
+        "reasoning_content": output.reasoning,
+        "logprobs": [
+            _logprob(each.token_id, each.token_bytes, each.logprob)
+            | {"top": [_logprob(*top) for top in each.top]}
+            for each in output.logprobs or ()
+        ],
+        "finish_reason": output.finish and output.finish.reason,
+        "dropped_messages": output.finish and output.finish.dropped_messages,
+    }
+
+
+def _logprob(token_id: int, token: bytes, logprob: float | None) -> Json:
+    return {"token_id": token_id, "token": token, "logprob": logprob}
+
+
+def _usage(usage: shapes.Usage) -> Json:
+    return {
         "prompt_tokens": usage["prompt_tokens"],
         "completion_tokens": usage["completion_tokens"],
+        **usage["prompt_tokens_details"],
     }
-    return counts | {**usage["prompt_tokens_details"]}
-
-
-def _common(index: int, logprobs: list[Logprob], finish: FinishInfo | None) -> Json:
-    def entry(token_id: int, token: bytes, logprob: float | None) -> Json:
-        return {"token_id": token_id, "token": token, "logprob": logprob}
-
-    entries = [
-        entry(each.token_id, each.token_bytes, each.logprob)
-        | {"top": [entry(*t) for t in each.top]}
-        for each in logprobs
-    ]
-    end = (
-        {"finish_reason": finish.reason, "dropped_messages": finish.dropped_messages}
-        if finish
-        else {}
-    )
-    return {"index": index, "logprobs": entries, **end}

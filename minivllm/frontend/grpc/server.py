@@ -12,11 +12,12 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from minivllm.api.checks import MAX_BODY_BYTES, Json
-from minivllm.api.endpoints import Call, accept, new_request_id
-from minivllm.api.results import Choice, total_usage, usage
+from minivllm.api.checks import MAX_BODY_BYTES
+from minivllm.api.dialects.base import ModelEndpoint
+from minivllm.api.endpoints import MODEL_ENDPOINTS, new_request_id
+from minivllm.api.results import StreamUsage
 from minivllm.errors import RequestError, SettingsError
-from minivllm.frontend.gateway import LARGE_REPLY, Gateway
+from minivllm.frontend.gateway import LARGE_REPLY, Gateway, catch_bugs, client_left
 from minivllm.frontend.grpc import convert
 from minivllm.frontend.http.guards import check_key
 from minivllm.frontend.http.listener import listen, url
@@ -37,14 +38,16 @@ CODES = {
 PATHS = {"Generate": "/generate", "Chat": "/chat", "Embed": "/embeddings"}
 
 
-async def _abort(context: Any, error: RequestError) -> None:
+async def _abort(error: RequestError, _: Any, context: Any) -> None:
+    """End a call with an error. With `error` bound, this is a method's handler."""
     details = (("code", error.code), ("param", error.param or ""))
     await context.abort(CODES.get(error.status, Code.INTERNAL), str(error), details)
 
 
 class KeyCheck(grpc.aio.ServerInterceptor):  # type: ignore[misc]
     def __init__(self, key: str | None, outcomes: Outcomes) -> None:
-        self._key, self._outcomes = key, outcomes
+        self._key = key
+        self._outcomes = outcomes
 
     async def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
         try:
@@ -52,102 +55,90 @@ class KeyCheck(grpc.aio.ServerInterceptor):  # type: ignore[misc]
                 check_key(dict(details.invocation_metadata).get("authorization", ""), self._key)
         except RequestError as error:
             self._outcomes.refuse(error)
-            return grpc.stream_stream_rpc_method_handler(functools.partial(self._refuse, error))
+            return grpc.stream_stream_rpc_method_handler(functools.partial(_abort, error))
         return await continuation(details)
 
-    async def _refuse(self, error: RequestError, _: Any, context: Any) -> None:
-        await _abort(context, error)
 
+class Method:
+    """One method of the service. All but the one for stats are served by an HTTP endpoint."""
 
-class Service:
-    """Each method is given the class of its reply."""
-
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Gateway, descriptor: Any) -> None:
         self._gateway = gateway
+        self._descriptor = descriptor
+        self._path = PATHS.get(descriptor.name.removesuffix("Stream"), "")
+        self._reply_type = GetMessageClass(descriptor.output_type)
 
-    async def whole(self, path: str, kind: Any, request: Any, context: Any) -> Any:
-        async with self._exchange(path, request, context) as (call, reply):
+    def handler(self) -> Any:
+        parse = GetMessageClass(self._descriptor.input_type).FromString
+        serialize = self._reply_type.SerializeToString
+        if self._descriptor.server_streaming:
+            return grpc.unary_stream_rpc_method_handler(self._stream, parse, serialize)
+        run = self._whole if self._path else self._stats
+        return grpc.unary_unary_rpc_method_handler(run, parse, serialize)
+
+    async def _whole(self, request: Any, context: Any) -> Any:
+        async with self._exchange(request, context) as (endpoint, reply):
             choices = await self._gateway.gather(reply)
-            if reply.taken_bytes > LARGE_REPLY:
-                return await asyncio.to_thread(lambda: kind(**_reply(call, choices)))
-            return kind(**_reply(call, choices))
 
-    async def stream(self, path: str, kind: Any, request: Any, context: Any) -> None:
-        async with self._exchange(path, request, context) as (call, reply):
-            ended = 0
+            def write() -> Any:
+                return self._reply_type(**convert.whole_reply(endpoint, choices))
+
+            return await asyncio.to_thread(write) if reply.taken_bytes > LARGE_REPLY else write()
+
+    async def _stream(self, request: Any, context: Any) -> None:
+        async with self._exchange(request, context) as (endpoint, reply):
+            usage = StreamUsage(endpoint.request)
             async for index, delta in self._gateway.deltas(reply):
-                fields: Json = {
-                    "id": call.message.id,
-                    "choice": convert.part_of_choice(index, delta),
-                }
-                ended += delta.finish is not None
-                if ended == reply.choices:
-                    used = convert.usage_fields(usage(reply.finishes, reply.n))
-                    fields |= {"usage": used, "seed": call.format().seed}
-                await context.write(kind(**fields))
+                usage.add(index, delta)
+                fields = convert.stream_event(endpoint.request, index, delta, usage.final())
+                try:
+                    await context.write(self._reply_type(**fields))
+                except grpc.aio.BaseError:
+                    raise client_left() from None
 
-    async def stats(self, kind: Any, _: Any, __: Any) -> Any:
+    async def _stats(self, request: Any, context: Any) -> Any:
         stats = self._gateway.stats()
         main = {name: stats.get(name) for name in ("status", "queue_depth", "active_requests")}
-        return kind(**main, json=json.dumps(stats))
+        return self._reply_type(**main, json=json.dumps(stats))
 
     @contextlib.asynccontextmanager
     async def _exchange(
-        self, path: str, request: Any, context: Any
-    ) -> AsyncIterator[tuple[Call, Reply]]:
-        """gRPC cancels the handler of a call that is cancelled, which ends the exchange."""
-        request_id, call = new_request_id(), None
+        self, request: Any, context: Any
+    ) -> AsyncIterator[tuple[ModelEndpoint, Reply]]:
+        """Submit a call's request. If the client cancels, gRPC cancels the handler and so this."""
+        request_id = new_request_id()
+        endpoint = None
+        await context.send_initial_metadata((("x-request-id", request_id),))
         try:
-            await context.send_initial_metadata((("x-request-id", request_id),))
-            call = accept(path, convert.to_body(request), request_id, self._gateway.names)
+            with catch_bugs(request_id):
+                body = convert.to_body(request)
+                endpoint = MODEL_ENDPOINTS[self._path](body, request_id, self._gateway.names)
             metadata = dict(context.invocation_metadata())
-            with self._gateway.exchange(call.message, f"gRPC {path}", metadata) as reply:
-                yield call, reply
+            with self._gateway.exchange(endpoint.request, f"gRPC {self._path}", metadata) as reply:
+                yield endpoint, reply
         except RequestError as error:
-            if call is None:  # else the gateway has logged it
+            if endpoint is None:  # else the gateway has logged the error
                 self._gateway.outcomes.refuse(error, request_id)
-            await _abort(context, error)
-
-
-def _reply(call: Call, choices: list[Choice]) -> Json:
-    form = call.format()
-    used = convert.usage_fields(total_usage(choices, form.request.n))
-    head = {"id": form.request.id, "model": form.model, "usage": used}
-    if form.request.pooling:
-        return head | {"embeddings": [{"values": choice.vector()} for choice in choices]}
-    listed = [convert.whole_choice(index, choice) for index, choice in enumerate(choices)]
-    return head | {"choices": listed, "seed": form.seed}
-
-
-def _handler(service: Service, method: Any) -> Any:
-    asked, answer = GetMessageClass(method.input_type), GetMessageClass(method.output_type)
-    path, run = PATHS.get(method.name.removesuffix("Stream")), service.whole
-    make = grpc.unary_unary_rpc_method_handler
-    if method.server_streaming:
-        run, make = service.stream, grpc.unary_stream_rpc_method_handler
-    bound = (
-        functools.partial(run, path, answer) if path else functools.partial(service.stats, answer)
-    )
-    return make(bound, asked.FromString, answer.SerializeToString)
+            await _abort(error, request, context)
 
 
 class GrpcServer:
     def __init__(self, gateway: Gateway, settings: Settings, port: int) -> None:
         with listen(settings.host, port, "grpc_port") as probe:  # for its clear errors
             address = url(probe.getsockname()[0], port).removeprefix("http://")
-        self._gateway, self._described = gateway, convert.load_service()
+        self._gateway = gateway
+        self._described = convert.load_service()
         self._server = server = grpc.aio.server(
             interceptors=[KeyCheck(settings.api_key, gateway.outcomes)],
             options=[("grpc.max_receive_message_length", MAX_BODY_BYTES), ("grpc.so_reuseport", 0)],
         )
-        service, name = Service(gateway), self._described.full_name
-        handlers = {method.name: _handler(service, method) for method in self._described.methods}
+        name = self._described.full_name
+        handlers = {each.name: Method(gateway, each).handler() for each in self._described.methods}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
-        reflection.enable_server_reflection(
-            [name, health.SERVICE_NAME, reflection.SERVICE_NAME], server
-        )
+        services = [name, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(services, server)
         try:
             server.add_insecure_port(address)
         except RuntimeError:

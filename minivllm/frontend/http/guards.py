@@ -74,7 +74,7 @@ def guarded(app: ASGIApp, check: Callable[[Scope, Headers], None], outcomes: Out
             check(scope, Headers(scope=scope))
         except RequestError as error:
             outcomes.refuse(error, scope["request_id"])
-            return await error_response(error)(scope, receive, send)
+            return await error_response(error, scope)(scope, receive, send)
         await app(scope, receive, send)
 
     return guard

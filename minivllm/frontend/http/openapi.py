@@ -23,9 +23,10 @@ ADMIN: Json = {"security": [{"admin_key": []}]}
 def document(keyed: bool) -> Json:
     kinds = [shapes.Error, *(kind for _, kind in READS.values())]
     kinds += [route.body for route in ADMIN_ROUTES.values()]
-    kinds += [kind for e in ENDPOINTS.values() for kind in (e.body, e.reply, e.event) if kind]
+    for each in ENDPOINTS.values():
+        kinds += [each.body_type, each.reply_type, each.event_type, each.error_type]
     found, shared = TypeAdapter.json_schemas(
-        [(kind, "validation", TypeAdapter(kind)) for kind in dict.fromkeys(kinds)],
+        [(kind, "validation", TypeAdapter(kind)) for kind in dict.fromkeys(kinds) if kind],
         ref_template="#/components/schemas/{model}",
     )
 
@@ -38,24 +39,24 @@ def document(keyed: bool) -> Json:
         event = {"type": "object", "description": about, "properties": {"data": data}}
         return {"text/event-stream": {"schema": event}}
 
-    def operation(summary: str, reply: Any, event: Any = None) -> Json:
+    def operation(summary: str, reply: Any, event: Any = None, error: Any = shapes.Error) -> Json:
         replies = content(reply) | (stream(event) if event else {})
-        error = {"description": "An error.", "content": content(shapes.Error)}
-        return {
-            "summary": summary,
-            "responses": {
-                "200": {"description": "The reply.", "content": replies},
-                "default": error,
-            },
+        responses = {
+            "200": {"description": "The reply.", "content": replies},
+            "default": {"description": "An error.", "content": content(error)},
         }
+        return {"summary": summary, "responses": responses}
+
+    def body(kind: Any) -> Json:
+        return {"requestBody": {"required": True, "content": content(kind)}}
 
     paths: Json = {path: {"get": operation(*read)} for path, read in READS.items()}
-    for path, endpoint in ENDPOINTS.items():
-        body = {"requestBody": {"required": True, "content": content(endpoint.body)}}
-        paths[path] = {"post": operation(endpoint.summary, endpoint.reply, endpoint.event) | body}
+    for path, each in ENDPOINTS.items():
+        described = operation(each.summary, each.reply_type, each.event_type, each.error_type)
+        paths[path] = {"post": described | body(each.body_type)}
     for route in ADMIN_ROUTES.values():
-        body = {"requestBody": {"required": True, "content": content(route.body)}}
-        paths[route.path] = {route.method.lower(): operation(route.summary, Json) | body | ADMIN}
+        described = operation(route.summary, Json) | body(route.body) | ADMIN
+        paths[route.path] = {route.method.lower(): described}
     paths["/metrics"] = {"get": operation("Figures for Prometheus.", dict[str, str])}
     paths["/metrics"]["get"]["responses"]["200"]["content"] = {"text/plain": {}}
     paths["/admin/stats"]["get"] |= ADMIN

@@ -1,8 +1,6 @@
-"""Run a request for as long as its client stays, and send its reply whole or as events."""
+"""Run a request for as long as its client stays, and send its reply whole or as a stream."""
 
 import asyncio
-import io
-import json
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -11,29 +9,25 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from minivllm.api.endpoints import Call
-from minivllm.api.events import Events
-from minivllm.api.formats import error_json
+from minivllm.api.dialects.base import Endpoint, StreamWriter, encode_json
+from minivllm.api.endpoints import ENDPOINTS
 from minivllm.errors import RequestError
 from minivllm.frontend.gateway import LARGE_REPLY, Gateway, client_left
-from minivllm.frontend.http.sse import EventWriter, event
 from minivllm.frontend.reply import Reply
 
-KEEP_ALIVE = 10.0  # seconds of silence before a comment, so that proxies keep the stream open
-SSE_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
-_ENCODER = json.JSONEncoder(separators=(",", ":"))
+KEEP_ALIVE = 10.0  # seconds of silence before a keep-alive, so that proxies leave the stream open
+UNBUFFERED = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+JSON = "application/json"
 
 
-def json_response(content: Mapping[str, Any], status: int = 200) -> Response:
-    return Response(_ENCODER.encode(content), status, media_type="application/json")
+def json_response(content: Mapping[str, Any]) -> Response:
+    return Response(encode_json(content), media_type=JSON)
 
 
-def error_response(error: RequestError) -> Response:
-    response = json_response(error_json(error), error.status)
+def error_response(error: RequestError, scope: Scope) -> Response:
+    """Answer with an error, in the shape of the dialect that has the request's path."""
+    body = ENDPOINTS.get(scope["path"], Endpoint).write_error(error)
+    response = Response(body, error.status, media_type=JSON)
     if error.status == 503:
         response.headers["retry-after"] = "1"
     if error.code == "request_failed":  # or the openai SDK would send it to kill more workers
@@ -43,34 +37,35 @@ def error_response(error: RequestError) -> Response:
     return response
 
 
-def _encode_gently(content: Mapping[str, Any]) -> Response:
-    """For a thread: the faster encoder would hold the GIL from start to end."""
-    text = io.StringIO()
-    text.writelines(_ENCODER.iterencode(content))
-    return Response(text.getvalue(), media_type="application/json")
-
-
 class Exchange(Response):
-    """Submits in `__call__`, so that one `finally` covers every way in which the exchange ends."""
+    """Submits its request in `__call__`, so that one `finally` covers every way to end."""
 
-    def __init__(self, gateway: Gateway, call: Call, events: Events | None) -> None:
+    def __init__(self, gateway: Gateway, endpoint: Endpoint, writer: StreamWriter | None) -> None:
         super().__init__()
-        self._gateway, self._call, self._events = gateway, call, events
+        self._gateway = gateway
+        self._endpoint = endpoint
+        self._writer = writer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        route = f"POST {scope['path']}"
+        streaming: StreamWriter | None = None
         try:
-            route, headers = f"POST {self._call.path}", Headers(scope=scope)
-            with self._gateway.exchange(self._call.message, route, headers) as reply:
+            with self._gateway.exchange(
+                self._endpoint.request, route, Headers(scope=scope)
+            ) as reply:
                 watcher = asyncio.create_task(self._watch(reply, receive))
                 try:
                     await reply.start()  # no status line before that, so a refusal is a real status
-                    if self._events:
-                        return await self._send_events(reply, self._events, scope, send)
-                    await (await self._whole(reply))(scope, receive, send)
+                    if streaming := self._writer:
+                        return await self._stream(reply, streaming, scope, send)
+                    await Response(await self._whole(reply), media_type=JSON)(scope, receive, send)
                 finally:
                     watcher.cancel()
         except RequestError as error:
-            await error_response(error)(scope, receive, send)
+            if streaming:
+                await send({"type": "http.response.body", "body": streaming.error(error)})
+            else:
+                await error_response(error, scope)(scope, receive, send)
 
     async def _watch(self, reply: Reply, receive: Receive) -> None:
         """Wake the reply now and then, and fail it when its client leaves."""
@@ -82,28 +77,30 @@ class Exchange(Response):
             except TimeoutError:
                 reply.wake()
 
-    async def _whole(self, reply: Reply) -> Response:
-        if reply.answer is not None:
-            return json_response(reply.answer)
-        choices = await self._gateway.gather(reply)
+    async def _whole(self, reply: Reply) -> bytes:
+        result = await self._gateway.gather(reply) if reply.answer is None else reply.answer
         if reply.taken_bytes > LARGE_REPLY:
-            return await asyncio.to_thread(lambda: _encode_gently(self._call.reply(choices)))
-        return json_response(self._call.reply(choices))
+            return await asyncio.to_thread(self._endpoint.write_reply, result, on_thread=True)
+        return self._endpoint.write_reply(result)
 
-    async def _send_events(self, reply: Reply, events: Events, scope: Scope, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": SSE_HEADERS})
-        send, write, sent_at = scope["send_body"], EventWriter(events).write, time.monotonic()
+    async def _stream(self, reply: Reply, writer: StreamWriter, scope: Scope, send: Send) -> None:
+        """Send the deltas as they come. The reply's error is raised after those before it."""
+        headers = [(b"content-type", writer.content_type.encode()), *UNBUFFERED]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        send = scope["send_body"]
+        sent_at = time.monotonic()
         while True:
-            deltas, over = self._gateway.take(reply), reply.over
-            lines = [write(index, delta, reply.prompt_tokens) for index, delta in deltas]
-            if reply.error:
-                lines.append(event(error_json(reply.error)))
-            elif over and self._call.path.startswith("/v1/"):
-                lines.append(b"data: [DONE]\n\n")
-            if lines or time.monotonic() - sent_at >= KEEP_ALIVE:
-                body, sent_at = b"".join(lines) or b": waiting\n\n", time.monotonic()
-                await send({"type": "http.response.body", "body": body, "more_body": not over})
-            if over:
+            deltas = self._gateway.take(reply)
+            body = b"".join([writer.delta(i, delta, reply.prompt_tokens) for i, delta in deltas])
+            if reply.over and not reply.error:
+                await send({"type": "http.response.body", "body": body + writer.end()})
                 return
-            if not (reply.deltas or reply.over):  # some may have come while we sent
-                await reply.change()
+            if body or time.monotonic() - sent_at >= KEEP_ALIVE:
+                body = body or writer.keep_alive()
+                sent_at = time.monotonic()
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+            if not reply.deltas:  # some may have come while we sent
+                if reply.error:
+                    raise reply.error
+                if not reply.over:
+                    await reply.change()

@@ -13,13 +13,12 @@ from starlette.types import ASGIApp
 
 from minivllm.api import shapes
 from minivllm.api.admin import ADMIN_ROUTES, accept_change
-from minivllm.api.bodies import GenerationBody
-from minivllm.api.checks import MAX_BODY_BYTES, parse_json
-from minivllm.api.endpoints import ENDPOINTS, accept, check_model
-from minivllm.api.events import Events
+from minivllm.api.checks import MAX_BODY_BYTES, check_model, parse_json
+from minivllm.api.dialects.base import Endpoint
+from minivllm.api.endpoints import ENDPOINTS
 from minivllm.errors import RequestError, internal_error
 from minivllm.frontend import page
-from minivllm.frontend.gateway import Gateway, client_left
+from minivllm.frontend.gateway import Gateway, catch_bugs, client_left
 from minivllm.frontend.http import openapi
 from minivllm.frontend.http.responses import Exchange, error_response, json_response
 from minivllm.frontend.metrics import Metrics
@@ -28,49 +27,41 @@ from minivllm.settings import Settings
 
 def routed(gateway: Gateway, settings: Settings) -> ASGIApp:
     routes = Routes(gateway, settings)
-    return Starlette(
-        routes=[
-            *(
-                Route(path, functools.partial(routes.call, path), methods=["POST"])
-                for path in ENDPOINTS
-            ),
-            *(
-                Route(each.path, functools.partial(routes.change, action), methods=[each.method])
-                for action, each in ADMIN_ROUTES.items()
-            ),
-            Route("/admin/stats", routes.stats),
-            Route("/v1/models", routes.models),
-            Route("/v1/models/{model:path}", routes.model),
-            Route("/health", routes.health),
-            Route("/server/stats", routes.stats),
-            Route("/openapi.json", routes.describe),
-            Route("/metrics", routes.metrics),
-            *(Route(path, page.serve) for path in page.FILES),
-        ],
-        exception_handlers={
-            RequestError: routes.refuse,
-            HTTPException: routes.no_route,
-            Exception: routes.crashed,
-        },
-    )
+    table = [
+        Route(path, functools.partial(routes.submit, kind), methods=["POST"])
+        for path, kind in ENDPOINTS.items()
+    ]
+    for action, each in ADMIN_ROUTES.items():
+        table.append(
+            Route(each.path, functools.partial(routes.change, action), methods=[each.method])
+        )
+    table += [
+        Route("/admin/stats", routes.stats),
+        Route("/v1/models", routes.models),
+        Route("/v1/models/{model:path}", routes.model),
+        Route("/health", routes.health),
+        Route("/server/stats", routes.stats),
+        Route("/openapi.json", routes.describe),
+        Route("/metrics", routes.metrics),
+        *(Route(path, page.serve) for path in page.FILES),
+    ]
+    handlers: dict[Any, Any] = {RequestError: routes.refuse, HTTPException: routes.no_route}
+    return Starlette(routes=table, exception_handlers=handlers | {Exception: routes.crashed})
 
 
 class Routes:
     def __init__(self, gateway: Gateway, settings: Settings) -> None:
         self._gateway, self._settings, self._created = gateway, settings, int(time.time())
 
-    async def call(self, path: str, http: Request) -> Response:
+    async def submit(self, kind: type[Endpoint], http: Request) -> Response:
         data = await read_body(http)
         if self._gateway.admission.shedding:  # not parsed, so that it is cheap
             raise self._gateway.admission.refusal()
-        call = accept(path, parse_json(data), http.scope["request_id"], self._gateway.names)
-        events = None
-        if isinstance(body := call.body, GenerationBody):
-            form = call.format()
-            accepts_events = "text/event-stream" in http.headers.get("accept", "").lower()
-            if body.stream or (body.stream is None and form.native and accepts_events):
-                events = Events(form, body.stream_options)
-        return Exchange(self._gateway, call, events)
+        request_id = http.scope["request_id"]
+        with catch_bugs(request_id):
+            endpoint = kind(parse_json(data), request_id, self._gateway.names)
+            writer = endpoint.stream(http.headers.get("accept", ""))
+        return Exchange(self._gateway, endpoint, writer)
 
     async def change(self, action: str, http: Request) -> Response:
         asked = accept_change(action, parse_json(await read_body(http)), http.scope["request_id"])
@@ -79,7 +70,7 @@ class Routes:
                 await reply.start()
                 return json_response(reply.answer or {})
         except RequestError as error:  # which the gateway has logged
-            return error_response(error)
+            return error_response(error, http.scope)
 
     async def models(self, _: Request) -> Response:
         return json_response(shapes.Models(object="list", data=[self._card()]))
@@ -88,9 +79,10 @@ class Routes:
         check_model(http.path_params["model"], self._gateway.names)
         return json_response(self._card())
 
-    async def health(self, _: Request) -> Response:
+    async def health(self, http: Request) -> Response:
         if (status := self._gateway.status()) != "ok":
-            return error_response(RequestError(f"the server is {status}", status, status=503))
+            error = RequestError(f"the server is {status}", status, status=503)
+            return error_response(error, http.scope)
         return json_response({"status": status})
 
     async def stats(self, _: Request) -> Response:
@@ -102,13 +94,13 @@ class Routes:
 
     async def refuse(self, http: Request, error: Any) -> Response:
         self._gateway.outcomes.refuse(error, http.scope["request_id"])
-        return error_response(error)
+        return error_response(error, http.scope)
 
     async def no_route(self, http: Request, error: Any) -> Response:
         message = f"{error.detail}: {http.method} {http.scope['path'][:200]}"
         code = error.detail.lower().replace(" ", "_")
         self._gateway.outcomes.errors[code] += 1
-        response = error_response(RequestError(message, code, status=error.status_code))
+        response = error_response(RequestError(message, code, status=error.status_code), http.scope)
         response.headers.update(error.headers or {})
         return response
 
