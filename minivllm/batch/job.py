@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from minivllm.api.checks import Json, json_text
-from minivllm.api.endpoints import Call, accept, new_request_id
-from minivllm.api.formats import error_json
+from minivllm.api.dialects.base import Endpoint, ModelEndpoint
+from minivllm.api.endpoints import MODEL_ENDPOINTS, new_request_id
 from minivllm.batch.journal import Journal
 from minivllm.batch.rows import Row, read_rows, route
 from minivllm.errors import MinivllmError, RequestError
@@ -27,7 +27,7 @@ class Job:
         self._source, self._journal, self._defaults = source, journal, defaults
         self._names = settings.names_of(settings.model)
         self._how = [settings.model, settings.revision, defaults]
-        self._open: dict[str, tuple[Json, Call]] = {}
+        self._open: dict[str, tuple[Json, ModelEndpoint]] = {}
         self.total, unmatched = 0, dict(journal.done)
         for row in read_rows(source):
             self.total += 1
@@ -42,10 +42,10 @@ class Job:
     def run(self, ring: "LocalRing", report: Report) -> None:
         at_once = 2 * ring.worker.ready.capacity.sequences  # so that a free place is filled at once
         for request, result in ring.gather(self._requests(report), at_once):
-            head, call = self._open.pop(request.id)
+            head, endpoint = self._open.pop(request.id)
             head["seed"] = None if request.pooling else request.sampling.seed
             self._finish(
-                head, result if isinstance(result, RequestError) else call.reply(result), report
+                head, result if isinstance(result, RequestError) else endpoint.reply(result), report
             )
 
     def _requests(self, report: Report) -> Iterator[Request]:
@@ -59,17 +59,17 @@ class Job:
         try:
             content = row.content()
             head["custom_id"] = _custom_id(content)
-            call = accept(*route(content, self._defaults), head["id"], self._names)
+            path, body = route(content, self._defaults)
+            endpoint = MODEL_ENDPOINTS[path](body, head["id"], self._names)
         except RequestError as error:
             self._finish(head, error, report)
             return None
-        assert isinstance(call.message, Request)
-        self._open[head["id"]] = (head, call)
-        return call.message
+        self._open[head["id"]] = (head, endpoint)
+        return endpoint.request
 
     def _finish(self, head: Json, result: Mapping[str, Any] | RequestError, report: Report) -> None:
         if isinstance(result, RequestError):
-            self._journal.write(head | {"response": None} | {**error_json(result)})
+            self._journal.write(head | {"response": None} | {**Endpoint.error(result)})
         else:
             response = {"status_code": 200, "request_id": head["id"], "body": result}
             self._journal.write(head | {"response": response, "error": None})

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from minivllm.api.checks import MAX_BODY_BYTES, Json, invalid, parse_json
-from minivllm.api.endpoints import ENDPOINTS
+from minivllm.api.endpoints import MODEL_ENDPOINTS
 from minivllm.errors import MinivllmError, RequestError
 
 PATH_BY_FIELD = {"prompt": "/generate", "messages": "/chat", "input": "/embeddings"}
-PATHS = [path for path, endpoint in ENDPOINTS.items() if endpoint.write]
+PATHS = list(MODEL_ENDPOINTS)
 
 
 @dataclass(frozen=True)

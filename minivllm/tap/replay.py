@@ -12,7 +12,7 @@ import msgspec
 
 from minivllm.api.bodies import PRIORITIES
 from minivllm.api.checks import Json
-from minivllm.api.endpoints import ENDPOINTS
+from minivllm.api.endpoints import MODEL_ENDPOINTS
 from minivllm.bench.client import Client
 from minivllm.errors import MinivllmError, RequestError
 from minivllm.tap.tapped import Tapped, View
@@ -107,7 +107,7 @@ def as_call(request: m.Request) -> tuple[str, Json]:
         return "/chat", body | _conversation(chat)
     if (
         request.max_tokens is None
-        and request.default_max_tokens != ENDPOINTS["/generate"].default_max_tokens
+        and request.default_max_tokens != MODEL_ENDPOINTS["/generate"].default_max_tokens
     ):
         body["max_tokens"] = request.default_max_tokens
     return "/generate", body | {"prompt": request.prompts, "echo": request.echo}
