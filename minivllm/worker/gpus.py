@@ -56,7 +56,8 @@ def _has_nvidia_card(root: Path) -> bool:
 
 
 def _torch_problem() -> str | None:
-    version, cuda = torch.__version__, torch.version.cuda
+    version = torch.__version__
+    cuda = torch.version.cuda
     if not (cuda or torch.version.hip):
         return f"torch {version} is a CPU-only build. Install one with CUDA"
     try:

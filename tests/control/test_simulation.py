@@ -15,7 +15,8 @@ from tests.support.simulator import (
 )
 from tests.support.world import POISON, World
 
-SEEDS_EACH, EVENTS = 500, 20
+SEEDS_EACH = 500
+EVENTS = 20
 pytestmark = pytest.mark.usefixtures("no_logs")
 
 

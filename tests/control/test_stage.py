@@ -27,7 +27,9 @@ def test_it_wakes_itself_when_the_window_ends():
 
 def test_batches_are_logged_once_a_second_and_all_at_debug():
     world = World()
-    stage, [worker], sent = world.stage, world.living, []
+    stage = world.stage
+    [worker] = world.living
+    sent = []
     stage.handle(
         m.Admit([tokenized_request("a", [1] * 3, 25), tokenized_request("b", [2] * 7, 25)], False),
         101,

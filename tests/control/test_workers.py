@@ -104,8 +104,10 @@ def test_only_a_request_that_has_not_begun_times_out():
 def test_a_frozen_worker_is_cut_off_within_five_seconds_and_killed_before_it_is_replaced(heart):
     world = World()
     place(world, tokenized_request("a", [1], 40))
-    [worker], since = world.living, world.now
-    worker.frozen, worker.handle = heart == "stops", lambda *_: None
+    [worker] = world.living
+    since = world.now
+    worker.frozen = heart == "stops"
+    worker.handle = lambda *_: None
     world.run_until(lambda: worker.dead)
     assert 3 < world.now - since <= 5
     assert (world.stats.serving, statuses(world), world.living) == (False, ["frozen"], [])
@@ -155,7 +157,8 @@ def test_a_worker_that_never_finishes_loading_is_no_hang():
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize("by", ["its prompt", "its grammar"])
 def test_a_request_that_keeps_killing_workers_fails_alone(workers, by):
-    world, killer = World(workers=workers), tokenized_request("killer", [1] * 20 + [POISON], n=2)
+    world = World(workers=workers)
+    killer = tokenized_request("killer", [1] * 20 + [POISON], n=2)
     if by == "its grammar":
         killer = tokenized_request("killer", [1])
         killer.grammar = m.Grammar("deadly", "")
@@ -185,7 +188,8 @@ def test_a_request_that_gets_further_outlives_any_number_of_workers():
 def test_under_pressure_batches_shrink_and_the_cache_goes_back_and_then_they_recover():
     world = World(max_batch_size=8)
     place(world, tokenized_request("a", [1] * 20))
-    [worker], [scheduler] = world.living, world.cluster.current.schedulers
+    [worker] = world.living
+    [scheduler] = world.cluster.current.schedulers
     world.finish()
     worker.spare = 0
     world.wait(5)
@@ -246,13 +250,15 @@ def test_a_failed_swap_changes_nothing_and_says_why(model, cause):
 
 def test_a_failed_resize_changes_nothing():
     world = World()
-    before, world.can_load = world.living, False
+    before = world.living
+    world.can_load = False
     assert isinstance(world.change("workers", count=3), m.RequestFailed)
     assert (world.living, statuses(world)) == (before, ["ready"])
 
 
 def test_a_snapshot_has_every_workers_blocks_and_gives_them_to_each():
-    world, prompts = World(workers=2, routing="round-robin"), [[1] * 9, [2] * 9]
+    world = World(workers=2, routing="round-robin")
+    prompts = [[1] * 9, [2] * 9]
     place(world, tokenized_request("a", prompts[0], 1), tokenized_request("b", prompts[1], 1))
     assert world.change("save", name="x").content["tokens"] == 16
     world.change("model", model="first")

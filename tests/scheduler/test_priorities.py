@@ -19,23 +19,19 @@ def test_high_then_normal_then_low_and_each_in_order():
 
 @pytest.mark.parametrize("full", [{"size": 3}, {"blocks": 12}], ids=["of slots", "of blocks"])
 def test_high_requests_enter_the_next_step_of_a_full_worker_and_nothing_is_lost(full):
-    sim, others = (
-        Simulator(**full),
-        [sequence_request(name, [n] * 11, 9) for n, name in enumerate("abc", 1)],
-    )
+    sim = Simulator(**full)
+    others = [sequence_request(name, [n] * 11, 9) for n, name in enumerate("abc", 1)]
     for each, priority in zip(others, (LOW, NORMAL, NORMAL), strict=True):
         sim.add(each, priority=priority)
     for _ in range(3):
         tick(sim)
     assert len(sim.scheduler.running) == 3
-    urgent, scheduled = (
-        [sequence_request("x", [7] * 7), sequence_request("y", [8] * 7)],
-        len(sim.steps),
-    )
-    step = sim.add(*urgent, priority=HIGH).run().steps[scheduled]
+    high = [sequence_request("x", [7] * 7), sequence_request("y", [8] * 7)]
+    scheduled = len(sim.steps)
+    step = sim.add(*high, priority=HIGH).run().steps[scheduled]
     assert [chunk.id for chunk in step.prefills] == ["x", "y"] and "a" in step.forget
     assert step.decodes[:1] == ["b"]
-    assert sim.outputs == {each.id: expected_tokens(each) for each in others + urgent}
+    assert sim.outputs == {each.id: expected_tokens(each) for each in others + high}
 
 
 @pytest.mark.parametrize(("running", "coming"), [(HIGH, HIGH), (LOW, NORMAL)])

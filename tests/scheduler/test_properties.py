@@ -21,7 +21,7 @@ PROMPTS = st.builds(
 ACTIONS = st.one_of(
     st.tuples(st.just("add"), PROMPTS, st.integers(0, 20), st.booleans(), st.booleans()),
     st.tuples(st.just("abort"), st.integers(0, 12)),
-    st.tuples(st.just("plan")),
+    st.tuples(st.just("schedule")),
     st.tuples(st.just("finish"), st.integers(1, 6)),
 )
 ENGINES = st.builds(
@@ -41,7 +41,8 @@ def drive(sim, actions):
     room = sim.pool.num_blocks * BLOCK
     for kind, *arguments in actions:
         if kind == "add":
-            prompt, count, ends, logprobs = arguments[0][: room - 1], *arguments[1:]
+            prompt, count, ends, logprobs = arguments
+            prompt = prompt[: room - 1]
             name = str(len(requests))
             requests[name] = sequence_request(
                 name, prompt, min(count, room - len(prompt)), [END] * ends, logprobs
@@ -50,7 +51,7 @@ def drive(sim, actions):
         elif kind == "abort":
             aborted |= {str(arguments[0])} & requests.keys()
             sim.abort(str(arguments[0]))
-        elif kind == "plan":
+        elif kind == "schedule":
             sim.schedule()
         else:
             for _ in range(arguments[0]):
@@ -67,9 +68,11 @@ def test_any_arrivals_aborts_and_pool(sim, actions):
 
     assert sim.released == dict.fromkeys(requests, 1)
     for name, each in requests.items():
-        tokens, right = sim.outputs.get(name, []), expected_tokens(each)
+        tokens = sim.outputs.get(name, [])
+        right = expected_tokens(each)
         assert tokens == (right[: len(tokens)] if name in aborted else right)
-        logprobs, every = sim.logprobs.get(name, []), expected_logprobs(each)
+        logprobs = sim.logprobs.get(name, [])
+        every = expected_logprobs(each)
         assert logprobs == (every[: len(logprobs)] if name in aborted else every)
         assert name in aborted or sim.read.count(name) == (each.max_tokens == 0)
 

@@ -73,7 +73,8 @@ class PretendWorker:
         for new in step.new:
             assert new.id not in self.tokens
             self.admitted[new.id] = new
-            self.tokens[new.id], self.tables[new.id] = list(new.tokens), []
+            self.tokens[new.id] = list(new.tokens)
+            self.tables[new.id] = []
         for sequence_id, blocks in step.blocks.items():
             self.tables[sequence_id] += blocks
         spans = [

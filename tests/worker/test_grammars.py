@@ -88,8 +88,10 @@ def test_only_a_schema_that_is_not_strict_may_have_keywords_passed_over(llm):
 
 def test_steps_go_on_while_a_schema_compiles(tiny_llama, monkeypatch):
     """The compiling thread is held until the other request has ended."""
-    ring, may_finish = LLM(tiny_llama)._ring, threading.Event()
-    handle, threads = ring.worker.handle, []
+    ring = LLM(tiny_llama)._ring
+    may_finish = threading.Event()
+    handle = ring.worker.handle
+    threads = []
 
     def on_a_thread(work):
         threads.append(
@@ -147,10 +149,8 @@ def test_calls_by_grammar_in_each_style(style, tmp_path):
     scripted.build(tmp_path, template) if template else tiny.build(
         tmp_path, max_position_embeddings=2048
     )
-    llm, strict = (
-        LLM(tmp_path),
-        [{"function": tool["function"] | {"strict": True}} for tool in (WEATHER, CLOCK)],
-    )
+    llm = LLM(tmp_path)
+    strict = [{"function": tool["function"] | {"strict": True}} for tool in (WEATHER, CLOCK)]
     allowed = [("clock", {}), ("weather", {"city": "Oslo"}), ("weather", {"city": "Lima"})]
 
     def outcomes(choice, **fields):

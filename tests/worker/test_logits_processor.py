@@ -62,7 +62,8 @@ def test_logprobs_of_a_prompt_in_chunks_and_of_the_reply(llm, reference):
 def every_kind(lengths):
     adjusted = {"repetition_penalty": 1.2, "frequency_penalty": 0.5, "logprobs": 2, "n": 2}
     for length in lengths:
-        prompt, seeded = tiny.ids(length), {"max_tokens": 70, "seed": length}
+        prompt = tiny.ids(length)
+        seeded = {"max_tokens": 70, "seed": length}
         yield request(f"logprobs {length}", prompt, SamplingParams(**seeded, echo=True, logprobs=3))
         yield request(f"read {length}", prompt, SamplingParams(max_tokens=0, echo=True, logprobs=0))
         yield request(
@@ -82,10 +83,8 @@ def test_every_kind_of_request_is_the_same_cold_cached_in_a_crowd_and_preempted(
         return {r.id: [(c.text, c.tokens, c.logprobs, c.embedding) for c in cs] for r, cs in found}
 
     cold = results(LLM(tiny_llama, prefix_cache_mb=0), at_once=1)
-    warm, cramped = (
-        LLM(tiny_llama),
-        LLM(tiny_llama, kv_cache_tokens=192, max_batch_tokens=9, threads=3),
-    )
+    warm = LLM(tiny_llama)
+    cramped = LLM(tiny_llama, kv_cache_tokens=192, max_batch_tokens=9, threads=3)
     assert results(warm) == results(warm) == results(cramped) == cold
     assert scheduler_of(cramped).preemptions
     cramped.generate("My", greedy(1))
@@ -97,7 +96,8 @@ def test_the_pooling_is_the_checkpoints(tmp_path):
     base = transformers.AutoModel.from_pretrained(tiny.build(tmp_path)).requires_grad_(False)
     base.save_pretrained(tmp_path)
     (config := tmp_path / "1_Pooling/config.json").parent.mkdir()
-    states, weights = base(torch.tensor([PROMPT])).last_hidden_state[0], torch.arange(1.0, 71)
+    states = base(torch.tensor([PROMPT])).last_hidden_state[0]
+    weights = torch.arange(1.0, 71)
     modes = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
     each = [
         states[0],

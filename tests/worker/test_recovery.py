@@ -21,7 +21,8 @@ def expected(tiny_llama):
 
 def short_of_memory(model, monkeypatch, fails):
     """`fails(batch, releases)` decides for each run."""
-    llm, releases = LLM(model, max_batch_tokens=64), []
+    llm = LLM(model, max_batch_tokens=64)
+    releases = []
     worker = llm._ring.worker
     start = worker.loaded.main.runner.start
 

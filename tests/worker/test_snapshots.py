@@ -49,7 +49,8 @@ def test_a_small_pool_takes_the_beginning(tiny_llama, saved):
 
 
 def test_any_damage_is_refused_and_leaves_the_cache_alone(tiny_llama, saved):
-    llm, whole = LLM(tiny_llama), saved.read_bytes()
+    llm = LLM(tiny_llama)
+    whole = saved.read_bytes()
     places = [*range(40), *range(40, len(whole), 997), *range(len(whole) - 12, len(whole))]
     damaged = [whole[:at] for at in places] + [whole + b"\0"]
     damaged += [whole[:at] + bytes([whole[at] ^ 0x40]) + whole[at + 1 :] for at in places]
@@ -80,7 +81,8 @@ def test_a_save_that_fails_leaves_the_old_file(tiny_llama, saved, monkeypatch):
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    before, llm = saved.read_bytes(), LLM(tiny_llama)
+    before = saved.read_bytes()
+    llm = LLM(tiny_llama)
     monkeypatch.setattr(os, "fsync", full)
     assert "No space left" in change(llm, "save", name="sound").message
     assert saved.read_bytes() == before and saved.stat().st_mode & 0o777 == 0o600

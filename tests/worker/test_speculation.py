@@ -65,7 +65,8 @@ def figures(llm):
 
 @pytest.mark.parametrize("precision", ["auto", "int4"])
 def test_each_kind_of_request_alone(model, speculation, precision):
-    plain, llm = LLM(model, precision=precision), LLM(model, precision=precision, **speculation)
+    plain = LLM(model, precision=precision)
+    llm = LLM(model, precision=precision, **speculation)
     for prompt, params in zip(PROMPTS, PARAMS, strict=True):
         before = figures(llm)["drafted_tokens"]
         assert replies(llm, prompt, params) == replies(plain, prompt, params)
@@ -81,7 +82,8 @@ def test_together_with_chunks_preemption_and_prefix_hits(model, speculation):
 
 
 def test_greedy_tokens_are_transformers(model, speculation):
-    llm, prompt = LLM(model, **speculation), PROMPTS[1]
+    llm = LLM(model, **speculation)
+    prompt = PROMPTS[1]
     [ours] = llm.generate(prompt, greedy(60, logit_bias=dict.fromkeys(FEW, 100)))
     logits = oracle(model)(torch.tensor([prompt + ours.token_ids[:-1]])).logits[
         0, len(prompt) - 1 :
@@ -100,7 +102,8 @@ def test_a_model_that_drafts_for_itself_is_always_right(model):
 
 
 def test_a_draft_reads_a_cached_prefix_only_once(model, monkeypatch):
-    llm, rows = LLM(model, speculation="draft", draft_model=model), []
+    llm = LLM(model, speculation="draft", draft_model=model)
+    rows = []
     loaded = llm._ring.worker.loaded.draft
     start = loaded.runner.start
     monkeypatch.setattr(
@@ -112,7 +115,8 @@ def test_a_draft_reads_a_cached_prefix_only_once(model, monkeypatch):
 
 
 def test_ids_past_the_drafts_vocabulary(model, draft):
-    prompt, params = [400, 399, 7], greedy(20, logit_bias={400: 1, 8: 1})
+    prompt = [400, 399, 7]
+    params = greedy(20, logit_bias={400: 1, 8: 1})
     llm = LLM(model, speculation="draft", draft_model=draft)
     assert replies(llm, prompt, params) == replies(LLM(model), prompt, params)
     assert figures(llm)["drafted_tokens"]
