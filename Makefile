@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 # In the default mode, Python run beside the checkout would take that folder for the package.
 EDITABLE := -c constraints.txt --config-settings editable_mode=compat -e
+FAST := $(addprefix tests/,api control frontend scheduler tap tokenizer wire test_*.py worker/test_pool_size.py)
 
-.PHONY: run test lint check-install
+.PHONY: run test test-fast lint check-install
 
 # The model is downloaded on the first start.
 run: .venv/installed
@@ -14,6 +15,11 @@ test: .venv/installed-dev
 	$(BIN)/python -m compileall -q minivllm
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/cuda
 	$(BIN)/python tools/gpu_check.py --no-gpu
+
+# For the edit loop: the pure cores and small units. tests/README.md gives the rule.
+test-fast: .venv/installed-dev
+	OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 $(BIN)/pytest -q -n 2 --dist worksteal \
+		-p tests.support.fast -k 'not gpt2 and not SmolLM2' $(FAST)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -15,7 +15,7 @@ THINKER = HERMES.replace(
     "{{ m.content }}",
     "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
     "{{ m.content }}",
-).replace("[assistant]", "[assistant]{{ ending }}")
+).replace("[assistant]", "[assistant]{{ suffix }}")
 LLAMA3 = """{{ bos_token }}
 {%- if tools %}Environment: ipython {{ tools | tojson(indent=2) }}{% endif %}
 {%- for m in messages %}[{{ m.role }}]

@@ -61,7 +61,7 @@ def test_the_reasoning_is_neither_content_nor_a_call(thinker):
     for reply in (
         ask(thinker),
         ask(thinker, tools=[WEATHER]),
-        ask(thinker, thinker.inside, variables={"ending": "<think>\n"}),
+        ask(thinker, thinker.inside, variables={"suffix": "<think>\n"}),
     ):
         assert (reply.reasoning_content, reply.text) == ("No <tool_call> yet. So.", "Yes!")
 
@@ -72,12 +72,12 @@ def test_no_reasoning_effort_turns_thinking_off():
 
 
 def test_a_reply_that_is_cut_while_thinking(thinker):
-    reply = ask(thinker, thinker.inside, variables={"ending": "<think>\n"}, max_tokens=1)
+    reply = ask(thinker, thinker.inside, variables={"suffix": "<think>\n"}, max_tokens=1)
     assert (reply.reasoning_content, reply.text) == ("No <tool_call> yet.", "")
 
 
 def test_without_thinking_all_is_content(thinker):
-    closed = ask(thinker, thinker.inside, variables={"ending": "<think>\n\n</think>\n\n "})
+    closed = ask(thinker, thinker.inside, variables={"suffix": "<think>\n\n</think>\n\n "})
     [completed] = thinker.generate("?", SamplingParams(temperature=0, logit_bias=thinker.start))
     for reply in (closed, completed):
         assert not reply.reasoning_content and "yet. So." in reply.text
@@ -87,5 +87,5 @@ def test_without_thinking_all_is_content(thinker):
 def test_a_schema_holds_for_the_content_alone(thinker, suffix):
     schema = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": 7}}}
     bias = thinker.inside if suffix else thinker.start
-    reply = ask(thinker, bias, variables={"ending": suffix}, response_format=schema)
+    reply = ask(thinker, bias, variables={"suffix": suffix}, response_format=schema)
     assert reply.reasoning_content.startswith("No ") and json.loads(reply.text) == 7
