@@ -23,17 +23,10 @@ __all__ = [
     "ToolCall",
 ]
 
-_HOMES = {
-    "LLM": "llm",
-    "Completion": "llm",
-    "TokenLogprob": "llm",
-    "SamplingParams": "api.params",
-    "ToolCall": "api.results",
-}
-
 
 def __getattr__(name: str) -> Any:
     """Import on first use: every stage imports this package, and most must not load torch."""
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'minivllm' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"minivllm.{_HOMES[name]}"), name)
+    home = {"SamplingParams": "api.params", "ToolCall": "api.results"}.get(name, "llm")
+    return getattr(importlib.import_module(f"minivllm.{home}"), name)

@@ -1,4 +1,4 @@
-"""The Python API. It drives the server's own stages in this process, with no sockets."""
+"""The Python API. `LLM` drives the server's own stages in this process, with no sockets."""
 
 import contextlib
 import itertools
@@ -36,7 +36,7 @@ class TokenLogprob:
 @dataclass(frozen=True)
 class Completion:
     text: str
-    token_ids: list[int]  # every token sampled, an ending one included
+    token_ids: list[int]  # every token sampled, an end token included
     finish_reason: parts.FinishReason
     prompt_tokens: int
     cached_tokens: int
@@ -76,7 +76,7 @@ class LLM:
         truncation: Literal["auto", "disabled"] = "disabled",
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Completion]:
-        """As `generate`, for one conversation or several. The arguments are in OpenAI's form."""
+        """Reply to one conversation or several, as `generate` does. Arguments are OpenAI's."""
         shared = {
             "tools": list(tools),
             "tool_choice": tool_choice,
@@ -84,15 +84,14 @@ class LLM:
             "truncation": truncation,
             "chat_template_kwargs": chat_template_kwargs,
         }
-        bodies = [
-            ChatBody.check(shared | {"messages": each}) for each in _several(messages, Mapping)
-        ]
+        conversations = _several(messages, Mapping)
+        bodies = [ChatBody.check(shared | {"messages": each}) for each in conversations]
         return self._complete([body.chat() for body in bodies], params)
 
     def embed(
         self, inputs: Prompt | Sequence[Prompt], *, dimensions: int | None = None
     ) -> list[list[float]]:
-        """A vector of length 1 for each input."""
+        """Return a unit vector for each input."""
         bodies = [{"input": [each], "dimensions": dimensions} for each in _several(inputs, int)]
         requests = [EmbeddingBody.check(body).message(next(self._ids)) for body in bodies]
         return [choice.vector() for _, choice in self._run(requests)]
@@ -104,11 +103,11 @@ class LLM:
         return self._texts(self._request(_checked(prompt), params))
 
     def _texts(self, request: Request) -> Iterator[str]:
-        for _, news, _ in self._ring.run([request]):
-            if isinstance(news, RequestError):
-                raise news
-            if news.text:
-                yield news.text
+        for _, output, _ in self._ring.run([request]):
+            if isinstance(output, RequestError):
+                raise output
+            if output.text:
+                yield output.text
 
     def _request(self, prompt: parts.Prompt, params: SamplingParams | None) -> Request:
         params = params or SamplingParams()
@@ -132,7 +131,7 @@ class LLM:
 
 
 def _several(given: Any, item: type) -> list[Any]:
-    """`item` is the type of what a single one is a list of."""
+    """Return a list of inputs. A string, or a list whose items are `item`s, is a single input."""
     if isinstance(given, str):
         return [given]
     listed = list(given)
@@ -140,9 +139,8 @@ def _several(given: Any, item: type) -> list[Any]:
 
 
 def _checked(prompt: Any) -> parts.Prompt:
-    return CompletionBody.check(
-        {"prompt": [prompt] if isinstance(prompt, list) else prompt}
-    ).prompt[0]
+    body = CompletionBody.check({"prompt": [prompt] if isinstance(prompt, list) else prompt})
+    return body.prompt[0]
 
 
 def _completion(request: Request, choice: Choice) -> Completion:
@@ -150,8 +148,14 @@ def _completion(request: Request, choice: Choice) -> Completion:
         TokenLogprob(e.token_id, token_text(e.token_bytes), e.logprob, {t: v for t, _, v in e.top})
         for e in choice.logprobs
     ]
-    end, asked = choice.finish, request.sampling
-    counts = (end.prompt_tokens, end.cached_tokens, asked.seed)
-    logprobs = entries if asked.logprobs is not None else None
-    extras = (logprobs, choice.calls, choice.reasoning)
-    return Completion(choice.text, choice.tokens, end.reason, *counts, *extras)
+    return Completion(
+        text=choice.text,
+        token_ids=choice.tokens,
+        finish_reason=choice.finish.reason,
+        prompt_tokens=choice.finish.prompt_tokens,
+        cached_tokens=choice.finish.cached_tokens,
+        seed=request.sampling.seed,
+        logprobs=None if request.sampling.logprobs is None else entries,
+        tool_calls=choice.calls,
+        reasoning_content=choice.reasoning,
+    )

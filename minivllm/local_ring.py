@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 from minivllm.api.results import Choice
@@ -20,12 +20,8 @@ from minivllm.wire.loop import Defer, Stage
 from minivllm.worker.snapshots.store import FolderStore
 from minivllm.worker.worker import Worker
 
-News = tuple[m.Request, m.OutputDelta | RequestError, bool]  # the flag is set on a request's last
-
-
-def _without_deadlines(settings: EngineSettings) -> Settings:
-    waits: dict[str, Any] = {"batch_window_ms": 0, "queue_timeout_s": sys.float_info.max}
-    return Settings.model_construct(**dict(settings) | waits)
+Output = tuple[m.Request, m.OutputDelta | RequestError, bool]  # flagged if the request's last
+NO_DEADLINES: dict[str, Any] = {"batch_window_ms": 0, "queue_timeout_s": sys.float_info.max}
 
 
 class LocalRing:
@@ -37,77 +33,66 @@ class LocalRing:
         self._settings = settings
         self._mail: deque[m.Outgoing] = deque()
         self._for_worker: deque[m.Message] = deque()
-        self._listeners: dict[str, deque[m.OutputDelta | m.RequestFailed]] = {}
+        self._inboxes: dict[str, deque[tuple[str, int, m.OutputDelta | RequestError]]] = {}
         self._lock = threading.Lock()
         self._interrupted = False
+        served = Settings.model_construct(**dict(settings) | NO_DEADLINES)
         self._stages: dict[str, Stage] = {
-            m.TOKENIZER: TokenizerStage(settings.max_output_tokens, self._at_once(m.TOKENIZER)),
-            m.SCHEDULER: SchedulerStage(_without_deadlines(settings), in_process=True),
-            m.DETOKENIZER: DetokenizerStage(self._at_once(m.DETOKENIZER)),
+            m.TOKENIZER: TokenizerStage(settings.max_output_tokens, self._inline(m.TOKENIZER)),
+            m.SCHEDULER: SchedulerStage(served, in_process=True),
+            m.DETOKENIZER: DetokenizerStage(self._inline(m.DETOKENIZER)),
         }
         self._settle()
 
-    def run(self, requests: Iterable[m.Request], at_once: int | None = None) -> Iterator[News]:
-        """Takes the next request only when fewer than `at_once` are open."""
-        inbox, waiting = deque[m.OutputDelta | m.RequestFailed](), iter(requests)
-        left: dict[str, tuple[m.Request, set[int]]] = {}  # each with its unfinished choices
+    def run(self, requests: Iterable[m.Request], at_once: int | None = None) -> Iterator[Output]:
+        """Yield the requests' outputs. The next is taken only if fewer than `at_once` are open."""
+        inbox: deque[tuple[str, int, m.OutputDelta | RequestError]] = deque()
+        waiting = iter(requests)
+        active: dict[str, tuple[m.Request, set[int]]] = {}  # each with its unfinished choices
         try:
             while True:
-                for request in itertools.islice(waiting, at_once and at_once - len(left)):
-                    left[request.id] = (request, set(range(request.choices)))
-                    self._listeners[request.id] = inbox
+                for request in itertools.islice(waiting, at_once and at_once - len(active)):
+                    active[request.id] = (request, set(range(request.choices)))
+                    self._inboxes[request.id] = inbox
                     self._mail.append((m.TOKENIZER, request))
-                if not left:
+                if not active:
                     return
                 with self._lock:
                     while not inbox:
                         self._turn()
-                yield from self._follow(inbox.popleft(), left)
+                request_id, index, output = inbox.popleft()
+                if request_id in active:  # else the request has failed
+                    request, unfinished = active[request_id]
+                    if isinstance(output, m.OutputDelta) and output.finish:
+                        unfinished.remove(index)
+                    if last := not unfinished or isinstance(output, RequestError):
+                        self._close(*active.pop(request_id))
+                    yield request, output, last
         finally:
-            for request, choices in left.values():
-                self._close(request, choices)
+            for request, unfinished in active.values():
+                self._close(request, unfinished)
 
     def gather(
         self, requests: Iterable[m.Request], at_once: int | None = None
     ) -> Generator[tuple[m.Request, list[Choice] | RequestError]]:
-        """Whole results, in the order in which they end."""
+        """Yield each request with its whole result, in the order in which they end."""
         found: dict[str, list[Choice]] = {}
-        for request, news, last in self.run(requests, at_once):
+        for request, output, last in self.run(requests, at_once):
             if request.id not in found:
                 found[request.id] = [Choice() for _ in range(request.choices)]
-            if isinstance(news, m.OutputDelta):
-                found[request.id][m.split_sequence_id(news.sequence_id)[1]].add(news)
+            if isinstance(output, m.OutputDelta):
+                found[request.id][m.split_sequence_id(output.sequence_id)[1]].add(output)
             if last:
                 choices = found.pop(request.id)
-                yield request, choices if isinstance(news, m.OutputDelta) else news
-
-    def _follow(
-        self, news: m.OutputDelta | m.RequestFailed, left: dict[str, tuple[m.Request, set[int]]]
-    ) -> Iterator[News]:
-        name, index = (
-            m.split_sequence_id(news.sequence_id)
-            if isinstance(news, m.OutputDelta)
-            else (news.id, 0)
-        )
-        if name not in left:  # it has failed
-            return
-        request, choices = left[name]
-        if isinstance(news, m.OutputDelta) and news.finish:
-            choices.remove(index)
-        if last := not choices or isinstance(news, m.RequestFailed):
-            self._close(*left.pop(name))
-        yield request, news if isinstance(news, m.OutputDelta) else news.error(), last
+                yield request, choices if isinstance(output, m.OutputDelta) else output
 
     def _close(self, request: m.Request, unfinished: set[int]) -> None:
-        del self._listeners[request.id]
+        del self._inboxes[request.id]
         if unfinished:
             self._mail.append((m.TOKENIZER, m.Abort(request.id, sorted(unfinished))))
 
-    def _at_once(self, receiver: str) -> Defer:
-        def run(job: Callable[[], m.Message]) -> None:
-            self._mail.append((receiver, job()))
-
-        return run
+    def _inline(self, receiver: str) -> Defer:
+        return lambda work: self._mail.append((receiver, work()))
 
     def _turn(self) -> None:
         if self._interrupted:
@@ -115,7 +100,7 @@ class LocalRing:
         self._interrupted = True
         if not self._mail:
             if starting := bool(self._for_worker):
-                self.worker.handle(self._for_worker.popleft(), self._at_once(m.SCHEDULER))
+                self.worker.handle(self._for_worker.popleft(), self._inline(m.SCHEDULER))
             results = self.worker.take_results(wait=not starting)
             self._mail.extend([(m.SCHEDULER, result) for result in results])
         self._settle()
@@ -141,8 +126,8 @@ class LocalRing:
             case m.Deltas(_, deltas):
                 for delta in deltas:
                     self._pass_on(delta)
-            case m.RequestFailed(request):
-                self._listeners.get(request, deque()).append(message)
+            case m.RequestFailed(request_id):
+                self._inboxes.get(request_id, deque()).append((request_id, 0, message.error()))
             case m.Prepare(_, instance, model, revision):
                 manifest = prepare(
                     instance, model, revision, self._settings.state_dir, self._settings.draft_model
@@ -158,7 +143,7 @@ class LocalRing:
                 raise ModelError(reason)
 
     def _pass_on(self, delta: m.OutputDelta) -> None:
-        request, index = m.split_sequence_id(delta.sequence_id)
-        self._listeners.get(request, deque()).append(delta)
+        request_id, index = m.split_sequence_id(delta.sequence_id)
+        self._inboxes.get(request_id, deque()).append((request_id, index, delta))
         if delta.finish and delta.finish.early:
-            self._mail.append((m.TOKENIZER, m.Abort(request, [index])))
+            self._mail.append((m.TOKENIZER, m.Abort(request_id, [index])))

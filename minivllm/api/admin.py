@@ -54,10 +54,9 @@ ADMIN_ROUTES = {
 
 
 def accept_change(action: str, fields: Any, request_id: str) -> Admin:
-    fields, body = as_object(fields), ADMIN_ROUTES[action].body
-    for name in fields.keys() - body.model_fields.keys():
-        shown, known = ascii(name[:100])[1:-1], ", ".join(body.model_fields)
-        raise RequestError(
-            f"{shown} cannot be set here; this takes {known}", "invalid_value", shown
-        )
+    body = ADMIN_ROUTES[action].body
+    for name in as_object(fields).keys() - body.model_fields.keys():
+        shown = ascii(name[:100])[1:-1]
+        message = f"{shown} cannot be set here; this takes {', '.join(body.model_fields)}"
+        raise RequestError(message, "invalid_value", shown)
     return Admin(request_id, action, body.check(fields).model_dump(exclude_unset=True))

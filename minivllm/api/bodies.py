@@ -14,7 +14,7 @@ from minivllm.wire import messages as m
 
 
 def _priority_name(given: Any) -> Any:
-    """vLLM's clients send a number, where less is more urgent."""
+    """Name a priority. vLLM's clients send a number, where less is more urgent."""
     if type(given) is int:
         return "high" if given < 0 else "low" if given else "normal"
     return given.lower() if isinstance(given, str) else given
@@ -50,7 +50,7 @@ class GenerationBody(SamplingFields):
 
 
 def _count(logprobs: Any) -> Any:
-    """Clients that share code with chat send true or false."""
+    """Take true or false for a count of logprobs: clients that share code with chat send them."""
     return None if logprobs is False else 0 if logprobs is True else logprobs
 
 
@@ -84,8 +84,10 @@ class ChatBody(GenerationBody):
         if self.reasoning_effort:
             variables["enable_thinking"] = False
         variables |= self.chat_template_kwargs
-        how = (self.tool_choice, self.parallel_tool_calls, self.truncation == "auto")
-        return make_chat(self.messages, self.tools, variables, *how)
+        chat = make_chat(self.messages, self.tools, variables, self.tool_choice)
+        chat.parallel_calls = self.parallel_tool_calls
+        chat.drop_oldest = self.truncation == "auto"
+        return chat
 
     def message(self, request_id: str) -> m.Request:
         top = _top(self.logprobs, self.top_logprobs)
@@ -128,12 +130,10 @@ class TokenizeBody(Checked):
     def message(self, request_id: str) -> m.Tokenize:
         if (self.prompt is None) == (self.messages is None):
             raise invalid("prompt", "give either it or messages")
-        variables = {
-            "add_generation_prompt": self.add_generation_prompt
-        } | self.chat_template_kwargs
-        prompt = (
-            make_chat(self.messages, self.tools, variables) if self.messages else self.prompt or ""
-        )
+        prompt: str | m.Chat = self.prompt or ""
+        if self.messages:
+            variables = {"add_generation_prompt": self.add_generation_prompt}
+            prompt = make_chat(self.messages, self.tools, variables | self.chat_template_kwargs)
         if len(prompt.turns if isinstance(prompt, m.Chat) else prompt) > checks.MAX_TOKENIZE:
             name = "messages" if self.messages else "prompt"
             raise invalid(name, f"must have at most {checks.MAX_TOKENIZE} characters")

@@ -3,14 +3,8 @@
 import json
 from typing import Annotated, Any, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    ValidationError,
-    model_validator,
-)
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, ValidationError
 
 from minivllm.errors import RequestError
 
@@ -18,9 +12,13 @@ Json = dict[str, Any]
 
 MAX_BODY_BYTES = 8 << 20
 MAX_DEPTH = 64
-MAX_N, MAX_CHOICES = 128, 2048  # for each prompt, and for all of a request's prompts or inputs
-MAX_MESSAGES, MAX_PARTS, MAX_TOOLS = 8192, 1024, 512
-MAX_STOPS, MAX_STOP_LENGTH = 64, 256
+MAX_N = 128  # choices for each prompt
+MAX_CHOICES = 2048  # for all of a request's prompts or inputs
+MAX_MESSAGES = 8192
+MAX_PARTS = 1024  # of one message's content
+MAX_TOOLS = 512
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 256
 MAX_BIASES = 4096
 MAX_SCHEMA_CHARACTERS = 1 << 19  # a response format's schema, or all tools together
 MAX_TOKENIZE = 1 << 21  # characters or ids
@@ -81,7 +79,7 @@ def _plain_json(value: Json) -> Json:
 
 
 def _whole(value: Any) -> Any:
-    """Some clients write every number with a point."""
+    """Take 3.0 for 3, since some clients write every number with a point."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -98,12 +96,12 @@ Text = Annotated[str, AfterValidator(encodable)]
 JsonObject = Annotated[Json, AfterValidator(_plain_json)]
 
 
-class Checked(BaseModel):
-    """Null stands for absent, and fields that we do not know are passed over."""
+class Checked(pydantic.BaseModel):
+    """The base of every body. Null stands for absent, and unknown fields are ignored."""
 
     model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
 
-    @model_validator(mode="before")
+    @pydantic.model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, fields: Any) -> Any:
         if isinstance(fields, dict):
@@ -115,10 +113,10 @@ class Checked(BaseModel):
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
-            raise explained(error) from None
+            raise request_error(error) from None
 
 
-def explained(error: ValidationError) -> RequestError:
+def request_error(error: ValidationError) -> RequestError:
     first = error.errors(include_input=False)[0]
     param, *inner = first["loc"]
     path = f"{param}" + "".join(f"[{at}]" if isinstance(at, int) else f".{at}" for at in inner)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from minivllm.api import checks
-from minivllm.api.checks import Checked, Json, JsonObject, Text, json_text
+from minivllm.api.checks import Checked, Json, JsonObject, Text, invalid, json_text
 from minivllm.errors import RequestError
 from minivllm.settings.table import ANY_CASE
 from minivllm.wire.messages import parts
@@ -31,7 +31,7 @@ def _flattened(content: Any) -> Any:
 
 
 def _parsed(arguments: Any) -> Any:
-    """Templates expect an object. Text that is no JSON, as after a cut reply, stays text."""
+    """Parse a call's arguments for the template. Bad JSON, as after a cut reply, stays text."""
     if isinstance(arguments, str):
         try:
             arguments = checks.parse_json(arguments or "{}")
@@ -63,14 +63,13 @@ class ChatMessage(Checked):
     reasoning_content: Text | None = None
 
     def for_template(self) -> Json:
-        """Templates ask whether a key is there, so what is absent must not be."""
-        turn = self.model_dump(
-            exclude_none=True, exclude=None if self.tool_calls else {"tool_calls"}
-        )
+        """Return the message without its absent fields, since templates test for keys."""
+        empty = None if self.tool_calls else {"tool_calls"}
+        turn = self.model_dump(exclude_none=True, exclude=empty)
         return turn | {"role": "system"} if self.role == "developer" else turn
 
 
-def _spoken(message: ChatMessage) -> ChatMessage:
+def _with_content(message: ChatMessage) -> ChatMessage:
     if message.role != "assistant" and "content" not in message.model_fields_set:
         raise ValueError(f"a {message.role} message needs content")
     return message
@@ -94,11 +93,9 @@ class Tool(Checked):
     function: Function
 
     def to_wire(self) -> parts.Tool:
-        function = self.function
-        schema = parts.Schema(
-            json_text(function.parameters or {"properties": {}}), bool(function.strict)
-        )
-        return parts.Tool(function.name, json_text(self.model_dump(exclude_none=True)), schema)
+        parameters = json_text(self.function.parameters or {"properties": {}})
+        schema = parts.Schema(parameters, bool(self.function.strict))
+        return parts.Tool(self.function.name, json_text(self.model_dump(exclude_none=True)), schema)
 
 
 class Named(Checked):
@@ -111,46 +108,40 @@ class NamedTool(Checked):
 
 
 def _tool_choice(given: Any) -> Any:
-    """Its own check, since a union would complain once for each of its members."""
+    """Check `tool_choice` by hand, since a union would complain once for each of its members."""
     if isinstance(given, str) and given.lower() in ("none", "auto", "required"):
         return given.lower()
     try:
         return NamedTool.check(given)
     except (RequestError, ValueError):
-        form = '{"type": "function", "function": {"name": ...}}'
-        raise ValueError(f"must be none, auto, required, or {form}") from None
+        named = '{"type": "function", "function": {"name": ...}}'
+        raise ValueError(f"must be none, auto, required, or {named}") from None
 
 
 ToolChoice = Annotated[
     Literal["none", "auto", "required"] | NamedTool, BeforeValidator(_tool_choice)
 ]
 Messages = Annotated[
-    list[Annotated[ChatMessage, AfterValidator(_spoken)]],
+    list[Annotated[ChatMessage, AfterValidator(_with_content)]],
     Field(min_length=1, max_length=checks.MAX_MESSAGES, fail_fast=True),
 ]
 Tools = Annotated[list[Tool], Field(max_length=checks.MAX_TOOLS, fail_fast=True)]
 
 
 def make_chat(
-    messages: list[ChatMessage],
-    tools: list[Tool],
-    variables: Json,
-    choice: Literal["none", "auto", "required"] | NamedTool = "auto",
-    parallel: bool = True,
-    drop_oldest: bool = False,
+    messages: list[ChatMessage], tools: list[Tool], variables: Json, choice: ToolChoice = "auto"
 ) -> parts.Chat:
-    described, names = [tool.to_wire() for tool in tools], [tool.function.name for tool in tools]
-    if sum(len(tool.definition) for tool in described) > checks.MAX_SCHEMA_CHARACTERS:
-        raise checks.invalid(
-            "tools", f"as JSON they have more than {checks.MAX_SCHEMA_CHARACTERS} characters"
-        )
+    described = [tool.to_wire() for tool in tools]
+    names = [tool.name for tool in described]
+    if sum(len(tool.definition) for tool in described) > (limit := checks.MAX_SCHEMA_CHARACTERS):
+        raise invalid("tools", f"as JSON they have more than {limit} characters")
     if len(set(names)) < len(names):
-        raise checks.invalid("tools", "two have the same name")
+        raise invalid("tools", "two have the same name")
     if taken := variables.keys() & {"messages", "tools", "self"}:
-        raise checks.invalid("chat_template_kwargs", f"it must not set {min(taken)}")
+        raise invalid("chat_template_kwargs", f"it must not set {min(taken)}")
     only = choice.function.name if isinstance(choice, NamedTool) else None
     if (only is not None and only not in names) or (choice == "required" and not tools):
-        raise checks.invalid("tool_choice", "it asks for a tool that tools does not have")
+        raise invalid("tool_choice", "it asks for a tool that tools does not have")
     turns = json_text([message.for_template() for message in messages])
     mode = "required" if isinstance(choice, NamedTool) else choice
-    return parts.Chat(turns, described, mode, only, parallel, json_text(variables), drop_oldest)
+    return parts.Chat(turns, described, mode, only, json_text(variables))

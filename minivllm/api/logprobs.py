@@ -5,7 +5,7 @@ from minivllm.wire.messages import Logprob
 
 
 def token_text(token_bytes: bytes) -> str:
-    """Part of a character is written out as bytes, so that two such tokens stay apart."""
+    """Decode a token. Part of a character is written as bytes, so that such tokens differ."""
     try:
         return token_bytes.decode()
     except UnicodeDecodeError:
@@ -24,15 +24,15 @@ def for_text(logprobs: list[Logprob]) -> shapes.TextLogprobs:
 def for_chat(logprobs: list[Logprob]) -> list[shapes.TokenLogprob]:
     return [
         {
-            **_candidate(each.token_bytes, each.logprob),
-            "top_logprobs": [_candidate(token_bytes, value) for _, token_bytes, value in each.top],
+            **_entry(each.token_bytes, each.logprob),
+            "top_logprobs": [_entry(token_bytes, value) for _, token_bytes, value in each.top],
         }
         for each in logprobs
     ]
 
 
 def _by_text(entry: Logprob) -> dict[str, float] | None:
-    """The likeliest tokens, and the one that came. Of two that read alike, the better stays."""
+    """Map the top tokens and the sampled one to logprobs. Of two alike, the likelier stays."""
     if entry.logprob is None:
         return None
     found: dict[str, float] = {}
@@ -41,5 +41,5 @@ def _by_text(entry: Logprob) -> dict[str, float] | None:
     return found
 
 
-def _candidate(token_bytes: bytes, logprob: float | None) -> shapes.Candidate:
+def _entry(token_bytes: bytes, logprob: float | None) -> shapes.Candidate:
     return {"token": token_text(token_bytes), "logprob": logprob, "bytes": list(token_bytes)}

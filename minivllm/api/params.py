@@ -3,15 +3,8 @@
 import secrets
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainValidator,
-    ValidationError,
-    model_validator,
-)
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator
 
 from minivllm.api import checks
 from minivllm.api.checks import INT32_MAX, WHOLE, Checked, JsonObject, encodable, invalid
@@ -76,7 +69,7 @@ class ResponseFormat(Checked):
     type: Annotated[Literal["text", "json_object", "json_schema"], ANY_CASE]
     json_schema: JsonSchemaFormat | None = None
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _complete(self) -> Self:
         if (self.type == "json_schema") != (self.json_schema is not None):
             raise ValueError(
@@ -91,7 +84,10 @@ class ResponseFormat(Checked):
 
 
 class SamplingFields(Checked):
-    """Unset, the next five after `n` take the model's values, or else have no effect."""
+    """The fields of every generation.
+
+    If unset, `temperature` to `repetition_penalty` take the model's values, or else have no effect.
+    """
 
     max_tokens: Count | None = Field(
         None, description="Unset: the route's default, or all that fit."
@@ -151,5 +147,5 @@ class SamplingParams(SamplingFields):
     def __init__(self, /, **fields: Any) -> None:
         try:
             super().__init__(**fields)
-        except ValidationError as error:
-            raise checks.explained(error) from None
+        except pydantic.ValidationError as error:
+            raise checks.request_error(error) from None

@@ -4,7 +4,7 @@ from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
-Reason = Literal["stop", "length", "stop_sequence", "tool_calls"]
+from minivllm.wire.messages import FinishReason
 
 
 class ErrorDetail(TypedDict):
@@ -47,7 +47,7 @@ class TextChoice(TypedDict):
     index: int
     text: str
     logprobs: TextLogprobs | None
-    finish_reason: Reason | None
+    finish_reason: FinishReason | None
 
 
 class Completion(Head):
@@ -107,7 +107,7 @@ class ChatChoice(TypedDict):
     index: int
     message: AssistantMessage
     logprobs: ChatLogprobs | None
-    finish_reason: Reason | None
+    finish_reason: FinishReason | None
 
 
 class ChatCompletion(Head):
@@ -128,7 +128,7 @@ class ChatChunkChoice(TypedDict):
     index: int
     delta: Delta
     logprobs: ChatLogprobs | None
-    finish_reason: Reason | None
+    finish_reason: FinishReason | None
 
 
 class ChatChunk(Head):
@@ -141,7 +141,7 @@ class NativeEvent(TypedDict):
     id: str
     token: str
     index: int | None
-    finish_reason: Reason | None
+    finish_reason: FinishReason | None
     choice: NotRequired[int]
     reasoning_content: NotRequired[str]
     logprobs: NotRequired[list[TokenLogprob]]

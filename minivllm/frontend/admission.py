@@ -1,26 +1,31 @@
 """Refuse new requests while too many choices are waiting to start."""
 
+from dataclasses import dataclass
+
 from minivllm.errors import RequestError
 from minivllm.utils.logs import log
 
 
+@dataclass
 class Admission:
-    def __init__(self, high: int, low: int) -> None:
-        self._high, self._low = high, low
-        self.depth, self.refused = 0, 0
-        self.shedding = False
+    high: int  # the depth at which shedding starts
+    low: int  # the depth below which shedding ends
+    depth: int = 0
+    refused: int = 0
+    shedding: bool = False
 
     def set_marks(self, high: int, low: int) -> None:
-        if (high, low) != (self._high, self._low):
-            self._high, self._low, self.shedding = high, low, self.shedding and high <= self._high
+        if (high, low) != (self.high, self.low):
+            self.shedding = self.shedding and high <= self.high
+            self.high, self.low = high, low
             self.count(0)
 
     def count(self, change: int) -> None:
         self.depth += change
-        if self.shedding and self.depth < max(1, self._low):
+        if self.shedding and self.depth < max(1, self.low):
             self.shedding = False
             log.info("the queue has room again", depth=self.depth)
-        if not self.shedding and self.depth >= self._high:
+        if not self.shedding and self.depth >= self.high:
             self.shedding = True
             log.warning("the queue is full, so new requests get 503", depth=self.depth)
 

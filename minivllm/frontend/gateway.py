@@ -1,4 +1,4 @@
-"""The frontend's side of the ring. It knows requests and replies, but no protocol."""
+"""The frontend's side of the ring. The gateway knows requests and replies, but no protocol."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 STATS_MAX_AGE = 5.0  # seconds; the scheduler reports every second
 BUFFER_BYTES = 64 << 20  # for all replies together
-WHOLE_REPLY_BYTES = 1 << 30  # for one that is not streamed
+WHOLE_REPLY_BYTES = 1 << 30  # for a reply that is not streamed
 LARGE_REPLY = 1 << 18  # bytes; a larger one is written out on a thread
 STALL_TIME = 5.0  # seconds that a client over its share may go without reading
 
@@ -41,10 +41,13 @@ class Gateway:
         self.replies: dict[str, Reply] = {}
         self.ready = asyncio.Event()  # set once, when every stage has the model
         self.stopping = False
-        self._settings, self._send, self._clock = settings, send, clock
-        self.latest, self._stats_at = m.Stats(False, {}), -math.inf
-        self._started: dict[str, tuple[Reply, int]] = {}  # by job: its reply and choice
-        self._held_bytes = 0
+        self.latest = m.Stats(False, {})
+        self._stats_at = -math.inf
+        self._settings = settings
+        self._send = send
+        self._clock = clock
+        self._started: dict[str, tuple[Reply, int]] = {}  # each sequence's reply and choice
+        self._buffered_bytes = 0
 
     def status(self) -> str:
         if self.stopping:
@@ -57,14 +60,11 @@ class Gateway:
     def stats(self) -> dict[str, Any]:
         figures = self.latest.figures
         age = {"age_s": round(self._clock() - self._stats_at, 3)} if figures else {}
-        admission = {
-            "overloaded": self.admission.shedding,
-            "overload_refusals": self.admission.refused,
-        }
         return {
             "status": self.status(),
             "open_replies": len(self.replies),
-            **admission,
+            "overloaded": self.admission.shedding,
+            "overload_refusals": self.admission.refused,
             **figures,
             **age,
         }
@@ -91,22 +91,22 @@ class Gateway:
             raise
         finally:
             self.fail(reply, client_left())
-            self._leave_queue(reply, reply.queued)
+            self.admission.count(-reply.queued)
             self.take(reply)
             del self.replies[request.id]
-            for job in reply.started:
-                del self._started[job]
+            for sequence_id in reply.started:
+                del self._started[sequence_id]
             self.outcomes.end(reply, self.names[0], self._clock())
 
     def take(self, reply: Reply) -> list[tuple[int, m.OutputDelta]]:
         deltas, reply.deltas = reply.deltas, []
-        self._held_bytes -= reply.held_bytes
-        reply.taken_bytes += reply.held_bytes
-        reply.held_bytes = 0
+        self._buffered_bytes -= reply.buffered_bytes
+        reply.taken_bytes += reply.buffered_bytes
+        reply.buffered_bytes = 0
         return deltas
 
     async def deltas(self, reply: Reply) -> AsyncIterator[tuple[int, m.OutputDelta]]:
-        """Each with its choice, as they come. An error is raised after the pieces before it."""
+        """Yield each delta with its choice. An error is raised after the deltas before it."""
         while reply.deltas or not reply.over:
             if not reply.deltas:
                 await reply.change()
@@ -120,15 +120,14 @@ class Gateway:
         async for index, delta in self.deltas(reply):
             choices[index].add(delta)
             if reply.taken_bytes > WHOLE_REPLY_BYTES:
-                message = (
-                    f"the reply passed {WHOLE_REPLY_BYTES >> 20} MB; stream it, or ask for less"
-                )
-                self.fail(reply, RequestError(message, "reply_too_large", status=413))
+                why = f"the reply passed {WHOLE_REPLY_BYTES >> 20} MB; stream it, or ask for less"
+                self.fail(reply, RequestError(why, "reply_too_large", status=413))
         return choices
 
     def fail(self, reply: Reply, error: RequestError) -> None:
         if not reply.over:
-            reply.error, reply.over = error, True
+            reply.error = error
+            reply.over = True
             reply.wake()
             self._send(m.TOKENIZER, m.Abort(reply.request.id, reply.unfinished()))
 
@@ -136,15 +135,17 @@ class Gateway:
         match message:
             case m.Deltas():
                 self._deliver(message)
-            case m.RequestFailed(request):
-                if reply := self._open(request):
+            case m.RequestFailed(request_id):
+                if reply := self._open(request_id):
                     self.fail(reply, message.error())
-            case m.Answer(request, content):
-                if reply := self._open(request):
-                    reply.answer, reply.over = content, True
+            case m.Answer(request_id, content):
+                if reply := self._open(request_id):
+                    reply.answer = content
+                    reply.over = True
                     reply.wake()
             case m.Stats(serving):
-                self.latest, self._stats_at = message, self._clock()
+                self.latest = message
+                self._stats_at = self._clock()
                 if config := message.figures.get("config"):
                     self.admission.set_marks(config["queue_high"], config["queue_low"])
                 if serving:
@@ -152,7 +153,8 @@ class Gateway:
             case m.ModelLoaded():
                 self._send(m.TOKENIZER, message)
             case m.Switch(model):
-                self.model, self.names = message, self._settings.names_of(model)
+                self.model = message
+                self.names = self._settings.names_of(model)
                 self._send(m.TOKENIZER, message)
             case _:
                 raise TypeError(f"the frontend cannot handle {type(message).__name__}")
@@ -162,22 +164,19 @@ class Gateway:
             return RequestError(f"the server is {self.status()}", "unavailable", status=503)
         return self.admission.refusal() if self.admission.shedding and not admin else None
 
-    def _open(self, request: str) -> Reply | None:
-        reply = self.replies.get(request)
+    def _open(self, request_id: str) -> Reply | None:
+        reply = self.replies.get(request_id)
         return None if reply is None or reply.over else reply
-
-    def _leave_queue(self, reply: Reply, count: int) -> None:
-        reply.queued -= count
-        self.admission.count(-count)
 
     def _deliver(self, deltas: m.Deltas) -> None:
         now = self._clock()
-        for job, prompt_tokens in deltas.started.items():
-            request, index = m.split_sequence_id(job)
-            if reply := self._open(request):
-                self._started[job] = (reply, index)
-                reply.started.append(job)
-                self._leave_queue(reply, 1)
+        for sequence_id, prompt_tokens in deltas.started.items():
+            request_id, index = m.split_sequence_id(sequence_id)
+            if reply := self._open(request_id):
+                self._started[sequence_id] = (reply, index)
+                reply.started.append(sequence_id)
+                reply.queued -= 1
+                self.admission.count(-1)
                 if not index % reply.n:
                     reply.prompt_tokens += prompt_tokens
                     self.outcomes.prompt_tokens += prompt_tokens
@@ -185,19 +184,19 @@ class Gateway:
         for delta in deltas.items:
             reply, index = self._started.get(delta.sequence_id) or (None, 0)
             if reply and not reply.over:
-                self._hold(reply, index, delta, now)
-        if self._held_bytes > BUFFER_BYTES:
+                self._buffer(reply, index, delta, now)
+        if self._buffered_bytes > BUFFER_BYTES:
             self._drop_stalled(now)
 
-    def _hold(self, reply: Reply, index: int, delta: m.OutputDelta, now: float) -> None:
+    def _buffer(self, reply: Reply, index: int, delta: m.OutputDelta, now: float) -> None:
         if not reply.deltas:
-            reply.held_since = now
+            reply.buffered_since = now
             reply.wake()
         if delta.token is not None:
             self.outcomes.token(reply, index, now)
         reply.deltas.append((index, delta))
-        reply.held_bytes += (size := size_of(delta))
-        self._held_bytes += size
+        reply.buffered_bytes += (size := size_of(delta))
+        self._buffered_bytes += size
         if delta.finish:
             reply.finishes[index] = delta.finish
             reply.over = len(reply.finishes) == reply.choices
@@ -207,12 +206,11 @@ class Gateway:
     def _drop_stalled(self, now: float) -> None:
         share = BUFFER_BYTES / len(self.replies)
         for reply in self.replies.values():
-            if reply.held_bytes > share and now - reply.held_since > STALL_TIME:
+            if reply.buffered_bytes > share and now - reply.buffered_since > STALL_TIME:
                 self.take(reply)
-                reply.over = False  # even a finished reply has now lost pieces
-                self.fail(
-                    reply, RequestError("the client stopped reading", "slow_client", status=408)
-                )
+                reply.over = False  # even a finished reply has now lost deltas
+                error = RequestError("the client stopped reading", "slow_client", status=408)
+                self.fail(reply, error)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import functools
 import itertools
 import operator
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -57,41 +57,36 @@ GPU_MEMORY = {
 
 
 class Metrics:
-    """A collector. It reads the figures at each scrape, so a request pays nothing for it."""
+    """A Prometheus collector. It reads the figures at each scrape, so a request pays nothing."""
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
 
     def render(self, accept: str) -> tuple[bytes, str]:
-        """The body and its type."""
+        """Return the body of /metrics and its content type."""
         encode, content_type = choose_encoder(accept)
         return encode(self), content_type
 
     def collect(self) -> Iterator[Metric]:
-        stats, outcomes = self._gateway.stats(), self._gateway.outcomes
+        stats = self._gateway.stats()
+        own = self._gateway.outcomes
         yield self._plain("healthy", "1 while /health is 200.", stats["status"] == "ok")
-        yield self._plain("prompt_tokens_total", "As in usage.", outcomes.prompt_tokens)
-        yield self._plain("generation_tokens_total", "As in usage.", outcomes.generated_tokens)
-        yield self._by(
-            "request_success_total", "Choices ended.", "finished_reason", outcomes.reasons
-        )
-        yield self._by(
-            "request_errors_total", "Requests refused or failed.", "code", outcomes.errors
-        )
-        own = (outcomes.first_token, outcomes.gap, outcomes.total)
-        own_sizes = (outcomes.prompt_size, outcomes.reply_size)
-        counted = dict(zip(HISTOGRAMS, (h.counted() for h in own + own_sizes), strict=False))
+        yield self._plain("prompt_tokens_total", "As in usage.", own.prompt_tokens)
+        yield self._plain("generation_tokens_total", "As in usage.", own.generated_tokens)
+        yield self._by("request_success_total", "Choices ended.", "finished_reason", own.reasons)
+        yield self._by("request_errors_total", "Requests refused or failed.", "code", own.errors)
+        histograms = (own.first_token, own.gap, own.total, own.prompt_size, own.reply_size)
+        counted = dict(zip(HISTOGRAMS, (each.counted() for each in histograms), strict=False))
         for name, each in (counted | self._gateway.latest.histograms).items():
             yield self._histogram(name, each)
         if "workers" in stats:  # the model has loaded
             for name, (place, about) in FROM_STATS.items():
-                yield self._plain(
-                    name, about, functools.reduce(operator.getitem, place.split("."), stats)
-                )
+                value: Any = functools.reduce(operator.getitem, place.split("."), stats)
+                yield self._plain(name, about, value)
             yield from self._workers(stats["workers"])
 
     def _workers(self, workers: list[dict[str, Any]]) -> Iterator[Metric]:
-        """During a swap, two workers have each id."""
+        """Yield the workers' metrics, by id. During a swap, two workers have each id."""
         statuses = Counter(worker["status"] for worker in workers)
         yield self._by("workers", "By status.", "status", {s: statuses[s] for s in STATUSES})
         ready = {w["id"] for w in workers if w["status"] == "ready"}
@@ -99,28 +94,22 @@ class Metrics:
         yield self._by("worker_up", "1 if it takes work.", "worker", up)
         restarts = dict.fromkeys(up, 0) | dict(self._gateway.latest.restarts)
         yield self._by("worker_restarts_total", "After crashes and freezes.", "worker", restarts)
-        gpus = {(str(w["id"]), str(g["gpu"])): g for w in workers if (g := w["gpu_memory"])}
+        gpus = {(w["id"], g["gpu"]): g for w in workers if (g := w["gpu_memory"])}
         for key, about in GPU_MEMORY.items() if gpus else ():
             values = {labels: memory[key] for labels, memory in gpus.items()}
-            yield self._family(f"gpu_memory_{key}", about, ["worker", "gpu"], values.items())
+            yield self._family(f"gpu_memory_{key}", about, ["worker", "gpu"], values)
 
-    def _plain(self, name: str, about: str, value: Any) -> Metric:
-        return self._family(name, about, [], [((), value)])
+    def _plain(self, name: str, about: str, value: float) -> Metric:
+        return self._family(name, about, [], {(): value})
 
     def _by(self, name: str, about: str, label: str, values: Mapping[Any, float]) -> Metric:
-        return self._family(name, about, [label], [((str(k),), v) for k, v in values.items()])
+        return self._family(name, about, [label], {(key,): v for key, v in values.items()})
 
-    def _family(
-        self,
-        name: str,
-        about: str,
-        labels: list[str],
-        values: Iterable[tuple[Iterable[str], float]],
-    ) -> Metric:
+    def _family(self, name: str, about: str, labels: list[str], values: dict[Any, float]) -> Metric:
         kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
         family = kind(PREFIX + name, about, labels=["model_name", *labels])
-        for given, value in values:
-            family.add_metric([self._gateway.names[0], *given], float(value))
+        for given, value in values.items():
+            family.add_metric([self._gateway.names[0], *map(str, given)], float(value))
         return family
 
     def _histogram(self, name: str, counted: Counted) -> Metric:

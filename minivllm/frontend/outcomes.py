@@ -3,41 +3,35 @@
 import time
 from collections import Counter
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from minivllm.api.results import usage
 from minivllm.errors import RequestError
 from minivllm.frontend.reply import Reply
 from minivllm.utils.histogram import COUNTS, SECONDS, Histogram
 from minivllm.utils.logs import log
-from minivllm.wire.messages import Request
+from minivllm.wire.messages import FinishReason, Request
 
 if TYPE_CHECKING:
     from minivllm.tracing.spans import Spans
 
-# These start at 0, so that an alert sees their first rise.
-REASONS = ("stop", "length", "stop_sequence", "tool_calls")
-FAULTS = (
-    "overloaded",
-    "queue_timeout",
-    "no_worker",
-    "request_failed",
-    "out_of_memory",
-    "internal_error",
-)
+# These codes and every finish reason are counted from 0, so that an alert sees their first rise.
+BUSY = ("overloaded", "queue_timeout", "no_worker")
+FAULTS = ("request_failed", "out_of_memory", "internal_error")
 
 
 class Outcomes:
     def __init__(self, spans: "Spans | None") -> None:
         self.first_token, self.gap, self.total = (Histogram(SECONDS) for _ in range(3))
-        self.prompt_size, self.reply_size = Histogram(COUNTS), Histogram(COUNTS)
+        self.prompt_size = Histogram(COUNTS)
+        self.reply_size = Histogram(COUNTS)
         self.prompt_tokens = self.generated_tokens = 0
-        self.reasons = Counter(dict.fromkeys(REASONS, 0))
-        self.errors = Counter(dict.fromkeys(FAULTS, 0))
+        self.reasons = Counter(dict.fromkeys(get_args(FinishReason), 0))
+        self.errors = Counter(dict.fromkeys(BUSY + FAULTS, 0))
         self._spans = spans
 
     def refuse(self, error: RequestError, request_id: str | None = None) -> None:
-        """For one that never reached the ring. Overload is not logged, so that it stays cheap."""
+        """Count a request that never reached the ring. Overload is not logged, to keep it cheap."""
         self.errors[error.code] += 1
         if error.code != "overloaded":
             log.info("request", request_id=request_id, reason=error.code, error=str(error))
@@ -82,7 +76,7 @@ def _describe(reply: Reply, now: float) -> dict[str, Any]:
         fields |= {"reason": reply.error.code, "error": str(reply.error)}
     elif reply.finishes:
         used = usage(reply.finishes, reply.n)
-        fields["reason"] = ",".join(sorted({end.reason for end in reply.finishes.values()}))
+        fields["reason"] = ",".join(sorted({each.reason for each in reply.finishes.values()}))
         fields["prompt_tokens"] = used["prompt_tokens"]
         fields["completion_tokens"] = used["completion_tokens"]
         fields |= used["prompt_tokens_details"]
@@ -92,7 +86,7 @@ def _describe(reply: Reply, now: float) -> dict[str, Any]:
 
 
 def _attributes(reply: Reply, model: str, fields: dict[str, Any]) -> dict[str, Any]:
-    """OpenTelemetry's names for generative AI. No text of the user's goes to a collector."""
+    """Return a span's attributes, by OpenTelemetry's names. No user's text goes to a collector."""
     found = {"gen_ai.request.model": model, "gen_ai.response.id": reply.request.id}
     if reply.error:
         return found | {"error.type": reply.error.code}

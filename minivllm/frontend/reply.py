@@ -1,4 +1,4 @@
-"""One request's results, held until its client takes them."""
+"""One request's results, buffered until its client takes them."""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any
 from minivllm.errors import RequestError
 from minivllm.wire.messages import Admin, Asked, FinishInfo, OutputDelta, Request
 
-DELTA_BYTES = 200  # what holding a token costs, apart from its text; likewise each logprob
+DELTA_BYTES = 200  # what buffering a token costs, apart from its text; likewise each logprob
 
 
 def size_of(delta: OutputDelta) -> int:
@@ -19,27 +19,25 @@ def size_of(delta: OutputDelta) -> int:
 class Reply:
     request: Asked | Admin
     arrived: float
-    started: list[str] = field(default_factory=list)  # jobs
+    started: list[str] = field(default_factory=list)  # sequence ids
     prompt_tokens: int = 0  # of the prompts that have started
     first_token_at: float | None = None
     token_at: dict[int, float] = field(default_factory=dict)  # each choice's latest
     span: Any = None  # if there is tracing
-    deltas: list[tuple[int, OutputDelta]] = field(
-        default_factory=list
-    )  # untaken, with their choices
-    held_bytes: int = 0
-    held_since: float = 0.0
+    deltas: list[tuple[int, OutputDelta]] = field(default_factory=list)  # by choice; not yet taken
+    buffered_bytes: int = 0
+    buffered_since: float = 0.0
     taken_bytes: int = 0
     finishes: dict[int, FinishInfo] = field(default_factory=dict)
     answer: dict[str, Any] | None = None  # the tokenizer's, or to an admin change
     error: RequestError | None = None
-    over: bool = False  # every choice has ended, or it has its answer or an error
+    over: bool = False  # every choice has ended, or there is an answer or an error
     _changed: asyncio.Future[None] | None = None
 
     def __post_init__(self) -> None:
-        asked = self.request
-        self.choices, self.n = (asked.choices, asked.n) if isinstance(asked, Request) else (1, 1)
-        self.queued = 0 if isinstance(asked, Admin) else self.choices  # those not yet started
+        self.n = self.request.n if isinstance(self.request, Request) else 1
+        self.choices = self.request.choices if isinstance(self.request, Request) else 1
+        self.queued = 0 if isinstance(self.request, Admin) else self.choices  # not yet started
 
     def unfinished(self) -> list[int]:
         return [index for index in range(self.choices) if index not in self.finishes]
@@ -49,12 +47,12 @@ class Reply:
             self._changed.set_result(None)
 
     def change(self) -> asyncio.Future[None]:
-        """Done at the next `wake`, so look for news first. One task may wait at a time."""
+        """Return a future that the next `wake` ends, so check the reply first. One waiter only."""
         self._changed = asyncio.Future()
         return self._changed
 
     async def start(self) -> None:
-        """Wait until it has started. Raises the error of one that never does."""
+        """Wait until a choice has started. Raise the request's error if none ever does."""
         while not (self.started or self.over):
             await self.change()
         if self.error and not self.started:

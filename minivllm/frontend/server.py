@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ipaddress
 import secrets
 import signal
 import socket
@@ -15,7 +16,7 @@ import zmq
 from minivllm.errors import RequestError
 from minivllm.frontend.gateway import Gateway
 from minivllm.frontend.http.app import create_app
-from minivllm.frontend.http.listener import BACKLOG, on_loopback, url
+from minivllm.frontend.http.listener import BACKLOG, url
 from minivllm.settings import Settings
 from minivllm.utils import host
 from minivllm.utils.extras import require_extra
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
     from minivllm.frontend.grpc.server import GrpcServer
     from minivllm.tracing.spans import Spans
 
-FAREWELL = 1  # seconds for last events to reach their clients, and again for the stages to exit
+GRACE = 1  # seconds for last events to reach their clients, and again for the stages to exit
 WRITES_PER_SECOND = 8000  # to all streams together
 SHORTEST_REST, LONGEST_REST = 0.005, 0.05  # seconds
 
@@ -50,8 +51,11 @@ class Frontend:
         folder: RunFolder,
         spans: "Spans | None",
     ) -> None:
-        self._folder, self._admin_key = folder, settings.admin_key or secrets.token_urlsafe(32)
-        self._settings, self._transport, self._parent = settings, transport, parent
+        self._settings = settings
+        self._transport = transport
+        self._parent = parent
+        self._folder = folder
+        self._admin_key = settings.admin_key or secrets.token_urlsafe(32)
         self._lifelines = {name: transport.watch(name) for name in m.STAGES if name != m.FRONTEND}
         self._gateway = Gateway(settings, transport.send, spans=spans)
         self._failure: str | None = None
@@ -59,7 +63,7 @@ class Frontend:
         self._changed = asyncio.Event()
 
     async def run(self, listener: socket.socket, early: StopSignal) -> int:
-        """Serve until told to stop, or until a stage is lost. Returns the exit code."""
+        """Serve until told to stop, or until a stage is lost. Return the exit code."""
         loop = asyncio.get_running_loop()
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._on_signal)
@@ -70,10 +74,11 @@ class Frontend:
             _on_readable(lifeline.monitor, self._check_stages)
 
         host.allow_many_files()
-        loopback = on_loopback(listener)
+        loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         if not loopback and self._settings.api_key is None:
             log.warning("anyone who can reach this machine can use the server; set api_key")
-        grpc, http = await self._start_grpc(), self._http(loopback)
+        grpc = await self._start_grpc()
+        http = self._http(loopback)
         serving = asyncio.create_task(http.serve([listener]))
         announcing = asyncio.create_task(self._announce())
         with self._folder.offer_admin_key(None if self._settings.admin_key else self._admin_key):
@@ -83,7 +88,7 @@ class Frontend:
         self._end_replies()
         http.should_exit = True
         if grpc:
-            await grpc.stop(FAREWELL)
+            await grpc.stop(GRACE)
         await serving
         await self._stop_stages(exit_code)
         self._folder.sweep(self._lifelines)
@@ -110,7 +115,7 @@ class Frontend:
             proxy_headers=False,
             server_header=False,
             backlog=BACKLOG,
-            timeout_graceful_shutdown=FAREWELL,
+            timeout_graceful_shutdown=GRACE,
         )
         return _Http(config)
 
@@ -124,24 +129,22 @@ class Frontend:
         while not self._failure and time.monotonic() < self._stop_at:
             if gateway.stopping and not gateway.replies:
                 return
+            pause = 0.05 if gateway.stopping else CHECK_INTERVAL
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(
-                    self._changed.wait(), 0.05 if gateway.stopping else CHECK_INTERVAL
-                )
+                await asyncio.wait_for(self._changed.wait(), pause)
             self._changed.clear()
             if self._parent.gone():
                 self._fail("the parent process is gone")
 
     def _receive_and_rest(self) -> None:
-        """A write costs more than a token, so when both are many, each write takes a few."""
-        rest, inbox = min(LONGEST_REST, self._receive() / WRITES_PER_SECOND), self._transport.inbox
-        loop = asyncio.get_running_loop()
-        if rest >= SHORTEST_REST:
-            loop.remove_reader(inbox.fileno())
-            loop.call_later(rest, _on_readable, inbox, self._receive_and_rest)
+        """Read the inbox. With many streams, pause, so that each costly write has more tokens."""
+        if (rest := min(LONGEST_REST, self._receive() / WRITES_PER_SECOND)) >= SHORTEST_REST:
+            loop = asyncio.get_running_loop()
+            loop.remove_reader(self._transport.inbox.fileno())
+            loop.call_later(rest, _on_readable, self._transport.inbox, self._receive_and_rest)
 
     def _receive(self) -> int:
-        """Returns about how many streams now have something to write."""
+        """Handle the waiting messages, and return about how many streams have more to write."""
         streams = 0
         for message in self._transport.receive_waiting():
             if isinstance(message, m.Deltas):
@@ -156,7 +159,7 @@ class Frontend:
         for name, lifeline in self._lifelines.items():
             lifeline.update()
             if lifeline.lost and (self._gateway.replies or not self._gateway.stopping):
-                self._receive()  # it may have said why
+                self._receive()  # the stage may have said why
                 self._fail(f"the {name} has died")
 
     def _fail(self, reason: str) -> None:
@@ -166,7 +169,8 @@ class Frontend:
     def _on_signal(self) -> None:
         """The first signal starts the drain, and a second ends it."""
         wait = 0 if self._gateway.stopping else self._settings.drain_timeout_s
-        self._gateway.stopping, self._stop_at = True, time.monotonic() + wait
+        self._gateway.stopping = True
+        self._stop_at = time.monotonic() + wait
         for reply in self._gateway.replies.values():
             if isinstance(reply.request, m.Admin):  # no change outlives the server anyway
                 self._gateway.fail(reply, _shutting_down())
@@ -185,7 +189,7 @@ class Frontend:
 
     async def _stop_stages(self, exit_code: int) -> None:
         self._transport.send_all((name, m.Shutdown(exit_code)) for name in self._lifelines)
-        give_up = time.monotonic() + FAREWELL
+        give_up = time.monotonic() + GRACE
         while time.monotonic() < give_up:
             if all(line.lost or not line.seen for line in self._lifelines.values()):
                 break
@@ -197,7 +201,7 @@ def _shutting_down() -> RequestError:
 
 
 def _on_readable(source: "zmq.Socket[bytes]", drain: Callable[[], None]) -> None:
-    """A ZeroMQ descriptor signals only changes, so `drain` must leave the socket empty."""
+    """Call `drain` when there are messages. ZeroMQ signals only changes, so it must take all."""
     loop = asyncio.get_running_loop()
     loop.add_reader(source.fileno(), drain)
     loop.call_soon(drain)

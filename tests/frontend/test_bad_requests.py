@@ -160,8 +160,8 @@ def test_limits_on_a_whole_request(server, bystander):
         "at most 2048"
         in refusal(server, "/generate", {"prompt": ["a"] * 17, "n": 128})[1]["message"]
     )
-    scored = {"prompt": [5] * 1000, "n": 128, "echo": True, "logprobs": 20, "max_tokens": 0}
-    assert "split the request" in refusal(server, "/generate", scored)[1]["message"]
+    echoed = {"prompt": [5] * 1000, "n": 128, "echo": True, "logprobs": 20, "max_tokens": 0}
+    assert "split the request" in refusal(server, "/generate", echoed)[1]["message"]
 
 
 def test_a_bad_schema_is_a_400_before_any_event(server, bystander):

@@ -121,7 +121,7 @@ def test_a_priority_reaches_the_scheduler(server, call):
         call("Embed", input=["a"], priority="low")
         admitted = [each.message for each in tap.take() if each.type == "Admit"]
         seen.update(
-            (bool(task.shared.dimensions), task.priority) for a in admitted for task in a.requests
+            (bool(each.shared.dimensions), each.priority) for a in admitted for each in a.requests
         )
         return len(seen) > 1
 

@@ -18,7 +18,7 @@ _ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 
 def encode_json(content: Mapping[str, Any], on_thread: bool = False) -> bytes:
-    """On a thread, the slower encoder runs: the faster would hold the GIL from start to end."""
+    """Encode a whole reply. A thread uses the slower way, as the faster never frees the GIL."""
     if not on_thread:
         return _ENCODER.encode(content).encode()
     text = io.StringIO()
@@ -37,7 +37,7 @@ class StreamWriter:
     content_type = "text/event-stream; charset=utf-8"
 
     def delta(self, index: int, delta: OutputDelta, prompt_tokens: int) -> bytes:
-        """`index` is the choice's; `prompt_tokens` counts the prompts that have started."""
+        """Return the events for a delta of choice `index`. `prompt_tokens` is the count so far."""
         raise NotImplementedError
 
     def error(self, error: RequestError) -> bytes:

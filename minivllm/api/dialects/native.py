@@ -36,7 +36,7 @@ class Chat(openai.ChatCompletions):
     def reply(self, result: list[Choice]) -> shapes.ChatCompletion:
         reply = super().reply(result)
         reply["seed"] = self.request.sampling.seed
-        if dropped := reply.pop("dropped_messages", 0):  # it comes last
+        if dropped := reply.pop("dropped_messages", 0):  # stays the last key
             reply["dropped_messages"] = dropped
         return reply
 

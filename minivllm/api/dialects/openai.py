@@ -10,7 +10,7 @@ from minivllm.api import bodies, logprobs, shapes
 from minivllm.api.checks import Json
 from minivllm.api.dialects.base import ModelEndpoint, StreamWriter, Unsupported, sse_data
 from minivllm.api.results import Choice, StreamUsage, call_id, total_usage
-from minivllm.wire.messages import FinishInfo, Logprob, OutputDelta
+from minivllm.wire.messages import FinishInfo, FinishReason, Logprob, OutputDelta
 
 # Features of other servers that we lack.
 UNSUPPORTED: Unsupported = {
@@ -43,7 +43,7 @@ class Generation(ModelEndpoint):
 
     body: bodies.GenerationBody
     chunk_object: ClassVar[str]
-    stop_sequence_reason: ClassVar[shapes.Reason] = "stop"
+    stop_sequence_reason: ClassVar[FinishReason] = "stop"
 
     def stream(self, accept: str) -> StreamWriter | None:
         return ChunkWriter(self) if self.body.stream else None
@@ -52,7 +52,7 @@ class Generation(ModelEndpoint):
         """Return the fields of a stream's chunk that follow its head."""
         raise NotImplementedError
 
-    def finish_reason(self, finish: FinishInfo | None) -> shapes.Reason | None:
+    def finish_reason(self, finish: FinishInfo | None) -> FinishReason | None:
         if finish is None:
             return None
         return self.stop_sequence_reason if finish.reason == "stop_sequence" else finish.reason

@@ -34,24 +34,17 @@ def create_app(gateway: Gateway, settings: Settings, loopback: bool, admin_key: 
             expose_headers=["x-request-id", "retry-after"],
         )
     app = guarded(app, BrowserGuard(settings, loopback).check, gateway.outcomes)
-    return _paced(_with_request_ids(app))
+    return _entrance(app)
 
 
-def _paced(app: ASGIApp) -> ASGIApp:
-    """Lets a burst in a few at a time, so that /health and open streams get turns between them."""
+def _entrance(app: ASGIApp) -> ASGIApp:
+    """Give each request an id, and pace a burst so that /health and open streams get turns."""
     turnstile = asyncio.Semaphore(AT_A_TIME)
 
-    async def paced(scope: Scope, receive: Receive, send: Send) -> None:
+    async def enter(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] == "POST":
             async with turnstile:
                 await asyncio.sleep(0)
-        await app(scope, receive, send)
-
-    return paced
-
-
-def _with_request_ids(app: ASGIApp) -> ASGIApp:
-    async def identified(scope: Scope, receive: Receive, send: Send) -> None:
         scope["request_id"] = request_id = new_request_id()
         scope["send_body"] = send  # for streams, past the layers that touch only headers
 
@@ -62,4 +55,4 @@ def _with_request_ids(app: ASGIApp) -> ASGIApp:
 
         await app(scope, receive, send_with_id)
 
-    return identified
+    return enter

@@ -1,7 +1,6 @@
 """The TCP socket that the server listens on."""
 
 import errno
-import ipaddress
 import socket
 
 from minivllm.errors import SettingsError
@@ -22,10 +21,6 @@ def listen(host: str, port: int, setting: str = "port") -> socket.socket:
             ) from None
         cause = getattr(error, "strerror", error)
         raise SettingsError(f"cannot listen on host {host!r}, port {port}: {cause}") from None
-
-
-def on_loopback(listener: socket.socket) -> bool:
-    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 def url(host: str, port: int) -> str:

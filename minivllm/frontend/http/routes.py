@@ -51,11 +51,13 @@ def routed(gateway: Gateway, settings: Settings) -> ASGIApp:
 
 class Routes:
     def __init__(self, gateway: Gateway, settings: Settings) -> None:
-        self._gateway, self._settings, self._created = gateway, settings, int(time.time())
+        self._gateway = gateway
+        self._document = functools.cache(lambda: openapi.document(settings.api_key is not None))
+        self._created = int(time.time())
 
     async def submit(self, kind: type[Endpoint], http: Request) -> Response:
         data = await read_body(http)
-        if self._gateway.admission.shedding:  # not parsed, so that it is cheap
+        if self._gateway.admission.shedding:  # before parsing, so that a refusal is cheap
             raise self._gateway.admission.refusal()
         request_id = http.scope["request_id"]
         with catch_bugs(request_id):
@@ -64,9 +66,9 @@ class Routes:
         return Exchange(self._gateway, endpoint, writer)
 
     async def change(self, action: str, http: Request) -> Response:
-        asked = accept_change(action, parse_json(await read_body(http)), http.scope["request_id"])
+        admin = accept_change(action, parse_json(await read_body(http)), http.scope["request_id"])
         try:
-            with self._gateway.exchange(asked) as reply:
+            with self._gateway.exchange(admin) as reply:
                 await reply.start()
                 return json_response(reply.answer or {})
         except RequestError as error:  # which the gateway has logged
@@ -108,24 +110,20 @@ class Routes:
         return await self.refuse(http, internal_error())
 
     async def describe(self, _: Request) -> Response:
-        return json_response(self._document)
-
-    @functools.cached_property
-    def _document(self) -> dict[str, Any]:
-        return openapi.document(keyed=self._settings.api_key is not None)
+        return json_response(self._document())
 
     def _card(self) -> shapes.ModelCard:
         name = self._gateway.names[0]
         card = shapes.ModelCard(id=name, object="model", created=self._created, owned_by="minivllm")
         if loaded := self._gateway.model:
-            card["root"], card["max_model_len"] = loaded.model, loaded.max_model_len
+            card["root"] = loaded.model
+            card["max_model_len"] = loaded.max_model_len
         return card
 
 
 async def read_body(request: Request) -> bytearray:
-    too_large = RequestError(
-        f"the body is over {MAX_BODY_BYTES} bytes", "body_too_large", status=413
-    )
+    message = f"the body is over {MAX_BODY_BYTES} bytes"
+    too_large = RequestError(message, "body_too_large", status=413)
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     body = bytearray()

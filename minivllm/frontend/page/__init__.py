@@ -1,4 +1,4 @@
-"""The page at /. Its files hold nothing secret, so they need no key; the calls that it makes do."""
+"""The page at /. Its files hold nothing secret, so they need no key; the page's API calls do."""
 
 from pathlib import Path
 

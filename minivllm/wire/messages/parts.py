@@ -79,9 +79,9 @@ class Chat(Message, tag="Chat"):
     tools: list[Tool]
     tool_choice: Literal["none", "auto", "required"]
     only_tool: str | None  # the name of the tool that must be called
-    parallel_calls: bool
     variables: str  # JSON: the template's other inputs
-    drop_oldest: bool
+    parallel_calls: bool = True
+    drop_oldest: bool = False
 
     def said(self) -> str:
         return "\n".join(turn.get("content", "") for turn in json.loads(self.turns))

@@ -26,7 +26,7 @@ def expected():
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1])
-def test_scoring_as_lm_eval_asks_for_it(client, expected, max_tokens):
+def test_prompt_logprobs_as_lm_eval_asks_for_them(client, expected, max_tokens):
     ask = {"model": "smol", "echo": True, "logprobs": 1, "max_tokens": max_tokens, "temperature": 0}
     reply = client.completions.create(**ask, prompt=[ids for ids, *_ in expected])
     assert [choice.index for choice in reply.choices] == [0, 1, 2]
@@ -46,14 +46,14 @@ def test_scoring_as_lm_eval_asks_for_it(client, expected, max_tokens):
 def test_an_echo_streams_and_joins_to_the_plain_reply(client):
     ask = {"model": "smol", "prompt": TEXTS[2], "echo": True, "max_tokens": 3, "temperature": 0}
     plain = sdk.strictly(Completion, client.completions.with_raw_response.create(**ask).text)
-    scored = client.completions.create(**ask, logprobs=2).choices[0]
+    whole = client.completions.create(**ask, logprobs=2).choices[0]
     parts = [
         chunk.choices[0] for chunk in client.completions.create(**ask, logprobs=2, stream=True)
     ]
-    assert "".join(part.text for part in parts) == scored.text == plain.choices[0].text
+    assert "".join(part.text for part in parts) == whole.text == plain.choices[0].text
     assert [
         top for part in parts for top in part.logprobs.top_logprobs
-    ] == scored.logprobs.top_logprobs
+    ] == whole.logprobs.top_logprobs
 
 
 def test_each_of_several_prompts_gets_the_choices_that_it_gets_alone(client):
