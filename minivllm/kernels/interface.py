@@ -122,6 +122,9 @@ class GenericOps(Protocol[B_in, H, L, N]):
         self, x: H, weight: L, activation: Activation | None = None, residual: H | None = None
     ) -> H: ...
 
+    def concat(self, parts: Sequence[H]) -> H:
+        """Join the parts side by side."""
+
     def attention(self, batch: B_in, qkv: H, spec: AttentionSpec) -> H:
         """Apply rope, store the keys and values, and attend causally over the pool."""
 

@@ -1,154 +1,105 @@
-"""Quantize weights to 8 or 4 bits, with a scale for each group of 32 inputs (like Q8_0 and Q4_0).
+"""A matrix as codes with scales. Every quantized format becomes one of these, without loss."""
 
-Rounding to 4 bits costs far less if the inputs are first *smoothed and rotated*. Each input's
-weights are scaled to a common size, since small weights tend to meet large activations, and each
-group is then mixed by a Hadamard matrix, which spreads an outlier over all 32. A matmul does the
-inverse to its activations. Nothing here needs calibration text, or depends on the thread count.
-"""
-
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+import itertools
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from minivllm.utils import host
-
-BITS = {"int8": 8, "int4": 4}
-GROUP = 32
-CLIP_LEVELS = (6.8, 7.2, 7.6, 8.0, 8.4, 8.8, 9.3)  # levels tried for a group's largest weight
-SMOOTHING = 0.6  # an exponent
-MAX_SMOOTHING = 16  # a limit on the factor
-CHUNK = 1 << 17  # weights rounded at once; they stay in a core's cache
-MAX_THREADS = 4  # more would only wait for the GIL
-
-Floats = NDArray[np.float32]
+GROUP = 32  # the inputs that share a scale for activations; a block is a whole number of groups
+BY_OUTPUT = ("codes", "scales", "sub_scales", "mins", "sub_mins")  # the fields with a row for each
 
 
 @dataclass(frozen=True)
 class Quantized:
-    """A weight is (code - 2 ** (bits - 1)) * scale. Inputs are padded to whole groups."""
+    """weight = (value - zero) * scale * sub_scale - min * sub_min, where value = table[code].
 
-    bits: int
+    Each factor's columns divide the padded inputs evenly among them. One that is absent is 1,
+    except that with neither `mins` nor `sub_mins` nothing is subtracted, and `sub_mins` alone are
+    zero points: they multiply the scales.
+    """
+
+    bits: int  # 4, 5, 6 or 8
     inputs: int
-    dtype: torch.dtype  # of the original weight
-    codes: Tensor  # uint8 [outputs, padded inputs]
-    scales: Tensor  # bfloat16 [outputs, groups]
-    gains: Tensor | None  # if there are any, the codes multiply hadamard(x * gains), and not x
+    dtype: torch.dtype  # for a GPU to compute in
+    codes: Tensor  # [outputs, inputs padded to whole blocks]: uint8, or float8_e4m3fn
+    scales: Tensor  # [outputs, blocks]: float16, bfloat16 or float32
+    zero: int = 0  # 128 for integer codes of 8 bits
+    table: tuple[int, ...] = ()  # int8 values for 4-bit codes; empty if a code is its value
+    sub_scales: Tensor | None = None  # int8, for each 16 or 32 inputs
+    mins: Tensor | None = None  # shaped and typed as `scales`
+    sub_mins: Tensor | None = None  # uint8, for each 32 inputs or for each block
+    order: Tensor | None = None  # int32; if given, the codes multiply x[order], and not x
+    gains: Tensor | None = None  # if given, the codes multiply hadamard(x * gains), and not x
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    @property
+    def block(self) -> int:
+        return self.codes.shape[1] // self.scales.shape[1]
 
     def to(self, device: torch.device) -> "Quantized":
-        gains = None if self.gains is None else self.gains.to(device)
-        return replace(
-            self, codes=self.codes.to(device), scales=self.scales.to(device), gains=gains
-        )
+        return self._map(lambda part: part.to(device), (*BY_OUTPUT, "order", "gains"))
 
-    def floats(self, rows: Tensor | slice = slice(None)) -> Tensor:
-        """Dequantize these rows, undoing any smoothing and rotation."""
-        levels = self.codes[rows].unflatten(1, (-1, GROUP)).float() - 2 ** (self.bits - 1)
-        weight: Tensor = levels * self.scales[rows, :, None]
+    def rows(self, rows: Tensor | slice) -> "Quantized":
+        return self._map(lambda part: part[rows], BY_OUTPUT)
+
+    def floats(self) -> Tensor:
+        """The [outputs, inputs] float32 weights that the codes stand for."""
+        values = self.codes.float()
+        if self.table:
+            values = values.new_tensor(self.table)[self.codes.long()]
+        weight = (values - self.zero) * (self._each(self.scales) * self._each(self.sub_scales))
+        if self.mins is not None or self.sub_mins is not None:
+            mins = self.scales if self.mins is None else self.mins
+            weight -= self._each(mins) * self._each(self.sub_mins)
         if self.gains is not None:
-            mixer = torch.from_numpy(hadamard(np.eye(GROUP, dtype=np.float32)))
-            weight = weight @ mixer.to(weight.device) * self.gains.view(-1, GROUP)
-        return weight.flatten(1)[:, : self.inputs]
+            mixed = weight.unflatten(1, (-1, GROUP)) @ _hadamard_matrix().to(weight.device)
+            weight = mixed.flatten(1) * self.gains
+        weight = weight[:, : self.inputs]
+        return weight if self.order is None else weight[:, self.order.argsort()]
+
+    def _each(self, factor: Tensor | None) -> Tensor | int:
+        if factor is None:
+            return 1
+        return factor.float().repeat_interleave(self.codes.shape[1] // factor.shape[1], dim=1)
+
+    def _map(self, change: Callable[[Tensor], Tensor], names: Sequence[str]) -> "Quantized":
+        present = {name: part for name in names if (part := getattr(self, name)) is not None}
+        return replace(self, **{name: change(part) for name, part in present.items()})  # type: ignore[arg-type]
 
 
-def quantize(weight: Tensor, bits: int, values: int | None = None) -> Quantized:
-    """`weight` is [outputs, inputs]. Errors matter most in its last `values` rows."""
-    outputs, inputs = weight.shape
-    groups = -(-inputs // GROUP)
-    codes = torch.empty(outputs, groups * GROUP, dtype=torch.uint8)
-    scales = torch.empty(outputs, groups, dtype=torch.bfloat16)
-    sizes = _input_sizes(weight, values or outputs) if bits == 4 else None
-
-    def quantize_rows(rows: slice) -> None:
-        part = _padded(weight[rows])
-        if sizes is not None:
-            part = part / (sizes * np.float32(GROUP**0.5))
-        columns = np.ascontiguousarray(part.reshape(-1, GROUP).T)  # a group each: numpy is faster
-        with np.errstate(all="ignore"):
-            levels, found = _round(columns if sizes is None else hadamard(columns), bits)
-            codes.numpy()[rows].reshape(-1, GROUP)[:] = (levels + 2 ** (bits - 1)).T
-        scales[rows] = torch.from_numpy(found).view(-1, groups)
-
-    with ThreadPoolExecutor(min(MAX_THREADS, host.usable_cores())) as pool:
-        list(pool.map(quantize_rows, _chunks(weight)))
-    gains = None if sizes is None else torch.from_numpy(sizes / np.float32(GROUP**0.5))
-    return Quantized(bits, inputs, weight.dtype, codes, scales, gains)
+Matrix = Tensor | Quantized
 
 
-def hadamard(columns: Floats) -> Floats:
-    """Transform each column in place. Doing so twice multiplies by GROUP."""
-    for span in (1, 2, 4, 8, 16):
-        first, second = columns.reshape(GROUP // (2 * span), 2, -1).swapaxes(0, 1)
-        difference = first - second
-        first += second
-        second[:] = difference
-    return columns
+def stack_alike(parts: Sequence[Matrix]) -> list[Matrix]:
+    """Put each run of matrices of one kind one under another, so that one product does them all."""
+    return [_stack(list(run)) for _, run in itertools.groupby(parts, _kind)]
 
 
-def _chunks(weight: Tensor) -> Iterator[slice]:
-    rows = max(1, CHUNK // weight.shape[1])
-    return (slice(first, first + rows) for first in range(0, len(weight), rows))
+def _kind(matrix: Matrix) -> Hashable:
+    if isinstance(matrix, Tensor):
+        return matrix.dtype
+    parts = (getattr(matrix, name) for name in BY_OUTPUT)
+    shapes = [None if part is None else (part.dtype, part.shape[1]) for part in parts]
+    by_input = [None if v is None else v.numpy().tobytes() for v in (matrix.order, matrix.gains)]
+    return matrix.bits, matrix.zero, matrix.table, *shapes, *by_input
 
 
-def _padded(rows: Tensor) -> Floats:
-    """Convert to float32 in whole groups, using numpy, as torch would start threads of its own."""
-    if rows.dtype == torch.bfloat16:
-        bits = rows.view(torch.uint16).numpy()
-        part = np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
-    else:
-        part = rows.numpy().astype(np.float32, copy=False)
-    missing = -part.shape[1] % GROUP
-    return np.pad(part, ((0, 0), (0, missing))) if missing else part
+def _stack(run: list[Matrix]) -> Matrix:
+    first = run[0]
+    if len(run) == 1:
+        return first
+    if isinstance(first, Tensor):
+        return torch.cat(run)  # type: ignore[arg-type]
+    names = [name for name in BY_OUTPUT if getattr(first, name) is not None]
+    return replace(first, **{n: torch.cat([getattr(each, n) for each in run]) for n in names})  # type: ignore[arg-type]
 
 
-def _input_sizes(weight: Tensor, values: int) -> Floats:
-    last = _mean_squares(weight[-values:])
-    others = _mean_squares(weight[:-values]) if values < len(weight) else last
-    every = (last * values + others * (len(weight) - values)) / len(weight)
-    sizes = np.clip((last * every) ** (SMOOTHING / 2), 1 / MAX_SMOOTHING, MAX_SMOOTHING)
-    sizes[weight.shape[1] :] = 1
-    return _to_bfloat16(sizes.astype(np.float32))  # so that no library's last bit shows
-
-
-def _mean_squares(weight: Tensor) -> NDArray[np.float64]:
-    """Return each column's mean square, after scaling every row to a mean square of 1."""
-    total: Any = np.float64(0)
-    for rows in _chunks(weight):
-        squares = np.square(_padded(weight[rows]))
-        shares = weight.shape[1] / np.maximum(squares.sum(1), np.float32(1e-30))
-        total = total + np.einsum("ij,i->j", squares, shares)
-    return np.asarray(total / len(weight))
-
-
-def _round(columns: Floats, bits: int) -> tuple[Floats, Floats]:
-    """Round each column to signed integer levels. Also return each column's scale."""
-    high, low = columns.max(0), columns.min(0)
-    if bits == 8:
-        scales = _to_bfloat16(np.maximum(high, -low) / np.float32(127))
-        return _levels(columns, scales, -127, 127), scales
-    extreme = np.where(high > -low, high, low)  # it gets the side that has 8 levels, not 7
-    scales = np.zeros_like(high)
-    best = np.zeros_like(high)
-    for clip in CLIP_LEVELS:
-        levels = _levels(columns, extreme / np.float32(-clip), -8, 7)
-        overlap = np.einsum("ij,ij->j", columns, levels)
-        fitted = overlap / np.einsum("ij,ij->j", levels, levels)  # by least squares
-        better = fitted * overlap > best  # that much of the squared length is kept
-        scales = np.where(better, fitted, scales)
-        best = np.where(better, fitted * overlap, best)
-    scales = _to_bfloat16(scales)
-    return _levels(columns, scales, -8, 7), scales
-
-
-def _levels(columns: Floats, scales: Floats, lowest: int, highest: int) -> Floats:
-    levels: Floats = columns * np.where(abs(scales) > 1e-30, 1 / scales, 0)
-    return np.rint(levels, out=levels).clip(lowest, highest, out=levels)
-
-
-def _to_bfloat16(values: Floats) -> Floats:
-    return ((values.view(np.uint32) + 0x8000) & 0xFFFF0000).view(np.float32)
+def _hadamard_matrix() -> Tensor:
+    matrix = torch.ones(1, 1)
+    while len(matrix) < GROUP:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    return matrix

@@ -18,12 +18,12 @@ from filelock import FileLock
 
 from minivllm.utils.logs import log
 
-PACKING_VERSION = 1  # raise it when the same checkpoint would be packed into other bytes
+PACKING_VERSION = 2  # raise it when the same checkpoint would be packed into other bytes
 UNUSED_DAYS = 14  # after which a file is deleted to make room for a new one
 ALIGNMENT, HUGE_PAGE = 128, 2 << 20
 
 Fields = dict[str, Any]  # one packed weight: numbers, and flat arrays
-Packers = dict[str, Callable[[], Fields]]  # by the weight's name
+Packers = dict[str, Callable[[], list[Fields]]]  # by the name of a layer's matrices
 
 
 class WeightFile:
@@ -37,11 +37,11 @@ class WeightFile:
         # Touched now, so that no request waits for the disk.
         np.frombuffer(self._map, np.uint8)[:: mmap.PAGESIZE].max()
 
-    def __getitem__(self, name: str) -> Fields:
-        return {
-            key: np.frombuffer(self._map, *value) if isinstance(value, list) else value
-            for key, value in self._index[name].items()
-        }
+    def __getitem__(self, name: str) -> list[Fields]:
+        return [
+            {k: np.frombuffer(self._map, *v) if isinstance(v, list) else v for k, v in part.items()}
+            for part in self._index[name]
+        ]
 
 
 def open_weights(state_dir: Path, key: str, packers: Packers) -> WeightFile | None:
@@ -88,10 +88,10 @@ def _write(file: BinaryIO, packers: Packers) -> None:
         file.write(array.data)
         return [array.dtype.str, array.size, start]
 
-    index = {
-        name: {k: place(v) if isinstance(v, np.ndarray) else v for k, v in pack().items()}
-        for name, pack in packers.items()
-    }
+    def keep(part: Fields) -> Fields:
+        return {k: place(v) if isinstance(v, np.ndarray) else v for k, v in part.items()}
+
+    index = {name: list(map(keep, pack())) for name, pack in packers.items()}
     file.seek(-file.tell() % HUGE_PAGE + mmap.PAGESIZE, os.SEEK_CUR)
     text = json.dumps(index).encode()
     file.write(text + len(text).to_bytes(8, "little"))

@@ -7,22 +7,22 @@ from typing import Protocol
 from torch import Tensor
 
 from minivllm.kernels.interface import LinearWeight, Ops
-from minivllm.kernels.quantized import Quantized
+from minivllm.kernels.quantized import Matrix
 from minivllm.kernels.weight_file import Fields
 
 
 class WeightSource(Protocol):
     """A checkpoint in some format. Names are transformers', with no prefix such as "model.".
 
-    Several names are stacked into one tensor. A missing one, or a wrong shape, is a ModelError.
+    Several names are stacked into one tensor. A missing tensor, or a wrong shape, is a ModelError.
     """
 
     def matrix(
         self, names: Sequence[str], outputs: Sequence[int], inputs: int, transposed: bool
-    ) -> Tensor | Quantized:
-        """A projection as [sum(outputs), inputs], in floats or as codes with scales."""
+    ) -> Sequence[Matrix]:
+        """A projection of [sum(outputs), inputs], whole or as parts that lie one under another."""
 
-    def table(self, name: str, rows: int, width: int) -> Tensor | Quantized:
+    def table(self, name: str, rows: int, width: int) -> Matrix:
         """An embedding, or an LM head."""
 
     def vector(self, names: Sequence[str], size: int) -> Tensor: ...
@@ -35,8 +35,8 @@ class WeightSource(Protocol):
 class Parameter:
     """A matrix that a layer has asked for. The loader sets `data` once the model is built."""
 
-    pack: Callable[[], Fields]
-    data: LinearWeight = field(init=False)
+    pack: Callable[[], list[Fields]]  # several, if its parts are quantized in different ways
+    data: list[LinearWeight] = field(init=False)
 
 
 @dataclass(frozen=True)

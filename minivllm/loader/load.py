@@ -10,7 +10,7 @@ from minivllm.errors import SettingsError
 from minivllm.kernels.batch import Batch
 from minivllm.kernels.cache_spec import AttentionSpec
 from minivllm.kernels.interface import Backend, KVPool, Runner
-from minivllm.kernels.quantized import BITS
+from minivllm.kernels.rounding import BITS
 from minivllm.kernels.weight_file import open_weights
 from minivllm.layers.weights import Weights
 from minivllm.loader.digests import check_unchanged, fingerprint
@@ -40,7 +40,8 @@ def load_model(manifest: Manifest, settings: EngineSettings, backend: Backend) -
         packers = {name: parameter.pack for name, parameter in weights.parameters.items()}
         file = open_weights(settings.state_dir, key, packers)
     for name, parameter in weights.parameters.items():
-        parameter.data = backend.ops.load_linear(file[name] if file else parameter.pack())
+        parts = file[name] if file else parameter.pack()
+        parameter.data = list(map(backend.ops.load_linear, parts))
     specs = [layer.attention.spec for layer in model.layers]
     return Model(model.precision, specs, functools.partial(backend.bind, model.forward))
 

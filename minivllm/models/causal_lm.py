@@ -38,9 +38,9 @@ class CausalLM:
 
     def forward(self, batch: ForwardBatch) -> tuple[Hidden, Hidden]:
         """Cache the batch's keys and values. Return the selected hidden states, and the logits."""
-        positions = self.positions.data if self.positions else None
-        x = self._ops.embed(batch, self._tokens.data, positions, self.embedding_scale)
+        positions = self.positions.data[0] if self.positions else None
+        x = self._ops.embed(batch, self._tokens.data[0], positions, self.embedding_scale)
         for layer in self.layers:
             x = layer(batch, x)
         x = self.norm(x)
-        return x, self._ops.linear(self._ops.select_logit_rows(batch, x), self._head.data)
+        return x, self._ops.linear(self._ops.select_logit_rows(batch, x), self._head.data[0])

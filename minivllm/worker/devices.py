@@ -4,8 +4,8 @@ import torch
 
 from minivllm.errors import SettingsError
 from minivllm.kernels.interface import Backend, as_backend
-from minivllm.kernels.quantized import BITS
 from minivllm.kernels.reference.backend import ReferenceBackend
+from minivllm.kernels.rounding import BITS
 from minivllm.settings import EngineSettings
 from minivllm.utils import host
 from minivllm.worker.gpus import choose_gpu

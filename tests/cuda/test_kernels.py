@@ -6,8 +6,8 @@ import torch
 
 from minivllm.kernels.batch import BLOCK_SIZE, Batch
 from minivllm.kernels.cache_spec import AttentionSpec, Rope
-from minivllm.kernels.quantized import quantize
 from minivllm.kernels.reference.backend import ReferenceBackend
+from minivllm.kernels.rounding import quantize
 from tests.support.cuda import ON_GPU, cuda_backend, each_dtype, exact_interpreter
 from tests.support.kernels import apply, linear_weight, random_logits, sample
 

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minivllm import LLM, SettingsError
-from minivllm.kernels import quantized
+from minivllm.kernels import quantized, rounding
 from minivllm.kernels.cpu.backend import CpuBackend
-from minivllm.kernels.quantized import quantize
+from minivllm.kernels.rounding import quantize
 from tests.support import tiny
 from tests.support.engine import generate_with_logits, greedy, logprob_error, oracle, worst_error
 from tests.support.kernels import apply, linear_weight
@@ -57,7 +57,7 @@ def test_zeros_stay_zeros(bits):
 def test_the_codes_do_not_depend_on_the_threads(bits, monkeypatch):
     weight = torch.randn(700, 576)
     several = quantize(weight, bits)
-    monkeypatch.setattr(quantized, "MAX_THREADS", 1)
+    monkeypatch.setattr(rounding, "MAX_THREADS", 1)
     assert torch.equal(several.floats(), quantize(weight, bits).floats())
 
 
@@ -79,7 +79,8 @@ def test_the_largest_codes_multiply_exactly(backend, bits):
     signs = torch.tensor([[1.0], [-1.0]])
     top = 2**bits - 1
     codes = torch.tensor([[top], [bits == 8]], dtype=torch.uint8).repeat(1, 64)
-    weight = quantized.Quantized(bits, 64, torch.float32, codes, torch.ones(2, 2).bfloat16(), None)
+    scales = torch.ones(2, 2).bfloat16()
+    weight = quantized.Quantized(bits, 64, torch.float32, codes, scales, 2 ** (bits - 1))
     x = 127 * signs * torch.ones(64)
     assert torch.equal(product(backend, x, weight), (x @ weight.floats().T).double())
 
@@ -89,13 +90,13 @@ def test_the_largest_codes_multiply_exactly(backend, bits):
 def test_a_model_computes_with_its_rounded_weights(kind, precision, tmp_path):
     reference = oracle(tiny.build(tmp_path, kind))
     unrounded = worst_error(tmp_path, reference, precision=precision, backend="reference")
-    round_like_ours(reference, quantized.BITS[precision])
+    round_like_ours(reference, rounding.BITS[precision])
     assert worst_error(tmp_path, reference, precision=precision, backend="reference") < 0.002
     assert unrounded > 0.01
 
     # The CPU rounds activations too. Now and then one falls the other way, hence the median.
     reference, prompts = oracle(tmp_path), [tiny.ids(2, seed) for seed in range(15)]
-    round_like_ours(reference, quantized.BITS[precision], activations=True)
+    round_like_ours(reference, rounding.BITS[precision], activations=True)
     results = generate_with_logits(LLM(tmp_path, precision=precision), prompts, greedy(1))
     errors = [logprob_error(reference, p, *r) for p, r in zip(prompts, results, strict=True)]
     assert statistics.median(errors) < 0.002

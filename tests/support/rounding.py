@@ -5,7 +5,7 @@ import re
 
 import torch
 
-from minivllm.kernels.quantized import quantize
+from minivllm.kernels.rounding import quantize
 
 HADAMARD = functools.reduce(torch.kron, [torch.tensor([[1.0, 1], [1, -1]])] * 5)
 

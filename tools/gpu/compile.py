@@ -20,7 +20,7 @@ from minivllm.kernels.cuda.gpu import Interpreter, Work
 from minivllm.kernels.cuda.ops import CudaBatch, CudaOps
 from minivllm.kernels.cuda.probe import increment
 from minivllm.kernels.cuda.runner import OUTPUT_ALIGNMENT
-from minivllm.kernels.quantized import quantize
+from minivllm.kernels.rounding import quantize
 from minivllm.worker.loading import warm_up
 
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}  # for sm_80's code, the limit of an RTX 3060

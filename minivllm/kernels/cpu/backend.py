@@ -38,7 +38,7 @@ class CpuBackend:
     kv_pool = CpuKVPool
 
     def __init__(self, threads: int, arithmetic: str, state_dir: Path) -> None:
-        self.ops = CpuOps(int16=arithmetic == "int16")
+        self.ops = CpuOps(arithmetic == "int16", state_dir)
         self._arithmetic = arithmetic
         self._thread_pool = ThreadPool(threads, enable_compile_cache(state_dir))
 

@@ -1,11 +1,19 @@
 """The CPU's ops. They compute nothing: each adds a call to the table that a runner replays."""
 
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
 from torch import Tensor
 
 from minivllm.kernels.cache_spec import AttentionSpec
 from minivllm.kernels.cpu.kv_pool import CpuKVPool
-from minivllm.kernels.cpu.matmul import fixed_point, quantized
+from minivllm.kernels.cpu.matmul import fixed_point
 from minivllm.kernels.cpu.matmul.packing import pack_matrix, pack_vector
+from minivllm.kernels.cpu.quantized.layout import X_WORDS, Layout
+from minivllm.kernels.cpu.quantized.linking import look_up_kernel, multiply_kernel
+from minivllm.kernels.cpu.quantized.packing import pack_quantized
+from minivllm.kernels.cpu.runtime.compile_cache import caching_in
 from minivllm.kernels.cpu.runtime.recording import Hidden
 from minivllm.kernels.cpu.simd import records
 from minivllm.kernels.cpu.simd.memory import Arena
@@ -14,18 +22,22 @@ from minivllm.kernels.quantized import Quantized
 from minivllm.kernels.weight_file import Fields
 
 ACTIVATIONS = {None: records.IDENTITY, "gelu_tanh": records.GELU_TANH, "silu": records.SILU}
+NOT_FOR_OP = ("inputs", "outputs", "layout", "order", "gains")  # of a packed weight's fields
 
 
 class CpuOps:
     """A recorded pass serves every batch, so all that it takes of a `batch` is the KV pool."""
 
-    def __init__(self, int16: bool) -> None:
+    def __init__(self, int16: bool, state_dir: Path) -> None:
         self.mapped_bytes = 0  # of weights that lie in a file
         self._int16 = int16
+        self._state_dir = state_dir
         self._arena = Arena()
 
     def pack_linear(self, weight: Tensor | Quantized, bias: Tensor | None, gated: bool) -> Fields:
-        return pack_matrix(Arena(0), weight, bias, gated, self._int16)
+        if isinstance(weight, Quantized):
+            return pack_quantized(weight, bias, gated)
+        return pack_matrix(weight, bias, gated, self._int16)
 
     def load_linear(self, packed: Fields) -> Fields:
         if not packed["weight"].flags.writeable:
@@ -39,9 +51,10 @@ class CpuOps:
     def embed(
         self, batch: CpuKVPool, tokens: Fields, positions: Fields | None = None, scale: float = 1
     ) -> Hidden:
-        x = Hidden(tokens["inputs"], calls=[]).record(records.EMBED, **_for_op(tokens), scale=scale)
+        fields = self._op_fields(tokens, look_up_kernel)
+        x = Hidden(tokens["inputs"], calls=[]).record(records.EMBED, **fields, scale=scale)
         if positions:
-            fields = _for_op(positions)
+            fields = self._op_fields(positions, look_up_kernel)
             x.record(records.EMBED, **fields, scale=1, by_position=True, accumulate=True)
         return x
 
@@ -63,12 +76,17 @@ class CpuOps:
         kind = weight["format"]
         if kind == records.INT16:
             x = x.record(records.ROUND, x.like(fixed_point.row_words(x.width)), format=kind)
-        elif kind in (records.INT8, records.INT4):
-            rounded = x.like(quantized.row_words(x.width))
-            x = x.record(records.ROUND, rounded, format=kind, scales=weight.get("gains", 0))
+        elif kind == records.QUANTIZED:
+            x = _quantize_rows(x, weight)
         out = residual or x.like(weight["outputs"])
         fused = {"accumulate": residual is not None, "activation": ACTIVATIONS[activation]}
-        return x.record(records.LINEAR, out, **fused, **_for_op(weight))
+        return x.record(records.LINEAR, out, **fused, **self._op_fields(weight, multiply_kernel))
+
+    def concat(self, parts: Sequence[Hidden]) -> Hidden:
+        out = parts[0].like(sum(part.width for part in parts))
+        for index, part in enumerate(parts):
+            part.record(records.CONCAT, out, column=sum(each.width for each in parts[:index]))
+        return out
 
     def attention(self, batch: CpuKVPool, qkv: Hidden, spec: AttentionSpec) -> Hidden:
         names = ("heads", "kv_heads", "head_size", "scale", "window", "softcap")
@@ -87,6 +105,24 @@ class CpuOps:
         out = Hidden(selected.width, selected.calls, records.SAMPLES)
         return selected.record(records.GATHER, out)
 
+    def _op_fields(self, weight: Fields, kernel: Callable[[str], Any]) -> Fields:
+        fields = {k: v for k, v in weight.items() if k not in NOT_FOR_OP}
+        if layout := weight.get("layout"):
+            with caching_in(self._state_dir):
+                fields["function"] = kernel(layout).address
+            fields["block_bytes"] = Layout.parse(layout).block_bytes
+        return fields
 
-def _for_op(weight: Fields) -> Fields:
-    return {k: v for k, v in weight.items() if k not in ("inputs", "outputs", "gains")}
+
+def _quantize_rows(x: Hidden, weight: Fields) -> Hidden:
+    layout = Layout.parse(weight["layout"])
+    words = weight["depth"] * (layout.block if layout.fp8 else layout.groups * X_WORDS)
+    return x.record(
+        records.ROUND,
+        x.like(words),
+        format=records.QUANTIZED,
+        zero=layout.zero,
+        runs=0 if layout.fp8 else layout.runs,
+        order=weight.get("order", 0),
+        scales=weight.get("gains", 0),
+    )

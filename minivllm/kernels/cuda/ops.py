@@ -1,5 +1,6 @@
 """The ops on a GPU, each a launch or two. Activations, keys and values have the weights' width."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -97,6 +98,9 @@ class CudaOps:
         y = self._multiply(x, weight, None)[:, : weight.outputs]
         y = y if plain else rowwise.activate(y, activation, weight.gated)
         return y if residual is None else residual.add_(y)
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), dim=1)
 
     def attention(self, batch: CudaBatch, qkv: Tensor, spec: AttentionSpec) -> Tensor:
         inputs, pool = batch

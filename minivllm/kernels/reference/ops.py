@@ -1,6 +1,7 @@
 """The ops in plain torch, with float32 arithmetic. They are not batch-invariant."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -36,7 +37,7 @@ class Linear(NamedTuple):
 
     def floats(self, rows: Tensor | slice) -> Tensor:
         weight = self.weight
-        return weight.floats(rows) if isinstance(weight, Quantized) else weight[rows].float()
+        return weight.rows(rows).floats() if isinstance(weight, Quantized) else weight[rows].float()
 
 
 class Norm(NamedTuple):
@@ -97,6 +98,9 @@ class ReferenceOps:
         y, up = y.chunk(2, dim=1) if weight.gated else (y, 1)
         y = (ACTIVATIONS[activation](y) if activation else y) * up
         return y if residual is None else residual + y
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), dim=1)
 
     def attention(self, batch: ReferenceBatch, qkv: Tensor, spec: AttentionSpec) -> Tensor:
         self.progress += 1

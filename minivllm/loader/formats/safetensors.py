@@ -9,7 +9,8 @@ from torch import Tensor
 
 from minivllm.errors import ModelError
 from minivllm.kernels.interface import FLOATS
-from minivllm.kernels.quantized import BITS, Quantized, quantize
+from minivllm.kernels.quantized import Quantized
+from minivllm.kernels.rounding import BITS, quantize
 from minivllm.loader.formats.safetensors_files import list_tensors
 
 PREFIXES = ("transformer.", "model.", "language_model.", "model.")  # each may or may not be there
@@ -27,10 +28,10 @@ class SafetensorsSource:
 
     def matrix(
         self, names: Sequence[str], outputs: Sequence[int], inputs: int, transposed: bool
-    ) -> Tensor | Quantized:
+    ) -> list[Tensor | Quantized]:
         weight = self._floats(names, (sum(outputs), inputs), transposed)
         # The last part is the values or the up projection, where rounding errors matter most.
-        return quantize(weight, self._bits, outputs[-1]) if self._bits else weight
+        return [quantize(weight, self._bits, outputs[-1]) if self._bits else weight]
 
     def table(self, name: str, rows: int, width: int) -> Tensor | Quantized:
         """Tables suffer most from rounding, so they keep 8 bits."""

@@ -8,7 +8,6 @@ import numpy as np
 
 from minivllm.kernels.cpu.matmul import work_stealing
 from minivllm.kernels.cpu.matmul.fixed_point import multiply_fixed_point
-from minivllm.kernels.cpu.matmul.quantized import group_words, multiply_quantized
 from minivllm.kernels.cpu.matmul.tile import (
     CACHE_LINE,
     PANEL,
@@ -23,8 +22,10 @@ from minivllm.kernels.cpu.matmul.tile import (
 from minivllm.kernels.cpu.simd import records
 from minivllm.kernels.cpu.simd.machine import (
     Pointer,
+    address_of,
     advance,
     atomic_write,
+    call_address,
     floats,
     kernel,
     prefetch,
@@ -42,8 +43,8 @@ _GELU_SCALE = 2 * np.sqrt(2 / np.pi)
 
 @kernel
 def _panel_bytes(op: Op) -> int:
-    if op.format >= records.INT8:
-        return 4 * op.depth * group_words(op.format)
+    if op.format == records.QUANTIZED:
+        return op.depth * op.block_bytes
     return op.depth * PANEL * (2 if op.format in (records.BF16, records.F16) else 4)
 
 
@@ -163,9 +164,10 @@ def _multiply_tile(
 ) -> None:
     x = advance(floats(op.x), row * op.x_stride)
     weights = op.weight + panel * _panel_bytes(op)
-    if op.format >= records.INT8:
+    if op.format == records.QUANTIZED:
         ahead = GEMV_READ_AHEAD if height == 1 else READ_AHEAD
-        multiply_quantized(op.format, height, x, op.x_stride, weights, op.depth, sums, ahead)
+        operands = (height, address_of(x), op.x_stride, weights, op.depth, address_of(sums), ahead)
+        call_address(op.function, operands)
     elif op.format == records.INT16:
         multiply_fixed_point(height, x, op.x_stride, weights, op.depth, sums, READ_AHEAD)
     else:

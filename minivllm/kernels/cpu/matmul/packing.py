@@ -9,23 +9,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from minivllm.kernels.cpu.matmul.fixed_point import round_weights
-from minivllm.kernels.cpu.matmul.quantized import GROUP_WORDS, QUADS
 from minivllm.kernels.cpu.matmul.tile import PANEL
 from minivllm.kernels.cpu.simd import records
 from minivllm.kernels.cpu.simd.memory import Arena
 from minivllm.kernels.cpu.simd.vector import LANES
-from minivllm.kernels.quantized import Quantized
 from minivllm.kernels.weight_file import Fields
 
 FORMATS = {torch.float32: records.F32, torch.bfloat16: records.BF16, torch.float16: records.F16}
 
 
-def pack_matrix(
-    arena: Arena, weight: Tensor | Quantized, bias: Tensor | None, gated: bool, fixed_point: bool
-) -> Fields:
-    """Return the OP fields that describe this matrix, and its "inputs", "outputs" and "gains"."""
-    if isinstance(weight, Quantized):
-        return _pack_quantized(arena, weight, bias, gated)
+def pack_matrix(weight: Tensor, bias: Tensor | None, gated: bool, fixed_point: bool) -> Fields:
+    """Return the OP fields that describe this matrix, and its "inputs" and "outputs"."""
+    arena = Arena(0)
     outputs, inputs = weight.shape
     kind = records.INT16 if fixed_point else FORMATS[weight.dtype]
     fields: Fields = {"format": kind, "gated": gated}
@@ -35,36 +30,14 @@ def pack_matrix(
         weight = rounded.view(torch.int32)  # a pair is one element of a panel
     for name, vector in (("bias", bias), ("scales", scales)):
         if vector is not None:
-            fields[name] = pack_vector(arena, _as_panels(vector[:, None], gated).flatten())
+            fields[name] = pack_vector(arena, as_panels(vector[:, None], gated).flatten())
 
     order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
-    source = _as_panels(weight, gated).permute(order)
+    source = as_panels(weight, gated).permute(order)
     panels = arena.zeros((len(source), weight.shape[1], PANEL), f"i{weight.itemsize}")
     torch.from_numpy(panels).view(weight.dtype).view(source.shape).copy_(source)
     fields |= {"weight": panels, "panels": len(panels), "depth": weight.shape[1]}
     return fields | {"inputs": inputs, "outputs": outputs // 2 if gated else outputs}
-
-
-def _pack_quantized(arena: Arena, weight: Quantized, bias: Tensor | None, gated: bool) -> Fields:
-    """Pack codes and scales in the layout that `matmul.quantized` describes."""
-    kind = records.INT8 if weight.bits == 8 else records.INT4
-    outputs, groups = weight.scales.shape
-    scales = _as_panels(weight.scales, gated).permute(0, 3, 2, 1)
-    codes = _as_panels(weight.codes, gated)
-    if kind == records.INT4:
-        codes = codes[:, :1] | codes[:, 1:] << 4
-    quads = codes.view(torch.int32).unflatten(3, (groups, QUADS)).permute(0, 3, 4, 1, 2)
-    panels = arena.zeros((len(quads), groups, GROUP_WORDS[kind - records.INT8]), np.int32)
-    words = torch.from_numpy(panels)
-    words[:, :, :LANES].view(torch.bfloat16).view(scales.shape).copy_(scales)
-    words[:, :, LANES:].view(quads.shape).copy_(quads)
-    fields: Fields = {"format": kind, "gated": gated, "weight": panels}
-    if bias is not None:
-        fields["bias"] = pack_vector(arena, _as_panels(bias[:, None], gated).flatten())
-    if weight.gains is not None:
-        fields["gains"] = pack_vector(arena, weight.gains)
-    fields |= {"panels": len(panels), "depth": groups}
-    return fields | {"inputs": weight.inputs, "outputs": outputs // 2 if gated else outputs}
 
 
 def pack_vector(arena: Arena, vector: Tensor, padding: float = 0) -> NDArray[np.float32]:
@@ -75,7 +48,7 @@ def pack_vector(arena: Arena, vector: Tensor, padding: float = 0) -> NDArray[np.
     return packed
 
 
-def _as_panels(weight: Tensor, gated: bool) -> Tensor:
+def as_panels(weight: Tensor, gated: bool) -> Tensor:
     """Reshape to [panel, half, lane, depth]. A gated panel has gates first, then their values."""
     depth = weight.shape[1]
     if gated:

@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from minivllm.kernels.cpu.matmul.quantized import quantized_weight
 from minivllm.kernels.cpu.matmul.tile import PANEL, widen
 from minivllm.kernels.cpu.simd import records
 from minivllm.kernels.cpu.simd.machine import (
     Pointer,
+    address_of,
     advance,
     bfloat16s,
+    call_address,
     float16s,
     floats,
     int32s,
@@ -28,19 +29,21 @@ from minivllm.kernels.cpu.simd.vector import (
 
 
 @kernel
-def embed(op: Op, step: Step, row: int) -> None:
+def embed(op: Op, step: Step, row: int, scratch: Pointer) -> None:
     """Read a column of a packed matrix, so that a tied embedding is stored only once."""
     index = int32s(step.positions if op.by_position else step.tokens)[row]
     out = advance(floats(op.out), row * op.out_stride)
+    quantized = op.format == records.QUANTIZED
+    if quantized:
+        panel = op.weight + index // PANEL * op.depth * op.block_bytes
+        call_address(op.function, (panel, index % PANEL, op.depth, address_of(scratch)))
     for depth in range(op.out_width):
-        value = _weight(op, index, depth) * np.float32(op.scale)
+        value = (scratch[depth] if quantized else _weight(op, index, depth)) * np.float32(op.scale)
         out[depth] = out[depth] + value if op.accumulate else value
 
 
 @kernel
 def _weight(op: Op, output: int, depth: int) -> np.float32:
-    if op.format == records.INT8:
-        return quantized_weight(op, output, depth)
     start, column = output // PANEL * op.depth * PANEL, output % PANEL
     if op.format == records.INT16:
         pair = int32s(op.weight)[start + depth // 2 * PANEL + column]
@@ -93,4 +96,4 @@ def _normalize(op: Op, x: Pointer, out: Pointer, start: int, width: int) -> None
 def copy_row(op: Op, source: int, row: int) -> None:
     for at in range(0, op.x_width, LANES):
         value = load(floats(op.x), source * op.x_stride + at)
-        store(floats(op.out), row * op.out_stride + at, value)
+        store(floats(op.out), row * op.out_stride + op.column + at, value)

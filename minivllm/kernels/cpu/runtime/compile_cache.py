@@ -1,7 +1,8 @@
 """Cache the compiled CPU kernels in the state folder, so that only the first start compiles."""
 
 import os
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,34 +10,37 @@ import numba
 from filelock import FileLock
 
 from minivllm.kernels.cpu.matmul.fixed_point import multiply_fixed_point
-from minivllm.kernels.cpu.matmul.quantized import multiply_quantized
 from minivllm.kernels.cpu.matmul.tile import gemv, multiply, multiply_weights
 from minivllm.kernels.cpu.runtime.program import work
 from minivllm.kernels.cpu.simd.vector import LANES
 from minivllm.utils.logs import log
 
-KERNELS_VERSION = 1  # raise it with any change to the code of a kernel
-LINKED: list[Any] = [multiply, multiply_weights, gemv, multiply_fixed_point, multiply_quantized]
+KERNELS_VERSION = 2  # raise it with any change to the code of a kernel
+LINKED: list[Any] = [multiply, multiply_weights, gemv, multiply_fixed_point]
+
+
+@contextmanager
+def caching_in(state_dir: Path) -> Iterator[Path]:
+    """Numba keys its cache by CPU and by one source file; KERNELS_VERSION covers the others."""
+    folder = state_dir / "kernels" / f"{KERNELS_VERSION}-numba{numba.__version__}-{LANES}"
+    before = numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = os.fspath(folder)
+    try:
+        yield folder
+    finally:
+        numba.config.CACHE_DIR = before  # the program that imports us may use Numba too
 
 
 def enable_compile_cache(state_dir: Path) -> AbstractContextManager[Any]:
-    """Return a lock to compile under, so that of several workers only the first does the work.
-
-    Numba keys its cache by CPU and by one source file; KERNELS_VERSION covers the other files.
-    """
+    """Return a lock to compile under, so that of several workers only the first does the work."""
     if work.signatures:
         return nullcontext()
-    folder = state_dir / "kernels" / f"{KERNELS_VERSION}-numba{numba.__version__}-{LANES}"
-    if first := not any(folder.rglob("*.work-*.nbc")):
-        log.info("compiling the CPU kernels; later starts reuse them")
-    before = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = os.fspath(folder)
-    lock = FileLock(folder / "lock") if first else nullcontext()
-    try:
+    with caching_in(state_dir) as folder:
+        if first := not any(folder.rglob("*.work-*.nbc")):
+            log.info("compiling the CPU kernels; later starts reuse them")
+        lock = FileLock(folder / "lock") if first else nullcontext()
         work.enable_caching()
         with lock:
             for each in LINKED:
                 each.link()
-    finally:
-        numba.config.CACHE_DIR = before  # the program that imports us may use Numba too
     return lock

@@ -6,10 +6,10 @@ from minivllm.kernels.cpu.attention.paged import attend
 from minivllm.kernels.cpu.attention.pages import store_kv
 from minivllm.kernels.cpu.matmul.fixed_point import round_row
 from minivllm.kernels.cpu.matmul.linear import linear_items
-from minivllm.kernels.cpu.matmul.quantized import quantize_row
 from minivllm.kernels.cpu.ops.logits import adjust, gather_logprobs
 from minivllm.kernels.cpu.ops.rowwise import copy_row, embed, normalize
 from minivllm.kernels.cpu.ops.sampling import padded, sample_token
+from minivllm.kernels.cpu.quantized.activations import quantize_row
 from minivllm.kernels.cpu.simd import records
 from minivllm.kernels.cpu.simd.machine import advance, floats, int32s, kernel
 from minivllm.kernels.cpu.simd.records import Op, Step
@@ -59,7 +59,9 @@ def do_item(op: Op, step: Step, samples: Any, options: Any, item: int, scratch: 
             elif op.kind == records.STORE_KV:
                 store_kv(op, step, row, item // bands, floats(scratch))
             elif op.kind == records.EMBED:
-                embed(op, step, row)
+                embed(op, step, row, floats(scratch))
+            elif op.kind == records.CONCAT:
+                copy_row(op, row, row)
             elif op.extent == records.SELECTED:  # only GATHER is left
                 copy_row(op, int32s(step.selected)[row], row)
             else:

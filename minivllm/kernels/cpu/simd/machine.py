@@ -86,6 +86,19 @@ def advance(_: Any, pointer: Any, elements: Any) -> Any:
     return pointer(pointer, types.int64), emit
 
 
+@primitive(types.void, types.int64, AS_GIVEN)
+def call_address(builder: Any, address: Any, integers: Any) -> None:
+    """Call a C function that takes a tuple's integers and returns nothing."""
+    arguments = cgutils.unpack_tuple(builder, integers)
+    kind = ir.FunctionType(ir.VoidType(), [I64] * len(arguments))
+    builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)
+
+
+@primitive(types.int64, AS_GIVEN)
+def address_of(builder: Any, pointer: Any) -> Any:
+    return builder.ptrtoint(pointer, I64)
+
+
 # Intel's cores stream fastest into L1, and AMD's, which alone have SSE4a, into L2.
 _LOCALITY = 2 if "+sse4a" in get_host_cpu_features() else 3
 

@@ -8,9 +8,10 @@ Op = Any  # one record of OP
 Step = Any  # one record of STEP
 SampleOptions = Any  # one record of SAMPLE_OPTIONS
 
-EMBED, NORMALIZE, ROUND, LINEAR, STORE_KV, ATTEND, GATHER, SAMPLE, GIVEN = range(9)  # Op.kind
+# Op.kind
+EMBED, NORMALIZE, ROUND, LINEAR, STORE_KV, ATTEND, GATHER, CONCAT, SAMPLE, GIVEN = range(10)
 TOKENS, SELECTED, SAMPLES = range(3)  # Op.extent: what the output has a row for
-F32, BF16, F16, INT16, INT8, INT4 = range(6)  # Op.format
+F32, BF16, F16, INT16, QUANTIZED = range(5)  # Op.format
 IDENTITY, GELU_TANH, SILU = range(3)  # Op.activation
 
 
@@ -24,7 +25,8 @@ def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
 OP = _record(
     "kind extent"
     " x x_stride x_width out out_stride out_width accumulate"
-    " weight format depth panels scales bias gated activation centred by_position"
+    " weight format depth panels scales bias gated activation centred by_position column"
+    " function block_bytes zero runs order"  # for QUANTIZED; `function` is its compiled kernel
     " kv block_stride rope rope_size heads kv_heads head_size window",
     floats="epsilon scale softcap",
 )
