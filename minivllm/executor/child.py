@@ -61,8 +61,8 @@ def _fail(child: str, error: BaseException) -> NoReturn:
 
 def _prepare(order: m.Prepare, settings: Settings) -> None:
     transport = _open_transport(order, settings)
-    from minivllm.loader.formats.safetensors_files import weight_bytes
     from minivllm.loader.prepare import prepare
+    from minivllm.loader.sizes import weight_bytes
 
     manifest = prepare(
         order.instance, order.model, order.revision, settings.state_dir, settings.draft_model

@@ -1,27 +1,17 @@
 """Let transformers read a model's config and tokenizer, since it knows their old forms."""
 
-import hashlib
 import json
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import transformers
 
-from minivllm.api.params import SamplingParams
-from minivllm.errors import ModelError, RequestError
+from minivllm.errors import ModelError
+from minivllm.loader.description import model_fields, sampling_defaults
 from minivllm.loader.pooling import read_pooling
 from minivllm.models.config import ModelConfig, Unsupported
 from minivllm.models.registry import FAMILIES
 from minivllm.models.transformers.config import TransformersConfig, refusal, transformers_config
-
-BUILT_IN_SAMPLING = {
-    "temperature": 1.0,
-    "top_k": 0,
-    "top_p": 1.0,
-    "min_p": 0.0,
-    "repetition_penalty": 1.0,
-}
 
 
 def describe(folder: Path, tokenizer_file: Path) -> dict[str, Any]:
@@ -53,19 +43,14 @@ def describe(folder: Path, tokenizer_file: Path) -> dict[str, Any]:
     )
     eos = next(tokens for tokens in ends if tokens is not None)
     templates = wrapper.chat_template or {}
-    vocabulary = tokenizer.get_vocab()
     # An embedding model may be saved with no head. Its embedding then stands in, never read.
     headless = not model.tie_word_embeddings and _saved_without_head(config)
     model.tie_word_embeddings |= headless
     return {
-        "decoder": {"architecture": config.model_type, **msgspec.to_builtins(model)},
+        **model_fields(config.model_type, model, tokenizer.get_vocab()),
         "cannot_generate": "its checkpoint is for embeddings, and has no head" if headless else "",
-        "vocab_size": model.vocab_size,
-        "context_length": model.max_position_embeddings,
         "eos_tokens": eos if isinstance(eos, list) else [eos],
-        "missing_tokens": sorted(set(range(model.vocab_size)) - set(vocabulary.values())),
-        "vocabulary_digest": hashlib.sha256(repr(sorted(vocabulary.items())).encode()).hexdigest(),
-        "sampling": _sampling_defaults(generation),
+        "sampling": sampling_defaults(generation, "generation_config.json"),
         "chat_templates": {"default": templates} if isinstance(templates, str) else templates,
         "special_tokens": {
             k: v for k, v in wrapper.special_tokens_map.items() if isinstance(v, str)
@@ -96,14 +81,3 @@ def _saved_without_head(config: Any) -> bool:
     """True for a `LlamaModel`, not `LlamaForCausalLM` or `GPT2LMHeadModel`."""
     name = (config.architectures or [""])[0]
     return name.endswith("Model") and "LMHead" not in name
-
-
-def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
-    chosen = {key: generation[key] for key in BUILT_IN_SAMPLING if generation.get(key) is not None}
-    if generation.get("do_sample") is False:
-        chosen["temperature"] = 0.0
-    try:
-        checked = SamplingParams(**chosen)
-    except RequestError as error:
-        raise ModelError(f"generation_config.json is not usable: {error}") from None
-    return BUILT_IN_SAMPLING | checked.model_dump(include=set(chosen))

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor
@@ -14,6 +15,8 @@ from minivllm.kernels.rounding import BITS
 from minivllm.kernels.weight_file import open_weights
 from minivllm.layers.weights import Weights
 from minivllm.loader.digests import check_unchanged, fingerprint
+from minivllm.loader.formats.gguf.header import is_gguf
+from minivllm.loader.formats.gguf.source import GGUFSource
 from minivllm.loader.formats.safetensors import SafetensorsSource
 from minivllm.loader.formats.safetensors_files import list_tensors
 from minivllm.models.registry import build_model
@@ -32,10 +35,17 @@ def load_model(manifest: Manifest, settings: EngineSettings, backend: Backend) -
     check_unchanged(manifest, settings.state_dir)
     if "config" in manifest.decoder:
         return _load_transformers(manifest, settings, backend)
-    weights = Weights(SafetensorsSource(manifest.weight_files, settings.precision), backend.ops, {})
+    source: GGUFSource | SafetensorsSource
+    if is_gguf(Path(manifest.weight_files[0])):
+        source = GGUFSource(manifest.weight_files, settings.precision, settings.arithmetic)
+        quantized = source.quantized
+    else:
+        source = SafetensorsSource(manifest.weight_files, settings.precision)
+        quantized = settings.precision in BITS
+    weights = Weights(source, backend.ops, {})
     model = build_model(manifest.decoder, weights)
     file = None
-    if packing := backend.packing(quantized=settings.precision in BITS):
+    if packing := backend.packing(quantized):
         key = f"{fingerprint(manifest)} {settings.precision} {manifest.decoder} {packing}"
         packers = {name: parameter.pack for name, parameter in weights.parameters.items()}
         file = open_weights(settings.state_dir, key, packers)

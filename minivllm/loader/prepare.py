@@ -16,6 +16,9 @@ from minivllm.errors import ModelError
 from minivllm.loader import pooling
 from minivllm.loader.digests import file_digest, fingerprint
 from minivllm.loader.files import Files, fetch_present, read_json
+from minivllm.loader.formats.gguf.architectures import check_supported
+from minivllm.loader.formats.gguf.checkpoint import Checkpoint
+from minivllm.loader.formats.gguf.files import fetch_parts
 from minivllm.loader.formats.safetensors_files import fetch_weights
 from minivllm.loader.sources import Source, open_source
 from minivllm.utils.logs import log
@@ -62,6 +65,8 @@ def _prepare(
     state_dir: Path,
     drafts_for: Manifest | None = None,
 ) -> Manifest:
+    if os.path.isfile(file := Path(model).expanduser()):
+        return _prepare_gguf(instance, model, file.absolute(), state_dir, drafts_for)
     caveat = ""
     try:
         source = open_source(model, revision, state_dir)
@@ -87,6 +92,37 @@ def _prepare(
         tokenizer_file=str(folder / "tokenizer.json"),
         origin=source.origin,
         commit=source.commit,
+        **description,
+    )
+
+
+def _prepare_gguf(
+    instance: int, model: str, file: Path, state_dir: Path, drafts_for: Manifest | None
+) -> Manifest:
+    weights = fetch_parts(open_source(str(file.parent), None, state_dir), file.name)
+    check_supported(Checkpoint(weights))
+    digests = [file_digest(path, state_dir) for path in weights]
+    key = hashlib.sha256(f"{DESCRIPTION_VERSION} {digests}".encode()).hexdigest()[:16]
+    if not (folder := state_dir / "prepared" / key).exists():
+        from minivllm.loader.formats.gguf.describe import describe
+
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as work:
+            (outputs := Path(work, "out")).mkdir()
+            description = describe(weights, outputs / "tokenizer.json")
+            (outputs / "description.json").write_text(json.dumps(description))
+            outputs.rename(folder)
+    description = read_json(folder / "description.json")
+    if drafts_for:
+        _check_draft(model, description, drafts_for)
+    return Manifest(
+        instance=instance,
+        name=model,
+        weight_files=[str(path) for path in weights],
+        weight_digests=digests,
+        config_digest=digests[0],
+        tokenizer_file=str(folder / "tokenizer.json"),
+        origin=str(file),
         **description,
     )
 

@@ -9,7 +9,7 @@ import psutil
 from minivllm.errors import RequestError, SettingsError
 from minivllm.kernels.batch import BLOCK_SIZE
 from minivllm.loader.digests import fingerprint
-from minivllm.loader.formats.safetensors_files import weight_bytes
+from minivllm.loader.sizes import weight_bytes
 from minivllm.settings import EngineSettings
 from minivllm.utils import host
 from minivllm.utils.logs import log
@@ -104,7 +104,7 @@ class Worker:
 
     def _draft_cost(self, model: m.Manifest) -> m.DraftCost:
         """A decode reads every weight once, so a draft costs by its size."""
-        precision = self.loaded.main.precision
+        precision = self._settings.precision
         draft = weight_bytes(model.draft, precision) if model.draft else 0
         target = weight_bytes(model, precision) - draft
         return m.DraftCost(self.backend.cheap_rows, draft / target)

@@ -1,0 +1,43 @@
+"""The fields of a manifest that every format works out in the same way."""
+
+import hashlib
+from typing import Any
+
+import msgspec
+
+from minivllm.api.params import SamplingParams
+from minivllm.errors import ModelError, RequestError
+from minivllm.models.config import ModelConfig
+from minivllm.models.transformers.config import TransformersConfig
+
+BUILT_IN_SAMPLING = {
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+}
+
+
+def model_fields(
+    model_type: str, model: ModelConfig | TransformersConfig, vocabulary: dict[str, int]
+) -> dict[str, Any]:
+    return {
+        "decoder": {"architecture": model_type, **msgspec.to_builtins(model)},
+        "vocab_size": model.vocab_size,
+        "context_length": model.max_position_embeddings,
+        "missing_tokens": sorted(set(range(model.vocab_size)) - set(vocabulary.values())),
+        "vocabulary_digest": hashlib.sha256(repr(sorted(vocabulary.items())).encode()).hexdigest(),
+    }
+
+
+def sampling_defaults(generation: dict[str, Any], source: str) -> dict[str, Any]:
+    """`generation` has the keys of a generation_config.json, and `source` names it in an error."""
+    chosen = {key: generation[key] for key in BUILT_IN_SAMPLING if generation.get(key) is not None}
+    if generation.get("do_sample") is False:
+        chosen["temperature"] = 0.0
+    try:
+        checked = SamplingParams(**chosen)
+    except RequestError as error:
+        raise ModelError(f"{source} is not usable: {error}") from None
+    return BUILT_IN_SAMPLING | checked.model_dump(include=set(chosen))

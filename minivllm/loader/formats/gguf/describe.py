@@ -1,0 +1,50 @@
+"""Make a manifest's description of a GGUF model from the file's metadata."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from minivllm.loader.description import model_fields, sampling_defaults
+from minivllm.loader.formats.gguf.checkpoint import Checkpoint
+from minivllm.loader.formats.gguf.config import read_config
+from minivllm.loader.formats.gguf.vocabulary import Vocabulary
+
+POOLING = {0: "mean", 1: "mean", 2: "cls", 3: "lasttoken"}  # 0 is a model that names none
+TEMPLATES = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+SAMPLING = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+
+
+def describe(files: Sequence[Path], tokenizer_file: Path) -> dict[str, Any]:
+    """Write the tokenizer, and return the manifest's other fields."""
+    checkpoint = Checkpoint(files, vocabulary=True)
+    vocabulary = Vocabulary(checkpoint)
+    vocabulary.tokenizer().save(str(tokenizer_file), pretty=False)
+    templates = {name: checkpoint.get(key, str, "") for name, key in TEMPLATES.items()}
+    return {
+        **model_fields(*read_config(checkpoint), vocabulary.original_ids()),
+        "cannot_generate": "",
+        "eos_tokens": vocabulary.end_tokens(),
+        "sampling": sampling_defaults(_sampling(checkpoint), f"the sampling of {checkpoint.path}"),
+        "chat_templates": {name: text for name, text in templates.items() if text},
+        "special_tokens": vocabulary.special_tokens(),
+        **_pooling(checkpoint),
+    }
+
+
+def _sampling(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Rounding turns a float32, such as 0.699999988, back into what the model's makers wrote."""
+    keys = {name: f"general.sampling.{key}" for name, key in SAMPLING.items()}
+    found = {name: checkpoint.get(key, int | float, None) for name, key in keys.items()}
+    return {name: round(value, 6) for name, value in found.items() if value is not None}
+
+
+def _pooling(checkpoint: Checkpoint) -> dict[str, Any]:
+    if (kind := checkpoint.get(".pooling_type", int, 0)) not in POOLING:
+        return {"pooling": [], "cannot_embed": f"its GGUF pooling type, {kind}, is not supported"}
+    return {"pooling": [POOLING[kind]]}

@@ -1,0 +1,129 @@
+"""Build a tokenizer that gives llama.cpp's ids from the vocabulary in a GGUF file."""
+
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
+from tokenizers.models import BPE
+from tokenizers.processors import TemplateProcessing
+
+from minivllm.errors import ModelError
+from minivllm.loader.formats.gguf.checkpoint import Checkpoint
+from minivllm.loader.formats.gguf.pre_tokenizers import PRE_TOKENIZERS
+from minivllm.utils.logs import log
+
+KEY = "tokenizer.ggml."
+SPACE = "\u2581"  # SentencePiece's mark
+SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # unless the file says
+TEMPLATE_ROLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
+END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+# llama.cpp ends a reply at these too, since many files name only one of their end tokens.
+END_NAMES = (
+    *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"),
+    *("</s>", "<eos>", "<end_of_turn>", "<end_of_utterance>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]"),
+    *("<\uff5cend\u2581of\u2581sentence\uff5c>", "<|eot|>", "<|return|>", "<|call|>"),
+    *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]", "<|file_sep|>"),
+    *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+)
+
+
+class Vocabulary:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        model = checkpoint.get(KEY + "model", str)
+        if model not in ("gpt2", "llama"):
+            raise ModelError(f"{checkpoint.path} has the tokenizer {model!r}, which we do not read")
+        self._sentencepiece = model == "llama"
+        self._tokens: list[str] = checkpoint.get(KEY + "tokens", list[str])
+        # The converter pads the vocabulary to the embedding's size.
+        self._ids = {t: i for i, t in enumerate(self._tokens) if t not in ("", f"[PAD{i}]")}
+
+    def original_ids(self) -> dict[str, int]:
+        """Return the ids as in the model's own tokenizer, whose space marks the converter drops."""
+        if not self._sentencepiece:
+            return self._ids
+        return {token.replace(" ", SPACE): number for token, number in self._ids.items()}
+
+    def end_tokens(self) -> list[int]:
+        found = [*map(self._id_of, END_ROLES), *map(self._ids.get, END_NAMES)]
+        return list(dict.fromkeys(number for number in found if number is not None))
+
+    def special_tokens(self) -> dict[str, str]:
+        found = {f"{name}_token": self._id_of(role) for role, name in TEMPLATE_ROLES.items()}
+        return {name: self._tokens[number] for name, number in found.items() if number is not None}
+
+    def tokenizer(self) -> Tokenizer:
+        try:
+            tokenizer = self._from_scores() if self._sentencepiece else self._from_merges()
+            tokenizer.add_tokens(self._added_tokens())
+        except ModelError:
+            raise
+        except Exception as error:  # the library raises no narrower type
+            path = self._checkpoint.path
+            raise ModelError(f"the tokenizer of {path} is not usable: {error}") from None
+        return tokenizer
+
+    def _id_of(self, role: str) -> int | None:
+        default = SENTENCEPIECE_IDS.get(role) if self._sentencepiece else None
+        number: int | None = self._checkpoint.get(f"{KEY}{role}_token_id", int, default)
+        return number if number in range(len(self._tokens)) else None
+
+    def _from_merges(self) -> Tokenizer:
+        name = self._checkpoint.get(KEY + "pre", str, "") or "default"
+        if name not in PRE_TOKENIZERS:
+            raise ModelError(f"{self._checkpoint.path} has the unknown pre-tokenizer {name!r}")
+        if name == "default":
+            log.warning("the file names no pre-tokenizer, so replies may be worse; convert it anew")
+        rules = PRE_TOKENIZERS[name]
+        pairs = (merge.partition(" ") for merge in self._checkpoint.get(KEY + "merges", list[str]))
+        merges = [(left, right) for left, _, right in pairs]
+        tokenizer = Tokenizer(BPE(self._ids, merges, ignore_merges=rules.whole_words))
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+        tokenizer.decoder = decoders.ByteLevel()
+        tokenizer.post_processor = self._framing(rules.add_bos)
+        return tokenizer
+
+    def _from_scores(self) -> Tokenizer:
+        """SentencePiece joins the two neighbours that make the token with the best score."""
+        ids = self._ids
+        scores = self._checkpoint.get(KEY + "scores", list[float], [0] * len(self._tokens))
+        merges = [
+            (token[:cut], token[cut:])
+            for token in sorted(ids, key=lambda token: (-scores[ids[token]], -len(token)))
+            for cut in range(len(token) - 1, 0, -1)
+            if token[:cut] in ids and token[cut:] in ids
+        ]
+        unknown = self.special_tokens().get("unk_token")
+        tokenizer = Tokenizer(BPE(ids, merges, unk_token=unknown, byte_fallback=True))
+        encode: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE)]
+        decode = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+        if self._checkpoint.get(KEY + "add_space_prefix", bool, True):
+            encode.insert(0, normalizers.Prepend(SPACE))
+            decode.append(decoders.Strip(" ", 1, 0))
+        tokenizer.normalizer = normalizers.Sequence(encode)
+        tokenizer.decoder = decoders.Sequence(decode)
+        tokenizer.post_processor = self._framing(add_bos=True)
+        return tokenizer
+
+    def _framing(self, add_bos: bool) -> TemplateProcessing:
+        """Return what puts a BOS before a text, or an EOS after it."""
+        ends = {
+            role: {"id": role, "ids": [number], "tokens": [self._tokens[number]]}
+            for role, default in (("bos", add_bos), ("eos", False))
+            if self._checkpoint.get(f"{KEY}add_{role}_token", bool, default)
+            and (number := self._id_of(role)) is not None
+        }
+        template = ["bos"] * ("bos" in ends) + ["$A"] + ["eos"] * ("eos" in ends)
+        return TemplateProcessing(single=template, special_tokens=list(ends.values()))
+
+    def _added_tokens(self) -> list[AddedToken]:
+        """Return the tokens that are found in a text before it is cut into words."""
+        kinds = self._checkpoint.get(KEY + "token_type", list[int], [])
+        control = {i for i, k in enumerate(kinds) if k in (TokenType.CONTROL, TokenType.UNKNOWN)}
+        control.update(self._ids[name] for name in END_NAMES if name in self._ids)
+        visible = {i for i, kind in enumerate(kinds) if kind == TokenType.USER_DEFINED}
+        return [
+            AddedToken(token, special=number in control, normalized=False)
+            for token, number in self._ids.items()
+            if number in control or number in visible
+        ]
