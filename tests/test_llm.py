@@ -18,7 +18,7 @@ def seeded(seed):
 def assert_nothing_is_kept(llm):
     llm.generate("My", greedy(1))  # aborts travel with the next call
     stages, scheduler = llm._ring._stages, scheduler_of(llm)
-    assert not (scheduler.running or scheduler.waiting or scheduler.cache.used)
+    assert not (scheduler.running or scheduler.waiting or scheduler.cache.pool.ref_counts)
     assert not (stages["detokenizer"]._writers or stages["tokenizer"]._encoding)
     assert len(llm._ring.worker.model_runner._sequences) <= 1
 

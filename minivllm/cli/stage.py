@@ -14,8 +14,7 @@ from minivllm.utils import host
 from minivllm.utils.logs import log
 from minivllm.wire import messages as m
 from minivllm.wire.folder import RunFolder
-from minivllm.wire.loop import Stage, StopSignal, defer_to_threads, run_stage
-from minivllm.wire.parent import Parent
+from minivllm.wire.loop import Parent, Stage, StopSignal, defer_to_threads, run_stage
 from minivllm.wire.transport import Transport
 
 TOKENIZER_THREADS = 2

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from minivllm.control import snapshots
-from minivllm.control.cluster import Cluster
-from minivllm.control.deployment import Deployment
-from minivllm.control.fleet import Fleet, WorkerSlot, batch_limits
+from minivllm.control.deployment import Cluster, Deployment
+from minivllm.control.fleet import Fleet, WorkerSlot
 from minivllm.control.replica import Waiting
 from minivllm.control.report import live_config
 from minivllm.errors import RequestError, SettingsError
@@ -88,10 +87,12 @@ class ChangeQueue:
         """Bring a model up in every stage, beside the one that is served."""
         cluster = self._cluster
         prepared = yield from self._prepare(model, revision)
-        for neighbours in self._slots_by_machine():  # each new worker goes beside an old one
+        slots = cluster.current.fleet.slots if cluster.current else []
+        for node in {slot.node for slot in slots}:  # each new worker goes beside an old one
+            neighbours = [slot for slot in slots if slot.node == node]
             _check_memory(neighbours, len(neighbours), prepared.weight_bytes)
         manifest = prepared.manifest
-        deployment = Deployment(manifest, cluster.settings, cluster.context)
+        deployment = Deployment(manifest, cluster)
         cluster.deployments[manifest.instance] = deployment
         fleet = deployment.fleet
         if cluster.current and (limit := cluster.settings.max_model_len):
@@ -131,7 +132,6 @@ class ChangeQueue:
     def _unload(self, deployment: Deployment) -> Waiting[None]:
         yield from _stop_workers(deployment.fleet, deployment.fleet.slots)
         del self._cluster.deployments[deployment.manifest.instance]
-        self._cluster.past_preemptions += deployment.past_preemptions
         self._cluster.send(m.DETOKENIZER, m.Unload(deployment.manifest.instance))
 
     def _send_round_ring(self, message: m.Message) -> Waiting[Any]:
@@ -173,15 +173,11 @@ class ChangeQueue:
 
     def _set_batch_limits(self) -> Waiting[list[m.RequestFailed]]:
         """Return the workers' failures. A lost worker is none: its successor gets the limits."""
-        limits = batch_limits(self._cluster.settings)
+        cluster = self._cluster
         failures = []
-        for call in [each.call(limits, self._cluster.now) for each in self._cluster.replicas()]:
+        for call in [each.call(cluster.batch_limits, cluster.now) for each in cluster.replicas()]:
             failures.append((yield from call.wait()).failure)
         return [each for each in failures if each and each.code != "worker_lost"]
-
-    def _slots_by_machine(self) -> list[list[WorkerSlot]]:
-        slots = self._cluster.current.fleet.slots if self._cluster.current else []
-        return [[s for s in slots if s.node == node] for node in {slot.node for slot in slots}]
 
 
 def _check_memory(neighbours: list[WorkerSlot], workers: int, weight_bytes: int) -> None:

@@ -1,8 +1,11 @@
-"""One loaded model: its requests, shared out among its workers, and kept when a worker is lost."""
+"""The loaded models. Each shares its requests out among its workers, and outlives any of them."""
+
+import itertools
+from dataclasses import dataclass, field
 
 from minivllm.control.fleet import Fleet, FleetContext
 from minivllm.control.replica import Replica
-from minivllm.control.routing import Router, rebalance
+from minivllm.control.routing import choose_worker, rebalance
 from minivllm.errors import RequestError
 from minivllm.scheduler.scheduler import Scheduler
 from minivllm.scheduler.sequence import Sequence
@@ -14,13 +17,14 @@ MAX_CRASHES_ALONE = 2  # of workers that ran only one suspect request, before th
 
 
 class Deployment:
-    def __init__(self, manifest: m.Manifest, settings: Settings, context: FleetContext) -> None:
+    def __init__(self, manifest: m.Manifest, context: FleetContext) -> None:
         self.manifest = manifest
         self.tracker = RequestTracker()
-        self.fleet = Fleet(manifest, settings, context, self.tracker, self._on_worker_lost)
+        self.fleet = Fleet(manifest, context, self.tracker, self._on_worker_lost)
         self.unrouted: dict[str, Sequence] = {}  # until a worker is there to take them
-        self.past_preemptions = self.past_evictions = 0  # of workers that are gone
-        self._router = Router()
+        self.past_evictions = 0  # of workers that are gone
+        self._context = context
+        self._turns = itertools.count()
 
     @property
     def schedulers(self) -> list[Scheduler]:
@@ -43,7 +47,7 @@ class Deployment:
 
     def fail_stuck_requests(self, now: float) -> None:
         """Fail the requests that have queued too long, and all of them if no worker can start."""
-        timeout = self.fleet.settings.queue_timeout_s
+        timeout = self._context.settings.queue_timeout_s
         for request_id in self.tracker.unstarted_since(now - timeout):
             message = f"the request did not start within the queue_timeout_s of {timeout:g}"
             self.fail(request_id, RequestError(message, "queue_timeout", status=408))
@@ -57,9 +61,9 @@ class Deployment:
         if not (schedulers := self.schedulers):
             return
         if self.unrouted:
+            routing = self._context.settings.routing
             for sequence in sorted(self.unrouted.values(), key=lambda s: (s.priority, s.serial)):
-                chosen = self._router.choose(schedulers, sequence, self.fleet.settings.routing)
-                chosen.waiting.add(sequence)
+                choose_worker(schedulers, sequence, routing, self._turns).waiting.add(sequence)
             self.unrouted = {}
         if several := len(schedulers) > 1:
             rebalance(schedulers, now)
@@ -82,7 +86,7 @@ class Deployment:
         """Reroute the worker's sequences. They keep their tokens, and their KV is recomputed."""
         scheduler = replica.scheduler
         self.unrouted |= scheduler.running | {each.id: each for each in scheduler.waiting}
-        self.past_preemptions += scheduler.preemptions
+        self._context.past_preemptions += scheduler.preemptions
         self.past_evictions += replica.pool.evictions
         if crashed:
             self._count_crash(scheduler.sequences_in_flight())
@@ -95,3 +99,27 @@ class Deployment:
             if sequence.crashes_alone >= MAX_CRASHES_ALONE and not sequence.finished:
                 message = f"{sequence.crashes} workers died on this request, even with it alone"
                 self.fail(sequence.request_id, RequestError(message, "request_failed", status=500))
+
+
+@dataclass(eq=False)
+class Cluster(FleetContext):
+    """All that the scheduler's stage owns: the live settings, and each model that is loaded."""
+
+    now: float = 0  # the time of the last flush
+    deployments: dict[int, Deployment] = field(default_factory=dict)  # by instance: two in a swap
+    current: Deployment | None = None  # the one that new requests get
+
+    def configure(self, settings: Settings) -> None:
+        self.settings = settings
+        for replica in self.replicas():
+            replica.configure(settings)
+
+    def replicas(self) -> list[Replica]:
+        return [r for each in self.deployments.values() for r in each.fleet.replicas.values()]
+
+    def find(self, worker: str) -> tuple[Deployment, Replica] | None:
+        """Look a worker up by name. One that was killed is not found, whatever it still sends."""
+        for deployment in self.deployments.values():
+            if replica := deployment.fleet.replicas.get(worker):
+                return deployment, replica
+        return None

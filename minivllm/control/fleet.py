@@ -18,10 +18,6 @@ STEADY_AFTER = 10.0  # seconds; a worker that lasts this long, or does a step, e
 FAILED_LOADS = 3  # in a row, by every worker, before requests stop waiting for one
 
 
-def batch_limits(settings: Settings) -> m.BatchLimits:
-    return m.BatchLimits(settings.max_batch_size, settings.max_batch_tokens)
-
-
 @dataclass(eq=False)
 class WorkerSlot:
     """A worker's id and history, which outlive each of its processes."""
@@ -39,20 +35,28 @@ class WorkerSlot:
     last_error: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class FleetContext:
     """What the fleets of all models share."""
 
-    send: Callable[[str, m.Message], None]
+    settings: Settings
     detect_freezes: bool  # false in one process, where no worker has a heartbeat
+    outbox: list[m.Outgoing] = field(default_factory=list)
     incarnations: Counter[int] = field(default_factory=Counter)  # by worker id, as is the next
     restarts: Counter[int] = field(default_factory=Counter)
+    past_preemptions: int = 0  # of workers that are gone
+
+    @property
+    def batch_limits(self) -> m.BatchLimits:
+        return m.BatchLimits(self.settings.max_batch_size, self.settings.max_batch_tokens)
+
+    def send(self, receiver: str, message: m.Message) -> None:
+        self.outbox.append((receiver, message))
 
 
 @dataclass(eq=False)
 class Fleet:
     manifest: m.Manifest
-    settings: Settings
     context: FleetContext
     tracker: RequestTracker
     on_loss: Callable[[Replica, bool], None]  # the flag says whether the worker crashed
@@ -103,26 +107,26 @@ class Fleet:
                 self._spawn(slot, now)
             elif slot.status == "loading" and now >= slot.deadline and self.context.detect_freezes:
                 what = "did not load" if slot.pid else "was given no place to run"
-                self._on_freeze(slot, f"{what} in {self.settings.load_timeout_s:g} s", now)
+                self._on_freeze(slot, f"{what} in {self.context.settings.load_timeout_s:g} s", now)
 
     def outage(self, now: float) -> str | None:
         """Return why requests should stop waiting for a worker, if so. Restarts still go on."""
         if self.replicas or not self.slots:
             return None
         failing = all(slot.failed_loads >= FAILED_LOADS for slot in self.slots)
-        if failing or now - self._had_worker_at > self.settings.load_timeout_s:
+        if failing or now - self._had_worker_at > self.context.settings.load_timeout_s:
             return self.slots[0].last_error or "it is still loading"
         return None
 
     def _spawn(self, slot: WorkerSlot, now: float) -> None:
         self.context.incarnations[slot.id] += 1
         name = f"worker-{slot.id}.{self.context.incarnations[slot.id]}"
-        limits = batch_limits(self.settings)
+        limits = self.context.batch_limits
         slot.spawn = m.Spawn(
             name, slot.id, self.manifest, len(self.slots), limits, self.max_model_len
         )
         slot.status = "loading"
-        slot.deadline = now + self.settings.load_timeout_s
+        slot.deadline = now + self.context.settings.load_timeout_s
         self.context.send(m.EXECUTOR, slot.spawn)
 
     def _on_ready(self, slot: WorkerSlot, spawn: m.Spawn, ready: m.WorkerReady, now: float) -> None:
@@ -131,14 +135,14 @@ class Fleet:
             unlike = f"({ready.numerics}) unlike the other workers ({self._numerics})"
             return self._on_freeze(slot, f"on {slot.node} computes {unlike}", now)
         send = functools.partial(self.context.send, ready.worker)
-        slot.replica = Replica(ready, self.settings, self.tracker, send, now)
+        slot.replica = Replica(ready, self.context.settings, self.tracker, send, now)
         slot.status = "ready"
         slot.pid = ready.pid
         slot.failed_loads = 0
         self.replicas[ready.worker] = slot.replica
         self._had_worker_at = now
-        if spawn.limits != batch_limits(self.settings):  # they changed while it loaded
-            slot.replica.call(batch_limits(self.settings), now)
+        if spawn.limits != self.context.batch_limits:  # they changed while it loaded
+            slot.replica.call(self.context.batch_limits, now)
         self._share_cores()
 
     def _share_cores(self) -> None:

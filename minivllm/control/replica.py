@@ -1,11 +1,11 @@
 """One worker process from the moment that it is ready: its scheduler, its calls and its health."""
 
 import itertools
+import math
 from collections.abc import Generator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from minivllm.control.pressure import MemoryPressure
 from minivllm.errors import RequestError
 from minivllm.scheduler.batch import Limits, ScheduledBatch
 from minivllm.scheduler.cache.block_pool import BlockPool
@@ -22,6 +22,9 @@ from minivllm.wire.loop import Send
 
 FROZEN_AFTER = 4.0  # seconds with no heartbeat, or with a step in flight and no progress
 MIN_FREE_MB = 256
+MAX_LEVEL = 3  # of memory pressure; each level halves the batch
+CHANGE_INTERVAL = 1.0  # seconds between changes of level
+RECOVER_AFTER = 3.0  # seconds without a shortage before the level begins to fall
 
 Result = TypeVar("Result")
 Waiting = Generator[None, None, Result]  # yields so that steps go on, and resumes at each flush
@@ -36,6 +39,27 @@ class PendingCall:
         while self.result is None:
             yield
         return self.result
+
+
+class MemoryPressure:
+    """How far a worker's batches are shrunk for want of memory."""
+
+    def __init__(self) -> None:
+        self.level = 0
+        self.shortage_at = self._updated_at = -math.inf
+
+    def update(self, now: float) -> bool:
+        """Return True if it is time to act on `level`, which may have changed."""
+        if now - self._updated_at < CHANGE_INTERVAL:
+            return False
+        if self.shortage_at > self._updated_at:
+            self.level = min(self.level + 1, MAX_LEVEL)
+        elif self.level and now - self.shortage_at >= RECOVER_AFTER:
+            self.level -= 1
+        else:
+            return False
+        self._updated_at = now
+        return True
 
 
 @dataclass(eq=False)
@@ -151,4 +175,5 @@ class Replica:
             size = max(1, size >> self.pressure.level)
         tokens = max(1, self.capacity.tokens >> self.pressure.level)
         window = self.settings.batch_window_ms / 1000
-        return Limits(size, tokens, self.capacity.samples, self.ready.steps_in_flight, window)
+        depth = self.ready.steps_in_flight
+        return Limits(min(size, tokens), tokens, self.capacity.samples, depth, window)

@@ -1,7 +1,6 @@
 """Choose which of a model's workers gets a sequence."""
 
-import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from minivllm.scheduler.scheduler import Scheduler
 from minivllm.scheduler.sequence import Sequence
@@ -39,19 +38,16 @@ COSTS: dict[str, Callable[[Scheduler, Sequence], tuple[int, ...]]] = {
 }
 
 
-class Router:
-    """Picks the worker with the lowest cost. Workers take turns at winning ties."""
-
-    def __init__(self) -> None:
-        self._turns = itertools.count()
-
-    def choose(self, workers: list[Scheduler], sequence: Sequence, routing: str) -> Scheduler:
-        if sequence.priority == HIGH:
-            workers = _soonest_to_admit(workers)
-        if len(workers) == 1:
-            return workers[0]
-        turn = next(self._turns) % len(workers)
-        return min(workers[turn:] + workers[:turn], key=lambda each: COSTS[routing](each, sequence))
+def choose_worker(
+    workers: list[Scheduler], sequence: Sequence, routing: str, turns: Iterator[int]
+) -> Scheduler:
+    """Pick the worker with the lowest cost. Workers take `turns` at winning ties."""
+    if sequence.priority == HIGH:
+        workers = _soonest_to_admit(workers)
+    if len(workers) == 1:
+        return workers[0]
+    turn = next(turns) % len(workers)
+    return min(workers[turn:] + workers[:turn], key=lambda each: COSTS[routing](each, sequence))
 
 
 def _soonest_to_admit(workers: list[Scheduler]) -> list[Scheduler]:

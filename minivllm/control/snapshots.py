@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from minivllm.control.cluster import Cluster
+from minivllm.control.deployment import Cluster
 from minivllm.control.replica import Replica, Waiting
 from minivllm.errors import RequestError
 from minivllm.wire import messages as m

@@ -1,10 +1,8 @@
 """The scheduler's stage of the ring: it hands each message to its owner, then sends out steps."""
 
 from minivllm.control.changes import ChangeQueue
-from minivllm.control.cluster import Cluster
-from minivllm.control.deployment import Deployment
-from minivllm.control.report import stats
-from minivllm.control.step_metrics import StepMetrics
+from minivllm.control.deployment import Cluster, Deployment
+from minivllm.control.report import StepMetrics, stats
 from minivllm.settings import Settings
 from minivllm.wire import messages as m
 from minivllm.wire.loop import Stage

@@ -23,8 +23,7 @@ from minivllm.utils.extras import require_extra
 from minivllm.utils.logs import log
 from minivllm.wire import messages as m
 from minivllm.wire.folder import RunFolder
-from minivllm.wire.loop import CHECK_INTERVAL, StopSignal
-from minivllm.wire.parent import Parent
+from minivllm.wire.loop import CHECK_INTERVAL, Parent, StopSignal
 from minivllm.wire.transport import Transport
 
 if TYPE_CHECKING:

@@ -9,16 +9,11 @@ from minivllm.wire.messages import Prefill, SchedulerOutput
 
 @dataclass(frozen=True)
 class Limits:
-    batch_size: int
+    max_num_seqs: int  # at most `batch_tokens`: each must be able to have a token in every step
     batch_tokens: int
-    max_samples: int  # rows whose logits a step can compute; no fewer than `batch_size`
+    max_samples: int  # rows whose logits a step can compute; no fewer than `max_num_seqs`
     steps_in_flight: int
     batch_window: float  # seconds
-
-    @property
-    def max_num_seqs(self) -> int:
-        """Sequences that may run at once. Each must be able to have a token in every step."""
-        return min(self.batch_size, self.batch_tokens)
 
 
 @dataclass

@@ -1,22 +1,24 @@
 """The loop that gives a stage its sockets. Stages themselves only take and return messages."""
 
+import contextlib
 import math
+import os
 import signal
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import zmq
 
 from minivllm.utils.logs import log
 from minivllm.wire.messages import FRONTEND, Fatal, Message, Outgoing, Shutdown
-from minivllm.wire.parent import Parent
 from minivllm.wire.transport import Sockets, Transport
 
 CHECK_INTERVAL = 0.5  # seconds between checks of the parent and of signals
 
 # Runs a slow function off the loop, and passes the message that it returns to the stage's `handle`.
-Defer = Callable[[Callable[[], Message]], None]
+Defer = Callable[[Callable[[], Message]], object]
 Send = Callable[[Message], None]  # sends to one receiver
 
 
@@ -40,6 +42,30 @@ class StopSignal:
         self.received = False
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(self, "received", True))
+
+
+class Parent:
+    """Notices that whatever started this process has died without stopping it."""
+
+    def __init__(self) -> None:
+        self._pid = os.getppid()
+        self._launcher: psutil.Process | None = None
+        with contextlib.suppress(psutil.Error):
+            # honcho runs each entry from a multiprocessing child, which outlives honcho itself.
+            parent = psutil.Process(self._pid)
+            command = parent.cmdline()
+            above = parent.parent()
+            if above and "multiprocessing.forkserver" in " ".join(command):
+                self._launcher = above.parent()
+            elif above and (command == above.cmdline() or "--multiprocessing-fork" in command):
+                self._launcher = above
+
+    def gone(self) -> bool:
+        try:
+            dead = self._launcher is not None and self._launcher.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            dead = True
+        return dead or os.getppid() != self._pid
 
 
 def run_stage(stage: Stage, transport: Transport, stop: StopSignal, parent: Parent) -> int:
@@ -91,7 +117,4 @@ def defer_to_threads(
             log.exception("a background job failed")
             transport.send(FRONTEND, Fatal(f"the {transport.name} failed: {type(error).__name__}"))
 
-    def defer(work: Callable[[], Message]) -> None:
-        pool.submit(run, work)
-
-    return defer
+    return lambda work: pool.submit(run, work)

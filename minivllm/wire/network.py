@@ -1,24 +1,63 @@
 """The two ends of the link between the scheduler and a worker on another machine.
 
-The worker listens, so the server's machine opens no port for it.
+The worker listens, so the server's machine opens no port for it. The sockets are tcp, encrypted
+with CURVE, and closed to keys that were not named. Each process makes its own key pair as it
+starts, and only the public halves ever travel.
 """
 
 import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 
 import zmq
 from msgspec.structs import replace
+from zmq.auth.thread import ThreadAuthenticator
 
 from minivllm.errors import MinivllmError
 from minivllm.wire import codec
 from minivllm.wire import messages as m
-from minivllm.wire.curve import Identity, admit_only, tcp_url
 from minivllm.wire.folder import RunFolder
 from minivllm.wire.transport import Transport, waiting_frames
 
 CONNECT_TIMEOUT = 20  # seconds that a worker waits for the scheduler to be connected
+
+
+def tcp_url(host: str, port: int | str) -> str:
+    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+
+
+class Identity:
+    def __init__(self) -> None:
+        public, self._secret = zmq.curve_keypair()
+        self.key = public.decode()
+
+    def listen(self, socket: "zmq.Socket[bytes]", host: str) -> int:
+        """Bind to a free port, and return the port. Call `admit_only` first."""
+        socket.curve_server = True
+        socket.curve_secretkey = self._secret
+        socket.ipv6 = ":" in host
+        socket.bind(tcp_url(host, "*"))
+        return int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+
+    def connect(self, socket: "zmq.Socket[bytes]", host: str, port: int, key: str) -> None:
+        """Connect, and never reconnect: a new connection would hide that messages were lost."""
+        socket.curve_publickey, socket.curve_secretkey = self.key.encode(), self._secret
+        socket.curve_serverkey = key.encode()
+        socket.reconnect_ivl = -1
+        socket.linger = 0
+        socket.ipv6 = ":" in host
+        socket.connect(tcp_url(host, port))
+
+
+def admit_only(context: "zmq.Context[zmq.Socket[bytes]]", keys: list[str]) -> ThreadAuthenticator:
+    """Accept only these keys. By default CURVE accepts anyone who knows the listener's key."""
+    allowed = SimpleNamespace(callback=lambda _domain, key: key.decode() in keys)
+    authenticator = ThreadAuthenticator(context)
+    authenticator.configure_curve_callback(credentials_provider=allowed)
+    authenticator.start()
+    return authenticator
 
 
 class WorkerEnd:
@@ -90,8 +129,8 @@ class SchedulerEnd(Transport):
         self._addresses[worker] = address
         outbox = self._open(worker)
         outbox.sndtimeo = 0
-        self._identity.call(outbox, address.host, address.inbox, address.key)
-        self._identity.call(self.inbox, address.host, address.outbox, address.key)
+        self._identity.connect(outbox, address.host, address.inbox, address.key)
+        self._identity.connect(self.inbox, address.host, address.outbox, address.key)
 
     def _disconnect(self, worker: str) -> None:
         if address := self._addresses.pop(worker, None):

@@ -157,7 +157,8 @@ def check_nothing_is_left(world):
         assert not (scheduler.running or scheduler.in_flight or scheduler.grammars._entries)
         assert len(waiting) == waiting.tokens == waiting.max_tokens == 0
         assert_no_block_is_held(scheduler.cache)
-        assert scheduler.limits.batch_size == (world.cluster.settings.max_batch_size or 4)
+        size = world.cluster.settings.max_batch_size or 4
+        assert scheduler.limits.max_num_seqs == min(size, scheduler.limits.batch_tokens)
 
 
 @pytest.mark.parametrize("first", range(0, 4 * SEEDS_EACH, SEEDS_EACH))

@@ -193,11 +193,13 @@ def test_under_pressure_batches_shrink_and_the_cache_goes_back_and_then_they_rec
     world.finish()
     worker.spare = 0
     world.wait(5)
-    assert scheduler.limits.batch_size == 1 and not (scheduler.cache.pool.idle or worker.model.pool)
+    assert scheduler.limits.max_num_seqs == 1 and not (
+        scheduler.cache.pool.idle or worker.model.pool
+    )
     place(world, tokenized_request("b", [1] * 20, n=3))
     worker.spare = 1 << 40
     world.wait(10)
-    assert (scheduler.limits.batch_size, scheduler.cache.pool.max_idle) == (8, 32)
+    assert (scheduler.limits.max_num_seqs, scheduler.cache.pool.max_idle) == (8, 32)
     assert_whole(world, "b")
 
 
@@ -213,7 +215,7 @@ def test_a_pool_on_a_gpu_ignores_the_hosts_memory_and_keeps_its_cache(monkeypatc
     replica.pressure.shortage_at = world.now
     world.flush()
     limits = replica.scheduler.limits
-    assert (limits.batch_size, limits.batch_tokens) == (8, 8) and replica.pool.idle
+    assert (limits.max_num_seqs, limits.batch_tokens) == (8, 8) and replica.pool.idle
     assert world.change("workers", count=2).content == {"count": 2}
 
 

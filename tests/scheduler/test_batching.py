@@ -112,8 +112,8 @@ def test_blocks_are_freed_only_when_their_last_step_has_returned():
     sim = Simulator().add(sequence_request("a", [1, 2, 3]))
     sim.schedule()
     sim.abort("a")
-    used = [sim.cache.used]
+    used = [len(sim.pool.ref_counts)]
     while sim.sent:
         sim.finish_step()
-        used.append(sim.cache.used)
+        used.append(len(sim.pool.ref_counts))
     assert used == [1, 1, 0]

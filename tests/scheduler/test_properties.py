@@ -79,7 +79,7 @@ def test_any_arrivals_aborts_and_pool(sim, actions):
     assert_no_block_is_held(sim.cache)
     limits = sim.scheduler.limits
     for step in sim.steps:
-        assert len(step.decodes) + len(step.prefills) <= limits.batch_size
+        assert len(step.decodes) + len(step.prefills) <= limits.max_num_seqs
         rows = len(step.decodes) + sum(step.max_drafts.values())
         assert rows + sum(c.length for c in step.prefills) <= limits.batch_tokens
     if not sim.scheduler.preemptions:

@@ -53,7 +53,7 @@ def expected_logprobs(request, salt=""):
 
 
 def assert_no_block_is_held(cache):
-    assert cache.used == 0 and not cache._producers
+    assert not (cache.pool.ref_counts or cache._producers)
     assert sorted([*cache.pool.free, *cache.pool.idle]) == list(range(cache.pool.num_blocks))
 
 
@@ -146,7 +146,7 @@ class Simulator:
         self.pool = BlockPool(blocks, BLOCK, blocks if max_idle is None else max_idle)
         self.cache = FullAttentionManager(self.pool)
         self.tracker = RequestTracker()
-        limits = Limits(size, tokens, samples, depth, window)
+        limits = Limits(min(size, tokens), tokens, samples, depth, window)
         gate = GrammarGate(send=None)
         self.scheduler = Scheduler(self.cache, limits, WaitingQueue(AGING), self.tracker, gate)
         self.worker = PretendWorker(right=right)

@@ -9,8 +9,8 @@ import zmq
 
 from minivllm.wire import codec, network
 from minivllm.wire import messages as m
-from minivllm.wire.curve import Identity, tcp_url
 from minivllm.wire.folder import RunFolder
+from minivllm.wire.network import Identity, tcp_url
 from minivllm.wire.transport import Transport, waiting_frames
 from minivllm.worker.snapshots.store import FolderStore, RemoteStore, open_on
 from tests.support.server import eventually, free_port
@@ -76,7 +76,7 @@ def test_a_stranger_gets_nothing_in_or_out(link, stranger):
         if stranger == "has no key":
             own.connect(tcp_url(HOST, port))
         else:
-            Identity().call(own, HOST, port, address.key)
+            Identity().connect(own, HOST, port, address.key)
         with contextlib.suppress(zmq.Again, zmq.ZMQError):
             own.send(codec.encode(m.Discard("from a stranger")), zmq.NOBLOCK)
         assert monitor.poll(30_000)
@@ -136,7 +136,7 @@ def test_the_bytes_are_encrypted_and_a_broken_connection_is_never_resumed(link):
 def test_a_remote_store_is_the_servers_folder_and_nothing_else(link, tmp_path):
     store = RemoteStore(link.worker.to_store)
     own = link.context.socket(zmq.REP)
-    link.identity.call(own, HOST, link.address.store, link.address.key)
+    link.identity.connect(own, HOST, link.address.store, link.address.key)
     link.worker.to_store.rcvtimeo = 1
     with pytest.raises(TimeoutError):
         store("size", "late.kv")

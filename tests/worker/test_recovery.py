@@ -61,7 +61,7 @@ def test_only_a_request_that_cannot_run_alone_fails(tiny_llama, monkeypatch, exp
         llm.generate([*PROMPTS[2][:45], POISON, *tiny.ids(100)], PARAMS)
     assert (caught.value.code, caught.value.status) == ("out_of_memory", 503)
     assert [delta.token for _, delta, _ in [first, *beside]] == expected[0]
-    assert not scheduler_of(llm).cache.used
+    assert not scheduler_of(llm).cache.pool.ref_counts
 
 
 def test_blocks_that_a_failed_step_left_empty_are_not_reused(tiny_llama, monkeypatch, expected):

@@ -19,7 +19,7 @@ from minivllm.settings import EngineSettings, Settings, as_environment
 from minivllm.utils.logs import log
 from minivllm.wire import codec
 from minivllm.wire import messages as m
-from minivllm.wire.curve import Identity
+from minivllm.wire.network import Identity
 from minivllm.worker.snapshots.store import FolderStore
 
 LOOK_INTERVAL = 0.1  # seconds
@@ -80,7 +80,7 @@ class Actor:
         variables = as_environment(EngineSettings.model_validate(own | {"device": device}))
         self._result(self._keeper.start.remote(codec.encode(order), variables))
         if isinstance(outcome := self._next(), m.Spawned) and (address := outcome.address):
-            self._identity.call(self._store_socket, address.host, address.store, address.key)
+            self._identity.connect(self._store_socket, address.host, address.store, address.key)
         return outcome
 
     def _place(self) -> Placement:

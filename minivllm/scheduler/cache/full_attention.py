@@ -13,10 +13,6 @@ class FullAttentionManager:
         self._block_size = pool.block_size
         self._producers: dict[bytes, Sequence] = {}  # of blocks that a prefill has yet to compute
 
-    @property
-    def used(self) -> int:
-        return len(self.pool.ref_counts)
-
     def reusable_tokens(self, sequence: Sequence) -> int:
         hashes = self._reusable_hashes(sequence)
         hits = takewhile(lambda each: each in self.pool.by_hash or each in self._producers, hashes)

@@ -14,10 +14,6 @@ class CacheManager(Protocol):
 
     pool: BlockPool
 
-    @property
-    def used(self) -> int:
-        """The number of blocks in use."""
-
     def reusable_tokens(self, sequence: Sequence) -> int:
         """Count the sequence's first tokens that are cached, or soon will be."""
 

@@ -6,20 +6,8 @@ from msgspec import field
 
 from minivllm.errors import RequestError
 from minivllm.utils.histogram import Counted
-from minivllm.wire.messages.parts import (
-    NORMAL,
-    Chat,
-    Logprobs,
-    Manifest,
-    Message,
-    OutputDelta,
-    PoolingOptions,
-    Prompt,
-    SamplingOptions,
-    Schema,
-    SequenceRequest,
-    TokenizedRequest,
-)
+from minivllm.wire.messages import parts
+from minivllm.wire.messages.parts import Message
 
 STAGES = ("frontend", "tokenizer", "scheduler", "executor", "detokenizer")
 FRONTEND, TOKENIZER, SCHEDULER, EXECUTOR, DETOKENIZER = STAGES
@@ -33,7 +21,7 @@ Outgoing = tuple[str, Message]  # (receiver, message)
 class ModelLoaded(Message, tag="ModelLoaded"):
     """A new model, sent round the ring by the scheduler. Its return means that all have it."""
 
-    manifest: Manifest
+    manifest: parts.Manifest
     max_model_len: int
     error: str | None = None  # why a stage could not load the model
 
@@ -85,17 +73,17 @@ class Request(Message, tag="Request"):
     """A request to run the model, whichever API it came by, before it is tokenized."""
 
     id: str
-    prompts: list[Prompt]
-    sampling: SamplingOptions
+    prompts: list[parts.Prompt]
+    sampling: parts.SamplingOptions
     n: int = 1  # choices for each prompt
     max_tokens: int | None = None
     default_max_tokens: int | None = None  # applies, as far as it fits, when `max_tokens` is None
     stop: list[str] = []
     ignore_eos: bool = False
     echo: bool = False
-    schema: Schema | None = None
-    pooling: PoolingOptions | None = None  # set to ask for embeddings in place of text
-    priority: int = NORMAL
+    schema: parts.Schema | None = None
+    pooling: parts.PoolingOptions | None = None  # set to ask for embeddings in place of text
+    priority: int = parts.NORMAL
     trace: str = ""  # a W3C traceparent, if the request is traced
 
     @property
@@ -105,7 +93,7 @@ class Request(Message, tag="Request"):
 
 class Tokenize(Message, tag="Tokenize"):
     id: str
-    prompt: str | Chat
+    prompt: str | parts.Chat
     special_tokens: bool | None  # whether to add a BOS and the like; None: as for generating
     with_names: bool
 
@@ -128,14 +116,14 @@ class Encoded(Message, tag="Encoded"):
     """The result of a request that was tokenized on one of the tokenizer's threads."""
 
     id: str
-    outcome: "TokenizedRequest | Answer | RequestFailed | None"  # None: the request was aborted
+    outcome: "parts.TokenizedRequest | Answer | RequestFailed | None"  # None: it was aborted
 
 
 # To the scheduler
 
 
 class Admit(Message, tag="Admit"):
-    requests: list[TokenizedRequest] = field(name="tasks")
+    requests: list[parts.TokenizedRequest] = field(name="tasks")
     more_follow: bool  # other prompts are being tokenized
 
 
@@ -151,7 +139,7 @@ class Admin(Message, tag="Admin"):
 
 
 class Started(Message, tag="Started"):
-    request: SequenceRequest = field(name="job")
+    request: parts.SequenceRequest = field(name="job")
     cached_tokens: int
 
 
@@ -159,7 +147,7 @@ class Outputs(Message, tag="Outputs"):
     """The results of steps, by sequence. Logprobs are in order of position, the prompt's first."""
 
     started: list[Started] = []
-    logprobs: dict[str, list[Logprobs]] = field(default_factory=dict, name="scores")
+    logprobs: dict[str, list[parts.Logprobs]] = field(default_factory=dict, name="scores")
     tokens: dict[str, list[int]] = {}
     # Sequences that asked for no tokens and are complete, each with its embedding if wanted.
     read: dict[str, bytes | None] = {}
@@ -176,7 +164,7 @@ class Unload(Message, tag="Unload"):
 
 class Deltas(Message, tag="Deltas"):
     started: dict[str, int]  # sequence ids, each with the length of its prompt
-    items: list[OutputDelta] = field(name="pieces")
+    items: list[parts.OutputDelta] = field(name="pieces")
 
 
 class Answer(Message, tag="Answer"):
