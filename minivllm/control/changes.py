@@ -53,7 +53,7 @@ class ChangeQueue:
                     answers.append((m.DETOKENIZER, m.Answer(request.id, end.value)))
             except RequestError as error:
                 if request:
-                    answers.append((m.DETOKENIZER, m.RequestFailed.because(request.id, error)))
+                    answers.append((m.DETOKENIZER, m.RequestFailed.from_error(request.id, error)))
                 else:
                     answers.append((m.FRONTEND, m.Fatal(str(error))))
             self._pending.popleft()

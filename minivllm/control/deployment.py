@@ -41,7 +41,7 @@ class Deployment:
 
     def fail(self, request_id: str, error: RequestError) -> None:
         if sequences := self.tracker.open.get(request_id):
-            self.tracker.outputs.failed.append(m.RequestFailed.because(request_id, error))
+            self.tracker.outputs.failed.append(m.RequestFailed.from_error(request_id, error))
             for sequence in list(sequences.values()):
                 self._finish(sequence)
 

@@ -116,7 +116,7 @@ class Replica:
             self.configure(self.settings)
 
     def fail_calls(self, reason: str) -> None:
-        failure = m.RequestFailed.because("", RequestError(reason, "worker_lost", status=503))
+        failure = m.RequestFailed.from_error("", RequestError(reason, "worker_lost", status=503))
         for ticket, call in self._calls.items():
             call.result = m.CallResult(self.ready.worker, ticket, failure)
 

@@ -71,14 +71,14 @@ class Gateway:
 
     @contextlib.contextmanager
     def exchange(
-        self, request: m.Asked | m.Admin, route: str = "", headers: Mapping[str, str] | None = None
+        self, request: m.TokenizerInput | m.Admin, route: str = "", headers: Mapping[str, str] = {}
     ) -> Iterator[Reply]:
         """Submit a request. Leaving the block, for whatever reason, frees the request's work."""
         if error := self._refusal(admin := isinstance(request, m.Admin)):
             self.outcomes.refuse(error, request.id)
             raise error
         reply = Reply(request, self._clock())
-        self.outcomes.begin(reply, route, headers or {})
+        self.outcomes.begin(reply, route, headers)
         self.replies[request.id] = reply
         self.admission.count(reply.queued)
         try:

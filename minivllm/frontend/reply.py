@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from minivllm.errors import RequestError
-from minivllm.wire.messages import Admin, Asked, FinishInfo, OutputDelta, Request
+from minivllm.wire.messages import Admin, FinishInfo, OutputDelta, Request, TokenizerInput
 
 DELTA_BYTES = 200  # what buffering a token costs, apart from its text; likewise each logprob
 
@@ -17,7 +17,7 @@ def size_of(delta: OutputDelta) -> int:
 
 @dataclass(eq=False)
 class Reply:
-    request: Asked | Admin
+    request: TokenizerInput | Admin
     arrived: float
     started: list[str] = field(default_factory=list)  # sequence ids
     prompt_tokens: int = 0  # of the prompts that have started

@@ -42,7 +42,7 @@ class Selection:
         request = tapped.message
         assert isinstance(request, m.Request)
         for prompt in request.prompts:
-            text = prompt.said() if isinstance(prompt, m.Chat) else str(prompt)
+            text = prompt.text() if isinstance(prompt, m.Chat) else str(prompt)
             if any(wanted.casefold() in text.casefold() for wanted in self.prompts):
                 self.requests.append(request.id)
                 return

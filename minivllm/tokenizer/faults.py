@@ -14,7 +14,7 @@ def report_bug(request_id: str, error: BaseException) -> RequestFailed:
     if isinstance(error, KeyboardInterrupt | SystemExit):
         raise error
     log.error("unexpected error", request_id=request_id, exc_info=error)
-    return RequestFailed.because(request_id, internal_error())
+    return RequestFailed.from_error(request_id, internal_error())
 
 
 def try_loading(loaded: ModelLoaded, load: Callable[[ModelLoaded], None]) -> Staged:

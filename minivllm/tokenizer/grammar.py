@@ -7,7 +7,7 @@ from typing import Any
 from minivllm.tokenizer.parsers import TOOL_PARSERS
 from minivllm.tokenizer.parsers.reasoning import END_THINK, THINK
 from minivllm.tokenizer.parsers.tool_calls import lark_tag
-from minivllm.wire.messages import CallStyle, Chat, Schema, Tool
+from minivllm.wire.messages import Chat, Schema, Tool
 
 # With free whitespace a small model can fill its whole reply with spaces.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -20,7 +20,7 @@ def schema_grammar(schema: Schema) -> str:
 
 
 def tools_grammar(
-    chat: Chat, style: CallStyle, answer: Schema | None, added_tokens: dict[str, int]
+    chat: Chat, style: str, answer: Schema | None, added_tokens: dict[str, int]
 ) -> str | None:
     """Return None if the model may write anything. `answer` binds a reply that calls no tool."""
     tools = [tool for tool in chat.tools if chat.only_tool in (None, tool.name)]

@@ -13,7 +13,6 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from minivllm.errors import RequestError
 from minivllm.tokenizer.parsers import TOOL_PARSERS
 from minivllm.tokenizer.parsers.reasoning import END_THINK, THINK
-from minivllm.wire.messages import CallStyle
 
 Json = dict[str, Any]
 MAX_CHARACTERS = 16 << 20
@@ -59,7 +58,7 @@ class ChatTemplate:
         self.supports_reasoning = THINK in source or END_THINK in source
 
     @property
-    def call_style(self) -> CallStyle | None:
+    def call_style(self) -> str | None:
         """The model's tool-call format, or None if no parser can read it."""
         if not self.supports_tools:
             return "hermes"  # which the prompt then asks for

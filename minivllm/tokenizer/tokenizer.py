@@ -68,7 +68,7 @@ class TokenizerStage(Stage):
     def _load(self, loaded: m.ModelLoaded) -> None:
         self._next_encoder = Encoder(loaded, self._max_output_tokens)
 
-    def _encode_on_thread(self, encoder: Encoder, request: m.Asked) -> m.Encoded:
+    def _encode_on_thread(self, encoder: Encoder, request: m.TokenizerInput) -> m.Encoded:
         aborted = request.id not in self._encoding
         return m.Encoded(request.id, None if aborted else _encode_or_fail(encoder, request))
 
@@ -79,7 +79,7 @@ class TokenizerStage(Stage):
         return [(m.FRONTEND if isinstance(outcome, m.Answer) else m.SCHEDULER, outcome)]
 
 
-def _encode_or_fail(encoder: Encoder, request: m.Asked) -> Outcome:
+def _encode_or_fail(encoder: Encoder, request: m.TokenizerInput) -> Outcome:
     """Return an outcome that can be sent, whatever bug the request meets."""
     try:
         codec.check(outcome := _encode(encoder, request))
@@ -88,7 +88,7 @@ def _encode_or_fail(encoder: Encoder, request: m.Asked) -> Outcome:
     return outcome
 
 
-def _encode(encoder: Encoder, request: m.Asked) -> Outcome:
+def _encode(encoder: Encoder, request: m.TokenizerInput) -> Outcome:
     try:
         if isinstance(request, m.Request):
             return encoder.task(request)
@@ -96,10 +96,10 @@ def _encode(encoder: Encoder, request: m.Asked) -> Outcome:
             return encoder.tokenize(request)
         return encoder.detokenize(request)
     except RequestError as error:
-        return m.RequestFailed.because(request.id, error)
+        return m.RequestFailed.from_error(request.id, error)
 
 
-def _size(request: m.Asked) -> int:
+def _size(request: m.TokenizerInput) -> int:
     if isinstance(request, m.Request):
         schema = request.schema.text if request.schema else ""
         return sum(map(_length, request.prompts)) + len(schema)

@@ -93,7 +93,7 @@ class SequenceState:
 
     def fail(self, error: RequestError, output: m.ModelRunnerOutput) -> None:
         self.failed = True
-        output.failed[self.id] = m.RequestFailed.because(self._request_id, error)
+        output.failed[self.id] = m.RequestFailed.from_error(self._request_id, error)
 
     def _take_logprobs(self, samples: range, outcome: Outcome, output: m.ModelRunnerOutput) -> None:
         for index in samples:

@@ -129,7 +129,7 @@ class Worker:
         except SettingsError as error:
             result.failure = m.RequestFailed("", str(error), "insufficient_memory", None, 409)
         except RequestError as error:
-            result.failure = m.RequestFailed.because("", error)
+            result.failure = m.RequestFailed.from_error("", error)
         return result
 
     def _open_snapshots(self, model: m.Manifest, store: SnapshotStore) -> Snapshots:

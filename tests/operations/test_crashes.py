@@ -54,12 +54,12 @@ def test_with_no_way_back_clients_get_an_error_and_later_the_worker_rejoins(own,
 FAULT = """
 import sys
 if "minivllm.executor.child" in sys.orig_argv and sys.orig_argv[-1].startswith("worker"):
-    from minivllm.worker.sequence_state import Resident
-    sound = Resident.add_prefill
+    from minivllm.worker.sequence_state import SequenceState
+    sound = SequenceState.add_prefill
     def faulty(self, *arguments):
         assert 350 not in self.tokens, "a planted fault"
         return sound(self, *arguments)
-    Resident.add_prefill = faulty
+    SequenceState.add_prefill = faulty
 """
 
 

@@ -19,7 +19,7 @@ from minivllm.wire import codec
 from minivllm.wire import messages as m
 from tests.support.engine import greedy, request, scheduler_of
 
-FAILED = m.RequestFailed.because("bad", internal_error())
+FAILED = m.RequestFailed.from_error("bad", internal_error())
 LOGPROBS = (-1.0, [5], [-0.5])
 LETTER = 270  # a token of the tiny vocabulary
 

@@ -11,7 +11,7 @@ from minivllm.api import shapes
 from minivllm.api.checks import as_object, check_model
 from minivllm.api.results import Choice
 from minivllm.errors import RequestError
-from minivllm.wire.messages import Asked, OutputDelta, Request
+from minivllm.wire.messages import OutputDelta, Request, TokenizerInput
 
 Unsupported = dict[str, tuple[Any, ...]]  # fields, each with the values that ask for nothing
 _ENCODER = json.JSONEncoder(separators=(",", ":"))
@@ -72,7 +72,7 @@ class Endpoint:
         if self.body.model:
             check_model(self.body.model, model_names)
         self.model = model_names[0]
-        self.request: Asked = self.body.message(request_id)
+        self.request: TokenizerInput = self.body.message(request_id)
 
     def reply(self, result: Any) -> Mapping[str, Any]:
         """Return the JSON of a whole reply. Here `result` is the content of an `Answer`."""

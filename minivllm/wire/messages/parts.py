@@ -8,7 +8,6 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 FinishReason = Literal["stop", "length", "stop_sequence", "tool_calls"]
-CallStyle = Literal["hermes", "llama3"]  # how a model writes a tool call
 Thinking = Literal["no", "may", "begun"]  # whether a reply begins with reasoning
 
 HIGH, NORMAL, LOW = range(3)  # priorities
@@ -83,7 +82,7 @@ class Chat(Message, tag="Chat"):
     parallel_calls: bool = True
     drop_oldest: bool = False
 
-    def said(self) -> str:
+    def text(self) -> str:
         return "\n".join(turn.get("content", "") for turn in json.loads(self.turns))
 
 
@@ -132,7 +131,7 @@ class Sampling(Message, tag="Sampling"):
 class Calling(Message, tag="Calling"):
     """How to find tool calls in a reply."""
 
-    style: CallStyle
+    style: str  # how the model writes a call: a key of the tokenizer's `TOOL_PARSERS`
     names: list[str]
     parallel: bool
 

@@ -43,7 +43,7 @@ class RequestFailed(Message, tag="Refused"):
     status: int = 400
 
     @staticmethod
-    def because(request_id: str, error: RequestError) -> "RequestFailed":
+    def from_error(request_id: str, error: RequestError) -> "RequestFailed":
         return RequestFailed(request_id, str(error), error.code, error.param, error.status)
 
     def error(self) -> RequestError:
@@ -103,7 +103,7 @@ class Detokenize(Message, tag="Detokenize"):
     tokens: list[int]
 
 
-Asked = Request | Tokenize | Detokenize
+TokenizerInput = Request | Tokenize | Detokenize
 
 
 class Staged(Message, tag="Staged"):

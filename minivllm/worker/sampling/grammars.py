@@ -69,7 +69,7 @@ class Grammars:
             if future.set_running_or_notify_cancel():
                 future.set_result(self._build(grammar.text, grammar.param))
         except RequestError as error:
-            return RequestFailed.because(request_id, error)
+            return RequestFailed.from_error(request_id, error)
         return None
 
     def discard(self, request_id: str) -> None:
