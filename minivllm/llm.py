@@ -11,9 +11,8 @@ import structlog
 
 from minivllm.api.bodies import ChatBody, CompletionBody, EmbeddingBody
 from minivllm.api.checks import invalid
-from minivllm.api.logprobs import token_text
 from minivllm.api.params import SamplingParams
-from minivllm.api.results import Choice, ToolCall
+from minivllm.api.results import Choice, ToolCall, token_text
 from minivllm.errors import RequestError
 from minivllm.local_ring import LocalRing
 from minivllm.settings import EngineSettings, load_settings

@@ -125,7 +125,10 @@ class LocalRing:
                 self._for_worker.append(message)
             case m.Deltas(_, deltas):
                 for delta in deltas:
-                    self._pass_on(delta)
+                    request_id, index = m.split_sequence_id(delta.sequence_id)
+                    self._inboxes.get(request_id, deque()).append((request_id, index, delta))
+                    if delta.finish and delta.finish.early:
+                        self._mail.append((m.TOKENIZER, m.Abort(request_id, [index])))
             case m.RequestFailed(request_id):
                 self._inboxes.get(request_id, deque()).append((request_id, 0, message.error()))
             case m.Prepare(_, instance, model, revision):
@@ -141,9 +144,3 @@ class LocalRing:
                 self._mail.append((m.TOKENIZER, message))
             case m.Fatal(reason):
                 raise ModelError(reason)
-
-    def _pass_on(self, delta: m.OutputDelta) -> None:
-        request_id, index = m.split_sequence_id(delta.sequence_id)
-        self._inboxes.get(request_id, deque()).append((request_id, index, delta))
-        if delta.finish and delta.finish.early:
-            self._mail.append((m.TOKENIZER, m.Abort(request_id, [index])))

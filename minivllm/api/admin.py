@@ -1,7 +1,6 @@
 """The table of live changes: their routes and their bodies."""
 
-from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import ConfigDict, Field, create_model
 
@@ -36,8 +35,7 @@ _LIVE: dict[str, Any] = {
 ConfigBody = create_model("ConfigBody", __base__=AdminBody, **_LIVE)
 
 
-@dataclass(frozen=True)
-class AdminRoute:
+class AdminRoute(NamedTuple):
     method: str
     path: str
     summary: str

@@ -72,9 +72,8 @@ class ResponseFormat(Checked):
     @pydantic.model_validator(mode="after")
     def _complete(self) -> Self:
         if (self.type == "json_schema") != (self.json_schema is not None):
-            raise ValueError(
-                "the type json_schema goes with a json_schema object, and no other does"
-            )
+            why = "the type json_schema goes with a json_schema object, and no other does"
+            raise ValueError(why)
         return self
 
     def to_schema(self) -> Schema | None:

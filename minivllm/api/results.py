@@ -19,6 +19,14 @@ def call_id(sequence_id: str, index: int) -> str:
     return "call_" + hashlib.blake2b(f"{sequence_id}/{index}".encode(), digest_size=12).hexdigest()
 
 
+def token_text(token_bytes: bytes) -> str:
+    """Decode a token. Part of a character is written as bytes, so that such tokens differ."""
+    try:
+        return token_bytes.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token_bytes)
+
+
 @dataclass
 class Choice:
     finish: FinishInfo = field(init=False)

@@ -5,19 +5,16 @@ import contextlib
 import math
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 from minivllm.api.results import Choice
 from minivllm.errors import RequestError, internal_error
-from minivllm.frontend.admission import Admission
 from minivllm.frontend.outcomes import Outcomes
 from minivllm.frontend.reply import Reply, size_of
 from minivllm.settings import Settings
 from minivllm.utils.logs import log
 from minivllm.wire import messages as m
-
-if TYPE_CHECKING:
-    from minivllm.tracing.spans import Spans
 
 STATS_MAX_AGE = 5.0  # seconds; the scheduler reports every second
 BUFFER_BYTES = 64 << 20  # for all replies together
@@ -26,18 +23,49 @@ LARGE_REPLY = 1 << 18  # bytes; a larger one is written out on a thread
 STALL_TIME = 5.0  # seconds that a client over its share may go without reading
 
 
+@dataclass
+class Admission:
+    """Refuses new requests while too many choices are waiting to start."""
+
+    high: int  # the depth at which shedding starts
+    low: int  # the depth below which shedding ends
+    depth: int = 0
+    refused: int = 0
+    shedding: bool = False
+
+    def set_marks(self, high: int, low: int) -> None:
+        if (high, low) != (self.high, self.low):
+            self.shedding = self.shedding and high <= self.high
+            self.high, self.low = high, low
+            self.count(0)
+
+    def count(self, change: int) -> None:
+        self.depth += change
+        if self.shedding and self.depth < max(1, self.low):
+            self.shedding = False
+            log.info("the queue has room again", depth=self.depth)
+        if not self.shedding and self.depth >= self.high:
+            self.shedding = True
+            log.warning("the queue is full, so new requests get 503", depth=self.depth)
+
+    def refusal(self) -> RequestError:
+        self.refused += 1
+        message = f"the server is overloaded, with {self.depth} requests waiting; try again"
+        return RequestError(message, "overloaded", status=503)
+
+
 class Gateway:
     def __init__(
         self,
         settings: Settings,
         send: Callable[[str, m.Message], None],
         clock: Callable[[], float] = time.monotonic,
-        spans: "Spans | None" = None,
+        outcomes: Outcomes | None = None,
     ) -> None:
         self.model: m.Switch | None = None
         self.names = settings.names_of(settings.model)
         self.admission = Admission(settings.queue_high, settings.reopening_depth)
-        self.outcomes = Outcomes(spans)
+        self.outcomes = outcomes or Outcomes(None)
         self.replies: dict[str, Reply] = {}
         self.ready = asyncio.Event()  # set once, when every stage has the model
         self.stopping = False

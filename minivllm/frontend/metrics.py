@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
-from prometheus_client.exposition import choose_encoder
 from prometheus_client.metrics_core import Metric
 from prometheus_client.utils import floatToGoString
 
@@ -61,11 +60,6 @@ class Metrics:
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-
-    def render(self, accept: str) -> tuple[bytes, str]:
-        """Return the body of /metrics and its content type."""
-        encode, content_type = choose_encoder(accept)
-        return encode(self), content_type
 
     def collect(self) -> Iterator[Metric]:
         stats = self._gateway.stats()

@@ -17,6 +17,7 @@ from minivllm.errors import RequestError
 from minivllm.frontend.gateway import Gateway
 from minivllm.frontend.http.app import create_app
 from minivllm.frontend.http.listener import BACKLOG, url
+from minivllm.frontend.outcomes import Outcomes
 from minivllm.settings import Settings
 from minivllm.utils import host
 from minivllm.utils.extras import require_extra
@@ -56,7 +57,7 @@ class Frontend:
         self._folder = folder
         self._admin_key = settings.admin_key or secrets.token_urlsafe(32)
         self._lifelines = {name: transport.watch(name) for name in m.STAGES if name != m.FRONTEND}
-        self._gateway = Gateway(settings, transport.send, spans=spans)
+        self._gateway = Gateway(settings, transport.send, outcomes=Outcomes(spans))
         self._failure: str | None = None
         self._stop_at = float("inf")  # the end of the drain
         self._changed = asyncio.Event()
@@ -77,7 +78,7 @@ class Frontend:
         if not loopback and self._settings.api_key is None:
             log.warning("anyone who can reach this machine can use the server; set api_key")
         grpc = await self._start_grpc()
-        http = self._http(loopback)
+        http = _Http(self._http_config(loopback))
         serving = asyncio.create_task(http.serve([listener]))
         announcing = asyncio.create_task(self._announce())
         with self._folder.offer_admin_key(None if self._settings.admin_key else self._admin_key):
@@ -103,8 +104,8 @@ class Frontend:
         await server.start()
         return server
 
-    def _http(self, loopback: bool) -> _Http:
-        config = uvicorn.Config(
+    def _http_config(self, loopback: bool) -> uvicorn.Config:
+        return uvicorn.Config(
             create_app(self._gateway, self._settings, loopback, self._admin_key),
             interface="asgi3",
             lifespan="off",
@@ -116,7 +117,6 @@ class Frontend:
             backlog=BACKLOG,
             timeout_graceful_shutdown=GRACE,
         )
-        return _Http(config)
 
     async def _announce(self) -> None:
         await self._gateway.ready.wait()

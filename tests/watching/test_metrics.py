@@ -4,6 +4,7 @@ import subprocess
 from urllib.parse import urlencode
 
 import pytest
+from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from minivllm.frontend.metrics import Metrics
@@ -88,7 +89,7 @@ def test_gpus_and_the_two_workers_of_an_id_during_a_swap(watched):
         worker | {"gpu_memory": memory, "status": s} for s in ("ready", "loading")
     ]
     gateway.handle(Stats(True, figures, {}, [[0, 3]]))
-    found = samples(Metrics(gateway).render("")[0].decode())
+    found = samples(generate_latest(Metrics(gateway)).decode())
     names = (
         "gpu_memory_used_bytes 1 0",
         "worker_up 0",
@@ -101,7 +102,7 @@ def test_gpus_and_the_two_workers_of_an_id_during_a_swap(watched):
 def test_there_are_metrics_while_the_model_loads():
     gateway = ready_gateway()
     gateway.ready.clear()
-    assert samples(Metrics(gateway).render("")[0].decode())["healthy"] == 0
+    assert samples(generate_latest(Metrics(gateway)).decode())["healthy"] == 0
 
 
 def test_promtool_minds_only_the_colon(watched, program):

@@ -35,6 +35,7 @@ class StreamWriter:
     """Writes one streamed reply, framing included. The defaults are server-sent events."""
 
     content_type = "text/event-stream; charset=utf-8"
+    keep_alive = b": waiting\n\n"
 
     def delta(self, index: int, delta: OutputDelta, prompt_tokens: int) -> bytes:
         """Return the events for a delta of choice `index`. `prompt_tokens` is the count so far."""
@@ -47,9 +48,6 @@ class StreamWriter:
     def end(self) -> bytes:
         """Return the last bytes of a stream that succeeded."""
         return b""
-
-    def keep_alive(self) -> bytes:
-        return b": waiting\n\n"
 
 
 class Endpoint:
@@ -89,13 +87,6 @@ class Endpoint:
         return {
             "error": {"message": str(error), "type": kind, "code": error.code, "param": error.param}
         }
-
-    def write_reply(self, result: Any, on_thread: bool = False) -> bytes:
-        return encode_json(self.reply(result), on_thread)
-
-    @classmethod
-    def write_error(cls, error: RequestError) -> bytes:
-        return encode_json(cls.error(error))
 
 
 class ModelEndpoint(Endpoint):

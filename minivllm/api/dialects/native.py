@@ -1,10 +1,16 @@
 """minivllm's own API: OpenAI's bodies and replies with more fields, and an event for each token."""
 
-from minivllm.api import bodies, logprobs, shapes
+from minivllm.api import bodies, shapes
 from minivllm.api.dialects import openai
 from minivllm.api.dialects.base import Endpoint, StreamWriter, sse_data
 from minivllm.api.results import Choice, StreamUsage
 from minivllm.wire.messages import OutputDelta
+
+
+def _stream(endpoint: openai.Generation, accept: str) -> StreamWriter | None:
+    stream = endpoint.body.stream
+    wanted = "text/event-stream" in accept.lower() if stream is None else stream
+    return TokenWriter(endpoint) if wanted else None
 
 
 class Generate(openai.Completions):
@@ -13,6 +19,7 @@ class Generate(openai.Completions):
     event_type = shapes.NativeEvent
     default_max_tokens = 512
     stop_sequence_reason = "stop_sequence"
+    stream = _stream
 
     def reply(self, result: list[Choice]) -> shapes.NativeCompletion:
         reply = super().reply(result)
@@ -24,14 +31,12 @@ class Generate(openai.Completions):
             "seed": self.request.sampling.seed,
         }
 
-    def stream(self, accept: str) -> StreamWriter | None:
-        return _writer(self, accept)
-
 
 class Chat(openai.ChatCompletions):
     summary = "Continue a conversation."
     event_type = shapes.NativeEvent
     stop_sequence_reason = "stop_sequence"
+    stream = _stream
 
     def reply(self, result: list[Choice]) -> shapes.ChatCompletion:
         reply = super().reply(result)
@@ -39,9 +44,6 @@ class Chat(openai.ChatCompletions):
         if dropped := reply.pop("dropped_messages", 0):  # stays the last key
             reply["dropped_messages"] = dropped
         return reply
-
-    def stream(self, accept: str) -> StreamWriter | None:
-        return _writer(self, accept)
 
 
 class Tokenize(Endpoint):
@@ -81,7 +83,7 @@ class TokenWriter(StreamWriter):
         if delta.reasoning:
             event["reasoning_content"] = delta.reasoning
         if delta.logprobs:
-            event["logprobs"] = logprobs.for_chat(delta.logprobs)
+            event["logprobs"] = openai.chat_logprobs(delta.logprobs)
         if delta.calls:
             event["tool_calls"] = openai.tool_call_parts(delta)
         if delta.finish and (usage := self._usage.final()):
@@ -92,9 +94,3 @@ class TokenWriter(StreamWriter):
         elif self._continuous_usage:
             event["usage"] = self._usage.so_far(prompt_tokens)
         return sse_data(event)
-
-
-def _writer(endpoint: openai.Generation, accept: str) -> TokenWriter | None:
-    stream = endpoint.body.stream
-    wanted = "text/event-stream" in accept.lower() if stream is None else stream
-    return TokenWriter(endpoint) if wanted else None

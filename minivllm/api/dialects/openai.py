@@ -6,10 +6,10 @@ from typing import ClassVar, cast
 
 from pydantic_core import to_json
 
-from minivllm.api import bodies, logprobs, shapes
+from minivllm.api import bodies, shapes
 from minivllm.api.checks import Json
 from minivllm.api.dialects.base import ModelEndpoint, StreamWriter, Unsupported, sse_data
-from minivllm.api.results import Choice, StreamUsage, call_id, total_usage
+from minivllm.api.results import Choice, StreamUsage, call_id, token_text, total_usage
 from minivllm.wire.messages import FinishInfo, FinishReason, Logprob, OutputDelta
 
 # Features of other servers that we lack.
@@ -78,7 +78,7 @@ class Completions(Generation):
     def _choice(
         self, index: int, text: str, entries: list[Logprob], finish: FinishInfo | None
     ) -> shapes.TextChoice:
-        found = None if self.request.sampling.logprobs is None else logprobs.for_text(entries)
+        found = None if self.request.sampling.logprobs is None else text_logprobs(entries)
         reason = self.finish_reason(finish)
         return {"index": index, "text": text, "logprobs": found, "finish_reason": reason}
 
@@ -134,7 +134,7 @@ class ChatCompletions(Generation):
 
     def _logprobs(self, entries: list[Logprob]) -> shapes.ChatLogprobs | None:
         wanted = self.request.sampling.logprobs is not None
-        return {"content": logprobs.for_chat(entries)} if wanted else None
+        return {"content": chat_logprobs(entries)} if wanted else None
 
 
 class Embeddings(ModelEndpoint):
@@ -200,6 +200,39 @@ def tool_call_parts(delta: OutputDelta) -> list[shapes.ToolCallPart]:
             part["function"]["name"] = call.name
         parts.append(part)
     return parts
+
+
+def text_logprobs(logprobs: list[Logprob]) -> shapes.TextLogprobs:
+    return {
+        "tokens": [token_text(each.token_bytes) for each in logprobs],
+        "token_logprobs": [each.logprob for each in logprobs],
+        "top_logprobs": list(map(_by_text, logprobs)),
+        "text_offset": [each.offset for each in logprobs],
+    }
+
+
+def chat_logprobs(logprobs: list[Logprob]) -> list[shapes.TokenLogprob]:
+    return [
+        {
+            **_candidate(each.token_bytes, each.logprob),
+            "top_logprobs": [_candidate(token_bytes, value) for _, token_bytes, value in each.top],
+        }
+        for each in logprobs
+    ]
+
+
+def _by_text(entry: Logprob) -> dict[str, float] | None:
+    """Map the top tokens and the sampled one to logprobs. Of two alike, the likelier stays."""
+    if entry.logprob is None:
+        return None
+    found: dict[str, float] = {}
+    for _, token_bytes, value in (*entry.top, (entry.token_id, entry.token_bytes, entry.logprob)):
+        found.setdefault(token_text(token_bytes), value)
+    return found
+
+
+def _candidate(token_bytes: bytes, logprob: float | None) -> shapes.Candidate:
+    return {"token": token_text(token_bytes), "logprob": logprob, "bytes": list(token_bytes)}
 
 
 def _head(endpoint: ModelEndpoint, kind: str) -> shapes.Head:

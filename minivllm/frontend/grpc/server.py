@@ -19,7 +19,7 @@ from minivllm.api.results import StreamUsage
 from minivllm.errors import RequestError, SettingsError
 from minivllm.frontend.gateway import LARGE_REPLY, Gateway, catch_bugs, client_left
 from minivllm.frontend.grpc import convert
-from minivllm.frontend.http.guards import check_key
+from minivllm.frontend.http.app import check_key
 from minivllm.frontend.http.listener import listen, url
 from minivllm.frontend.outcomes import Outcomes
 from minivllm.frontend.reply import Reply
@@ -145,21 +145,17 @@ class GrpcServer:
             raise SettingsError(f"cannot listen for gRPC on {address}") from None
 
     async def start(self) -> None:
-        await self._report_health()
+        self._reporting = asyncio.create_task(self._report_health())  # runs before any call does
         await self._server.start()
-        self._reporting = asyncio.create_task(self._keep_reporting())
 
     async def stop(self, grace: float) -> None:
         self._reporting.cancel()
         await self._server.stop(grace)
 
-    async def _keep_reporting(self) -> None:
-        while True:
-            await asyncio.sleep(HEALTH_INTERVAL)
-            await self._report_health()
-
     async def _report_health(self) -> None:
         answers = health_pb2.HealthCheckResponse
-        status = answers.SERVING if self._gateway.status() == "ok" else answers.NOT_SERVING
-        for name in ("", self._described.full_name):
-            await self._health.set(name, status)
+        while True:
+            status = answers.SERVING if self._gateway.status() == "ok" else answers.NOT_SERVING
+            for name in ("", self._described.full_name):
+                await self._health.set(name, status)
+            await asyncio.sleep(HEALTH_INTERVAL)

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -20,14 +21,13 @@ UNBUFFERED = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 JSON = "application/json"
 
 
-def json_response(content: Mapping[str, Any]) -> Response:
-    return Response(encode_json(content), media_type=JSON)
+def json_response(content: Mapping[str, Any], status: int = 200) -> Response:
+    return Response(encode_json(content), status, media_type=JSON)
 
 
 def error_response(error: RequestError, scope: Scope) -> Response:
     """Answer with an error, in the shape of the dialect that has the request's path."""
-    body = ENDPOINTS.get(scope["path"], Endpoint).write_error(error)
-    response = Response(body, error.status, media_type=JSON)
+    response = json_response(ENDPOINTS.get(scope["path"], Endpoint).error(error), error.status)
     if error.status == 503:
         response.headers["retry-after"] = "1"
     if error.code == "request_failed":  # or the openai SDK would send it to kill more workers
@@ -37,26 +37,23 @@ def error_response(error: RequestError, scope: Scope) -> Response:
     return response
 
 
-class Exchange(Response):
-    """Submits its request in `__call__`, so that one `finally` covers every way to end."""
+@dataclass
+class Exchange:
+    """A response that submits its own request, so that one `finally` covers every way to end."""
 
-    def __init__(self, gateway: Gateway, endpoint: Endpoint, writer: StreamWriter | None) -> None:
-        super().__init__()
-        self._gateway = gateway
-        self._endpoint = endpoint
-        self._writer = writer
+    gateway: Gateway
+    endpoint: Endpoint
+    writer: StreamWriter | None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route = f"POST {scope['path']}"
         streaming: StreamWriter | None = None
         try:
-            with self._gateway.exchange(
-                self._endpoint.request, route, Headers(scope=scope)
-            ) as reply:
+            with self.gateway.exchange(self.endpoint.request, route, Headers(scope=scope)) as reply:
                 watcher = asyncio.create_task(self._watch(reply, receive))
                 try:
                     await reply.start()  # no status line before that, so a refusal is a real status
-                    if streaming := self._writer:
+                    if streaming := self.writer:
                         return await self._stream(reply, streaming, scope, send)
                     await Response(await self._whole(reply), media_type=JSON)(scope, receive, send)
                 finally:
@@ -73,15 +70,15 @@ class Exchange(Response):
             try:
                 async with asyncio.timeout(KEEP_ALIVE / 2):
                     if (await receive())["type"] == "http.disconnect":
-                        return self._gateway.fail(reply, client_left())
+                        return self.gateway.fail(reply, client_left())
             except TimeoutError:
                 reply.wake()
 
     async def _whole(self, reply: Reply) -> bytes:
-        result = await self._gateway.gather(reply) if reply.answer is None else reply.answer
+        result = await self.gateway.gather(reply) if reply.answer is None else reply.answer
         if reply.taken_bytes > LARGE_REPLY:
-            return await asyncio.to_thread(self._endpoint.write_reply, result, on_thread=True)
-        return self._endpoint.write_reply(result)
+            return await asyncio.to_thread(lambda: encode_json(self.endpoint.reply(result), True))
+        return encode_json(self.endpoint.reply(result))
 
     async def _stream(self, reply: Reply, writer: StreamWriter, scope: Scope, send: Send) -> None:
         """Send the deltas as they come. The reply's error is raised after those before it."""
@@ -90,13 +87,13 @@ class Exchange(Response):
         send = scope["send_body"]
         sent_at = time.monotonic()
         while True:
-            deltas = self._gateway.take(reply)
+            deltas = self.gateway.take(reply)
             body = b"".join([writer.delta(i, delta, reply.prompt_tokens) for i, delta in deltas])
             if reply.over and not reply.error:
                 await send({"type": "http.response.body", "body": body + writer.end()})
                 return
             if body or time.monotonic() - sent_at >= KEEP_ALIVE:
-                body = body or writer.keep_alive()
+                body = body or writer.keep_alive
                 sent_at = time.monotonic()
                 await send({"type": "http.response.body", "body": body, "more_body": True})
             if not reply.deltas:  # some may have come while we sent

@@ -1,9 +1,10 @@
 """The HTTP routes."""
 
-import functools
 import time
+from functools import cache, partial
 from typing import Any
 
+from prometheus_client.exposition import choose_encoder
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -28,14 +29,11 @@ from minivllm.settings import Settings
 def routed(gateway: Gateway, settings: Settings) -> ASGIApp:
     routes = Routes(gateway, settings)
     table = [
-        Route(path, functools.partial(routes.submit, kind), methods=["POST"])
-        for path, kind in ENDPOINTS.items()
-    ]
-    for action, each in ADMIN_ROUTES.items():
-        table.append(
-            Route(each.path, functools.partial(routes.change, action), methods=[each.method])
-        )
-    table += [
+        *(Route(at, partial(routes.submit, ENDPOINTS[at]), methods=["POST"]) for at in ENDPOINTS),
+        *(
+            Route(route.path, partial(routes.change, action), methods=[route.method])
+            for action, route in ADMIN_ROUTES.items()
+        ),
         Route("/admin/stats", routes.stats),
         Route("/v1/models", routes.models),
         Route("/v1/models/{model:path}", routes.model),
@@ -52,10 +50,10 @@ def routed(gateway: Gateway, settings: Settings) -> ASGIApp:
 class Routes:
     def __init__(self, gateway: Gateway, settings: Settings) -> None:
         self._gateway = gateway
-        self._document = functools.cache(lambda: openapi.document(settings.api_key is not None))
+        self._document = cache(lambda: openapi.document(settings.api_key is not None))
         self._created = int(time.time())
 
-    async def submit(self, kind: type[Endpoint], http: Request) -> Response:
+    async def submit(self, kind: type[Endpoint], http: Request) -> ASGIApp:
         data = await read_body(http)
         if self._gateway.admission.shedding:  # before parsing, so that a refusal is cheap
             raise self._gateway.admission.refusal()
@@ -91,8 +89,8 @@ class Routes:
         return json_response(self._gateway.stats())
 
     async def metrics(self, http: Request) -> Response:
-        body, content_type = Metrics(self._gateway).render(http.headers.get("accept", ""))
-        return Response(body, headers={"content-type": content_type})
+        encode, content_type = choose_encoder(http.headers.get("accept", ""))
+        return Response(encode(Metrics(self._gateway)), headers={"content-type": content_type})
 
     async def refuse(self, http: Request, error: Any) -> Response:
         self._gateway.outcomes.refuse(error, http.scope["request_id"])
