@@ -3,7 +3,8 @@ import tomllib
 import pytest
 
 from minivllm import SettingsError
-from minivllm.settings import Settings, as_environment, load_settings, unknown_variables
+from minivllm.settings import Settings, as_environment, load_settings
+from minivllm.settings.sources import unknown_variables
 from tests.support.server import ROOT
 from tools import settings_page
 

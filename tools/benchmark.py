@@ -30,7 +30,8 @@ def kv_cache() -> None:
     greedy(prompt, CACHE_TOKENS)  # so that neither side pays for first touches of memory
     began = time.perf_counter()
     cached = greedy(prompt, CACHE_TOKENS)
-    middle, recomputed = time.perf_counter(), list[int]()
+    middle = time.perf_counter()
+    recomputed: list[int] = []
     while len(recomputed) < CACHE_TOKENS:
         recomputed += greedy(prompt + recomputed, 1)
     fast, slow = middle - began, time.perf_counter() - middle
@@ -55,15 +56,15 @@ def delivery(server: Served, clients: int, tokens: int) -> None:
     """From the worker's stamp on a step's samples, read from the tap, to each token's arrival."""
     sampled = defaultdict(list)
     with contextlib.closing(Tap(RunFolder(server.port))) as tap:
-        while not ((message := tap.next()) and message.type == "Heartbeat"):  # we hear the worker
-            pass
+        messages = (message for batch in iter(tap.take, None) for message in batch)
+        next(each for each in messages if each.type == "Heartbeat")  # the tap has the worker
         replies = stream_all(server.port, [(prompt_of(32), tokens) for _ in range(clients)])
         while sum(map(len, sampled.values())) < clients * tokens:
-            if (message := tap.next()) and message.dropped:
+            if (message := next(messages)).dropped:
                 sys.exit("the tap dropped messages")
-            if message and message.type == "StepResult":
-                for request in message.body["tokens"]:
-                    sampled[request].append(message.body["sampled_at"])
+            if message.type == "StepResult":
+                for sequence_id in message.body["tokens"]:
+                    sampled[sequence_id].append(message.body["sampled_at"])
     pairs = (pair for r in replies for pair in zip(sampled[f"{r.id}/0"], r.arrivals, strict=True))
     report(f"sample to client, {clients} at once", [end - start for start, end in pairs])
 

@@ -41,19 +41,21 @@ def make_work(count: int, pick: random.Random) -> list[Work]:
     def words(least: int, most: int) -> str:
         return " ".join(pick.choices(WORDS.split(), k=pick.randint(least, most)))
 
-    stems, work = ["", words(40, 40) + " ", words(70, 70) + " "], list[Work]()
+    stems = ["", words(40, 40) + " ", words(70, 70) + " "]
+    work = list[Work]()
     schema = {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}
     extras = [{}, {"n": 3}, schema, schema | {"n": 2}, {"stop": [" the"], "frequency_penalty": 1}]
     for seed in range(count):
-        text, kind = pick.choice(stems) + words(1, 12), pick.random()
+        text = pick.choice(stems) + words(1, 12)
+        kind = pick.random()
         body = {"seed": seed, "max_tokens": pick.randint(4, 32), "stream": pick.random() < 0.7}
         body |= {"priority": pick.choice(["high", "normal", "normal", "low"])} | pick.choice(extras)
         body["stream_options"] = {"include_usage": True}
         if kind < 0.15:
             work.append(("/v1/embeddings", {"input": [words(1, 20), words(1, 5)]}))
         elif kind < 0.25:
-            scored = {"prompt": words(2, 20), "echo": True, "logprobs": 2}
-            work.append(("/v1/completions", body | scored))
+            echoed = {"prompt": words(2, 20), "echo": True, "logprobs": 2}
+            work.append(("/v1/completions", body | echoed))
         elif kind < 0.5:
             chat = {"messages": [{"role": "user", "content": text}], "logprobs": True}
             work.append(("/v1/chat/completions", body | chat))
@@ -63,7 +65,7 @@ def make_work(count: int, pick: random.Random) -> list[Work]:
 
 
 def ask(server: Served, path: str, body: Json) -> Json:
-    """What must not change in the reply, or else the error."""
+    """Return what must not change in the reply, or else the error."""
     try:
         with contextlib.closing(server.open("POST", path, body)) as response:
             text = response.read().decode()
@@ -76,7 +78,7 @@ def ask(server: Served, path: str, body: Json) -> Json:
 
 
 def _essence(parts: list[Json]) -> Json:
-    """Choices interleave, and a prompt's scores are cut into chunks, as the batches fall."""
+    """Choices interleave, and a prompt's logprobs are cut into chunks, as the batches fall."""
     if "error" in parts[0]:
         return parts[0]
     found: dict[str, list[Any]] = {}
@@ -92,7 +94,8 @@ def _essence(parts: list[Json]) -> Json:
 def send_all(
     server: Served, work: list[Work], clients: int, before: Callable[[int], None] = lambda _: None
 ) -> list[Json]:
-    free, replies = threading.Semaphore(clients), list[Future[Json]]()
+    free = threading.Semaphore(clients)
+    replies = list[Future[Json]]()
     with ThreadPoolExecutor(clients) as pool:
         for index, (path, body) in enumerate(work):
             free.acquire()
@@ -102,19 +105,24 @@ def send_all(
     return [reply.result() for reply in replies]
 
 
-class Storm:
-    """Its events are spread over the requests, and the load waits for each, so all fall in it."""
+class FaultInjector:
+    """Spreads faults and changes over the requests. The load waits for each, so all fall in it."""
 
     def __init__(self, server: Served, options: argparse.Namespace, pick: random.Random) -> None:
         self.done: Counter[str] = Counter()
-        self._server, self._pick, self._hit, self._workers = server, pick, set[int](), 2
-        self._admin, self._changes = ThreadPoolExecutor(1), list[tuple[str, Future[Any]]]()
+        self._server = server
+        self._pick = pick
+        self._hit: set[int] = set()
+        self._workers = 2
+        self._admin = ThreadPoolExecutor(1)
+        self._changes: list[tuple[str, Future[Any]]] = []
         events = ["freeze" if at % 3 == 1 else "kill" for at in range(options.faults)]
         events += ["resize"] * options.resizes
         pick.shuffle(events)
         if options.swap:
             events.insert(len(events) // 2, "swap")
-        self._swap_to, span = options.swap, options.requests - options.clients
+        self._swap_to = options.swap
+        span = options.requests - options.clients
         self._due = [(options.clients + at * span // len(events), e) for at, e in enumerate(events)]
 
     def before(self, index: int) -> None:
@@ -162,23 +170,24 @@ class Storm:
 
 def run(options: argparse.Namespace) -> Json:
     pick = random.Random(options.seed)
-    work, calm = make_work(options.requests, pick), {}
+    work = make_work(options.requests, pick)
+    expected = {}
     for model in filter(None, (options.model, options.swap)):
         with serve("--model", model) as server:
-            calm[model] = send_all(server, work, options.clients)
+            expected[model] = send_all(server, work, options.clients)
     began = time.monotonic()
     with serve("--model", options.model, "--workers=2") as server:
-        storm = Storm(server, options, pick)
-        replies = send_all(server, work, options.clients, storm.before)
-        storm.finish()
+        injector = FaultInjector(server, options, pick)
+        replies = send_all(server, work, options.clients, injector.before)
+        injector.finish()
     lost = {at: reply for at, reply in enumerate(replies) if "error" in reply}
     good = [(at, reply) for at, reply in enumerate(replies) if at not in lost]
     return {
         "replies": Counter(reply["model"] for _, reply in good),
-        "events": storm.done,
+        "events": injector.done,
         "seconds": round(time.monotonic() - began),
         "lost": lost,
-        "changed": [at for at, reply in good if reply != calm[reply["model"]][at]],
+        "changed": [at for at, reply in good if reply != expected[reply["model"]][at]],
     }
 
 

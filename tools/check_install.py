@@ -59,8 +59,8 @@ def check_extras(program: Path, folder: Path) -> None:
     }
     for extra, arguments in needs.items():
         ended = subprocess.run([program, *arguments], cwd=folder, text=True, capture_output=True)
-        told = ended.returncode == 1 and f"pip install 'minivllm[{extra}]'" in ended.stderr
-        expect(told, ended.stderr.strip())
+        explained = ended.returncode == 1 and f"pip install 'minivllm[{extra}]'" in ended.stderr
+        expect(explained, ended.stderr.strip())
 
 
 def check_server(program: Path, folder: Path) -> None:
@@ -68,7 +68,8 @@ def check_server(program: Path, folder: Path) -> None:
         with urllib.request.urlopen(f"http://127.0.0.1:{port}{path}", body, 60) as reply:
             return bytes(reply.read())
 
-    port, log = free_port(), folder / "log"
+    port = free_port()
+    log = folder / "log"
     with log.open("w") as file:
         server = subprocess.Popen([program, "serve", f"--port={port}"], cwd=folder, stdout=file)
     try:
@@ -94,7 +95,8 @@ def main(source: str, folder: Path) -> None:
         del os.environ[name]
     os.environ["MINIVLLM_STATE_DIR"] = str(folder / "state")
     output(sys.executable, "-m", "venv", environment := folder / "environment", cwd=folder)
-    pip, program = environment / "bin/pip", environment / "bin/minivllm"
+    pip = environment / "bin/pip"
+    program = environment / "bin/minivllm"
     package = build_wheel(pip, folder) if source == "wheel" else f"git+{ROOT.as_uri()}"
     output(pip, "install", "--no-compile", "-c", ROOT / "constraints.txt", package, cwd=folder)
     check_files(environment)

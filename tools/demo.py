@@ -15,11 +15,11 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
-from minivllm.bench.client import Client
 from minivllm.errors import MinivllmError
 from minivllm.frontend.http.listener import url
 from minivllm.settings import Settings, load_settings
 from minivllm.tap.listener import Tap
+from minivllm.utils.http_client import Client
 from minivllm.utils.logs import printable
 from minivllm.wire.folder import RunFolder
 from minivllm.wire.messages import SchedulerOutput, split_sequence_id
@@ -72,11 +72,13 @@ class Screen:
 
 
 async def ask(client: Client, stream: Stream, after: Stream | None, tokens: int) -> None:
-    """It joins once the stream before it is under way, or is over."""
+    """Stream one reply, once the stream `after` is under way or over."""
     while after and len(after.text) < tokens and not after.note.endswith("."):
         await asyncio.sleep(0.01)
-    messages, began, first = [{"role": "user", "content": stream.question}], time.monotonic(), 0.0
-    body = {"messages": messages, "max_tokens": tokens, "temperature": 0, "stream": True}
+    messages = [{"role": "user", "content": stream.question}]
+    began = time.monotonic()
+    first = 0.0
+    body = {"messages": messages, "max_tokens": tokens, "temperature": 0}
     async for event in client.events("/chat", body):
         first = first or time.monotonic() - began
         stream.id = event["id"]
@@ -92,9 +94,7 @@ async def watch(tap: Tap, screen: Screen, clients: asyncio.Future[list[None]]) -
         for tapped in await asyncio.to_thread(tap.take, last):
             if tapped.type == "Step" and isinstance(step := tapped.message, SchedulerOutput):
                 marks = dict.fromkeys(step.decodes, "▄") | {c.id: "█" for c in step.prefills}
-                screen.steps.append(
-                    {split_sequence_id(job)[0]: mark for job, mark in marks.items()}
-                )
+                screen.steps.append({split_sequence_id(s)[0]: mark for s, mark in marks.items()})
 
 
 async def show(settings: Settings, tokens: int) -> None:
@@ -118,7 +118,7 @@ def main() -> None:
     try:
         asyncio.run(show(load_settings(Settings, {"port": options.port}), options.max_tokens))
     except MinivllmError as error:
-        sys.exit(f"demo: {printable(str(error))}; it needs a running `minivllm serve`")
+        sys.exit(f"demo: {printable(str(error))}")
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -79,11 +79,13 @@ def stage_seconds(server: Served) -> dict[str, float]:
 
 async def stream(port: int, prompt: str | list[int], max_tokens: int, **fields: Any) -> Streamed:
     fields |= {"prompt": prompt, "max_tokens": max_tokens, "stream": True, "ignore_eos": True}
-    body, sent_at = json.dumps(fields).encode(), time.time()
+    body = json.dumps(fields).encode()
+    sent_at = time.time()
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     head = f"POST /generate HTTP/1.1\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n"
     writer.write(head.encode() + body)
-    arrivals, received = list[float](), b""
+    arrivals = list[float]()
+    received = b""
     while data := await reader.read(1 << 16):
         received += data
         arrivals += [time.time()] * data.count(b"}\n\n")  # an event ends so; a comment does not

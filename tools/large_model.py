@@ -42,7 +42,8 @@ def build(folder: Path) -> None:
 @contextlib.contextmanager
 def watching_memory() -> Iterator[list[int]]:
     """The resident bytes of all our children together, mapped files included."""
-    samples, over = list[int](), threading.Event()
+    samples = list[int]()
+    over = threading.Event()
 
     def watch() -> None:
         while not over.wait(0.05):
@@ -60,7 +61,8 @@ def watching_memory() -> Iterator[list[int]]:
 def measure(title: str, *flags: str) -> None:
     began = time.time()
     with watching_memory() as samples, serve(*flags) as server:
-        ready, loading = time.time() - began, max(samples)
+        ready = time.time() - began
+        loading = max(samples)
         [solo] = stream_all(server.port, [(list(range(16)), 32)])
         stream_all(server.port, [(list(range(n, n + 64)), 16) for n in range(8)])
     rate = (len(solo.arrivals) - 1) / (solo.arrivals[-1] - solo.arrivals[0])

@@ -58,7 +58,8 @@ def crowd(port: int, count: int) -> Counter[str]:
 
 
 def probe_health(server: Served) -> list[float]:
-    times, end = [], time.monotonic() + PROBE_SECONDS
+    times = []
+    end = time.monotonic() + PROBE_SECONDS
     while (began := time.monotonic()) < end:
         with contextlib.closing(server.open("GET", "/health")) as response:
             if response.status != 200:
@@ -71,7 +72,8 @@ def probe_health(server: Served) -> list[float]:
 def measure_crowd(server: Served, count: int) -> dict[str, Any]:
     with ProcessPoolExecutor(1) as other:  # or the crowd's own work would delay the probe
         probing = other.submit(probe_health, server)
-        outcomes, times = crowd(server.port, count), probing.result()
+        outcomes = crowd(server.port, count)
+        times = probing.result()
     slowest = [round(each) for each in sorted(times)[-3:]]
     health = {"median_ms": round(statistics.median(times), 1), "slowest_ms": slowest}
     return {"outcomes": outcomes, "health": health}

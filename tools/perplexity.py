@@ -1,6 +1,7 @@
 """Report how much each precision raises a model's perplexity over float32's, through the engine."""
 
 import argparse
+import json
 import math
 import sys
 from pathlib import Path
@@ -18,8 +19,7 @@ def read_text(path: Path | None) -> str:
     if path is None:
         return "\n".join(topics[name] for name in sorted(topics))
     data = path.read_bytes()
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    return data.decode(encoding).replace("\r\n", "\n")
+    return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
 
 
 def passages(model: str, text: str, count: int, length: int) -> list[list[int]]:
@@ -33,8 +33,8 @@ def passages(model: str, text: str, count: int, length: int) -> list[list[int]]:
 
 
 def perplexity(llm: LLM, texts: list[list[int]]) -> float:
-    scored = llm.generate(texts, SamplingParams(max_tokens=0, echo=True, logprobs=0))
-    values = [each.logprob for completion in scored for each in completion.logprobs[1:]]
+    completions = llm.generate(texts, SamplingParams(max_tokens=0, echo=True, logprobs=0))
+    values = [each.logprob for completion in completions for each in completion.logprobs[1:]]
     return math.exp(-sum(values) / len(values))
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from minivllm.settings import LIVE_SETTINGS, EngineSettings, Settings, choices_of
+from minivllm.settings.table import LIVE_SETTINGS, EngineSettings, Settings, choices_of
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/settings.md"
 MARK = "<!-- `python -m tools.settings_page` writes the rest from minivllm/settings/table.py. -->"

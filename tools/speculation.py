@@ -29,7 +29,7 @@ LETTER = (
     "hour for children moves to the park if the wether is dry. We are sorry for the trouble, and "
     "we look forward to seeing you again in the spring."
 )
-TASKS = {
+PROMPTS = {
     "edit": [
         f"Rename subtotal to amount in this code. Reply with the whole function.\n\n{CODE}",
         f"Repeat this text, with its spelling mistakes corrected:\n\n{LETTER}",
@@ -55,15 +55,16 @@ def ask(server: Served, question: str, temperature: float, seed: int) -> tuple[f
     return time.perf_counter() - began, [event["token"] for event in events]
 
 
-def race(plain: Served, fast: Served, task: str, temperature: float, seeds: range) -> None:
+def race(plain: Served, fast: Served, kind: str, temperature: float, seeds: range) -> None:
     rounds = []
     for seed in seeds:
-        seconds, tokens = {plain: 0.0, fast: 0.0}, 0
-        for number, question in enumerate(TASKS[task]):
+        seconds = {plain: 0.0, fast: 0.0}
+        tokens = 0
+        for number, question in enumerate(PROMPTS[kind]):
             order = (plain, fast) if (seed + number) % 2 else (fast, plain)
             replies = {server: ask(server, question, temperature, seed) for server in order}
             if replies[plain][1] != replies[fast][1]:
-                sys.exit(f"the replies differ on {task} with seed {seed}")
+                sys.exit(f"the replies differ on {kind} with seed {seed}")
             seconds = {server: seconds[server] + replies[server][0] for server in order}
             tokens += len(replies[plain][1])
         rounds.append(
@@ -71,7 +72,7 @@ def race(plain: Served, fast: Served, task: str, temperature: float, seeds: rang
         )
     slow, quick, ratio = map(statistics.median, zip(*rounds, strict=True))
     print(
-        f"{task:5} at {temperature}: {slow:5.1f} -> {quick:5.1f} tokens/s, {ratio:.2f}x", flush=True
+        f"{kind:5} at {temperature}: {slow:5.1f} -> {quick:5.1f} tokens/s, {ratio:.2f}x", flush=True
     )
 
 
@@ -81,10 +82,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     options, flags = parser.parse_known_args()
     draft = ["--speculation=draft", f"--draft-model={options.draft_model}"]
-    how = draft if options.draft_model else ["--speculation=ngram"]
-    with serve(*flags) as plain, serve(*flags, *how) as fast:
+    speculation = draft if options.draft_model else ["--speculation=ngram"]
+    with serve(*flags) as plain, serve(*flags, *speculation) as fast:
         time.sleep(2)  # while they warm their pools
-        cases = [(task, temperature) for temperature in (0.0, 0.7) for task in TASKS]
+        cases = [(kind, temperature) for temperature in (0.0, 0.7) for kind in PROMPTS]
         for number, case in enumerate(cases):
             race(plain, fast, *case, range(number * options.rounds, (number + 1) * options.rounds))
         print(fast.stats()["speculation"])

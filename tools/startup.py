@@ -23,7 +23,8 @@ def measure(title: str, *flags: str) -> None:
         time.sleep(SETTLE)
         launcher = psutil.Process(server.pid)
         memory = [each.memory_full_info() for each in (launcher, *launcher.children(True))]
-    resident, shared_once = sum(each.rss for each in memory), sum(each.pss for each in memory)
+    resident = sum(each.rss for each in memory)
+    shared_once = sum(each.pss for each in memory)
     print(
         f"{title}: ready in {ready:.1f} s; {len(memory)} processes hold {shared_once / 1e9:.2f} GB "
         f"(PSS), or {resident / 1e9:.2f} GB if shared pages count for each (RSS)",

@@ -38,7 +38,8 @@ RAY_START = [
     "--block",
     "--disable-usage-stats",
 ]
-REQUESTS, CLIENTS = 96, 16
+REQUESTS = 96
+CLIENTS = 16
 
 
 def shell(command: str) -> None:
@@ -99,7 +100,7 @@ class Node:
         subprocess.run(["ip", "link", "delete", "near"], stderr=subprocess.DEVNULL)
 
 
-def trial(server: Served, fault: Callable[[], None], work: list[Any], calm: list[Any]) -> Any:
+def trial(server: Served, fault: Callable[[], None], work: list[Any], expected: list[Any]) -> Any:
     def far_worker() -> Any:
         return next((w for w in server.stats()["workers"] if w["node"] == OTHER), None)
 
@@ -119,7 +120,7 @@ def trial(server: Served, fault: Callable[[], None], work: list[Any], calm: list
         "longest pause": round(max(gaps), 1),
         "errors": [each["last_error"] for each in server.stats()["workers"] if each["restarts"]],
         "lost": [reply for reply in replies if "error" in reply],
-        "changed": [at for at, r in enumerate(replies) if "error" not in r and r != calm[at]],
+        "changed": [at for at, r in enumerate(replies) if "error" not in r and r != expected[at]],
     }
 
 
@@ -146,16 +147,18 @@ def inside(model_folder: str, scratch: Path) -> int:
     os.environ |= {"HOME": str(make_home(scratch / "head")), "RAY_TMPDIR": str(scratch)}
     os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex()
     os.environ.pop("XDG_CACHE_HOME", None)
-    model, home = f"--model={start_head(model_folder)}", make_home(scratch / "other")
-    work, failed = make_work(REQUESTS, random.Random(0)), False
+    model = f"--model={start_head(model_folder)}"
+    home = make_home(scratch / "other")
+    work = make_work(REQUESTS, random.Random(0))
+    failed = False
     with serve(model) as server:
-        calm = send_all(server, work, CLIENTS)
+        expected = send_all(server, work, CLIENTS)
     for workers, fault in ((1, "cut"), (1, "kill"), (2, "cut"), (2, "kill"), (2, "blink")):
         with contextlib.ExitStack() as cleanup:
             cleanup.callback((node := Node(home, 4 // workers)).remove)
             flags = ("--launcher=ray", f"--ray-address={HEAD}:6379", f"--workers={workers}")
             server = cleanup.enter_context(serve(model, *flags, "--threads=1"))
-            report = trial(server, getattr(node, fault), work, calm)
+            report = trial(server, getattr(node, fault), work, expected)
             check_snapshot(server)
         print(f"{fault}, {workers} worker(s): {json.dumps(report)}", flush=True)
         failed |= bool(report["lost"] or report["changed"])

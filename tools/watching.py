@@ -21,7 +21,7 @@ from typing import Any
 
 import psutil
 
-from minivllm.bench.client import Client
+from minivllm.bench.client import BenchClient
 from minivllm.bench.load import Target, run_round
 from minivllm.bench.workloads import PRESETS, Workload
 from minivllm.frontend.outcomes import Outcomes
@@ -44,9 +44,9 @@ def watchers(server: Served) -> Iterator[psutil.Process]:
     command = [sys.executable, "-m", "minivllm", "tap", "--all", f"--port={server.port}"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as tap:
         assert tap.stdout
-        next(line for line in tap.stdout if b"Heartbeat" in line)  # it hears the worker
-        for job in (scrape, tap.stdout.read):
-            threading.Thread(target=job).start()
+        next(line for line in tap.stdout if b"Heartbeat" in line)  # the tap has reached the worker
+        for target in (scrape, tap.stdout.read):
+            threading.Thread(target=target).start()
         try:
             yield psutil.Process(tap.pid)
         finally:
@@ -62,7 +62,7 @@ def measure(server: Served, workload: Workload, *others: psutil.Process) -> tupl
         return sum(stage_seconds(server).values()) + sum(sum(p.cpu_times()[:2]) for p in others)
 
     model = server.stats()["workers"][0]["model"]
-    target = Target("", Client(f"http://127.0.0.1:{server.port}", None, 600), model)
+    target = Target("", BenchClient(f"http://127.0.0.1:{server.port}", None, 600), model)
     time.sleep(0.3)
     before = spent()
     done = asyncio.run(run_round(target, workload, workload.bodies(), lambda: None))
@@ -73,7 +73,8 @@ def measure(server: Served, workload: Workload, *others: psutil.Process) -> tupl
 
 
 def compare(server: Served, workload: Workload, rounds: int) -> None:
-    losses, shares = [], []
+    losses = []
+    shares = []
     measure(server, workload)
     for number in range(rounds):
         found = {}
@@ -90,7 +91,7 @@ def compare(server: Served, workload: Workload, rounds: int) -> None:
 
 
 def counting() -> None:
-    """It cannot be switched off, so both sides above have it."""
+    """Time the counting for /metrics. It cannot be switched off, so both sides above have it."""
     outcomes = Outcomes(None)
     reply: Any = SimpleNamespace(token_at={0: 0.0})
     seconds = timeit.timeit(lambda: outcomes.token(reply, 0, 1.0), number=10**6)

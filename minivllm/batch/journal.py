@@ -17,12 +17,13 @@ SYNC_INTERVAL = 1.0  # seconds
 
 
 class Journal:
-    """Opening it changes nothing; `resume` does."""
+    """The locked output file. Opening only reads it; `resume` makes it ready for writing."""
 
     def __init__(self, path: Path) -> None:
         self.done: dict[int, str] = {}  # the digest of each input line that has a result
-        self._path, self._file = path, _locked(path)
-        self._failures: set[int] = set()  # our own lines that hold an error
+        self._path = path
+        self._file = _open_locked(path)
+        self._failures: set[int] = set()  # the numbers of the output lines that hold an error
         self._whole_bytes = 0
         self._synced_at = time.monotonic()
         self._file.seek(0)
@@ -35,7 +36,7 @@ class Journal:
         if not self._failures:
             return
         target = self._path.resolve()
-        fresh = _locked(spare := target.with_name(f".{target.name}.partial"))
+        fresh = _open_locked(spare := target.with_name(f".{target.name}.partial"))
         fresh.truncate(0)
         self._file.seek(0)
         fresh.writelines(line for n, line in enumerate(self._file, 1) if n not in self._failures)
@@ -46,8 +47,8 @@ class Journal:
         self._file.close()
         self._file = fresh
 
-    def write(self, record: Json) -> None:
-        self._file.write(json.dumps({"version": VERSION} | record).encode() + b"\n")
+    def write(self, line: bytes) -> None:
+        self._file.write(line)
         self._file.flush()
         if time.monotonic() - self._synced_at > SYNC_INTERVAL:
             os.fsync(self._file)
@@ -81,7 +82,11 @@ class Journal:
             ) from None
 
 
-def _locked(path: Path) -> BinaryIO:
+def encode_record(record: Json) -> bytes:
+    return json.dumps({"version": VERSION} | record).encode() + b"\n"
+
+
+def _open_locked(path: Path) -> BinaryIO:
     if path.exists() and not path.is_file():
         raise MinivllmError(f"{path} must be a plain file, since a job resumes from it")
     file = path.open("a+b")

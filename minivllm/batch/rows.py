@@ -1,6 +1,5 @@
 """The input file: its rows, and the request that each one stands for."""
 
-import codecs
 import hashlib
 import json
 from collections.abc import Iterator
@@ -13,7 +12,6 @@ from minivllm.api.endpoints import MODEL_ENDPOINTS
 from minivllm.errors import MinivllmError, RequestError
 
 PATH_BY_FIELD = {"prompt": "/generate", "messages": "/chat", "input": "/embeddings"}
-PATHS = list(MODEL_ENDPOINTS)
 
 
 @dataclass(frozen=True)
@@ -21,9 +19,9 @@ class Row:
     line: int
     text: str
 
-    def digest(self, job: Any) -> str:
-        """Changes with the row, and with whatever else about the job decides its result."""
-        return hashlib.blake2b(json.dumps([self.text, job]).encode(), digest_size=8).hexdigest()
+    def digest(self, options: Any) -> str:
+        """Hash the row, with the options that also decide its result."""
+        return hashlib.blake2b(json.dumps([self.text, options]).encode(), digest_size=8).hexdigest()
 
     def content(self) -> Json:
         try:
@@ -31,9 +29,8 @@ class Row:
         except UnicodeEncodeError:
             raise RequestError("the row is not UTF-8", "invalid_json") from None
         if size > MAX_BODY_BYTES:
-            raise RequestError(
-                f"the row is over {MAX_BODY_BYTES} bytes", "body_too_large", status=413
-            )
+            message = f"the row is over {MAX_BODY_BYTES} bytes"
+            raise RequestError(message, "body_too_large", status=413)
         content = parse_json(self.text, "the row")
         if not isinstance(content, dict | str):
             raise RequestError("the row must be a JSON object or string", "invalid_json")
@@ -45,8 +42,8 @@ def read_rows(path: Path) -> Iterator[Row]:
         raise MinivllmError(f"{path} must be a plain file, since it is read more than once")
     try:
         with path.open("rb") as start:
-            wide = start.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        with path.open(encoding="utf-16" if wide else "utf-8", errors="surrogateescape") as file:
+            encoding = json.detect_encoding(start.read(4))
+        with path.open(encoding=encoding, errors="surrogateescape") as file:
             for line, text in enumerate(_bounded_lines(file), 1):
                 if text := text.lstrip("\ufeff").strip():
                     yield Row(line, text)
@@ -55,7 +52,7 @@ def read_rows(path: Path) -> Iterator[Row]:
 
 
 def _bounded_lines(file: TextIO) -> Iterator[str]:
-    """Of a line that is too long, only enough is kept to show that it is."""
+    """Yield the lines, cutting an oversized one to just over the limit."""
     while text := file.readline(MAX_BODY_BYTES + 3):
         yield text
         while text and not text.endswith("\n"):
@@ -63,21 +60,20 @@ def _bounded_lines(file: TextIO) -> Iterator[str]:
 
 
 def route(content: Json, defaults: Json) -> tuple[str, Json]:
-    """The endpoint and the body. A row is a body, or one of OpenAI's batch lines round a body."""
+    """Return a row's path and body. A row is a body, or one of OpenAI's batch lines around one."""
     body = content.get("body", content)
     if not isinstance(body, dict):
         raise invalid("body", "must be an object")
     if "body" in content:
         if str(content.get("method") or "POST").upper() != "POST":
             raise invalid("method", "must be POST")
-        if (path := str(content.get("url")).lower().rstrip("/")) not in PATHS:
-            raise invalid("url", f"must be one of {', '.join(PATHS)}")
+        if (path := str(content.get("url")).lower().rstrip("/")) not in MODEL_ENDPOINTS:
+            raise invalid("url", f"must be one of {', '.join(MODEL_ENDPOINTS)}")
     else:
         paths = [path for name, path in PATH_BY_FIELD.items() if body.get(name) is not None]
         if len(paths) != 1:
-            raise RequestError(
-                "the row needs one of prompt, messages, input and body", "missing_parameter"
-            )
+            message = "the row needs one of prompt, messages, input and body"
+            raise RequestError(message, "missing_parameter")
         path = paths[0]
     if body.get("stream"):
         raise invalid("stream", "a batch cannot stream")

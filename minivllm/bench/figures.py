@@ -1,13 +1,16 @@
-"""Rates and percentiles, from the rounds of one workload on one server."""
+"""Rates and percentiles from the rounds of one workload on one server, and their table."""
 
 import itertools
 import statistics
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from minivllm.bench.load import Round, Timed
+from minivllm.bench.load import RequestTiming, Round
 from minivllm.bench.workloads import Workload
+from minivllm.utils.tables import print_table
 
+HEADINGS = ("workload", "server", "tokens/s", "range", "first token", "token gap", "total")
 Percentiles = dict[str, float]  # empty if there was nothing to time
 
 
@@ -16,7 +19,7 @@ class Figures:
     server: str
     workload: Workload
     tokens_per_s: float  # of the output, or of the prompts if that is all the work
-    rounds: list[float]  # the same, for each
+    rounds: list[float]  # `tokens_per_s` of each round
     first_over_this: float | None  # the median of the first server's ratios, round by round
     output_tokens_per_s: float
     prompt_tokens_per_s: float
@@ -29,12 +32,12 @@ class Figures:
     replies_without_usage: int
 
 
-def figures(server: str, workload: Workload, rounds: list[Round], first: list[Round]) -> Figures:
+def summarize(server: str, workload: Workload, rounds: list[Round], first: list[Round]) -> Figures:
     """Rates are medians over the rounds. Percentiles are over all their successful requests."""
-    good = [timed for each in rounds for timed in _good(each)]
-    counts = 1 if workload.counts_prompts else 0
-    rates, theirs = ([_rates(each)[counts] for each in side] for side in (rounds, first))
-    ratios = [a / b for a, b in zip(theirs, rates, strict=True) if b]
+    good = [timing for each in rounds for timing in _succeeded(each)]
+    column = 1 if workload.counts_prompts else 0
+    rates = [_rates(each)[column] for each in rounds]
+    ratios = [_rates(each)[column] / rate for each, rate in zip(first, rates, strict=True) if rate]
     output, prompt, requests = map(statistics.median, zip(*map(_rates, rounds), strict=True))
     return Figures(
         server=server,
@@ -49,18 +52,19 @@ def figures(server: str, workload: Workload, rounds: list[Round], first: list[Ro
         token_gap_ms=_percentiles([b - a for t in good for a, b in itertools.pairwise(t.arrivals)]),
         total_ms=_percentiles([t.arrivals[-1] - t.sent_at for t in good]),
         errors=dict(Counter(t.error for each in rounds for t in each.requests if t.error)),
-        short_replies=sum(timed.output_tokens < timed.asked for timed in good),
-        replies_without_usage=sum(timed.usage is None for timed in good),
+        short_replies=sum(timing.output_tokens < timing.max_tokens for timing in good),
+        replies_without_usage=sum(timing.usage is None for timing in good),
     )
 
 
-def _good(each: Round) -> list[Timed]:
-    return [timed for timed in each.requests if not timed.error]
+def _succeeded(each: Round) -> list[RequestTiming]:
+    return [timing for timing in each.requests if not timing.error]
 
 
 def _rates(each: Round) -> list[float]:
-    good = _good(each)
-    prompts = sum(timed.usage["prompt_tokens"] for timed in good if timed.usage)
+    """Return the output tokens, the prompt tokens and the requests a second."""
+    good = _succeeded(each)
+    prompts = sum(timing.usage["prompt_tokens"] for timing in good if timing.usage)
     return [n / each.seconds for n in (sum(t.output_tokens for t in good), prompts, len(good))]
 
 
@@ -70,3 +74,35 @@ def _percentiles(seconds: list[float]) -> Percentiles:
     cuts = statistics.quantiles(seconds * (1 + (len(seconds) == 1)), n=100, method="inclusive")
     found = {f"p{rank}": cuts[rank - 1] for rank in (50, 90, 99)}
     return {k: 1000 * v for k, v in (found | {"mean": statistics.fmean(seconds)}).items()}
+
+
+def print_figures(results: list[Figures]) -> None:
+    several = len({each.server for each in results}) > 1
+    rows = [
+        (
+            each.workload.title,
+            each.server,
+            f"{each.tokens_per_s:.1f}{' in' * each.workload.counts_prompts}",
+            f"{min(each.rounds):.0f}-{max(each.rounds):.0f}",
+            *map(_format_percentiles, (each.first_token_ms, each.token_gap_ms, each.total_ms)),
+            *[f"{each.first_over_this:.2f}" if each.first_over_this else "-"] * several,
+        )
+        for each in results
+    ]
+    print_table([*HEADINGS, *["first/this"] * several], rows, names=2)
+    print("Times are p50/p90/p99 in ms.")
+
+
+def caveats(each: Figures) -> Iterator[str]:
+    where = f"{each.workload.title} on {each.server}"
+    for error, count in sorted(each.errors.items(), key=lambda entry: -entry[1])[:5]:
+        yield f"{where}: {count} failed with {error}"
+    if each.short_replies:
+        yield f"{where}: {each.short_replies} replies ended early; does it know ignore_eos?"
+    if each.replies_without_usage:
+        yield f"{where}: it reports no usage, so events were counted as tokens, and prompts not"
+
+
+def _format_percentiles(ms: Percentiles) -> str:
+    shown = [value for name, value in ms.items() if name != "mean"]
+    return "/".join(f"{value:.{int(value < 100)}f}" for value in shown) or "-"

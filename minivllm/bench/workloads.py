@@ -1,4 +1,4 @@
-"""What to send. Lengths are the same in every round; the tokens are new, so no cache has them."""
+"""The requests of a round. Every round has the same lengths, but new tokens that no cache has."""
 
 import itertools
 import random
@@ -7,11 +7,11 @@ from typing import Literal
 
 from minivllm.api.checks import Json
 
-Span = tuple[int, int]  # from, and to
-Form = Literal["ids", "text", "chat"]
+LengthRange = tuple[int, int]  # the least and the most tokens
+PromptForm = Literal["ids", "text", "chat"]
 
 IDS = range(300, 20_000)  # past the special tokens, and within any real model's vocabulary
-# After a space, each is one token in the usual vocabularies.
+# After a space, each word is one token in the usual vocabularies.
 WORDS = (  # noqa: SIM905
     "time year people way day man thing woman life child world school state family student group "
     "country problem hand part place case week company system program question work night point "
@@ -26,13 +26,13 @@ class Workload:
     concurrency: int | None = 8  # None: as many as arrive
     rate: float | None = None  # arrivals a second, at random moments
     requests: int = 32
-    prompt_tokens: Span = (32, 96)  # after the shared prefix
-    output_tokens: Span = (32, 96)
+    prompt_tokens: LengthRange = (32, 96)  # after the shared prefix
+    output_tokens: LengthRange = (32, 96)
     shared_prefix: int = 0
     temperature: float = 0
     top_p: float | None = None
     top_k: int | None = None
-    form: Form = "ids"
+    form: PromptForm = "ids"
 
     @property
     def path(self) -> str:
@@ -45,11 +45,12 @@ class Workload:
 
     @property
     def counts_prompts(self) -> bool:
-        """With one token out, the prompts are the work."""
+        """Whether the rate counts prompt tokens, which are the work if one token comes out."""
         return self.output_tokens == (1, 1)
 
     def bodies(self) -> list[Json]:
-        lengths, prefix = random.Random(0), random.choices(IDS, k=self.shared_prefix)
+        lengths = random.Random(0)
+        prefix = random.choices(IDS, k=self.shared_prefix)
         sampling = {"temperature": self.temperature, "top_p": self.top_p, "top_k": self.top_k}
         common: Json = {name: value for name, value in sampling.items() if value is not None}
         common |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
@@ -60,11 +61,9 @@ class Workload:
         ]
 
     def arrivals(self) -> list[float]:
-        """Seconds from the start."""
-        moments = random.Random(1)
-        gaps = (
-            moments.expovariate(self.rate) if self.rate else 0 for _ in range(self.requests - 1)
-        )
+        """Return when each request is due, in seconds from the round's start."""
+        rng = random.Random(1)
+        gaps = (rng.expovariate(self.rate) if self.rate else 0 for _ in range(self.requests - 1))
         return list(itertools.accumulate(gaps, initial=0.0))
 
     def _prompt(self, ids: list[int]) -> Json:

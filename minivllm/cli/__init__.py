@@ -7,7 +7,7 @@ import sys
 
 from minivllm.cli.parser import build_parser
 from minivllm.errors import MinivllmError
-from minivllm.utils.logs import printable
+from minivllm.utils.terminal import print_note
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -18,7 +18,7 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         code: int = importlib.import_module(f"minivllm.cli.{command}").run(options)
     except MinivllmError as error:
-        print(f"minivllm: {printable(str(error))}", file=sys.stderr)
+        print_note(f"minivllm: {error}")
         return 1
     except KeyboardInterrupt:
         return 130

@@ -1,37 +1,39 @@
 """`minivllm admin`: change a running server, and print its answer."""
 
+import asyncio
 import contextlib
 import json
 from pathlib import Path
 from typing import Any
 
 from minivllm.api.admin import ADMIN_ROUTES
-from minivllm.cli.remote import Remote
 from minivllm.errors import SettingsError
 from minivllm.frontend.http.listener import url
 from minivllm.settings import Settings, load_settings
+from minivllm.utils.http_client import Client
 from minivllm.wire.folder import RunFolder
 
 SETTINGS = ("config", "host", "port", "admin_key")
 
 
 def run(options: dict[str, Any]) -> int:
-    action, base = options.pop("action"), options.pop("url", None)
+    action = options.pop("action")
+    base = options.pop("url", None)
     settings = load_settings(Settings, {name: options.pop(name, None) for name in SETTINGS})
     key = settings.admin_key or (None if base else RunFolder(settings.port).admin_key())
-    remote = Remote(base or url(settings.host, settings.port), key)
+    client = Client(base or url(settings.host, settings.port), key)
     if action == "status":
-        answer = remote.call("GET", "/admin/stats")
+        call = client.call("GET", "/admin/stats")
     else:
-        body = dict(map(_change, options["changes"])) if action == "config" else options
+        body = dict(map(_parse_change, options["changes"])) if action == "config" else options
         if action == "model" and not base and Path(body["model"]).is_dir():
             body["model"] = str(Path(body["model"]).absolute())  # the server is in another folder
-        answer = remote.call(ADMIN_ROUTES[action].method, ADMIN_ROUTES[action].path, body)
-    print(json.dumps(answer, indent=2))
+        call = client.call(ADMIN_ROUTES[action].method, ADMIN_ROUTES[action].path, body)
+    print(json.dumps(asyncio.run(call), indent=2))
     return 0
 
 
-def _change(text: str) -> tuple[str, Any]:
+def _parse_change(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
         raise SettingsError(f"{text!r} must be like queue_high=200")

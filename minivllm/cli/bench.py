@@ -1,4 +1,4 @@
-"""`minivllm bench`"""
+"""`minivllm bench`: measure servers side by side."""
 
 import asyncio
 import itertools
@@ -13,10 +13,9 @@ from typing import Any
 from tqdm import tqdm
 
 from minivllm import __version__
-from minivllm.bench.client import Client, split_url
-from minivllm.bench.figures import Figures, figures
+from minivllm.bench.client import BenchClient
+from minivllm.bench.figures import Figures, caveats, print_figures, summarize
 from minivllm.bench.load import Round, Target, run_round
-from minivllm.bench.report import caveats, print_figures
 from minivllm.bench.workloads import PRESETS, Workload
 from minivllm.errors import MinivllmError, SettingsError
 from minivllm.frontend.http.listener import url
@@ -24,10 +23,11 @@ from minivllm.settings import Settings, load_settings
 from minivllm.utils import host
 from minivllm.utils.extras import require_extra
 from minivllm.utils.logs import printable
+from minivllm.utils.terminal import print_note
 
 JSON_VERSION = 1
 MAX_TOKENS = 10**8  # of one round's prompts, which are made beforehand
-SETTLE = 0.3  # seconds for the server before to fall idle
+SETTLE = 0.3  # seconds for the previous server to fall idle
 
 
 def run(options: dict[str, Any]) -> int:
@@ -38,13 +38,13 @@ def run(options: dict[str, Any]) -> int:
     if options["json"] != "-":
         print_figures(results)
     for line in (line for each in results for line in caveats(each)):
-        print(printable(line), file=sys.stderr)
+        print_note(line)
     _write(results, options["json"], options["plot"])
     return int(any(each.errors for each in results))
 
 
 def _workloads(options: dict[str, Any]) -> list[Workload]:
-    """Flags change the presets, and several loads make a sweep."""
+    """Apply the flags to the presets. Several concurrencies or rates make a sweep."""
     given = {f.name: options[f.name] for f in fields(Workload) if options.get(f.name) is not None}
     loads = list(itertools.product(given.pop("concurrency", [None]), given.pop("rate", [None])))
     found = []
@@ -62,34 +62,36 @@ def _workloads(options: dict[str, Any]) -> list[Workload]:
 
 
 async def _targets(options: dict[str, Any]) -> list[Target]:
-    servers, keys = options["servers"], options["api_key"]
+    servers = options["servers"]
+    keys = options["api_key"]
     if not servers:  # the settings' key is for the settings' server alone
         settings = load_settings(Settings, {"config": options["config"]})
-        servers, keys = [url(settings.host, settings.port)], keys or [settings.api_key]
+        servers = [url(settings.host, settings.port)]
+        keys = keys or [settings.api_key]
     elif options["config"]:
         raise SettingsError("--config names the server, so give it or a URL, not both")
     targets = []
-    each_has = (_spread(keys, servers, "--api-key"), _spread(options["model"], servers, "--model"))
-    for server, key, model in zip(servers, *each_has, strict=True):
-        name, base = (
-            named.groups() if (named := re.fullmatch("([^=/]+)=(.*)", server)) else ("", server)
-        )
+    keys = _per_server(keys, servers, "--api-key")
+    models = _per_server(options["model"], servers, "--model")
+    for server, key, model in zip(servers, keys, models, strict=True):
+        named = re.fullmatch("([^=/]+)=(.*)", server)
+        name, base = named.groups() if named else ("", server)
         base = url("127.0.0.1", int(base)) if base.isdecimal() else base
-        client = Client(base if "://" in base else f"http://{base}", key, options["timeout"])
-        name = name or split_url(client.base).netloc
-        targets.append(Target(name, client, model or await _first_model(client)))
+        client = BenchClient(base if "://" in base else f"http://{base}", key, options["timeout"])
+        model = model or await _first_model(client)
+        targets.append(Target(name or client.url.netloc, client, model))
     if len({target.name for target in targets}) < len(targets):
         raise SettingsError("two servers have one name; give each as NAME=URL")
     return targets
 
 
-def _spread(values: list[str | None], servers: list[str], flag: str) -> list[str | None]:
+def _per_server(values: list[str | None], servers: list[str], flag: str) -> list[str | None]:
     if len(values) not in (0, 1, len(servers)):
         raise SettingsError(f"give {flag} once, or once for each of the {len(servers)} servers")
     return values if len(values) > 1 else (values or [None]) * len(servers)
 
 
-async def _first_model(client: Client) -> str:
+async def _first_model(client: BenchClient) -> str:
     try:
         return str((await client.call("GET", "/v1/models"))["data"][0]["id"])
     except (LookupError, TypeError):
@@ -100,11 +102,11 @@ async def _first_model(client: Client) -> str:
 
 async def _measure(options: dict[str, Any], workloads: list[Workload]) -> list[Figures]:
     """The servers take turns on the same prompts, so that a drifting machine favours none."""
-    targets, results = await _targets(options), list[Figures]()
+    targets = await _targets(options)
+    results: list[Figures] = []
     total = options["rounds"] * len(targets) * sum(each.requests for each in workloads)
-    with tqdm(
-        total=total, unit="request", smoothing=0, mininterval=1, disable=None, leave=False
-    ) as bar:
+    bar = tqdm(total=total, unit="request", smoothing=0, mininterval=1, disable=None, leave=False)
+    with bar:
         for target in targets:
             await _warm_up(target, workloads[0])
         for workload in workloads:
@@ -115,7 +117,7 @@ async def _measure(options: dict[str, Any], workloads: list[Workload]) -> list[F
                     bar.set_description(printable(f"{workload.title} on {target.name}"))
                     await asyncio.sleep(SETTLE)
                     rounds[target].append(await run_round(target, workload, bodies, bar.update))
-            results += [figures(t.name, workload, rounds[t], rounds[targets[0]]) for t in targets]
+            results += [summarize(t.name, workload, rounds[t], rounds[targets[0]]) for t in rounds]
     return results
 
 
@@ -129,7 +131,7 @@ async def _warm_up(target: Target, like: Workload) -> None:
 
 
 def _check_outputs(json_file: str | None, plot_file: str | None) -> None:
-    """Before the minutes of measuring."""
+    """Refuse a file that cannot be written, before the minutes of measuring."""
     if plot_file:
         require_extra("plot", "--plot")
         if Path(plot_file).suffix.lower() not in (".png", ".svg", ".pdf"):
@@ -140,8 +142,8 @@ def _check_outputs(json_file: str | None, plot_file: str | None) -> None:
 
 
 def _write(results: list[Figures], json_file: str | None, plot_file: str | None) -> None:
-    whole = {"version": JSON_VERSION, "minivllm": __version__, "results": [*map(asdict, results)]}
-    text = json.dumps(whole, indent=1) + "\n"
+    header = {"version": JSON_VERSION, "minivllm": __version__}
+    text = json.dumps(header | {"results": [*map(asdict, results)]}, indent=1) + "\n"
     try:
         if json_file:
             (sys.stdout.write if json_file == "-" else Path(json_file).write_text)(text)

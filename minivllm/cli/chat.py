@@ -1,5 +1,6 @@
 """`minivllm chat`: talk to a running server from the terminal."""
 
+import asyncio
 import contextlib
 import importlib
 import sys
@@ -7,34 +8,37 @@ from collections.abc import Iterator
 from typing import Any
 
 from minivllm.api.checks import Json
-from minivllm.cli.remote import Remote
 from minivllm.cli.sampling import take_sampling
-from minivllm.cli.terminal import show
 from minivllm.errors import MinivllmError
 from minivllm.frontend.http.listener import url
 from minivllm.settings import Settings, load_settings
+from minivllm.utils.http_client import Client
 from minivllm.utils.logs import printable
+from minivllm.utils.terminal import print_note, print_text
 
 HELP = "/clear forgets the conversation, Ctrl-C stops a reply, and /exit or Ctrl-D leaves."
+EXIT_COMMANDS = ("/exit", "/quit")
 
 
 def run(options: dict[str, Any]) -> int:
-    base, system, fields = options.pop("url"), options.pop("system"), take_sampling(options)
+    base = options.pop("url")
+    opening = [{"role": "system", "content": text}] if (text := options.pop("system")) else []
+    sampling = take_sampling(options)
     settings = load_settings(Settings, options)
-    client = Remote(base or url(settings.host, settings.port), settings.api_key)
-    client.call("GET", "/v1/models")
-    opening = [{"role": "system", "content": system}] if system else []
-    history, failed = list(opening), False
+    client = Client(base or url(settings.host, settings.port), settings.api_key)
+    asyncio.run(client.call("GET", "/v1/models"))
+    history = opening
+    failed = False
     for line in _lines():
         if line == "/clear":
-            history = list(opening)
+            history = opening
             continue
-        asked = [*history, {"role": "user", "content": line}]
+        messages = [*history, {"role": "user", "content": line}]
         try:
-            reply = _answer(client, fields | {"messages": asked, "truncation": "auto"})
-            history = [*asked, {"role": "assistant", "content": reply}]
+            reply = asyncio.run(_answer(client, sampling | {"messages": messages}))
+            history = [*messages, {"role": "assistant", "content": reply}]
         except MinivllmError as error:
-            print(f"minivllm: {printable(str(error))}", file=sys.stderr)
+            print_note(f"minivllm: {error}")
             failed = True
     return int(failed and not sys.stdin.isatty())
 
@@ -43,29 +47,28 @@ def _lines() -> Iterator[str]:
     if interactive := sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # gives `input` editing and history
-        print(HELP, file=sys.stderr)
+        print_note(HELP)
     with contextlib.suppress(EOFError):
-        while (line := input("> " * interactive).lstrip("\ufeff").strip()) not in (
-            "/exit",
-            "/quit",
-        ):
+        while (line := input("> " * interactive).lstrip("\ufeff").strip()) not in EXIT_COMMANDS:
             if line:
                 yield line
 
 
-def _answer(client: Remote, body: Json) -> str:
-    """Reasoning goes to stderr, so that a pipe gets the answer alone."""
-    text, event, thought = "", Json(), False
-    with contextlib.suppress(KeyboardInterrupt):
-        for event in client.events("/chat", body):
+async def _answer(client: Client, body: Json) -> str:
+    """Print and return one reply. Reasoning goes to stderr, so a pipe gets the answer alone."""
+    text = ""
+    event = Json()
+    reasoned = False
+    with contextlib.suppress(asyncio.CancelledError):  # Ctrl-C
+        async for event in client.events("/chat", body | {"truncation": "auto"}):
             if reasoning := event.get("reasoning_content"):
-                thought = True
+                reasoned = True
                 print(printable(reasoning, keep="\n\t"), end="", file=sys.stderr, flush=True)
-            if thought and event["token"] and not text:
+            if reasoned and event["token"] and not text:
                 print("\n", file=sys.stderr)
             text += event["token"]
-            show(event["token"])
+            print_text(event["token"])
     print()
     if dropped := event.get("dropped_messages"):
-        print(f"(the {dropped} oldest messages no longer fit the context)", file=sys.stderr)
+        print_note(f"(the {dropped} oldest messages no longer fit the context)")
     return text

@@ -1,12 +1,18 @@
-"""The subcommands and their flags. Every setting is a flag too."""
+"""The subcommands and their flags. Every stage builds this parser, so it imports no command."""
 
-from argparse import SUPPRESS, ArgumentParser
+import math
+import re
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
+from typing import Any
 
 from minivllm import __version__
-from minivllm.cli.sampling import add_sampling
-from minivllm.cli.watch_flags import add_bench, add_tap
-from minivllm.settings import LIVE_SETTINGS, EngineSettings, NamedSettings, Settings, choices_of
+from minivllm.cli.sampling import add_sampling_flags
+from minivllm.settings import LIVE_SETTINGS, EngineSettings, Settings
+from minivllm.settings.table import NamedSettings, choices_of
 from minivllm.wire.messages import STAGES
+
+MAX_COUNT = 1_000_000
 
 
 def build_parser() -> ArgumentParser:
@@ -21,13 +27,13 @@ def build_parser() -> ArgumentParser:
 
     generate = command("generate", "Stream one completion to stdout, with no server.")
     generate.add_argument("--prompt", required=True, help="The text to continue; - reads stdin.")
-    add_sampling(generate)
+    add_sampling_flags(generate)
     _add_settings(generate, EngineSettings)
 
     chat = command("chat", "Talk to a running server.")
     chat.add_argument("--url", help="The server. Unset: the one at the settings' host and port.")
     chat.add_argument("--system", help="A system message.")
-    add_sampling(chat)
+    add_sampling_flags(chat)
     _add_settings(chat, Settings, "host", "port", "api_key")
 
     batch = command(
@@ -35,16 +41,16 @@ def build_parser() -> ArgumentParser:
     )
     batch.add_argument("input", help="A prompt, messages or an OpenAI batch line on each line.")
     batch.add_argument("output", help="The results, in the order in which they end.")
-    add_sampling(batch)
+    add_sampling_flags(batch)
     _add_settings(batch, NamedSettings)
 
     _add_admin(command("admin", "Change a running server. It answers when the change is done."))
 
     tap = command("tap", "Watch the messages between a running server's processes.")
-    add_tap(tap)
+    _add_tap(tap)
     _add_settings(tap, Settings, "host", "port", "api_key")
 
-    add_bench(command("bench", "Measure servers that have OpenAI's API, side by side."))
+    _add_bench(command("bench", "Measure servers that have OpenAI's API, side by side."))
 
     stage = command("stage", "Run one of the five processes, as the Procfile does.")
     stage.add_argument("name", choices=STAGES)
@@ -54,7 +60,7 @@ def build_parser() -> ArgumentParser:
 
 def _add_admin(admin: ArgumentParser) -> None:
     def add_server(parser: ArgumentParser) -> ArgumentParser:
-        parser.argument_default = SUPPRESS  # so that they may come before or after the action
+        parser.argument_default = SUPPRESS  # these flags may come before or after the action
         parser.add_argument("--url", help="The server. Unset: the one at the settings' port.")
         _add_settings(parser, Settings, "host", "port", "admin_key")
         return parser
@@ -77,6 +83,7 @@ def _add_admin(admin: ArgumentParser) -> None:
 
 
 def _add_settings(parser: ArgumentParser, kind: type[EngineSettings], *only: str) -> None:
+    """Add a flag for each setting, or for those in `only`."""
     group = parser.add_argument_group("settings (also MINIVLLM_<NAME>, or in the TOML file)")
     group.add_argument("--config", metavar="FILE", help="A TOML file of settings.")
     for name, field in kind.model_fields.items():
@@ -86,4 +93,103 @@ def _add_settings(parser: ArgumentParser, kind: type[EngineSettings], *only: str
             values = "|".join(choices_of(name)) or "VALUE"
             flag = group.add_argument(f"--{name.replace('_', '-')}", metavar=values, help=text)
             if field.annotation is bool:
-                flag.nargs, flag.const = "?", "true"
+                flag.nargs = "?"
+                flag.const = "true"
+
+
+def _add_tap(tap: ArgumentParser) -> None:
+    tap.add_argument("--read", metavar="FILE", help="Take the messages from a recording.")
+    tap.add_argument("--seconds", type=_positive, help="Stop after this long.")
+
+    filters = tap.add_argument_group("filters (each may be repeated)")
+    for flag, value, text in (
+        ("--request", "ID", "A request's id, or its beginning."),
+        ("--prompt", "TEXT", "Follow each request whose prompt has this text."),
+        ("--edge", "FROM:TO", "Such as scheduler:worker. One name alone means to and from it."),
+        ("--type", "NAME", "Such as Step, or several with commas."),
+    ):
+        filters.add_argument(flag, metavar=value, action="append", default=[], help=text)
+
+    views = tap.add_argument_group("views (unset: a line for each message)")
+    for flag, text in (
+        ("--all", "The lines, with heartbeats and statistics too."),
+        ("--json", "One JSON object a line, unabridged."),
+        ("--timeline", "Where each request's time went, as it ends."),
+        ("--summary", "Rates and sizes for each edge, at the end."),
+    ):
+        views.add_argument(flag, action="store_true", help=text)
+    views.add_argument("--record", metavar="FILE", help="Write a recording, in a new file.")
+    views.add_argument("--perfetto", metavar="FILE", help="Write a trace, in a new JSON file.")
+
+    replay = tap.add_argument_group("replay")
+    replay.add_argument("--replay", action="store_true", help="Send --read's requests again.")
+    replay.add_argument("--url", help="The server. Unset: the one at the settings' host and port.")
+    replay.add_argument("--speed", type=_positive, help="2 halves the time between requests.")
+
+
+def _add_bench(bench: ArgumentParser) -> None:
+    add = bench.add_argument
+    about = "Servers, by URL or local port. Unset: the one at the settings' host and port."
+    add("servers", nargs="*", metavar="[NAME=]URL", help=about)
+    add("--config", metavar="FILE", help="A TOML file of settings, for that server.")
+    each: dict[str, Any] = {"action": "append", "default": []}
+    add(
+        "--model",
+        **each,
+        help="Once, or once for each server. Unset: the first that it lists.",
+    )
+    add("--api-key", **each, type=_key, help="Once, or once for each server.")
+    add("--rounds", type=_count(1), default=3, help="Default: 3.")
+    add("--timeout", type=_positive, default=600, help="Seconds for a reply. Default: 600.")
+    add("--json", metavar="FILE", nargs="?", const="-", help="All the figures. No FILE is stdout.")
+    add("--plot", metavar="FILE", help="Latency against throughput, as PNG, SVG or PDF.")
+
+    work = bench.add_argument_group("the work (unset: 8 clients, 32-96 tokens in and out)")
+    add = work.add_argument
+    presets = ("solo", "crowd", "prefill", "prefix")
+    add("--workload", nargs="+", type=str.lower, choices=presets, default=[], help="Presets.")
+    add("--concurrency", nargs="+", type=_count(1), metavar="N", help="Requests open at once.")
+    add("--rate", nargs="+", type=_positive, help="Arrivals a second, at random moments.")
+    add("--requests", type=_count(1), metavar="N", help="In a round. Unset: enough for the load.")
+    add("--prompt-tokens", type=_range, metavar="N[-M]", help="After the shared prefix.")
+    add("--output-tokens", type=_range, metavar="N[-M]", help="With 1, prompt tokens are counted.")
+    add("--shared-prefix", type=_count(0), metavar="N", help="Tokens that begin every prompt.")
+    add("--temperature", type=_finite, help="Unset: 0, which is greedy.")
+    add("--top-p", type=_finite)
+    add("--top-k", type=int)
+    add("--form", type=str.lower, choices=("ids", "text", "chat"), help="Of prompts. Unset: ids.")
+
+
+def _finite(text: str) -> float:
+    try:
+        if math.isfinite(value := float(text)):
+            return value
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"{text!r} is not a number")
+
+
+def _positive(text: str) -> float:
+    if (value := _finite(text)) <= 0:
+        raise ArgumentTypeError("it must be above 0")
+    return value
+
+
+def _count(least: int) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not (re.fullmatch(r"\s*\d{1,9}\s*", text) and least <= int(text) <= MAX_COUNT):
+            raise ArgumentTypeError(f"{text!r} is not a whole number from {least} to {MAX_COUNT:,}")
+        return int(text)
+
+    return read
+
+
+def _range(text: str) -> tuple[int, int]:
+    ends = [_count(1)(end) for end in text.split("-", 1)]
+    return min(ends), max(ends)
+
+
+def _key(text: str) -> str:
+    if not re.fullmatch("[!-~]*", text.strip()):
+        raise ArgumentTypeError("it must be printable ASCII with no spaces")
+    return text.strip()

@@ -22,14 +22,14 @@ FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def add_sampling(parser: ArgumentParser) -> None:
+def add_sampling_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("sampling")
     for name, (text, options) in FLAGS.items():
         group.add_argument(f"--{name.replace('_', '-')}", help=text, **options)
 
 
 def take_sampling(options: dict[str, Any]) -> dict[str, Any]:
-    """Remove these flags from `options`, and return those that were given as checked fields."""
+    """Remove the sampling flags from `options`, and return the given ones as checked fields."""
     from minivllm.api.checks import parse_json  # here, since every stage builds the parser
     from minivllm.api.params import SamplingParams
 

@@ -1,65 +1,98 @@
-"""`minivllm serve`: the Procfile's five processes, run by honcho's library from any folder."""
+"""`minivllm serve`: run the Procfile's five processes from any folder."""
 
+import asyncio
 import contextlib
 import os
-import shlex
-import signal
 import sys
+from asyncio.subprocess import PIPE, STDOUT, Process
+from datetime import datetime
+from signal import SIGINT, SIGKILL, SIGTERM, Signals
 from typing import Any
 
-from honcho.manager import Manager
-from honcho.printer import Printer
+from honcho.colour import get_colours
+from honcho.printer import Message, Printer
 
-from minivllm.cli.startup import start_up
 from minivllm.frontend.http.listener import listen
-from minivllm.settings import Settings, as_environment
+from minivllm.settings import Settings, as_environment, configure_process
 from minivllm.utils import host
 from minivllm.utils.extras import require_extra
 from minivllm.wire.messages import FRONTEND, STAGES
 
-
-class _Manager(Manager):  # type: ignore[misc]
-    """honcho's, but it bears a signal while it is starting, and passes a second one on."""
-
-    def __init__(self, printer: Printer) -> None:
-        super().__init__(printer)
-        self._pid, self._signals, self._too_early = os.getpid(), 0, False
-
-    def terminate(self) -> None:
-        if os.getpid() != self._pid:  # honcho's forks keep its signal handler for a moment
-            return
-        if not self._any_stopped():
-            self._signals += 1
-        if not self._all_started():
-            self._too_early = True
-            return
-        if self._signals > 1 and not self._any_stopped():  # the frontend then cuts its drain
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self._processes[FRONTEND]["pid"], signal.SIGINT)
-        super().terminate()
-
-    def _any_stopped(self) -> bool:
-        """When this holds and it knows every id, honcho's loop calls `terminate`."""
-        return self._too_early or bool(super()._any_stopped())
-
-    def stopped_cleanly(self) -> bool:
-        codes = {process["returncode"] for process in self._processes.values()}
-        return self._signals > 0 and codes <= {0, -signal.SIGTERM, -signal.SIGINT}
+KILL_AFTER = 5  # seconds from the first stage's exit until the others are killed
 
 
 def run(options: dict[str, Any]) -> int:
-    settings = start_up(Settings, options, warn=False)
+    settings = configure_process(Settings, options, warn=False)
     listen(settings.host, settings.port).close()  # one message now, not five processes' later
     if settings.launcher == "ray":
         require_extra("ray", "launcher = ray")
     if settings.grpc_port:
         require_extra("grpc", "grpc_port")
         listen(settings.host, settings.grpc_port, "grpc_port").close()
-    # Our lines carry their own time, and a prefix would spoil JSON.
-    manager = _Manager(Printer(sys.stdout, time_format="", prefix=settings.log_format == "text"))
-    environment = os.environ | as_environment(settings)
-    for name in STAGES:
-        command = f"exec {shlex.join(host.python_command('minivllm'))} stage {name}"
-        manager.add_process(name, command, env=environment)
-    manager.loop()
-    return 0 if manager.stopped_cleanly() else 1
+    commands = {name: [*host.python_command("minivllm"), "stage", name] for name in STAGES}
+    supervisor = Supervisor(prefix=settings.log_format == "text")  # a prefix would spoil JSON
+    return asyncio.run(supervisor.run(commands, os.environ | as_environment(settings)))
+
+
+class Supervisor:
+    """Relays the stages' output in honcho's format, and stops them all when one exits."""
+
+    def __init__(self, prefix: bool) -> None:
+        self._printer = Printer(sys.stdout, "", max(map(len, STAGES)), prefix=prefix)
+        self._running: dict[str, Process] = {}
+        self._signalled = False
+
+    async def run(self, commands: dict[str, list[str]], environment: dict[str, str]) -> int:
+        """Return 0 if a signal stopped the stages and none of them failed, else 1."""
+        signals = asyncio.Queue[Signals]()  # a signal waits here until every stage has started
+        for number in (SIGTERM, SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+        for name, command in commands.items():
+            self._running[name] = await asyncio.create_subprocess_exec(
+                *command,
+                env=environment,
+                stdout=PIPE,
+                stderr=STDOUT,
+                limit=sys.maxsize,  # of a line
+                start_new_session=True,
+            )
+            self._print(f"{name} started (pid={self._running[name].pid})")
+        exits = list(map(asyncio.create_task, map(self._relay, commands, get_colours())))
+        forwarding = asyncio.create_task(self._forward(signals))
+        await asyncio.wait(exits, return_when=asyncio.FIRST_COMPLETED)
+        forwarding.cancel()
+        if not self._signalled:
+            self._signal_all(SIGTERM)
+        await asyncio.wait(exits, timeout=KILL_AFTER)
+        self._signal_all(SIGKILL)
+        codes = set(await asyncio.gather(*exits))
+        return 0 if self._signalled and codes <= {0, -SIGTERM, -SIGINT} else 1
+
+    async def _relay(self, name: str, colour: str) -> int:
+        """Print a stage's lines until it and its children have exited, and return its code."""
+        process = self._running[name]
+        assert process.stdout
+        async for line in process.stdout:
+            self._print(line, name, colour)
+        self._print(f"{name} stopped (rc={await process.wait()})")
+        return await self._running.pop(name).wait()
+
+    async def _forward(self, signals: asyncio.Queue[Signals]) -> None:
+        """The first signal begins the frontend's drain, and a later one cuts it short."""
+        self._print(f"{(await signals.get()).name} received")
+        self._signalled = True
+        self._signal_all(SIGTERM)
+        while True:
+            self._print(f"{(await signals.get()).name} received")
+            with contextlib.suppress(KeyError, ProcessLookupError):
+                os.kill(self._running[FRONTEND].pid, SIGINT)
+
+    def _signal_all(self, number: Signals) -> None:
+        for name, process in self._running.items():
+            self._print(f"sending {number.name} to {name} (pid {process.pid})")
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, number)
+
+    def _print(self, line: str | bytes, name: str = "system", colour: str | None = None) -> None:
+        with contextlib.suppress(OSError):  # the server outlives a closed pipe or terminal
+            self._printer.write(Message("line", line, datetime.now(), name, colour))

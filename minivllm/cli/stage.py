@@ -4,12 +4,11 @@ import contextlib
 import os
 from typing import Any
 
-from minivllm.cli.startup import start_up
 from minivllm.errors import MinivllmError
 from minivllm.frontend.http.listener import listen
-from minivllm.settings import Settings, as_environment
+from minivllm.settings import Settings, as_environment, configure_process
 from minivllm.tracing.setup import start_tracing
-from minivllm.tracing.traced_stage import TracedStage
+from minivllm.tracing.tracer import TracedStage
 from minivllm.utils import host
 from minivllm.utils.logs import log
 from minivllm.wire import messages as m
@@ -18,12 +17,14 @@ from minivllm.wire.loop import Parent, Stage, StopSignal, defer_to_threads, run_
 from minivllm.wire.transport import Transport
 
 TOKENIZER_THREADS = 2
-MAX_CHILDREN = 256  # the executor waits for each on a thread
+MAX_CHILDREN = 256  # the executor waits for each child on a thread
 
 
 def run(options: dict[str, Any]) -> int:
-    stop, parent, name = StopSignal(), Parent(), options.pop("name")
-    settings = start_up(Settings, options, warn=name == m.FRONTEND)
+    stop = StopSignal()
+    parent = Parent()
+    name = options.pop("name")
+    settings = configure_process(Settings, options, warn=name == m.FRONTEND)
     host.collect_less_often()
     folder = RunFolder(settings.port)
     with folder.claim(name), contextlib.ExitStack() as cleanup:
@@ -50,7 +51,7 @@ def run(options: dict[str, Any]) -> int:
         except Exception:
             log.exception("unexpected error", stage=name)
             code = 1
-    os._exit(code)  # without waiting for a background job
+    os._exit(code)  # without waiting for a background thread
 
 
 def _open_transport(name: str, settings: Settings, folder: RunFolder) -> Transport:
@@ -64,14 +65,13 @@ def _open_transport(name: str, settings: Settings, folder: RunFolder) -> Transpo
 def _build(
     name: str, settings: Settings, transport: Transport, cleanup: contextlib.ExitStack
 ) -> Stage:
-    """Each process imports only its own stage."""
+    """Build the named stage. Each process imports only its own."""
     if name == m.TOKENIZER:
         from minivllm.tokenizer.tokenizer import TokenizerStage
 
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the worker's
-        return TokenizerStage(
-            settings.max_output_tokens, defer_to_threads(transport, TOKENIZER_THREADS)
-        )
+        defer = defer_to_threads(transport, TOKENIZER_THREADS)
+        return TokenizerStage(settings.max_output_tokens, defer)
     if name == m.SCHEDULER:
         from minivllm.control.stage import SchedulerStage
 
@@ -80,17 +80,11 @@ def _build(
         from minivllm.tokenizer.detokenizer import DetokenizerStage
 
         return DetokenizerStage(defer_to_threads(transport, 1))
-    return _build_executor(settings, transport, cleanup)
-
-
-def _build_executor(
-    settings: Settings, transport: Transport, cleanup: contextlib.ExitStack
-) -> Stage:
-    from minivllm.executor.on_ray.launch import placing_on_ray
+    from minivllm.executor.on_ray.launch import ray_launcher
     from minivllm.executor.stage import ExecutorStage
 
     environment = os.environ | as_environment(settings)
-    place = placing_on_ray(settings) if settings.launcher == "ray" else None
+    place = ray_launcher(settings) if settings.launcher == "ray" else None
     defer = defer_to_threads(transport, MAX_CHILDREN)
     executor = ExecutorStage(environment, RunFolder(settings.port), defer, place)
     cleanup.callback(executor.kill_children)

@@ -1,16 +1,14 @@
-"""`minivllm tap`"""
+"""`minivllm tap`: show, record or replay the messages between the processes."""
 
 import asyncio
-import contextlib
 import math
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from minivllm.bench.client import Client
 from minivllm.errors import MinivllmError, SettingsError
 from minivllm.frontend.http.listener import url
 from minivllm.settings import Settings, load_settings
@@ -18,42 +16,47 @@ from minivllm.tap.flow import Flow, JsonLines
 from minivllm.tap.listener import SCAN_INTERVAL, Tap
 from minivllm.tap.perfetto import Perfetto
 from minivllm.tap.recording import Recorder, read_recording
-from minivllm.tap.replay import Requests, replay
-from minivllm.tap.selection import Selection, read_edges, read_request, read_type
+from minivllm.tap.replay import RequestCollector, replay
+from minivllm.tap.selection import Selection, parse_edges, parse_request_id, parse_type
 from minivllm.tap.summary import Summary
 from minivllm.tap.tapped import Tapped, View
 from minivllm.tap.timeline import Timelines
 from minivllm.utils import host
-from minivllm.utils.logs import printable
+from minivllm.utils.http_client import Client
+from minivllm.utils.terminal import print_note
 from minivllm.wire.folder import RunFolder, running_ports
 from minivllm.wire.loop import StopSignal
 
 SETTINGS = ("config", "host", "port", "api_key")
 NEEDS = {"replay": "read", "url": "replay", "speed": "replay"}
-OF_WHOLE_REQUESTS = ("timeline", "perfetto", "replay")
-VIEWS = ("json", "summary", "record", *OF_WHOLE_REQUESTS)
+REQUEST_VIEWS = ("timeline", "perfetto", "replay")
+VIEWS = ("json", "summary", "record", *REQUEST_VIEWS)
+REPLAY_TIMEOUT = 600  # seconds for a whole reply
 
 
 def run(options: dict[str, Any]) -> int:
     settings = load_settings(Settings, {name: options[name] for name in SETTINGS})
     _check(options)
     selection = Selection(
-        list(map(read_request, options["request"])),
+        list(map(parse_request_id, options["request"])),
         options["prompt"],
-        [edge for text in options["edge"] for edge in read_edges(text)],
-        [read_type(name) for text in options["type"] for name in text.split(",")],
+        [edge for text in options["edge"] for edge in parse_edges(text)],
+        [parse_type(name) for text in options["type"] for name in text.split(",")],
     )
     recorded = read_recording(Path(options["read"])) if options["read"] else None
-    requests, stop = Requests(selection.follows), _Stop(options["seconds"], live=not recorded)
-    folder = None if recorded else _find_server(settings, stop.due)
+    requests = RequestCollector(selection.follows)
+    # A signal ends a live tap between two messages, so that its files are whole.
+    stop = None if recorded else StopSignal()
+    deadline = time.monotonic() + (options["seconds"] or math.inf)
+
+    def over() -> bool:
+        return bool(stop and stop.received) or time.monotonic() >= deadline
+
+    batches = [recorded] if recorded else _listen(_find_server(settings, over), over)
     try:
-        with contextlib.ExitStack() as cleanup:
-            views = [
-                cleanup.enter_context(contextlib.closing(v)) for v in _views(options, selection)
-            ]
-            views += [requests] * options["replay"]
-            batches = _listen(folder, stop.due) if folder else [recorded or ()]
-            _show(batches, selection, views)
+        with ExitStack() as cleanup:
+            views = [cleanup.enter_context(closing(view)) for view in _views(options, selection)]
+            _show(batches, selection, views + [requests] * options["replay"])
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -61,25 +64,11 @@ def run(options: dict[str, Any]) -> int:
     except (TypeError, ValueError, KeyError, AttributeError, OverflowError) as error:
         if not recorded:
             raise
-        raise MinivllmError(
-            f"{options['read']} has a message that is not ours: {error!r}"
-        ) from None
-    return _replay(requests, settings, options) if options["replay"] else stop.exit_code
-
-
-class _Stop:
-    """A signal ends a live tap between two messages, so that its files are whole."""
-
-    def __init__(self, seconds: float | None, live: bool) -> None:
-        self._signal = StopSignal() if live else None
-        self._at = time.monotonic() + (seconds or math.inf)
-
-    @property
-    def exit_code(self) -> int:
-        return 130 if self._signal and self._signal.received else 0
-
-    def due(self) -> bool:
-        return bool(self.exit_code) or time.monotonic() >= self._at
+        message = f"{options['read']} has a message that is not ours: {error!r}"
+        raise MinivllmError(message) from None
+    if options["replay"]:
+        return _replay(requests, settings, options)
+    return 130 if stop and stop.received else 0
 
 
 def _check(options: dict[str, Any]) -> None:
@@ -88,7 +77,7 @@ def _check(options: dict[str, Any]) -> None:
             raise SettingsError(f"--{flag} needs --{needed}")
     if options["seconds"] and options["read"]:
         raise SettingsError("--seconds is for a live tap, not for --read")
-    for flag in OF_WHOLE_REQUESTS:
+    for flag in REQUEST_VIEWS:
         if options[flag] and (options["edge"] or options["type"]):
             raise SettingsError(f"--{flag} needs every edge and type; filter it by request")
 
@@ -109,23 +98,24 @@ def _views(options: dict[str, Any], selection: Selection) -> Iterator[View]:
 
 
 def _find_server(settings: Settings, over: Callable[[], bool]) -> RunFolder:
-    port, ports = settings.port, running_ports()
+    port = settings.port
+    ports = running_ports()
     if "port" not in settings.model_fields_set:
         if not ports:
-            _say("waiting for a server")
+            print_note("waiting for a server")
         while not (ports or over()):
             time.sleep(SCAN_INTERVAL)
             ports = running_ports()
         if len(ports) > 1 and port not in ports:
             raise SettingsError(f"servers run on the ports {ports}; choose one with --port")
         port = ports[0] if len(ports) == 1 else port
-    _say(f"{'tapping the' if port in ports else 'waiting for a'} server on port {port}")
+    print_note(f"{'tapping the' if port in ports else 'waiting for a'} server on port {port}")
     return RunFolder(port)
 
 
 def _listen(folder: RunFolder, over: Callable[[], bool]) -> Iterator[list[Tapped]]:
     host.never_preempt()
-    with contextlib.closing(Tap(folder)) as tap:
+    with closing(Tap(folder)) as tap:
         while not over():
             yield tap.take()
         yield tap.take(last=True)
@@ -136,7 +126,7 @@ def _show(batches: Iterable[Iterable[Tapped]], selection: Selection, views: list
     for batch in batches:
         for tapped in batch:
             if tapped.dropped:
-                _say(f"dropped {tapped.dropped} from {tapped.sender}")
+                print_note(f"dropped {tapped.dropped} from {tapped.sender}")
                 missed[tapped.sender] += tapped.dropped
             if selection.admits(tapped):
                 tapped.dropped = missed.pop(tapped.sender, 0)
@@ -146,16 +136,13 @@ def _show(batches: Iterable[Iterable[Tapped]], selection: Selection, views: list
             view.flush()
 
 
-def _replay(requests: Requests, settings: Settings, options: dict[str, Any]) -> int:
+def _replay(requests: RequestCollector, settings: Settings, options: dict[str, Any]) -> int:
     if not requests.found:
         raise MinivllmError(f"{options['read']} has no request to replay")
     host.allow_many_files()
-    client = Client(options["url"] or url(settings.host, settings.port), settings.api_key)
+    base = options["url"] or url(settings.host, settings.port)
+    client = Client(base, settings.api_key, REPLAY_TIMEOUT)
     asyncio.run(client.call("GET", "/v1/models"))
     verdicts = asyncio.run(replay(client, list(requests.found.values()), options["speed"] or 1))
-    _say(", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common()))
+    print_note(", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common()))
     return int(bool(verdicts["different"] or verdicts["failed"]))
-
-
-def _say(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)

@@ -1,6 +1,6 @@
-"""One child process. It reads its order from stdin, and writes to stdout only why it failed.
+"""One child process, which reads its `Prepare` or `Spawn` from stdin.
 
-A worker that listens on tcp first writes its `WorkerAddress` there.
+Its stdout carries only why it failed, after the `WorkerAddress` of a worker that listens on tcp.
 """
 
 import contextlib
@@ -16,8 +16,8 @@ from minivllm.utils import host
 from minivllm.wire import codec
 from minivllm.wire import messages as m
 
-STOPPED_LOOKS = 5  # a second apart
-ADDRESS = b"door "
+MAX_STOPPED_SECONDS = 5
+ADDRESS = b"address "
 
 
 def as_line(message: m.Message) -> bytes:
@@ -30,15 +30,17 @@ def from_line(line: bytes) -> m.Message:
 
 class Process:
     def __init__(
-        self, order: m.Prepare | m.Spawn, environment: Mapping[str, str], log: int | None = None
+        self, launch: m.Prepare | m.Spawn, environment: Mapping[str, str], log: int | None = None
     ) -> None:
-        """`log` is a descriptor for its stderr."""
-        self._order, self._said, self._frozen = order, b"", False
+        """`log` is a descriptor for the child's stderr."""
+        self._launch = launch
+        self._output = b""
+        self._frozen = False
         # The child inherits the mask, so the SIGTERM that begins a drain never reaches it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT})
         try:
             self._popen = subprocess.Popen(
-                [*host.python_command("minivllm.executor.child"), order.child],
+                [*host.python_command("minivllm.executor.child"), launch.child],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -50,37 +52,38 @@ class Process:
     def start(self) -> m.Spawned | m.Exited:
         assert self._popen.stdin
         with contextlib.suppress(BrokenPipeError):
-            self._popen.stdin.write(as_line(self._order))
+            self._popen.stdin.write(as_line(self._launch))
             self._popen.stdin.flush()
-        if not (isinstance(self._order, m.Spawn) and self._order.host):
-            return m.Spawned(self._order.child, self._popen.pid)
-        self._said = self._read()
-        if not self._said.startswith(ADDRESS):
+        if not (isinstance(self._launch, m.Spawn) and self._launch.host):
+            return m.Spawned(self._launch.child, self._popen.pid)
+        self._output = self._read()
+        if not self._output.startswith(ADDRESS):
             return self.wait()
-        line, _, self._said = self._said.removeprefix(ADDRESS).partition(b"\n")
+        line, _, self._output = self._output.removeprefix(ADDRESS).partition(b"\n")
         address = from_line(line)
         assert isinstance(address, m.WorkerAddress)
-        return m.Spawned(self._order.child, self._popen.pid, address)
+        return m.Spawned(self._launch.child, self._popen.pid, address)
 
     def wait(self) -> m.Exited:
         while more := self._read():
-            self._said += more
+            self._output += more
         code = self._popen.wait()
         with contextlib.suppress(BrokenPipeError), self._popen:  # closes its pipes
             pass
-        return m.Exited(self._order.child, self._reason(code))
+        return m.Exited(self._launch.child, self._reason(code))
 
     def kill(self) -> None:
         self._popen.kill()
 
     def _read(self) -> bytes:
-        """A child has no heartbeat while it loads, so look whether a signal has stopped it."""
+        """Wait for output. A loading child has no heartbeat, so kill one that stays stopped."""
         assert self._popen.stdout
-        pipe, looks = select.poll(), 0
+        pipe = select.poll()
+        stopped_for = 0
         pipe.register(self._popen.stdout, select.POLLIN)
         while not pipe.poll(1000):
-            looks = looks + 1 if self._is_stopped() else 0
-            if looks >= STOPPED_LOOKS:
+            stopped_for = stopped_for + 1 if self._is_stopped() else 0
+            if stopped_for >= MAX_STOPPED_SECONDS:
                 self._frozen = True
                 self.kill()
         return os.read(self._popen.stdout.fileno(), 1 << 16)
@@ -92,10 +95,11 @@ class Process:
             return False
 
     def _reason(self, code: int) -> str:
-        child, said = self._order.child, self._said.decode(errors="replace")
+        child = self._launch.child
         if self._frozen:
             return f"{child} was frozen by a signal"
         if code < 0:
             hint = "; the machine may be out of memory" if code == -signal.SIGKILL else ""
             return f"{child} was killed by {signal.Signals(-code).name}{hint}"
-        return said or (f"{child} exited with status {code}" if code else "")
+        reason = self._output.decode(errors="replace")
+        return reason or (f"{child} exited with status {code}" if code else "")

@@ -9,7 +9,7 @@ from minivllm.wire import messages as m
 from minivllm.wire.folder import RunFolder
 from minivllm.wire.loop import Defer, Stage
 
-LAST_WAIT = 10  # seconds for a killed child to end, as the server stops
+EXIT_TIMEOUT = 10  # seconds for a killed child to end, as the server stops
 
 
 class Child(Protocol):
@@ -30,9 +30,11 @@ class ExecutorStage(Stage):
         defer: Defer,
         place: Callable[[m.Spawn], Child] | None = None,
     ) -> None:
-        """Without `place`, workers are processes here. The preparer always is."""
-        self._environment, self._folder = environment, folder
-        self._defer, self._place = defer, place
+        """`place` starts a worker elsewhere. The preparer is always a local process."""
+        self._environment = environment
+        self._folder = folder
+        self._defer = defer
+        self._place = place
         self._children: dict[str, Child] = {}
         self._busy: dict[str, threading.Event] = {}  # by child: set when its thread is done
 
@@ -45,7 +47,7 @@ class ExecutorStage(Stage):
                     self._children[name].kill()
                 return []
             case m.Spawned(name):
-                self._follow(name, self._children[name].wait)
+                self._in_thread(name, self._children[name].wait)
                 return [(m.SCHEDULER, message)]
             case m.Exited(name):
                 del self._children[name], self._busy[name]
@@ -54,32 +56,32 @@ class ExecutorStage(Stage):
         return super().handle(message, now)
 
     def kill_children(self) -> None:
-        """They hold nothing that needs saving."""
+        """Kill every child outright, since none holds anything that needs saving."""
         for child in self._children.values():
             child.kill()
         for name, ended in self._busy.items():
-            ended.wait(LAST_WAIT)
+            ended.wait(EXIT_TIMEOUT)
             self._folder.remove(name)
 
-    def _start(self, order: m.Prepare | m.Spawn) -> list[m.Outgoing]:
+    def _start(self, launch: m.Prepare | m.Spawn) -> list[m.Outgoing]:
         try:
-            if self._place and isinstance(order, m.Spawn):
-                child = self._place(order)
+            if self._place and isinstance(launch, m.Spawn):
+                child = self._place(launch)
             else:
-                child = Process(order, self._environment)
+                child = Process(launch, self._environment)
         except OSError as error:
-            reason = f"{order.child} could not be started: {error.strerror}"
-            return [(m.SCHEDULER, m.Exited(order.child, reason))]
-        self._children[order.child] = child
-        self._follow(order.child, child.start)
+            reason = f"{launch.child} could not be started: {error.strerror}"
+            return [(m.SCHEDULER, m.Exited(launch.child, reason))]
+        self._children[launch.child] = child
+        self._in_thread(launch.child, child.start)
         return []
 
-    def _follow(self, name: str, part: Callable[[], m.Message]) -> None:
-        def job() -> m.Message:
+    def _in_thread(self, name: str, blocking_call: Callable[[], m.Message]) -> None:
+        def run() -> m.Message:
             try:
-                return part()
+                return blocking_call()
             finally:
                 ended.set()
 
         self._busy[name] = ended = threading.Event()
-        self._defer(job)
+        self._defer(run)

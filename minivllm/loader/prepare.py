@@ -1,6 +1,6 @@
 """Fetch a model's files and describe them in a manifest, so that no stage needs transformers."""
 
-import codecs
+import contextlib
 import hashlib
 import json
 import os
@@ -151,7 +151,10 @@ def _tidy_copies(files: Files, folder: Path) -> Path:
     for name, path in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         if name.endswith(".jinja"):
-            (folder / name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+            data = path.read_bytes()
+            with contextlib.suppress(UnicodeError):  # transformers reports a damaged template
+                data = data.decode(json.detect_encoding(data)).encode()
+            (folder / name).write_bytes(data)
         elif name.endswith(".json") and name not in (pooling.MODULES, pooling.CONFIG):
             (folder / name).write_text(json.dumps(read_json(path)))
         else:

@@ -1,33 +1,20 @@
 """Every setting, and where its value comes from."""
 
 from minivllm.settings.sources import (
-    Kind,
     as_environment,
     changed_settings,
+    configure_process,
     load_settings,
-    unknown_variables,
-    without_settings,
 )
-from minivllm.settings.table import (
-    LIVE_SETTINGS,
-    MAX_WORKERS,
-    EngineSettings,
-    NamedSettings,
-    Settings,
-    choices_of,
-)
+from minivllm.settings.table import LIVE_SETTINGS, MAX_WORKERS, EngineSettings, Settings
 
 __all__ = [
     "LIVE_SETTINGS",
     "MAX_WORKERS",
     "EngineSettings",
-    "Kind",
-    "NamedSettings",
     "Settings",
     "as_environment",
     "changed_settings",
-    "choices_of",
+    "configure_process",
     "load_settings",
-    "unknown_variables",
-    "without_settings",
 ]

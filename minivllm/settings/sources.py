@@ -1,6 +1,10 @@
-"""Where a setting's value comes from: flag, then environment, then TOML file."""
+"""Where a setting's value comes from: flag, then environment, then TOML file.
+
+pydantic-settings cannot say where a bad value was set, nor read a file with a byte order mark.
+"""
 
 import difflib
+import json
 import os
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -11,6 +15,7 @@ from pydantic import ValidationError
 
 from minivllm.errors import SettingsError
 from minivllm.settings.table import EngineSettings, Settings
+from minivllm.utils.logs import configure_logs, log, route_library_logs
 
 PREFIX = "MINIVLLM_"
 CONFIG_VERSION = 1
@@ -34,25 +39,30 @@ def load_settings(
     return _validate(kind, {name: values[name] for name in kind.model_fields if name in values})
 
 
+def configure_process(kind: type[Kind], given: Mapping[str, Any], warn: bool = True) -> Kind:
+    """Load the settings and set up logging by them, as a process does first."""
+    settings = load_settings(kind, given)
+    configure_logs(settings.log_level, settings.log_format)
+    route_library_logs()
+    for name in unknown_variables() if warn else ():
+        log.warning("this variable names no setting", variable=name)
+    return settings
+
+
 def changed_settings(settings: Settings, changes: Mapping[str, Any]) -> Settings:
     values = settings.model_dump(exclude_unset=True) | dict(changes)
     return _validate(Settings, {name: (value, "") for name, value in values.items()})
 
 
 def as_environment(settings: EngineSettings) -> dict[str, str]:
-    """The variables that give a child process these same settings."""
+    """Return the variables that give a child process these same settings."""
     chosen = settings.model_dump(exclude_none=True, exclude_unset=True)
     texts = {n: ",".join(v) if isinstance(v, tuple) else str(v) for n, v in chosen.items()}
     return {PREFIX + name.upper(): text for name, text in (texts | {"config": ""}).items()}
 
 
-def without_settings(environ: Mapping[str, str], but: str) -> dict[str, str]:
-    kept = PREFIX + but.upper()
-    return {n: value for n, value in environ.items() if n == kept or not n.startswith(PREFIX)}
-
-
 def unknown_variables(environ: Mapping[str, str] = os.environ) -> list[str]:
-    """Likely typos. They are not errors, as Kubernetes makes such names for a service."""
+    """Return likely typos. They are not errors, as Kubernetes makes such names for a service."""
     known = {PREFIX + name.upper() for name in (*Settings.model_fields, "config")}
     return sorted(name for name in environ if name.startswith(PREFIX) and name not in known)
 
@@ -60,8 +70,7 @@ def unknown_variables(environ: Mapping[str, str] = os.environ) -> list[str]:
 def _from_file(path: Path) -> Sourced:
     try:
         data = path.read_bytes()
-        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        table = tomllib.loads(data.decode(encoding))
+        table = tomllib.loads(data.decode(json.detect_encoding(data)))
     except OSError as error:
         raise SettingsError(f"cannot read the config file {path}: {error.strerror}") from error
     except ValueError as error:
@@ -94,7 +103,7 @@ def _validate(kind: type[Kind], values: Sourced) -> Kind:
 
     plain = {name: value for name, (value, _) in values.items()}
     for name, value in plain.items():
-        # pydantic would take it for 0 or 1
+        # pydantic would take a bool for 0 or 1
         if isinstance(value, bool) and kind.model_fields[name].annotation is not bool:
             raise invalid(name, "It is not a true-or-false setting")
     for name in ("model", "draft_model"):

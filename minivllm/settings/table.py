@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 MAX_WORKERS = 64
-# Those that a running server can change.
+# The settings that a running server can change.
 LIVE_SETTINGS = (
     "max_batch_size",
     "max_batch_tokens",
@@ -161,7 +161,7 @@ class EngineSettings(BaseModel):
     )
 
     def conflict(self) -> str | None:
-        """Why settings that are each valid cannot stand together."""
+        """Return why settings that are each valid cannot stand together, or None."""
         if self.speculation == "draft" and not self.draft_model:
             return "speculation = draft needs a draft_model"
         if self.draft_model and self.speculation != "draft":
@@ -172,7 +172,7 @@ class EngineSettings(BaseModel):
 
 
 class NamedSettings(EngineSettings):
-    """For answering requests that may name a model."""
+    """The settings for answering requests that may name a model."""
 
     served_model_name: str | None = Field(
         None,
@@ -181,12 +181,12 @@ class NamedSettings(EngineSettings):
     )
 
     def names_of(self, model: str) -> list[str]:
-        """Replies use the first."""
+        """Return the names that a request may give for `model`. Replies use the first."""
         return [self.served_model_name or model, model]
 
 
-def _names(value: Any) -> Any:
-    """A flag or a variable separates them with commas."""
+def _split_names(value: Any) -> Any:
+    """Normalize a list of names, which a flag or a variable separates with commas."""
     listed = value.split(",") if isinstance(value, str) else value
     if not (isinstance(listed, list | tuple) and all(isinstance(name, str) for name in listed)):
         return value
@@ -220,12 +220,12 @@ class Settings(NamedSettings):
         repr=False,
         description="The key for live changes. Unset: one is made at the start, in the run folder.",
     )
-    cors_origins: Annotated[tuple[Origin, ...], BeforeValidator(_names)] = Field(
+    cors_origins: Annotated[tuple[Origin, ...], BeforeValidator(_split_names)] = Field(
         (),
         description="Origins whose web pages may call the server, or `*`. A list in TOML, else "
         "with commas.",
     )
-    allowed_hosts: Annotated[tuple[HostName, ...], BeforeValidator(_names)] = Field(
+    allowed_hosts: Annotated[tuple[HostName, ...], BeforeValidator(_split_names)] = Field(
         (),
         description="Names that the server answers to besides localhost, or `*`. A list in TOML, "
         "else with commas.",
@@ -305,6 +305,6 @@ class Settings(NamedSettings):
 
 
 def choices_of(name: str) -> tuple[str, ...]:
-    """Empty unless the setting is one of a few words."""
+    """Return the words that a setting may be, or () if it is not such a choice."""
     kind = Settings.model_fields[name].annotation
     return get_args(kind) if get_origin(kind) is Literal else ()

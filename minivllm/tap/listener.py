@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import deque
+from itertools import islice
 from operator import attrgetter
 
 import msgpack
@@ -12,9 +12,9 @@ from minivllm.tap.tapped import Tapped
 from minivllm.wire.folder import RunFolder
 from minivllm.wire.transport import waiting_frames
 
-SCAN_INTERVAL = 0.2  # seconds between looks for new processes
+SCAN_INTERVAL = 0.2  # seconds between scans for new processes
 PAUSE = 0.1  # seconds between reads: waking for each message would take time from the worker
-MOST_AT_ONCE = 50_000  # messages
+MAX_MESSAGES = 50_000  # of one read
 
 
 class Tap:
@@ -26,9 +26,8 @@ class Tap:
         self._socket.subscribe(b"")
         self._attached: set[str] = set()
         self._absent: set[str] = set()
-        self._counts: dict[str, int] = {}
+        self._counts: dict[str, int] = {}  # each sender's latest message number
         self._held: list[Tapped] = []
-        self._ready: deque[Tapped] = deque()
         self._scan()
 
     def take(self, last: bool = False) -> list[Tapped]:
@@ -40,17 +39,10 @@ class Tap:
             self._scan()
         settled = math.inf if last else time.time()
         time.sleep(PAUSE)
-        for _, frame in zip(range(MOST_AT_ONCE), waiting_frames(self._socket), strict=False):
-            self._held.append(self._read(frame))
+        self._held += map(self._read, islice(waiting_frames(self._socket), MAX_MESSAGES))
         found = sorted(self._held, key=attrgetter("time"))
         self._held = [each for each in found if each.time > settled]
         return found[: len(found) - len(self._held)]
-
-    def next(self) -> Tapped | None:
-        """The next message, or None after a short silence."""
-        if not self._ready:
-            self._ready += self.take()
-        return self._ready.popleft() if self._ready else None
 
     def close(self) -> None:
         self._context.destroy(0)

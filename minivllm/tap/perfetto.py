@@ -19,7 +19,8 @@ class Perfetto(TimelineView):
 
     def __init__(self, path: Path, follows: Callable[[str], bool]) -> None:
         super().__init__(follows)
-        self._file, self._separator = create_private(path), "[\n"
+        self._file = create_private(path)
+        self._separator = "[\n"
         self._tracks: dict[tuple[str, str], dict[str, int]] = {}
         self._steps: dict[tuple[str, int], m.SchedulerOutput] = {}
         self._busy_until: dict[str, float] = {}
@@ -30,49 +31,42 @@ class Perfetto(TimelineView):
     def see(self, tapped: Tapped) -> None:
         self._zero = self._zero or tapped.time - 60  # a step may have begun before the tap did
         track = self._track("messages", tapped.sender)
-        about = {"to": tapped.receiver, "bytes": len(tapped.frame)}
-        self._write(ph="i", name=tapped.type, ts=self._micros(tapped.time), args=about, **track)
+        args = {"to": tapped.receiver, "bytes": len(tapped.frame)}
+        self._write(ph="i", name=tapped.type, ts=self._micros(tapped.time), args=args, **track)
         super().see(tapped)
-        if tapped.type in ("Step", "StepResult"):
-            self._follow_step(tapped)
+        match message := tapped.message if tapped.type in ("Step", "StepResult") else None:
+            case m.SchedulerOutput():
+                self._steps[tapped.receiver, message.number] = message
+            case m.ModelRunnerOutput():
+                self._add_step(message, tapped.time)
 
     def show(self, timeline: RequestTimeline) -> None:
         for phase in timeline.phases:
             if phase.end > phase.start:
                 track = self._track("requests", f"{timeline.id}/{phase.choice or 0}")
-                about = {"process": phase.process, **phase.figures()}
-                self._slice(track, phase.name, phase.start, phase.end, about)
+                args = {"process": phase.process, **phase.attributes()}
+                self._slice(track, phase.name, phase.start, phase.end, args)
 
     def close(self) -> None:
         super().close()
         with self._file:
             self._file.write(b"\n]\n")
 
-    def _follow_step(self, tapped: Tapped) -> None:
-        match message := tapped.message:
-            case m.SchedulerOutput():
-                self._steps[tapped.receiver, message.number] = message
-            case m.ModelRunnerOutput(worker, number) if step := self._steps.pop(
-                (worker, number), None
-            ):
-                start = max(tapped.time - message.seconds, self._busy_until.get(worker, 0))
-                self._busy_until[worker] = tapped.time
-                rows = {
-                    "decode": len(step.decodes),
-                    "prefill": sum(c.length for c in step.prefills),
-                }
-                name = " + ".join(kind for kind, count in rows.items() if count)
-                track = self._track("workers", worker)
-                self._slice(track, name, start, tapped.time, rows | {"step": number})
-                self._write(
-                    ph="C", name=f"{worker} rows", ts=self._micros(start), args=rows, **track
-                )
+    def _add_step(self, output: m.ModelRunnerOutput, end: float) -> None:
+        worker = output.worker
+        if not (step := self._steps.pop((worker, output.step), None)):
+            return
+        start = max(end - output.seconds, self._busy_until.get(worker, 0))
+        self._busy_until[worker] = end
+        rows = {"decode": len(step.decodes), "prefill": sum(c.length for c in step.prefills)}
+        name = " + ".join(kind for kind, count in rows.items() if count)
+        track = self._track("workers", worker)
+        self._slice(track, name, start, end, rows | {"step": output.step})
+        self._write(ph="C", name=f"{worker} rows", ts=self._micros(start), args=rows, **track)
 
-    def _slice(
-        self, track: dict[str, int], name: str, start: float, end: float, about: Any
-    ) -> None:
+    def _slice(self, track: dict[str, int], name: str, start: float, end: float, args: Any) -> None:
         first, last = self._micros(start), self._micros(end)
-        self._write(ph="X", name=name, ts=first, dur=last - first, args=about, **track)
+        self._write(ph="X", name=name, ts=first, dur=last - first, args=args, **track)
 
     def _track(self, group: str, name: str) -> dict[str, int]:
         if (group, name) not in self._tracks:

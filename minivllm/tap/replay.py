@@ -13,13 +13,13 @@ import msgspec
 from minivllm.api.bodies import PRIORITIES
 from minivllm.api.checks import Json
 from minivllm.api.endpoints import MODEL_ENDPOINTS
-from minivllm.bench.client import Client
 from minivllm.errors import MinivllmError, RequestError
 from minivllm.tap.tapped import Tapped, View
+from minivllm.utils.http_client import Client, with_status
 from minivllm.utils.logs import printable
 from minivllm.wire import messages as m
 
-Reply = defaultdict[int, list[str]]  # for each choice, what each token said
+Reply = defaultdict[int, list[str]]  # for each choice, the text of each token
 
 
 @dataclass
@@ -27,11 +27,13 @@ class Recorded:
     time: float
     request: m.Request
     reply: Reply = field(default_factory=lambda: defaultdict(list))
-    ended: int = 0  # choices
-    refusal: str | None = None
+    finished_choices: int = 0
+    error_code: str | None = None
 
 
-class Requests(View):
+class RequestCollector(View):
+    """Collects the followed requests, each with its reply."""
+
     def __init__(self, follows: Callable[[str], bool]) -> None:
         self.found: dict[str, Recorded] = {}
         self._follows = follows
@@ -40,29 +42,31 @@ class Requests(View):
         match tapped.message if tapped.type in ("Request", "Deltas", "Refused") else None:
             case m.Request() as request if self._follows(request.id):
                 self.found[request.id] = Recorded(tapped.time, request)
-            case m.RequestFailed() as refused if refused.id in self.found:
-                self.found[refused.id].refusal = refused.code
+            case m.RequestFailed() as failure if failure.id in self.found:
+                self.found[failure.id].error_code = failure.code
             case m.Deltas(_, deltas):
                 for delta in deltas:
-                    name, choice = m.split_sequence_id(delta.sequence_id)
-                    if recorded := self.found.get(name):
-                        recorded.ended += delta.finish is not None
+                    request_id, choice = m.split_sequence_id(delta.sequence_id)
+                    if recorded := self.found.get(request_id):
+                        recorded.finished_choices += delta.finish is not None
                         if delta.token is not None:
                             calls = "".join(call.arguments for call in delta.calls or ())
                             recorded.reply[choice].append(delta.reasoning + delta.text + calls)
 
 
 async def replay(client: Client, work: list[Recorded], speed: float) -> Counter[str]:
-    """Counts the verdicts."""
+    """Print a verdict for each request, and return the count of each verdict."""
 
     async def send(recorded: Recorded) -> str:
         await asyncio.sleep((recorded.time - work[0].time) / speed)
         began = time.perf_counter()
         try:
             verdict, detail = await _compare(client, recorded), ""
+        except RequestError as error:
+            verdict = "same" if error.code == recorded.error_code else "failed"
+            detail = f"  {with_status(error.status, error)}"
         except MinivllmError as error:
-            alike = isinstance(error, RequestError) and error.code == recorded.refusal
-            verdict, detail = "same" if alike else "failed", f"  {error}"
+            verdict, detail = "failed", f"  {error}"
         took = f"{1000 * (time.perf_counter() - began):.0f} ms"
         print(printable(f"{recorded.request.id} {verdict:<9} {took:>9}{detail}"), flush=True)
         return verdict
@@ -71,19 +75,21 @@ async def replay(client: Client, work: list[Recorded], speed: float) -> Counter[
 
 
 async def _compare(client: Client, recorded: Recorded) -> str:
-    """A reply that was cut short is followed only as far as it went."""
-    request, before, reply = recorded.request, recorded.reply, Reply(list)
+    """Send a request and return the verdict. A reply that was cut short is compared that far."""
+    request = recorded.request
+    before = recorded.reply
+    reply = Reply(list)
     if request.pooling:
         body = {"input": request.prompts, "dimensions": request.pooling.dimensions}
         await client.call("POST", "/embeddings", body | _priority(request))
         return "answered"
-    whole = recorded.ended == request.choices
+    whole = recorded.finished_choices == request.choices
     async with aclosing(client.events(*as_call(request))) as events:
         async for event in events:
             if event["index"] is not None:
                 calls = "".join(c["function"]["arguments"] for c in event.get("tool_calls", ()))
-                said = event.get("reasoning_content", "") + event["token"] + calls
-                reply[event.get("choice", 0)].append(said)
+                text = event.get("reasoning_content", "") + event["token"] + calls
+                reply[event.get("choice", 0)].append(text)
             if not whole and all(len(reply[c]) >= len(tokens) for c, tokens in before.items()):
                 break
     if not (whole or before):
@@ -93,9 +99,9 @@ async def _compare(client: Client, recorded: Recorded) -> str:
 
 
 def as_call(request: m.Request) -> tuple[str, Json]:
-    """The path and the body that give this request again."""
+    """Return the path and the body that give this request again."""
     body: Json = msgspec.to_builtins(request.sampling) | _priority(request)
-    body |= {"n": request.n, "stop": request.stop, "ignore_eos": request.ignore_eos, "stream": True}
+    body |= {"n": request.n, "stop": request.stop, "ignore_eos": request.ignore_eos}
     body["logit_bias"] = dict(body.get("logit_bias", ()))
     if (top := body.get("logprobs")) is not None:
         body |= {"logprobs": True, "top_logprobs": top}
@@ -105,10 +111,8 @@ def as_call(request: m.Request) -> tuple[str, Json]:
     body["max_tokens"] = request.max_tokens
     if isinstance(chat := request.prompts[0], m.Chat):
         return "/chat", body | _conversation(chat)
-    if (
-        request.max_tokens is None
-        and request.default_max_tokens != MODEL_ENDPOINTS["/generate"].default_max_tokens
-    ):
+    default = MODEL_ENDPOINTS["/generate"].default_max_tokens
+    if request.max_tokens is None and request.default_max_tokens != default:
         body["max_tokens"] = request.default_max_tokens
     return "/generate", body | {"prompt": request.prompts, "echo": request.echo}
 
@@ -118,12 +122,11 @@ def _priority(request: m.Request) -> Json:
 
 
 def _conversation(chat: m.Chat) -> Json:
+    named_tool = chat.only_tool and {"function": {"name": chat.only_tool}}
     return {
         "messages": json.loads(chat.turns),
         "tools": [json.loads(tool.definition) for tool in chat.tools],
-        "tool_choice": {"function": {"name": chat.only_tool}}
-        if chat.only_tool
-        else chat.tool_choice,
+        "tool_choice": named_tool or chat.tool_choice,
         "parallel_tool_calls": chat.parallel_calls,
         "chat_template_kwargs": json.loads(chat.variables),
         "truncation": "auto" if chat.drop_oldest else "disabled",

@@ -14,33 +14,31 @@ PROCESS = re.compile("|".join([*m.STAGES, r"worker(-\d+(\.\d+)?)?", r"preparer.*
 
 @dataclass
 class Selection:
-    """An empty list lets everything through."""
+    """The tap's filters. One whose list is empty lets everything through."""
 
     requests: list[str] = field(default_factory=list)  # ids, or their beginnings
-    prompts: list[str] = field(default_factory=list)  # text that adds a request to those
+    prompts: list[str] = field(default_factory=list)  # text that adds a request to `requests`
     edges: list[tuple[str, str]] = field(default_factory=list)  # "" is any process
     types: list[str] = field(default_factory=list)
 
     def admits(self, tapped: Tapped) -> bool:
-        if self.prompts and tapped.type == "Request":
-            self._look_at(tapped)
+        if self.prompts and tapped.type == "Request" and isinstance(tapped.message, m.Request):
+            self._match_prompts(tapped.message)
         if self.types and tapped.type not in self.types:
             return False
         if self.edges and not any(_on_edge(tapped, *edge) for edge in self.edges):
             return False
         return not self._by_request or any(name.encode() in tapped.frame for name in self.requests)
 
-    def follows(self, name: str) -> bool:
-        """`name` is a request's id, or a job's."""
-        return not self._by_request or name.startswith(tuple(self.requests))
+    def follows(self, id: str) -> bool:
+        """Whether the request or the sequence with this id is selected."""
+        return not self._by_request or id.startswith(tuple(self.requests))
 
     @property
     def _by_request(self) -> bool:
         return bool(self.requests or self.prompts)
 
-    def _look_at(self, tapped: Tapped) -> None:
-        request = tapped.message
-        assert isinstance(request, m.Request)
+    def _match_prompts(self, request: m.Request) -> None:
         for prompt in request.prompts:
             text = prompt.text() if isinstance(prompt, m.Chat) else str(prompt)
             if any(wanted.casefold() in text.casefold() for wanted in self.prompts):
@@ -49,22 +47,22 @@ class Selection:
 
 
 def _on_edge(tapped: Tapped, sender: str, receiver: str) -> bool:
-    return _is(tapped.sender, sender) and _is(tapped.receiver, receiver)
+    return _is_process(tapped.sender, sender) and _is_process(tapped.receiver, receiver)
 
 
-def _is(process: str, name: str) -> bool:
+def _is_process(process: str, name: str) -> bool:
     return not name or process == name or process.startswith((f"{name}-", f"{name}."))
 
 
-def read_request(text: str) -> str:
+def parse_request_id(text: str) -> str:
     name = "req-" + text.strip().lower().removeprefix("req-").partition("/")[0]
     if not re.fullmatch("req-[0-9a-f]+", name):
         raise SettingsError(f"--request takes an id like req-5f3c, or its beginning, not {text!r}")
     return name
 
 
-def read_edges(text: str) -> list[tuple[str, str]]:
-    """One name alone means both of its directions."""
+def parse_edges(text: str) -> list[tuple[str, str]]:
+    """Parse `--edge`. One process alone means the edges to it and from it."""
     names = [name.strip().strip("*") for name in re.split(":|->|>", text.lower())]
     if len(names) > 2 or not all(map(PROCESS.fullmatch, names)):
         known = ", ".join([*m.STAGES, "worker", "worker-0"])
@@ -72,7 +70,7 @@ def read_edges(text: str) -> list[tuple[str, str]]:
     return [(names[0], names[1])] if len(names) == 2 else [(names[0], ""), ("", names[0])]
 
 
-def read_type(text: str) -> str:
+def parse_type(text: str) -> str:
     names = {name.lower(): name for name in codec.WIRE_NAMES.values()}
     if (wanted := text.strip().lower()) not in names:
         close = difflib.get_close_matches(wanted, names, n=1)

@@ -22,11 +22,12 @@ class Summary(View):
         self._first = self._last = 0.0
 
     def see(self, tapped: Tapped) -> None:
-        traffic, size = self._edges[tapped.sender, tapped.receiver, tapped.type], len(tapped.frame)
+        traffic = self._edges[tapped.sender, tapped.receiver, tapped.type]
         traffic.count += 1
-        traffic.size += size
-        traffic.largest = max(traffic.largest, size)
-        self._first, self._last = self._first or tapped.time, tapped.time
+        traffic.size += len(tapped.frame)
+        traffic.largest = max(traffic.largest, len(tapped.frame))
+        self._first = self._first or tapped.time
+        self._last = tapped.time
 
     def close(self) -> None:
         seconds = self._last - self._first

@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from datetime import datetime
 
-from minivllm.tap.colours import BOLD, FAINT, Paint
 from minivllm.tap.tapped import Tapped, View
 from minivllm.tracing.phases import Phase, RequestTimeline
 from minivllm.tracing.tracer import TYPES, RequestTracer
 from minivllm.utils.logs import printable
+from minivllm.utils.terminal import BOLD, FAINT, Paint
 
-BAR = 24  # characters
+BAR_WIDTH = 24  # characters
 
 
 class TimelineView(View):
-    """A view of whole requests."""
+    """A view that is shown each followed request's timeline as the request ends."""
 
     def __init__(self, follows: Callable[[str], bool]) -> None:
         self._tracer = RequestTracer(lambda each: self.show(each) if follows(each.id) else None)
@@ -22,7 +22,7 @@ class TimelineView(View):
     def see(self, tapped: Tapped) -> None:
         self._latest = tapped.time
         if tapped.type in TYPES:
-            self._tracer.see(tapped.time, tapped.receiver, tapped.message)
+            self._tracer.on_message(tapped.time, tapped.receiver, tapped.message)
 
     def close(self) -> None:
         self._tracer.close(self._latest)
@@ -37,18 +37,15 @@ class Timelines(TimelineView):
         print(paint(printable(_heading(timeline)), BOLD))
         phases = sorted(timeline.phases, key=lambda phase: phase.choice or 0)
         several = any(phase.choice for phase in phases)
-        for phase in phases:
-            if phase.end > phase.start:
-                name = phase.name + (
-                    f" /{phase.choice}" if several and phase.choice is not None else ""
-                )
-                place = printable(f"{phase.process:<11} {name:<{10 if several else 8}}")
-                bar = paint.process(f"{place} {_bar(phase, timeline)}", phase.process)
-                about = " ".join(f"{key}={value}" for key, value in phase.figures().items())
-                print(f"{_ms(phase.end - phase.start):>12}  {bar} {printable(about)}".rstrip())
+        for phase in (each for each in phases if each.end > each.start):
+            name = phase.name + f" /{phase.choice}" * (several and phase.choice is not None)
+            place = printable(f"{phase.process:<11} {name:<{10 if several else 8}}")
+            bar = paint.process(f"{place} {_bar(phase, timeline)}", phase.process)
+            details = " ".join(f"{key}={value}" for key, value in phase.attributes().items())
+            print(f"{_ms(phase.end - phase.start):>12}  {bar} {printable(details)}".rstrip())
         for process, (seconds, count) in timeline.hops.items():
-            hop, note = f"{process:<11}", paint("for each token on its way back", FAINT)
-            print(f"{_ms(seconds / count):>12}  {paint.process(hop, process)} {note}")
+            note = paint("for each token on its way back", FAINT)
+            print(f"{_ms(seconds / count):>12}  {paint.process(f'{process:<11}', process)} {note}")
         print()
 
 
@@ -63,10 +60,10 @@ def _heading(timeline: RequestTimeline) -> str:
 
 
 def _bar(phase: Phase, timeline: RequestTimeline) -> str:
-    scale = BAR / max(timeline.end - timeline.start, 1e-9)
-    before = min(BAR - 1, max(0, round((phase.start - timeline.start) * scale)))
-    length = min(BAR, round((phase.end - timeline.start) * scale)) - before
-    return f"{' ' * before}{'█' * length if length > 0 else '▏'}".ljust(BAR)
+    scale = BAR_WIDTH / max(timeline.end - timeline.start, 1e-9)
+    before = min(BAR_WIDTH - 1, max(0, round((phase.start - timeline.start) * scale)))
+    length = min(BAR_WIDTH, round((phase.end - timeline.start) * scale)) - before
+    return f"{' ' * before}{'█' * length if length > 0 else '▏'}".ljust(BAR_WIDTH)
 
 
 def _ms(seconds: float) -> str:

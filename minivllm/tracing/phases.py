@@ -1,9 +1,9 @@
-"""A request's journey, as the phases that it goes through."""
+"""A request's timeline, as the phases that it goes through."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
-# "batch" is from getting a seat in a worker's batch until a step begins on its prompt.
+# "batch" is from joining a worker's batch until a step begins on its prompt.
 PhaseName = Literal["tokenize", "queue", "batch", "prefill", "decode"]
 
 
@@ -18,25 +18,25 @@ class Phase:
     cached_tokens: int = 0
     tokens: int = 0
     steps: int = 0
-    company: int = 0  # the sum of those steps' batch sizes
-    computing: float = 0  # seconds of those steps
+    batch_sizes: int = 0  # summed over the steps
+    compute_seconds: float = 0
 
-    def figures(self) -> dict[str, str | int | float]:
-        found: dict[str, str | int | float] = {"cause": self.cause} if self.cause else {}
+    def attributes(self) -> dict[str, str | int | float]:
+        values: dict[str, str | int | float] = {"cause": self.cause} if self.cause else {}
         if self.name == "prefill":
-            found["cached_tokens"] = self.cached_tokens
+            values["cached_tokens"] = self.cached_tokens
         if self.steps:
-            found |= {"tokens": self.tokens, "steps": self.steps}
-            found["batch_size"] = round(self.company / self.steps, 1)
-            found["computing_ms"] = round(1000 * self.computing, 1)
-        return found
+            values |= {"tokens": self.tokens, "steps": self.steps}
+            values["batch_size"] = round(self.batch_sizes / self.steps, 1)
+            values["computing_ms"] = round(1000 * self.compute_seconds, 1)
+        return values
 
 
 @dataclass
 class RequestTimeline:
     id: str
     start: float
-    whole: bool  # it was seen from its beginning
+    whole: bool  # whether the request was seen from its beginning
     trace: str = ""
     end: float = 0
     first_token_at: float | None = None
@@ -53,7 +53,7 @@ class RequestTimeline:
 
 @dataclass
 class Track:
-    """Where one choice is now."""
+    """The current phase of one sequence."""
 
     timeline: RequestTimeline
     phase: Phase

@@ -15,7 +15,7 @@ TRACED_STAGES = (FRONTEND, TOKENIZER, SCHEDULER)
 
 
 def start_tracing(stage: str) -> "Spans | None":
-    """These variables are often set for a whole cluster, so a fault in them stops no server."""
+    """Start exporting if asked to. OTEL_ variables are often cluster-wide, so faults only warn."""
     if stage not in TRACED_STAGES or not (names := exporter_names()):
         return None
     try:
@@ -30,7 +30,7 @@ def start_tracing(stage: str) -> "Spans | None":
 
 
 def exporter_names() -> list[str]:
-    """As the SDK's entry points have them."""
+    """Return the exporters to use, as the SDK's entry points name them."""
     if _variable("OTEL_SDK_DISABLED") == "true":
         return []
     endpoint = _variable("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")

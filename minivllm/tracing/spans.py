@@ -16,7 +16,7 @@ from minivllm import __version__
 from minivllm.errors import SettingsError
 from minivllm.tracing.phases import RequestTimeline
 
-LAST_EXPORT = 0.9  # seconds that an exit waits for the collector
+FLUSH_TIMEOUT = 0.9  # seconds that an exit waits for the collector
 _W3C = TraceContextTextMapPropagator()  # on our own wire, whatever the clients use
 
 
@@ -34,7 +34,7 @@ class Spans:
         self._tracer = self._provider.get_tracer("minivllm", __version__)
 
     def begin_request(self, name: str, headers: Mapping[str, str]) -> tuple[trace.Span, str]:
-        """The root span, and its context for the other processes if it is sampled."""
+        """Return the root span, and its context for the other processes if it is sampled."""
         span = self._tracer.start_span(name, propagate.extract(headers), trace.SpanKind.SERVER)
         carrier: dict[str, str] = {}
         if span.get_span_context().trace_flags.sampled:
@@ -55,11 +55,11 @@ class Spans:
 
     def add_timeline(self, timeline: RequestTimeline) -> None:
         for phase in timeline.phases:
-            about = {"process": phase.process, "choice": phase.choice, **phase.figures()}
-            self.add(timeline.trace, phase.name, phase.start, phase.end, **about)
+            attributes = {"process": phase.process, "choice": phase.choice, **phase.attributes()}
+            self.add(timeline.trace, phase.name, phase.start, phase.end, **attributes)
 
     def close(self) -> None:
-        """An exporter retries for many seconds if its collector is away."""
+        """Flush the spans, but only briefly: an exporter retries for long if no collector is up."""
         flushing = threading.Thread(target=self._provider.shutdown, daemon=True)
         flushing.start()
-        flushing.join(LAST_EXPORT)
+        flushing.join(FLUSH_TIMEOUT)

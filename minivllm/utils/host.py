@@ -16,7 +16,7 @@ ROOT = Path("/")
 
 
 def usable_cores(root: Path = ROOT) -> int:
-    """Hyper-threads are not counted: they share the arithmetic units that the kernels fill."""
+    """Count physical cores, since hyper-threads share the arithmetic units that kernels fill."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limits = [allowed or 1, psutil.cpu_count(logical=False) or allowed or 1]
     for group in _cgroups(root, "cpu"):
@@ -40,12 +40,12 @@ def available_memory(root: Path = ROOT) -> int:
 
 
 def collect_less_often() -> None:
-    """A step makes thousands of small objects, and almost no cycles. Imports are quicker too."""
+    """Run the GC rarely: steps and imports make thousands of objects, and almost no cycles."""
     gc.set_threshold(50_000)
 
 
 def trim_heap() -> None:
-    """Return what loading and compiling have freed. Only glibc has this call."""
+    """Give the system what loading and compiling have freed. Only glibc has this call."""
     gc.collect()
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
@@ -58,20 +58,20 @@ def never_preempt() -> None:
 
 
 def allow_many_files() -> None:
-    """Each connection is one, and the usual soft limit is 1,024."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    """Raise the limit on open files: each connection is one, and the usual limit is 1,024."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def python_command(module: str) -> list[str]:
-    """Runs a module of ours. The working folder stays off its path, unless we live there."""
-    at_home = Path(__file__).resolve().parents[2] == Path.cwd()
-    return [sys.executable, *([] if at_home else ["-P"]), "-m", module]
+    """Return the command to run a module. The working folder is on its path only in a checkout."""
+    in_checkout = Path(__file__).resolve().parents[2] == Path.cwd()
+    return [sys.executable, *([] if in_checkout else ["-P"]), "-m", module]
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's group and its ancestors, under cgroup v2 or v1."""
+    """Yield this process's group and its ancestors, under cgroup v2 or v1."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -81,7 +81,7 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _numbers(path: Path) -> list[int]:
-    """Leaves out "max" and -1, which stand for no limit."""
+    """Read a file's numbers, leaving out "max" and -1, which stand for no limit."""
     return [int(word) for word in _read(path).split() if word.isdigit()]
 
 

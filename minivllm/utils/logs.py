@@ -15,7 +15,7 @@ log = structlog.get_logger()
 
 
 def printable(text: str, keep: str = "") -> str:
-    """Spell out the characters that could drive a terminal or forge a line."""
+    """Escape the characters that could drive a terminal or forge a line."""
     return _CONTROLS.sub(lambda m: m[0] if m[0] in keep else ascii(m[0])[1:-1], text)
 
 

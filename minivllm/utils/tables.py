@@ -11,7 +11,7 @@ from minivllm.utils.logs import printable
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], names: int) -> None:
-    """The first `names` columns are words, and the rest numbers."""
+    """Print a table whose first `names` columns are words, and the rest numbers."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for at, heading in enumerate(headings):
         table.add_column(heading, justify="left" if at < names else "right")

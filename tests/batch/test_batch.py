@@ -8,6 +8,7 @@ import pytest
 from openai.types.chat import ChatCompletion
 
 from minivllm import LLM, SamplingParams
+from minivllm.batch import runner
 from minivllm.batch.journal import Journal
 from minivllm.cli import main
 from tests.support.server import BIN, ROOT, eventually
@@ -93,6 +94,21 @@ def test_a_bad_row_is_reported_by_line_and_can_be_mended(batch, tmp_path):
     assert [r["line"] for r in after] == list(range(1, 11)) and after[::9] == before[::9]
 
 
+@pytest.mark.parametrize("place", ["route", "encode_record"])
+def test_a_bug_fails_its_row_alone(batch, tmp_path, monkeypatch, place):
+    def faulty(value, *rest):
+        if value.get("custom_id") == "bad" and not value.get("error"):
+            raise KeyError("a planted fault")
+        return sound(value, *rest)
+
+    sound = getattr(runner, place)
+    monkeypatch.setattr(runner, place, faulty)
+    code, shown = batch(jsonl(["My", {"prompt": "My", "custom_id": "bad"}, "dog"]).encode())
+    assert code == 1 and "2 of 3 rows are done; 1 failed" in shown and "a planted fault" in shown
+    error = records(tmp_path / "out")[1]["error"]
+    assert (error["code"], error["type"]) == ("internal_error", "server_error")
+
+
 def test_it_resumes_after_a_kill_with_nothing_lost_or_doubled(batch, tiny_llama, tmp_path):
     prompts, output = [[5, n] for n in range(200)], tmp_path / "out"
     flags = ["--max-tokens=150", "--ignore-eos", "--seed=1"]
@@ -120,7 +136,7 @@ def test_it_resumes_after_a_kill_with_nothing_lost_or_doubled(batch, tiny_llama,
     assert [r["response"]["body"]["text"] for r in records(output)] == [each.text for each in right]
 
 
-def test_an_output_that_is_not_this_jobs_is_left_alone(batch, tmp_path):
+def test_an_output_that_belongs_to_another_batch_is_left_alone(batch, tmp_path):
     output = tmp_path / "out"
     batch(b'"My"\n')
     ours = output.read_bytes()

@@ -4,8 +4,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from minivllm.bench.figures import figures
-from minivllm.bench.load import Round, Timed
+from minivllm.bench.figures import summarize
+from minivllm.bench.load import RequestTiming, Round
 from minivllm.bench.workloads import PRESETS, Workload
 from tests.support.commands import run
 from tests.support.server import free_port
@@ -134,9 +134,14 @@ def test_what_cannot_work_is_refused_first(flags, cause, capsys):
 
 def test_the_arithmetic_on_known_times():
     usage = {"prompt_tokens": 10, "completion_tokens": 3}
-    requests = [Timed(1, 3, [1.1, 1.2, 1.5], usage), Timed(1, 3, [1.3, 1.4, 1.5], usage)]
-    ours = [Round(seconds, [*requests, Timed(1, 3, [9], error="lost")]) for seconds in (1, 2, 6)]
-    found = figures("b", Workload(), ours, [Round(s, requests) for s in (1, 1, 1)])
+    requests = [
+        RequestTiming(1, 3, [1.1, 1.2, 1.5], usage),
+        RequestTiming(1, 3, [1.3, 1.4, 1.5], usage),
+    ]
+    ours = [
+        Round(seconds, [*requests, RequestTiming(1, 3, [9], error="lost")]) for seconds in (1, 2, 6)
+    ]
+    found = summarize("b", Workload(), ours, [Round(s, requests) for s in (1, 1, 1)])
     assert (found.tokens_per_s, found.prompt_tokens_per_s, found.first_over_this) == (3, 10, 2)
     assert found.first_token_ms == pytest.approx({"p50": 200, "p90": 300, "p99": 300, "mean": 200})
     assert found.token_gap_ms["p50"] == pytest.approx(100) and found.errors == {"lost": 3}

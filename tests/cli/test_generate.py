@@ -1,6 +1,10 @@
+import io
 import subprocess
 
+import pytest
+
 from minivllm import LLM, SamplingParams
+from tests.support.commands import run
 from tests.support.server import BIN
 
 
@@ -25,6 +29,14 @@ def test_a_prompt_on_stdin_and_every_sampling_flag(tiny_llama):
     flags += ["--ignore-eos", "--stop", stop, "--model", tiny_llama]
     _, text, _ = generate("--prompt", "-", *flags, stdin="My dog".encode("utf-8-sig"))
     assert text == expected.text.split(stop)[0] + "\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_stdin_may_have_a_byte_order_mark(tiny_llama, encoding, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("Café".encode(encoding))))
+    flags = ["--model", tiny_llama, "--backend=reference", "--max-tokens=8", "--seed=1"]
+    piped, given = (run(capsys, "generate", *flags, "--prompt", text) for text in ("-", "Café"))
+    assert piped[:2] == (0, given[1])
 
 
 def test_a_bad_value_is_one_line():

@@ -28,6 +28,10 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         site = self.server
         site.authorizations.add(self.headers.get("Authorization"))
+        if "/moved/" in self.path:
+            return self.reply(302, {"Location": self.path.replace("/moved/", "/files/")})
+        if self.path.startswith("http://"):  # it is asked as a proxy
+            return self.reply(200, body=b"proxied")
         if site.down:
             return self.reply(503)
         api = re.match(r"/api/models/([^/]+/[^/?]+)(?:/revision/(\w+))?", self.path)
@@ -151,6 +155,45 @@ def test_a_url_download_is_retried_and_gets_no_token(site, expected):
     assert tokens(f"{site.url}/files") == expected
     assert site.fetched.count(WEIGHTS) == 3
     assert site.authorizations == {None}
+
+
+def test_a_url_download_that_is_always_cut_says_where(site, tmp_path):
+    site.faults += ["cut"] * 3
+    with pytest.raises(ModelError, match=r"it ended after 100 of \d+ bytes"):
+        open_source(f"{site.url}/files", None, tmp_path).fetch(WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    ("variables", "proxied"),
+    [
+        ({}, False),
+        ({"http_proxy": "http://{}"}, True),
+        ({"http_proxy": "{}"}, True),
+        ({"http_proxy": "http://{}", "no_proxy": "127.0.0.1"}, False),
+        ({"all_proxy": "socks5://{}"}, False),
+    ],
+)
+def test_a_url_download_follows_redirects_and_obeys_http_proxy(
+    site, tmp_path, monkeypatch, variables, proxied
+):
+    for name, value in ({"http_proxy": "", "no_proxy": ""} | variables).items():
+        monkeypatch.setenv(name, value.format(f"127.0.0.1:{site.server_port}"))
+    path = open_source(f"{site.url}/moved", None, tmp_path).fetch("README.md")
+    assert path.read_text() == ("proxied" if proxied else "not needed")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_chat_template_may_have_a_byte_order_mark(site, tmp_path, encoding):
+    folder = site.folders[COMMITS["main"]]
+    (folder / "chat_template.jinja").write_text("Café {{ messages[0].content }}", encoding)
+    llm = LLM(f"{site.url}/files", backend="reference")
+    [reply] = llm.chat([{"role": "user", "content": "dog"}], greedy(6))
+    assert (
+        reply.token_ids
+        == llm.generate([tiny.tokenizer().encode("Café dog", add_special_tokens=False)], greedy(6))[
+            0
+        ].token_ids
+    )
 
 
 def test_a_server_that_stays_down_is_reported(site, model):

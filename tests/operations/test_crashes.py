@@ -19,17 +19,17 @@ def refusal(server):
     return server.call("/health")[1].get("error", {}).get("code")
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-def test_the_only_worker_is_lost_and_its_streams_go_on(own, blow):
-    worker, calm = worker_of(own), own.generate("My", n=2, **LONG)
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_the_only_worker_is_lost_and_its_streams_go_on(own, number):
+    worker, expected = worker_of(own), own.generate("My", n=2, **LONG)
     descriptors = [own.find(name).num_fds() for name in ("scheduler", "executor")]
     stream = own.stream("My", n=2, **LONG)
     events = [next(stream)]
-    worker.send_signal(blow)
+    worker.send_signal(number)
     eventually(lambda: refusal(own) == "unresponsive")
     assert own.generate("My dog", max_tokens=2, ignore_eos=True)["tokens_generated"] == 2
     events += stream
-    for choice in calm["choices"]:
+    for choice in expected["choices"]:
         mine = [event for event in events if event["choice"] == choice["index"]]
         assert [event["index"] for event in mine] == list(range(LONG["max_tokens"]))
         assert "".join(event["token"] for event in mine) == choice["text"]
@@ -66,14 +66,14 @@ if "minivllm.executor.child" in sys.orig_argv and sys.orig_argv[-1].startswith("
 def test_a_request_that_hits_a_fatal_error_fails_alone(tiny_llama, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(FAULT)
     with Server("--model", tiny_llama, env={"PYTHONPATH": str(tmp_path)}) as server:
-        calm = server.wait_until_ready().generate("My", **LONG)["text"]
+        expected = server.wait_until_ready().generate("My", **LONG)["text"]
         streams = [server.stream("My", **LONG) for _ in range(2)]
         firsts = [next(stream) for stream in streams]
         with server.open("/generate", {"prompt": [5, 350]}) as reply:
             assert (reply.status, reply.getheader("x-should-retry")) == (500, "false")
             assert json.load(reply)["error"]["code"] == "request_failed"
         for first, stream in zip(firsts, streams, strict=True):
-            assert "".join(event["token"] for event in [first, *stream]) == calm
+            assert "".join(event["token"] for event in [first, *stream]) == expected
         assert "failed: AssertionError: a planted fault" in server.log()
 
 

@@ -158,7 +158,7 @@ def test_a_swap_lets_a_stream_end_on_the_old_model_and_tokenizer(own, model, tmp
     assert status == 400 and "absent" in reply["error"]["message"]
 
     brief = LONG | {"max_tokens": 3000}
-    old_tokens, calm = tokens(), own.generate("My", **brief)["text"]
+    old_tokens, expected = tokens(), own.generate("My", **brief)["text"]
     own.change("POST", "cache/save", name="old")
     with configured(own, max_batch_size=1, queue_aging_s=600):
         stream = own.stream("My", priority="low", **brief)
@@ -173,7 +173,7 @@ def test_a_swap_lets_a_stream_end_on_the_old_model_and_tokenizer(own, model, tmp
                 str(model),
                 str(other),
             ]
-        assert "".join(event["token"] for event in [first, *stream]) == calm
+        assert "".join(event["token"] for event in [first, *stream]) == expected
         with contextlib.closing(swap):
             assert json.load(swap.getresponse()) == {"model": str(other), "previous": str(model)}
     assert (

@@ -33,7 +33,7 @@ def ray(tiny_llama, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def calm(tiny_llama):
+def expected(tiny_llama):
     return LLM(tiny_llama).generate("My", SamplingParams(**LONG))[0].text
 
 
@@ -50,10 +50,10 @@ def held_stream(server):
     return worker, lambda: "".join(event["token"] for event in [first, *stream])
 
 
-def test_workers_are_children_of_actors_and_give_the_local_answer(ray, calm):
-    assert ray.generate("My", **LONG)["text"] == calm
+def test_workers_are_children_of_actors_and_give_the_local_answer(ray, expected):
+    assert ray.generate("My", **LONG)["text"] == expected
     for worker in workers(ray):
-        assert worker.parent().name().startswith("ray::Keeper")
+        assert worker.parent().name().startswith("ray::NodeActor")
         assert "hidden" not in worker.environ().values()
     assert [each["node"] for each in ray.stats()["workers"]] == ["127.0.0.1"] * 2
     lines = [json.loads(line) for line in ray.log().splitlines() if "(pid=" not in line]
@@ -91,25 +91,25 @@ def assert_replaced(server, worker, cause):
     assert any(cause in (each["last_error"] or "") for each in server.stats()["workers"])
 
 
-def test_a_stream_outlives_its_worker(ray, calm):
+def test_a_stream_outlives_its_worker(ray, expected):
     worker, finish = held_stream(ray)
     worker.kill()
-    assert finish() == calm
+    assert finish() == expected
     assert_replaced(ray, worker, "was killed by SIGKILL")
 
 
-def test_a_stream_outlives_its_actor(ray, calm):
+def test_a_stream_outlives_its_actor(ray, expected):
     worker, finish = held_stream(ray)
     worker.parent().kill()
     worker.resume()
-    assert finish() == calm
+    assert finish() == expected
     assert_replaced(ray, worker, "Ray lost worker")
 
 
-def test_a_node_that_falls_silent_is_used_again_if_there_is_no_other(ray, calm):
+def test_a_node_that_falls_silent_is_used_again_if_there_is_no_other(ray, expected):
     worker, finish = held_stream(ray)
     (actor := worker.parent()).suspend()
-    assert finish() == calm
+    assert finish() == expected
     eventually(lambda: any(each["status"] == "loading" for each in ray.stats()["workers"]))
     for process in (actor, worker):
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -133,7 +133,7 @@ def test_a_snapshot_outlives_a_resize_and_a_swap(ray, tiny_llama, state_dir):
     assert ray.admin("POST", "cache/load", {"name": "absent"})[0] == 404
 
 
-def test_a_drain_finishes_the_stream_and_then_the_cluster_is_gone(ray, calm):
+def test_a_drain_finishes_the_stream_and_then_the_cluster_is_gone(ray, expected):
     [folder] = {
         found[1]
         for process in filter(alive, ray.descendants())
@@ -143,7 +143,7 @@ def test_a_drain_finishes_the_stream_and_then_the_cluster_is_gone(ray, calm):
     ray.process.send_signal(signal.SIGTERM)
     eventually(lambda: not ray.healthy())
     worker.resume()
-    assert finish() == calm
+    assert finish() == expected
     assert ray.assert_gone() == 0 and not Path(folder).exists()
 
 

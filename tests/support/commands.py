@@ -4,7 +4,7 @@ from minivllm.cli import main
 
 
 def run(capsys, *arguments):
-    """Its exit code, stdout and stderr."""
+    """Return the command's exit code, stdout and stderr."""
     try:
         code = main(list(map(str, arguments)))
     except SystemExit as exit:

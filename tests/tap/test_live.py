@@ -77,15 +77,14 @@ def test_a_tap_that_stops_reading_blocks_nothing_and_learns_what_it_missed(
     folder = RunFolder(free_port())
     with folder.claim("sender"):
         transport, tap = Transport(folder, "sender"), Tap(folder)
-        eventually(lambda: transport.send("sender", m.Discard("hello")) or tap.next())
+        eventually(lambda: transport.send("sender", m.Discard("hello")) or tap.take())
         for number in range(count):
             transport.send("sender", m.Discard(f"{number}".ljust(size)))
         seen, later = [], itertools.count(count)
         while not seen or int(seen[-1].body["request"]) < count:
-            if (message := tap.next()) is None:
+            if not (messages := tap.take()):
                 transport.send("sender", m.Discard(str(next(later))))
-            elif message.body["request"] != "hello":
-                seen.append(message)
+            seen += [message for message in messages if message.body["request"] != "hello"]
         transport.close(), tap.close()
     dropped = sum(message.dropped for message in seen)
     assert dropped > 0 and len(seen) + dropped == int(seen[-1].body["request"]) + 1

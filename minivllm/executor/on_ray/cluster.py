@@ -13,11 +13,11 @@ import ray
 from ray.job_config import JobConfig
 
 from minivllm.errors import SettingsError
-from minivllm.executor.on_ray.keeper import installed_code
+from minivllm.executor.on_ray.node_actor import installed_code
 from minivllm.settings import Settings
 
-SHUN_FOR = 300  # seconds; Ray can take minutes to give up on a node that is cut off
-PICKY_FOR = 5  # seconds that a seat waits for a node that is not shunned
+AVOID_FOR = 300  # seconds; Ray can take minutes to give up on a node that is cut off
+ANY_NODE_AFTER = 5  # seconds that a placement waits for a node that is not avoided
 
 
 @dataclass
@@ -26,17 +26,17 @@ class Placement:
 
     group: Any  # a placement group
     needs: dict[str, int]
-    picky_until: float
+    any_node_at: float
     users: int = 0
     node: str | None = None
 
 
 class RayCluster:
     def __init__(self, settings: Settings, address: Callable[[], str]) -> None:
-        self._settings, self._cpus = settings, settings.threads or 1
+        self._settings = settings
         self.code = installed_code()  # now, since the files may change under a running server
         self._placements: dict[int, Placement] = {}
-        self._shunned: dict[str, float] = {}  # nodes, each until when
+        self._avoided: dict[str, float] = {}  # by node: until when
         self._lock = threading.Lock()
         self.gpus = ThreadPoolExecutor(1).submit(_join, address)  # while the model is prepared
 
@@ -48,25 +48,22 @@ class RayCluster:
             return self._placements[worker_id]
 
     def placed(self, placement: Placement) -> bool:
-        """Waits up to a second for that."""
+        """Wait up to a second for Ray to give the placement a node."""
         if placement.group.wait(1):
-            [placement.node] = ray.util.placement_group_table(placement.group)[
-                "bundles_to_node_id"
-            ].values()
+            table = ray.util.placement_group_table(placement.group)
+            [placement.node] = table["bundles_to_node_id"].values()
             return True
         with self._lock:
-            if time.monotonic() >= placement.picky_until:  # a shunned node may be the only one
+            if time.monotonic() >= placement.any_node_at:  # an avoided node may be the only one
                 ray.util.remove_placement_group(placement.group)
-                placement.group, placement.picky_until = (
-                    ray.util.placement_group([{**placement.needs}]),
-                    math.inf,
-                )
+                placement.group = ray.util.placement_group([{**placement.needs}])
+                placement.any_node_at = math.inf
         return False
 
-    def shun(self, node: str) -> None:
-        """It does not answer, yet Ray would choose it, since it has just gained a free seat."""
+    def avoid(self, node: str) -> None:
+        """Avoid a silent node, which Ray would choose since it has just gained free room."""
         with self._lock:
-            self._shunned[node] = time.monotonic() + SHUN_FOR
+            self._avoided[node] = time.monotonic() + AVOID_FOR
 
     def release_placement(self, worker_id: int) -> None:
         with self._lock:
@@ -77,38 +74,37 @@ class RayCluster:
         ray.util.remove_placement_group(placement.group)
 
     def neighbours(self, placement: Placement) -> int:
-        """The workers that divide its memory, itself included."""
+        """Count the workers that share a placement's memory, its own included."""
         with self._lock:
             beside = [each for each in self._placements.values() if each.node == placement.node]
         return 1 if "GPU" in placement.needs else len(beside)
 
     def _reserve(self, needs: dict[str, int]) -> Placement:
         now = time.monotonic()
-        self._shunned = {node: until for node, until in self._shunned.items() if until > now}
-        others = [{"ray.io/node-id": f"!in({','.join(self._shunned)})"}] if self._shunned else None
+        self._avoided = {node: until for node, until in self._avoided.items() if until > now}
+        others = [{"ray.io/node-id": f"!in({','.join(self._avoided)})"}] if self._avoided else None
         group = ray.util.placement_group([{**needs}], bundle_label_selector=others)
-        return Placement(group, needs, now + PICKY_FOR if others else math.inf)
+        return Placement(group, needs, now + ANY_NODE_AFTER if others else math.inf)
 
     def _needs(self) -> dict[str, int]:
-        device, gpus = self._settings.device, self.gpus.result()
-        if device == "cpu" or (device == "auto" and not gpus):
-            return {"CPU": self._cpus}
-        if (
-            self._settings.one_machine and len(self._placements) >= gpus
-        ):  # no autoscaler will add one
+        needs = {"CPU": self._settings.threads or 1}
+        gpus = self.gpus.result()
+        if self._settings.device == "cpu" or (self._settings.device == "auto" and not gpus):
+            return needs
+        if self._settings.one_machine and len(self._placements) >= gpus:  # it has no autoscaler
             raise SettingsError(f"on Ray each worker needs its own GPU, and it finds {gpus} here")
-        return {"CPU": self._cpus, "GPU": 1}
+        return needs | {"GPU": 1}
 
 
 def _join(find: Callable[[], str]) -> int:
-    """Returns how many GPUs the cluster has."""
+    """Join the cluster, and return how many GPUs it has."""
     address = find()
     try:
         if address != "auto":  # Ray would try for minutes
             name, _, port = address.rpartition(":")
             socket.create_connection((name.strip("[]"), int(port)), timeout=10).close()
-        job = JobConfig(_client_job=True)  # or our working folder would be on the actors' path
-        ray.init(address, job_config=job, log_to_driver=False, logging_level="error")
+        config = JobConfig(_client_job=True)  # or our working folder would be on the actors' path
+        ray.init(address, job_config=config, log_to_driver=False, logging_level="error")
     except Exception as error:
         raise SettingsError(
             f"cannot join the Ray cluster at {address}: {last_line(error)}. "
@@ -118,5 +114,5 @@ def _join(find: Callable[[], str]) -> int:
 
 
 def last_line(error: BaseException) -> str:
-    """Ray's errors quote whole tracebacks."""
+    """Return an error's last line, since Ray's errors quote whole tracebacks."""
     return str(error).strip().rpartition("\n")[2].rstrip(".") or type(error).__name__

@@ -12,12 +12,12 @@ from minivllm.wire.messages import Spawn
 
 VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it would die of the SIGTERM that begins a drain
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it would exit on the SIGTERM that begins a drain
 }
 
 
-def placing_on_ray(settings: Settings) -> Callable[[Spawn], Child]:
-    """Nothing needs closing: Ray clears up after a client, however that ends."""
+def ray_launcher(settings: Settings) -> Callable[[Spawn], Child]:
+    """Return a factory of workers. It needs no closing: Ray cleans up after any client."""
     require_extra("ray", "launcher = ray")
     os.environ.update(VARIABLES)
     address: Callable[[], str] = functools.partial(str, settings.ray_address)
@@ -25,7 +25,7 @@ def placing_on_ray(settings: Settings) -> Callable[[Spawn], Child]:
         os.environ.update(private.variables())
         # With CPUs for any number of workers, which then share the real ones.
         address = private.start(MAX_WORKERS * (settings.threads or 1))
-    from minivllm.executor.on_ray.actor import Actor
     from minivllm.executor.on_ray.cluster import RayCluster
+    from minivllm.executor.on_ray.ray_worker import RayWorker
 
-    return functools.partial(Actor, RayCluster(settings, address), settings)
+    return functools.partial(RayWorker, RayCluster(settings, address), settings)

@@ -1,6 +1,6 @@
 """A Ray cluster for one server: on loopback only, behind a token, and gone when the server is.
 
-It lives under a process of its own, out of reach of the signal that begins a drain.
+The cluster lives under a process of its own, out of reach of the signal that begins a drain.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ MAX_TEMP_BYTES = 16  # Ray adds about 90 to make a socket's path
 
 
 def variables() -> dict[str, str]:
-    """For the cluster and its one client alike."""
+    """Return the environment variables for the cluster and its one client alike."""
     return {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps it to loopback
         "RAY_AUTH_MODE": "token",
@@ -32,7 +32,7 @@ def variables() -> dict[str, str]:
 
 
 def start(cpus: int) -> Callable[[], str]:
-    """Returns a function that waits for the cluster's address."""
+    """Start the cluster, and return a function that waits for its address."""
     lifeline, _held_until_we_end = os.pipe()
     process = subprocess.Popen(
         [*host.python_command("minivllm.executor.on_ray.private"), str(cpus)],

@@ -22,7 +22,7 @@ class Source(Protocol):
     commit: str | None
 
     def fetch(self, name: str) -> Path | None:
-        """The file on local disk, or None if the model has no such file."""
+        """Return the file on local disk, or None if the model has no such file."""
 
 
 class FolderSource:
@@ -30,18 +30,18 @@ class FolderSource:
     commit: str | None = None
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder.absolute()
-        self.origin = str(self._folder)
+        self.origin = str(folder.absolute())
 
     def fetch(self, name: str) -> Path | None:
-        path = self._folder / name
+        path = Path(self.origin, name)
         return path if path.is_file() else None
 
 
 def open_source(model: str, revision: str | None, state_dir: Path) -> Source:
     if page := _HUB_URL.fullmatch(model):
         return HubSource(page[1], revision or (page[2] and unquote(page[2])), state_dir)
-    is_url, folder = model.lower().startswith(("http://", "https://")), Path(model).expanduser()
+    is_url = model.lower().startswith(("http://", "https://"))
+    folder = Path(model).expanduser()
     if not is_url and not folder.is_dir():
         if folder.exists() or not _HUB_NAME.fullmatch(model):
             raise ModelError(f"the model {model} is not a folder, a hub name or an HTTP(S) URL")

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from functools import partial
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -20,8 +21,8 @@ class HubSource:
     commit: str | None = None
 
     def __init__(self, name: str, revision: str | None, state_dir: Path) -> None:
-        self._name, self._revision = name, revision or "main"
-        self.origin = name
+        self.origin = self._name = name
+        self._revision = revision or "main"
         self._api = hub.HfApi(os.environ.get("HF_ENDPOINT"))
         self._checked = state_dir / "checked"
         self._listing: set[str] | None = None  # None: the hub gave none, so use the cache alone
@@ -56,17 +57,10 @@ class HubSource:
         return {file.rfilename for file in info.siblings or []}
 
     def _download(self, name: str) -> Path:
+        download = partial(self._api.hf_hub_download, self._name, name, tqdm_class=Progress)
         for replace in (False, True):
             try:
-                path = Path(
-                    self._api.hf_hub_download(
-                        self._name,
-                        name,
-                        revision=self._revision,
-                        force_download=replace,
-                        tqdm_class=Progress,
-                    )
-                )
+                path = Path(download(revision=self._revision, force_download=replace))
             except Exception as error:
                 raise self._explain(error) from None
             if self._intact(path):
@@ -76,7 +70,7 @@ class HubSource:
         raise TransientError("its hash is not the one that the hub gives")
 
     def _pin(self, path: Path) -> Path:
-        """The other files must come from this one's commit, even if the branch moves."""
+        """Take all later files from the commit of `path`, even if the branch moves."""
         snapshots = next(parent for parent in path.parents if parent.name == "snapshots")
         self.commit = self._revision = path.relative_to(snapshots).parts[0]
         return path
@@ -89,7 +83,7 @@ class HubSource:
         return Path(path) if isinstance(path, str) else None
 
     def _intact(self, path: Path) -> bool:
-        """The cache names a file by the hub's hash: SHA-256 for large files, else git's SHA-1."""
+        """Check a file by the hash that names it: SHA-256 for large files, else git's SHA-1."""
         expected = path.readlink().name if path.is_symlink() else ""
         if not re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", expected):
             log.warning("the cache has no hash for this file, so it is unchecked", file=str(path))
@@ -108,7 +102,7 @@ class HubSource:
         return True
 
     def _explain(self, error: BaseException) -> Exception:
-        """In our own words: the library's text can quote headers, and so the token."""
+        """Reword a hub error, since the library's text can quote headers, and so the token."""
         while not isinstance(error, errors.HfHubHTTPError) and error.__cause__:
             error = error.__cause__
         status = getattr(getattr(error, "response", None), "status_code", None)
@@ -126,7 +120,5 @@ class HubSource:
                 f"{self._name} is not a local folder, and the hub does not offer it "
                 f"(HTTP {status}). Check the name; if the model is private or gated, set HF_TOKEN"
             )
-        cause = (
-            f"HTTP {status}" if status else getattr(error, "strerror", "") or type(error).__name__
-        )
-        return TransientError(f"no good answer from the hub ({cause})")
+        cause = f"HTTP {status}" if status else getattr(error, "strerror", "")
+        return TransientError(f"no good answer from the hub ({cause or type(error).__name__})")

@@ -1,9 +1,9 @@
 """What all downloads share: retries, and progress that shows in a log as well as a terminal."""
 
-import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import tenacity
 from tqdm import tqdm
 
 from minivllm.errors import ModelError
@@ -18,20 +18,24 @@ class TransientError(Exception):
 
 
 def with_retries(what: str, attempt: Callable[[], Result]) -> Result:
-    for pause in PAUSES:
-        try:
-            return attempt()
-        except TransientError as error:
-            log.warning("download failed; retrying", file=what, cause=str(error))
-            time.sleep(pause)
+    def warn(state: tenacity.RetryCallState) -> None:
+        assert state.outcome
+        log.warning("download failed; retrying", file=what, cause=str(state.outcome.exception()))
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(TransientError),
+        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, PAUSES)),
+        stop=tenacity.stop_after_attempt(len(PAUSES) + 1),
+        before_sleep=warn,
+    )
     try:
-        return attempt()
-    except TransientError as error:
-        raise ModelError(f"cannot download {what}: {error}") from None
+        return retrying(attempt)
+    except tenacity.RetryError as error:
+        raise ModelError(f"cannot download {what}: {error.last_attempt.exception()}") from None
 
 
 class Progress(tqdm):  # type: ignore[misc]
-    """Logs a line every two seconds, because a redrawn bar does not pass through honcho."""
+    """A progress bar that logs a line every 2 s, as a redrawn bar does not pass through honcho."""
 
     disable: bool
 

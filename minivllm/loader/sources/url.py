@@ -1,17 +1,17 @@
 """Files from a model folder on any web server. They are kept, and never fetched twice."""
 
+import contextlib
 import hashlib
-import http.client
-import shutil
-import urllib.error
-import urllib.request
 from pathlib import Path
 from urllib.parse import quote, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
+import httpx2
 from filelock import FileLock
 
 from minivllm.errors import ModelError
 from minivllm.loader.sources.transfer import Progress, TransientError, with_retries
+from minivllm.utils.http_client import tls_context
 
 TIMEOUT = 30  # seconds of silence
 ABSENT = (403, 404, 410)  # object stores answer 403 for a missing file
@@ -25,8 +25,9 @@ class UrlSource:
         parts = urlsplit(url)
         if parts.query or parts.fragment or "@" in parts.netloc:
             raise ModelError("a model URL must name a folder, with no user name, query or fragment")
-        self.origin = self._url = url.rstrip("/")
-        self._folder = state_dir / "downloads" / hashlib.sha256(self._url.encode()).hexdigest()[:16]
+        self.origin = url.rstrip("/")
+        digest = hashlib.sha256(self.origin.encode()).hexdigest()
+        self._folder = state_dir / "downloads" / digest[:16]
 
     def fetch(self, name: str) -> Path | None:
         path = self._folder / name
@@ -37,34 +38,53 @@ class UrlSource:
         return path if path.exists() else None
 
     def _look_for(self, name: str, path: Path) -> None:
-        url, absent = f"{self._url}/{quote(name)}", path.with_name(f".{path.name}.absent")
-        if not absent.exists():
-            with_retries(url, lambda: _download(url, path))
-            if not path.exists():
-                absent.touch()
-            return
-        try:  # it may have been added since; but a model that is cached must start offline
-            _download(url, path, timeout=2)
-        except (TransientError, ModelError):
-            return
+        url = f"{self.origin}/{quote(name)}"
+        if (absent := path.with_name(f".{path.name}.absent")).exists():
+            # The file may have been added since, but a cached model must start offline.
+            with contextlib.suppress(TransientError, ModelError):
+                _download(url, path, timeout=2)
+        elif not with_retries(url, lambda: _download(url, path)):
+            absent.touch()
 
 
-def _download(url: str, path: Path, timeout: float = TIMEOUT) -> None:
+class _Transport(httpx2.BaseTransport):
+    """Obeys http_proxy, https_proxy and no_proxy. httpx's default would obey all_proxy too."""
+
+    def handle_request(self, request: httpx2.Request) -> httpx2.Response:
+        url = request.url
+        proxy = None if proxy_bypass(url.netloc.decode()) else getproxies().get(url.scheme)
+        proxy = proxy and (proxy if "://" in proxy else f"http://{proxy}")
+        return httpx2.HTTPTransport(tls_context(), proxy=proxy).handle_request(request)
+
+
+def _download(url: str, path: Path, timeout: float = TIMEOUT) -> bool:
+    """Return False if the server has no such file."""
+    headers = {"Accept-Encoding": "identity", "Connection": "close"}
+    http = httpx2.Client(transport=_Transport(), headers=headers, follow_redirects=True)
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with urllib.request.urlopen(url, timeout=timeout) as reply, partial.open("wb") as file:
-            size = reply.length
-            with Progress.wrapattr(reply, "read", total=size, desc=path.name) as counted:
-                shutil.copyfileobj(counted, file, 1 << 20)
-            if size is not None and file.tell() != size:
-                raise TransientError(f"it ended after {file.tell()} of {size} bytes")
+        with http.stream("GET", url, timeout=timeout) as reply:
+            if reply.is_server_error or reply.status_code in (408, 429):
+                raise TransientError(f"HTTP {reply.status_code}")
+            if reply.status_code in ABSENT:
+                return False
+            if not reply.is_success:
+                raise ModelError(f"cannot download {url}: HTTP {reply.status_code}")
+            _save(reply, partial, path.name)
         partial.replace(path)
-    except urllib.error.HTTPError as error:
-        if error.code >= 500 or error.code in (408, 429):
-            raise TransientError(f"HTTP {error.code}") from None
-        if error.code not in ABSENT:
-            raise ModelError(f"cannot download {url}: HTTP {error.code}") from None
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise TransientError(str(getattr(error, "reason", error))) from None
+    except (OSError, ValueError, httpx2.HTTPError, httpx2.InvalidURL) as error:
+        raise TransientError(str(error)) from None
     finally:
         partial.unlink(missing_ok=True)
+    return True
+
+
+def _save(reply: httpx2.Response, path: Path, name: str) -> None:
+    size = int(reply.headers.get("content-length", 0)) or None
+    with path.open("wb") as file, Progress(total=size, desc=name) as progress:
+        try:
+            for chunk in reply.iter_raw():
+                progress.update(file.write(chunk))
+        except httpx2.RemoteProtocolError as error:
+            cause = f"it ended after {file.tell()} of {size} bytes" if size else error
+            raise TransientError(cause) from None

@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from minivllm.errors import MinivllmError
 from minivllm.executor.on_ray.cluster import Placement, RayCluster, last_line
-from minivllm.executor.on_ray.keeper import Keeper
+from minivllm.executor.on_ray.node_actor import NodeActor
 from minivllm.settings import EngineSettings, Settings, as_environment
 from minivllm.utils.logs import log
 from minivllm.wire import codec
@@ -22,25 +22,29 @@ from minivllm.wire import messages as m
 from minivllm.wire.network import Identity
 from minivllm.worker.snapshots.store import FolderStore
 
-LOOK_INTERVAL = 0.1  # seconds
+POLL_INTERVAL = 0.1  # seconds
 SLOW_PLACING = 10  # seconds after which the wait for room is logged
-KILL_PATIENCE = 3  # seconds; a node that has not answered by then is taken for lost
+KILL_TIMEOUT = 3  # seconds; a node that has not answered by then is taken for lost
+Outcome = m.Spawned | m.Exited
 
 
-class _GivenUp(Exception):
-    """It was to be killed, and Ray has not answered."""
+class _KillTimeout(Exception):
+    """The worker was to be killed, and Ray has not answered."""
 
 
-class Actor:
-    def __init__(self, cluster: RayCluster, settings: Settings, order: m.Spawn) -> None:
-        self._cluster, self._settings, self._order = cluster, settings, order
-        self._identity, self._store = Identity(), FolderStore(settings.state_dir)
+class RayWorker:
+    def __init__(self, cluster: RayCluster, settings: Settings, spawn: m.Spawn) -> None:
+        self._cluster = cluster
+        self._settings = settings
+        self._spawn = spawn
+        self._identity = Identity()
+        self._store = FolderStore(settings.state_dir)
         self._store_socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.REP)
         self._placement: Placement | None = None
-        self._keeper: Any = None
+        self._actor: Any = None
         self._give_up_at = math.inf
 
-    def start(self) -> m.Spawned | m.Exited:
+    def start(self) -> Outcome:
         return self._attempt(self._start)
 
     def wait(self) -> m.Exited:
@@ -50,92 +54,91 @@ class Actor:
 
     def kill(self) -> None:
         if self._give_up_at == math.inf:
-            self._give_up_at = time.monotonic() + (KILL_PATIENCE if self._keeper else 0)
-            if keeper := self._keeper:
-                keeper.kill.remote()
+            self._give_up_at = time.monotonic() + (KILL_TIMEOUT if self._actor else 0)
+            if actor := self._actor:
+                actor.kill.remote()
 
-    def _attempt(self, part: Callable[[], m.Spawned | m.Exited]) -> m.Spawned | m.Exited:
-        child = self._order.child
+    def _attempt(self, call: Callable[[], Outcome]) -> Outcome:
+        child = self._spawn.child
         try:
-            outcome = part()
+            outcome = call()
         except MinivllmError as error:
             outcome = m.Exited(child, str(error))
-        except (ray.exceptions.ActorUnavailableError, _GivenUp):
-            if self._keeper and self._placement and self._placement.node:
-                self._cluster.shun(self._placement.node)
+        except (ray.exceptions.ActorUnavailableError, _KillTimeout):
+            if self._actor and self._placement and self._placement.node:
+                self._cluster.avoid(self._placement.node)
             outcome = m.Exited(child, f"Ray lost {child}: its node does not answer")
         except Exception as error:  # whatever Ray raises, the server only loses a worker
             outcome = m.Exited(child, f"Ray lost {child}: {last_line(error)}")
         if isinstance(outcome, m.Exited):
-            self._clear_up()
+            self._clean_up()
         return outcome
 
-    def _start(self) -> m.Spawned | m.Exited:
-        placement, order = self._place(), self._order
-        callers = [*order.callers, self._identity.key]
-        order = replace(order, workers=self._cluster.neighbours(placement), callers=callers)
+    def _start(self) -> Outcome:
+        placement = self._place()
+        callers = [*self._spawn.callers, self._identity.key]
+        spawn = replace(self._spawn, workers=self._cluster.neighbours(placement), callers=callers)
         # Only a reserved GPU may be used, and the API's keys are none of a worker's business.
         device = "cuda" if "GPU" in placement.needs else "cpu"
         own = self._settings.model_dump(include={*EngineSettings.model_fields}, exclude_unset=True)
         variables = as_environment(EngineSettings.model_validate(own | {"device": device}))
-        self._result(self._keeper.start.remote(codec.encode(order), variables))
+        self._result(self._actor.start.remote(codec.encode(spawn), variables))
         if isinstance(outcome := self._next(), m.Spawned) and (address := outcome.address):
             self._identity.connect(self._store_socket, address.host, address.store, address.key)
         return outcome
 
     def _place(self) -> Placement:
-        self._until(self._cluster.gpus.done)
+        self._wait_until(self._cluster.gpus.done)
         self._cluster.gpus.result()
-        placement = self._placement = self._cluster.reserve_placement(self._order.worker_id)
+        placement = self._placement = self._cluster.reserve_placement(self._spawn.worker_id)
+        needs = placement.needs
         warn_at = time.monotonic() + SLOW_PLACING
         while not self._cluster.placed(placement):
-            self._check_wanted()
+            self._check_killed()
             if time.monotonic() >= warn_at:
                 warn_at = math.inf
-                log.warning(
-                    "waiting for room on Ray", worker=self._order.child, needs=placement.needs
-                )
-        actor: Any = ray.remote(Keeper).options(
+                log.warning("waiting for room on Ray", worker=self._spawn.child, needs=needs)
+        actor_class: Any = ray.remote(NodeActor).options(
             num_cpus=0,
-            num_gpus=0.5 if "GPU" in placement.needs else 0,  # the other half is for a swap
+            num_gpus=0.5 if "GPU" in needs else 0,  # the other half is for a swap
             scheduling_strategy=PlacementGroupSchedulingStrategy(placement.group),
-            max_concurrency=2,  # `kill` must pass `news`
+            max_concurrency=2,  # `kill` must get past a waiting `next_event`
         )
-        self._keeper = actor.remote()
-        if (theirs := self._result(self._keeper.version.remote())) != self._cluster.code:
+        self._actor = actor_class.remote()
+        if (theirs := self._result(self._actor.version.remote())) != self._cluster.code:
             raise MinivllmError(
                 f"a Ray node has minivllm {theirs}, and the server runs {self._cluster.code}; "
                 "install the same code on every node, and then restart the server"
             )
         return placement
 
-    def _next(self) -> m.Spawned | m.Exited:
-        while isinstance(news := self._result(self._keeper.news.remote()), str):
+    def _next(self) -> Outcome:
+        while isinstance(event := self._result(self._actor.next_event.remote()), str):
             with contextlib.suppress(OSError):
-                print(news, end="", file=sys.stderr, flush=True)
-        outcome = codec.decode(news)
-        assert isinstance(outcome, m.Spawned | m.Exited)
+                print(event, end="", file=sys.stderr, flush=True)
+        outcome = codec.decode(event)
+        assert isinstance(outcome, Outcome)
         return outcome
 
     def _result(self, reference: Any) -> Any:
         future = reference.future()
-        self._until(future.done)
+        self._wait_until(future.done)
         return future.result()
 
-    def _until(self, done: Callable[[], bool]) -> None:
-        """Meanwhile, this thread does the worker's snapshot files for it."""
+    def _wait_until(self, done: Callable[[], bool]) -> None:
+        """Wait until `done`, and meanwhile read and write snapshot files for the worker."""
         while not done():
-            self._check_wanted()
-            if self._store_socket.poll(int(1000 * LOOK_INTERVAL)):
+            self._check_killed()
+            if self._store_socket.poll(int(1000 * POLL_INTERVAL)):
                 self._store_socket.send(self._store.answer(self._store_socket.recv()))
 
-    def _check_wanted(self) -> None:
+    def _check_killed(self) -> None:
         if time.monotonic() >= self._give_up_at:
-            raise _GivenUp
+            raise _KillTimeout
 
-    def _clear_up(self) -> None:
-        if self._keeper:  # a worker that is still there ends with it
-            ray.kill(self._keeper)
+    def _clean_up(self) -> None:
+        if self._actor:  # a worker that is still there ends with it
+            ray.kill(self._actor)
         self._store_socket.close(linger=0)
         if self._placement:
-            self._cluster.release_placement(self._order.worker_id)
+            self._cluster.release_placement(self._spawn.worker_id)

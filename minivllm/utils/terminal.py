@@ -1,0 +1,31 @@
+"""Print to a terminal: in colour, and without letting a model's or a server's text drive it."""
+
+import os
+import sys
+
+from minivllm.utils.logs import printable
+
+COLOURS = {"frontend": 36, "tokenizer": 32, "scheduler": 33, "worker": 35, "detokenizer": 34}
+BOLD, FAINT, RED = 1, 2, 31
+
+
+def print_text(text: str) -> None:
+    print(printable(text, keep="\n\t") if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def print_note(line: str) -> None:
+    print(printable(line), file=sys.stderr, flush=True)
+
+
+class Paint:
+    """Colours text with plain escape codes, since a live tap must be cheap."""
+
+    def __init__(self) -> None:
+        wanted = sys.stdout.isatty() or os.environ.get("FORCE_COLOR")
+        self._on = wanted and not os.environ.get("NO_COLOR")
+
+    def __call__(self, text: str, code: int) -> str:
+        return f"\x1b[{code}m{text}\x1b[0m" if self._on else text
+
+    def process(self, text: str, name: str) -> str:
+        return self(text, COLOURS.get(name.partition("-")[0], 39))
