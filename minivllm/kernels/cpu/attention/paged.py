@@ -14,19 +14,10 @@ from minivllm.kernels.cpu.attention import query_tiles
 from minivllm.kernels.cpu.attention.pages import block_table, padded_head, page_address, rotate
 from minivllm.kernels.cpu.attention.query_tiles import MAX_QUERIES
 from minivllm.kernels.cpu.matmul.tile import PANEL, TILE_ROWS, WIDE_STRIP, multiply, wide_offset
+from minivllm.kernels.cpu.simd import vector
 from minivllm.kernels.cpu.simd.machine import Pointer, advance, floats, int32s, int64s, kernel
 from minivllm.kernels.cpu.simd.records import Op, Step
-from minivllm.kernels.cpu.simd.vector import (
-    LANES,
-    exp,
-    first_lanes,
-    lane_max,
-    lane_sum,
-    load,
-    maximum,
-    splat,
-    store,
-)
+from minivllm.kernels.cpu.simd.vector import LANES, load, splat, store
 
 assert WIDE_STRIP == BLOCK_SIZE  # so a block's scores are a strip
 
@@ -171,7 +162,8 @@ def soft_cap(scores: Pointer, stride: int, length: int, cap: float) -> None:
     """Replace each of one query's scores with cap * tanh(score / cap)."""
     for position in range(0, length, LANES):
         at = wide_offset(position, stride)
-        falling = exp(splat(-2) * maximum(load(scores, at) * splat(1 / cap), splat(-20)))
+        ratio = vector.maximum(load(scores, at) * splat(1 / cap), splat(-20))
+        falling = vector.exp(splat(-2) * ratio)
         store(scores, at, splat(cap) * (splat(1) - falling) / (splat(1) + falling))
 
 
@@ -184,19 +176,19 @@ def exponentiate(scores: Pointer, stride: int, start: int, end: int, length: int
     for lane in range(0, BLOCK_SIZE, LANES):
         at = (strips - 1) * stride + lane
         left = end - (strips - 1) * BLOCK_SIZE - lane
-        store(scores, at, first_lanes(load(scores, at), left, -np.inf))
+        store(scores, at, vector.first_lanes(load(scores, at), left, -np.inf))
     highest = splat(-np.inf)
     for strip in range(strips):
         for lane in range(0, BLOCK_SIZE, LANES):
-            highest = maximum(load(scores, strip * stride + lane), highest)
-    highest = splat(lane_max(highest))
+            highest = vector.maximum(load(scores, strip * stride + lane), highest)
+    highest = splat(vector.lane_max(highest))
     total = splat(0)
     for strip in range(strips):
         for lane in range(0, BLOCK_SIZE, LANES):
-            weights = exp(load(scores, strip * stride + lane) - highest)
+            weights = vector.exp(load(scores, strip * stride + lane) - highest)
             store(scores, strip * stride + lane, weights)
             total = total + weights
     for strip in range(strips, -(-length // BLOCK_SIZE)):
         for lane in range(0, BLOCK_SIZE, LANES):
             store(scores, strip * stride + lane, splat(0))
-    return lane_sum(total)
+    return vector.lane_sum(total)

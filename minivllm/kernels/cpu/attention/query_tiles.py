@@ -37,9 +37,8 @@ def list_query_tiles(op: Op, step: Step, spans: Any) -> None:
                 last[SHARED] = shared
                 continue
         open_span = span if queries < tile_size else -1
-        for first in range(
-            (queries - 1) // tile_size * tile_size, -1, -tile_size
-        ):  # the longest goes first
+        # The last tile sees the most keys, so it goes first.
+        for first in range((queries - 1) // tile_size * tile_size, -1, -tile_size):
             new = advance(int64s(step.query_tiles), WORDS * count)
             new[FIRST], new[COUNT] = begin + first, min(tile_size, queries - first)
             new[SHARED] = 0

@@ -15,43 +15,13 @@ from numba import types
 from numba.core import cgutils
 from torch import Tensor
 
-from minivllm.kernels.cpu.matmul.tile import (
-    PANEL,
-    each_height,
-    emit_weights,
-    prefetch_lines,
-    rolled_loop,
-)
+from minivllm.kernels.cpu.matmul import tile
+from minivllm.kernels.cpu.matmul.tile import PANEL
+from minivllm.kernels.cpu.simd import machine, vector
 from minivllm.kernels.cpu.simd.linking import linked_kernel
-from minivllm.kernels.cpu.simd.machine import (
-    AS_GIVEN,
-    I32,
-    I64,
-    Pointer,
-    advance,
-    floats,
-    int32s,
-    kernel,
-    primitive,
-)
+from minivllm.kernels.cpu.simd.machine import I32, I64, Pointer, advance, floats, int32s, kernel
 from minivllm.kernels.cpu.simd.records import Op
-from minivllm.kernels.cpu.simd.vector import (
-    FLOATS,
-    INTS,
-    LANES,
-    emit_address,
-    emit_fma,
-    emit_pair_fma,
-    emit_splat,
-    first_lanes,
-    fma,
-    lane_max,
-    lane_sum,
-    load,
-    maximum,
-    splat,
-    store_int16,
-)
+from minivllm.kernels.cpu.simd.vector import FLOATS, INTS, LANES, emit_address, load, splat
 
 GROUP = 192
 GROUP_WORDS = 1 + GROUP // 2  # a row holds, for each group, its scale and then its pairs
@@ -83,15 +53,16 @@ def round_row(op: Op, row: int) -> None:
         width = min(GROUP, op.x_width - start)
         squares = largest = splat(0)
         for at in range(0, width, LANES):
-            value = first_lanes(load(x, at), width - at, 0)
-            squares = fma(value, value, squares)
-            largest = maximum(value * value, largest)
-        by_length = lane_sum(squares) * np.float32(1 / LONGEST_INPUT**2)
-        by_value = lane_max(largest) * np.float32(1 / LARGEST**2)
+            value = vector.first_lanes(load(x, at), width - at, 0)
+            squares = vector.fma(value, value, squares)
+            largest = vector.maximum(value * value, largest)
+        by_length = vector.lane_sum(squares) * np.float32(1 / LONGEST_INPUT**2)
+        by_value = vector.lane_max(largest) * np.float32(1 / LARGEST**2)
         out[0] = np.sqrt(max(by_length, by_value, np.float32(1e-36)))
         inverse = splat(1) / splat(out[0])
         for at in range(0, width, LANES):
-            store_int16(out, 1 + at // 2, first_lanes(load(x, at), width - at, 0), inverse)
+            value = vector.first_lanes(load(x, at), width - at, 0)
+            vector.store_int16(out, 1 + at // 2, value, inverse)
         out = advance(out, GROUP_WORDS)
 
 
@@ -102,27 +73,27 @@ def _emit_group(builder: Any, rows: int, args: Any) -> None:
 
     def factor(cell: int, index: Any, kind: Any) -> Any:
         pointer = emit_address(builder, inputs[cell // 2], index, kind)
-        return emit_splat(builder, builder.load(pointer))
+        return vector.emit_splat(builder, builder.load(pointer))
 
-    with rolled_loop(builder, pairs) as index:
+    with tile.rolled_loop(builder, pairs) as index:
         source = builder.gep(panel, [builder.mul(index, I64(PANEL))])
-        prefetch_lines(builder, source, 4 * PANEL, ahead)
-        weights = emit_weights(builder, source, types.int32)
+        tile.prefetch_lines(builder, source, 4 * PANEL, ahead)
+        weights = tile.emit_weights(builder, source, types.int32)
         for cell, total in enumerate(sums):
             operands = factor(cell, index, I32), weights[cell % 2], builder.load(total)
-            builder.store(emit_pair_fma(builder, *operands), total)
+            builder.store(vector.emit_pair_fma(builder, *operands), total)
 
     for cell, total in enumerate(sums):
         address = emit_address(builder, out, I64(cell * LANES))
         before = builder.select(resume, builder.load(address, align=4), FLOATS(None))
         product = builder.sitofp(builder.load(total), FLOATS)
         scale = factor(cell, I64(-1), ir.FloatType())
-        builder.store(emit_fma(builder, product, scale, before), address, align=4)
+        builder.store(vector.emit_fma(builder, product, scale, before), address, align=4)
 
 
-@primitive(types.void, types.int64, AS_GIVEN)
+@machine.primitive(types.void, types.int64, machine.AS_GIVEN)
 def _multiply(builder: Any, rows: Any, operands: Any) -> None:
-    for height in each_height(builder, rows):
+    for height in tile.each_height(builder, rows):
         _emit_group(builder, height, cgutils.unpack_tuple(builder, operands))
 
 

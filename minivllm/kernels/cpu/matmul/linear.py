@@ -6,29 +6,12 @@ The epilogue applies the bias, activation, gate and residual.
 
 import numpy as np
 
-from minivllm.kernels.cpu.matmul import work_stealing
+from minivllm.kernels.cpu.matmul import tile, work_stealing
 from minivllm.kernels.cpu.matmul.fixed_point import multiply_fixed_point
 from minivllm.kernels.cpu.matmul.quantized import group_words, multiply_quantized
-from minivllm.kernels.cpu.matmul.tile import (
-    CACHE_LINE,
-    PANEL,
-    STREAM_AHEAD,
-    STREAMS,
-    STRIP,
-    TILE_ROWS,
-    gemv,
-    multiply_weights,
-    store_strips,
-)
-from minivllm.kernels.cpu.simd import records
-from minivllm.kernels.cpu.simd.machine import (
-    Pointer,
-    advance,
-    atomic_write,
-    floats,
-    kernel,
-    prefetch,
-)
+from minivllm.kernels.cpu.matmul.tile import PANEL, STREAMS, STRIP, TILE_ROWS, gemv
+from minivllm.kernels.cpu.simd import machine, records
+from minivllm.kernels.cpu.simd.machine import Pointer, advance, floats, kernel
 from minivllm.kernels.cpu.simd.records import Op
 from minivllm.kernels.cpu.simd.vector import LANES, Vector, exp, fma, load, maximum, splat, store
 
@@ -69,10 +52,10 @@ def prefetch_linear(op: Op, slot: Pointer) -> None:
     """Prefetch the start of an item's weights, which no earlier item has read ahead into."""
     groups = _partition(op, slot[work_stealing.ROWS], slot[work_stealing.THREADS])[1]
     start = slot[work_stealing.ITEM] % groups * op.panels // groups * _panel_bytes(op)
-    streams, ahead = (STREAMS, STREAM_AHEAD) if _is_gemv(op, slot) else (1, READ_AHEAD)
-    for offset in range(0, ahead, CACHE_LINE):
+    streams, ahead = (STREAMS, tile.STREAM_AHEAD) if _is_gemv(op, slot) else (1, READ_AHEAD)
+    for offset in range(0, ahead, tile.CACHE_LINE):
         for stream in range(streams):
-            prefetch(floats(op.weight), start + stream * _panel_bytes(op) + offset)
+            machine.prefetch(floats(op.weight), start + stream * _panel_bytes(op) + offset)
 
 
 @kernel
@@ -107,8 +90,8 @@ def linear(op: Op, slot: Pointer, mark: int, scratch: Pointer, packed_band: Poin
     band_id = slot[work_stealing.AFTER] + band + 1
     if op.format < records.INT16 and packed_band[0] != band_id:
         packed_band[0] = band_id
-        for tile in range(first_tile, first_tile + band_tiles):
-            row, height = _tile_rows(tile, tiles, rows)
+        for index in range(first_tile, first_tile + band_tiles):
+            row, height = _tile_rows(index, tiles, rows)
             _pack_tile(op, row, height, advance(strips, row * width))
     for part in range(mark % work_stealing.PARTS, parts):
         panel = first_panel + part // band_tiles
@@ -118,7 +101,7 @@ def linear(op: Op, slot: Pointer, mark: int, scratch: Pointer, packed_band: Poin
             return False
         _epilogue(op, row, height, panel, scratch)
         mark += 1
-        atomic_write(slot, mark if part + 1 < parts else 0)
+        machine.atomic_write(slot, mark if part + 1 < parts else 0)
     return True
 
 
@@ -133,7 +116,7 @@ def _linear_gemv(op: Op, slot: Pointer, mark: int, first: int, end: int, sums: P
         for index in range(count):
             _epilogue(op, 0, 1, panel + index, advance(sums, index * PANEL))
         mark += 1
-        atomic_write(slot, mark if panel + count < end else 0)
+        machine.atomic_write(slot, mark if panel + count < end else 0)
     return True
 
 
@@ -143,10 +126,10 @@ def _strips_width(op: Op) -> int:
 
 
 @kernel
-def _tile_rows(tile: int, tiles: int, rows: int) -> tuple[int, int]:
+def _tile_rows(index: int, tiles: int, rows: int) -> tuple[int, int]:
     """Return a tile's first row and its height. 13 rows run faster as 6 and 7 than as 12 and 1."""
-    row = tile * rows // tiles
-    return row, (tile + 1) * rows // tiles - row
+    row = index * rows // tiles
+    return row, (index + 1) * rows // tiles - row
 
 
 @kernel
@@ -154,7 +137,7 @@ def _pack_tile(op: Op, row: int, height: int, strips: Pointer) -> None:
     for at in range(0, _strips_width(op), LANES):
         for index in range(height):
             x = load(floats(op.x), (row + index) * op.x_stride + at)
-            store_strips(advance(strips, at * height + index * STRIP), height * STRIP, x)
+            tile.store_strips(advance(strips, at * height + index * STRIP), height * STRIP, x)
 
 
 @kernel
@@ -169,7 +152,7 @@ def _multiply_tile(
     elif op.format == records.INT16:
         multiply_fixed_point(height, x, op.x_stride, weights, op.depth, sums, READ_AHEAD)
     else:
-        multiply_weights(op.format, height, strips, weights, op.depth, sums, READ_AHEAD)
+        tile.multiply_weights(op.format, height, strips, weights, op.depth, sums, READ_AHEAD)
 
 
 @kernel

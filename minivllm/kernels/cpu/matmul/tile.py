@@ -16,36 +16,13 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from minivllm.kernels.cpu.simd import records
+from minivllm.kernels.cpu.simd import machine, records, vector
 from minivllm.kernels.cpu.simd.linking import linked_kernel
-from minivllm.kernels.cpu.simd.machine import (
-    AS_GIVEN,
-    BFLOAT16,
-    FLOAT16,
-    I32,
-    I64,
-    Pointer,
-    bfloat16s,
-    emit_prefetch,
-    float16s,
-    floats,
-    intrinsic,
-    kernel,
-    primitive,
-)
-from minivllm.kernels.cpu.simd.vector import (
-    AVX512,
-    FLOATS,
-    INTS,
-    LANES,
-    VECTOR,
-    emit_address,
-    emit_fma,
-    emit_splat,
-)
+from minivllm.kernels.cpu.simd.machine import I64, Pointer, bfloat16s, float16s, floats, kernel
+from minivllm.kernels.cpu.simd.vector import FLOATS, INTS, LANES, emit_address, emit_fma, emit_splat
 
 PANEL = 2 * LANES
-TILE_ROWS = 12 if AVX512 else 6  # two sums a row, and the operands, fill the register file
+TILE_ROWS = 12 if vector.AVX512 else 6  # two sums a row, and the operands, fill the register file
 CACHE_LINE = 64
 UNROLL = 4
 STRIP, WIDE_STRIP = UNROLL, 32  # depths: the first gives the shortest addresses
@@ -55,23 +32,22 @@ STREAM_AHEAD = 1024  # bytes
 
 def emit_weights(builder: Any, pointer: Any, element: Any) -> list[Any]:
     """Load one depth of a panel as two vectors: of int16 pairs if it has those, else of float32."""
-    if element == BFLOAT16:
+    if element == machine.BFLOAT16:
         # Word c holds column c in its low half and column c + LANES in its high half.
         words = builder.load(emit_address(builder, pointer, I64(0), INTS), align=2)
         low = builder.shl(words, INTS(16))
         high = builder.and_(words, INTS(-(2**16)))
         return [builder.bitcast(half, FLOATS) for half in (low, high)]
-    kind = {FLOAT16: ir.VectorType(ir.HalfType(), LANES), types.int32: INTS}.get(element, FLOATS)
-    halves = [
-        builder.load(emit_address(builder, pointer, I64(at), kind), align=2) for at in (0, LANES)
-    ]
-    return [builder.fpext(half, FLOATS) for half in halves] if element == FLOAT16 else halves
+    kinds = {machine.FLOAT16: ir.VectorType(ir.HalfType(), LANES), types.int32: INTS}
+    kind = kinds.get(element, FLOATS)
+    pair = [builder.load(emit_address(builder, pointer, I64(i), kind), align=2) for i in (0, LANES)]
+    return [builder.fpext(half, FLOATS) for half in pair] if element == machine.FLOAT16 else pair
 
 
-@intrinsic
+@machine.intrinsic
 def widen(_: Any, pointer: Any) -> Any:
     """Load one depth of a panel of floats as two float32 vectors."""
-    result = types.UniTuple(VECTOR, 2)
+    result = types.UniTuple(vector.VECTOR, 2)
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         return context.make_tuple(builder, result, emit_weights(builder, args[0], pointer.dtype))
@@ -101,7 +77,7 @@ def each_height(builder: Any, rows: Any, most: int = TILE_ROWS) -> Iterator[int]
 
 def prefetch_lines(builder: Any, source: Any, size: int, ahead: Any) -> None:
     for line in range(0, size, CACHE_LINE):
-        emit_prefetch(builder, source, builder.add(ahead, I64(line)))
+        machine.emit_prefetch(builder, source, builder.add(ahead, I64(line)))
 
 
 def _emit_depth(
@@ -110,7 +86,7 @@ def _emit_depth(
     prefetch_lines(builder, source, PANEL * element.bitwidth // 8, ahead)
     weights = emit_weights(builder, source, element)
     for cell, total in enumerate(sums):
-        if AVX512 and strip == STRIP and cell % 4 == 1:
+        if vector.AVX512 and strip == STRIP and cell % 4 == 1:
             # Every other row is read twice, which lets each multiply-add do its own broadcast.
             builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
         factor = emit_splat(builder, builder.load(builder.gep(x, [I64(cell // 2 * strip)])))
@@ -153,7 +129,7 @@ def _multiplier(strip: int) -> Any:
 
         return types.void(types.int64, operands), emit
 
-    return intrinsic(define)
+    return machine.intrinsic(define)
 
 
 _short, _wide = _multiplier(STRIP), _multiplier(WIDE_STRIP)
@@ -192,12 +168,12 @@ def multiply_weights(
         _short(rows, (x, rows * STRIP, floats(panel), PANEL, depth, out, PANEL, False, ahead))
 
 
-@primitive(types.void, AS_GIVEN, types.int64, VECTOR)
-def store_strips(builder: Any, pointer: Any, stride: Any, vector: Any) -> None:
+@machine.primitive(types.void, machine.AS_GIVEN, types.int64, vector.VECTOR)
+def store_strips(builder: Any, pointer: Any, stride: Any, value: Any) -> None:
     """Store a row's next LANES depths into short strips."""
     for index, start in enumerate(range(0, LANES, STRIP)):
-        lanes = ir.VectorType(I32, STRIP)(list(range(start, start + STRIP)))
-        part = builder.shuffle_vector(vector, vector, lanes)
+        lanes = ir.VectorType(machine.I32, STRIP)(list(range(start, start + STRIP)))
+        part = builder.shuffle_vector(value, value, lanes)
         address = emit_address(builder, pointer, builder.mul(stride, I64(index)), part.type)
         builder.store(part, address, align=4)
 
@@ -228,7 +204,7 @@ def _emit_gemv(builder: Any, count: int, element: Any, args: Any) -> None:
         builder.store(builder.load(total), emit_address(builder, out, I64(cell * LANES)), align=4)
 
 
-@intrinsic
+@machine.intrinsic
 def _gemv(_: Any, panels: Any, operands: Any) -> Any:
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
         for count in each_height(builder, args[0], STREAMS):

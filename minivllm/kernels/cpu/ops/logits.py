@@ -3,21 +3,11 @@
 import numpy as np
 
 from minivllm.kernels.batch import Batch
-from minivllm.kernels.cpu.simd import records
+from minivllm.kernels.cpu.simd import records, vector
 from minivllm.kernels.cpu.simd.machine import Pointer, floats, int32s, kernel
 from minivllm.kernels.cpu.simd.memory import address
 from minivllm.kernels.cpu.simd.records import SampleOptions
-from minivllm.kernels.cpu.simd.vector import (
-    LANES,
-    exp,
-    first_lanes,
-    lane_max,
-    lane_sum,
-    load,
-    maximum,
-    splat,
-    store,
-)
+from minivllm.kernels.cpu.simd.vector import LANES, load, splat, store
 from minivllm.wire.messages import MAX_TOP_LOGPROBS, Logprobs
 
 
@@ -44,17 +34,17 @@ def gather_logprobs(logits: Pointer, size: int, token: int, options: SampleOptio
     """Write the logprobs of the `options.top` likeliest tokens, and after them that of `token`."""
     highest = splat(-np.inf)
     for at in range(0, size, LANES):
-        highest = maximum(first_lanes(load(logits, at), size - at, -np.inf), highest)
-    top = lane_max(highest)
+        highest = vector.maximum(vector.first_lanes(load(logits, at), size - at, -np.inf), highest)
+    top = vector.lane_max(highest)
     total = splat(0)
     for at in range(0, size, LANES):
-        total = total + first_lanes(exp(load(logits, at) - splat(top)), size - at, 0)
+        total = total + vector.first_lanes(vector.exp(load(logits, at) - splat(top)), size - at, 0)
     found = floats(options.logprobs)
     if options.top:
         _top_tokens(logits, size, options.top, int32s(options.top_tokens), found)
     found[options.top] = logits[token]
     for index in range(options.top + 1):
-        found[index] = found[index] - top - np.log(np.float64(lane_sum(total)))
+        found[index] = found[index] - top - np.log(np.float64(vector.lane_sum(total)))
 
 
 @kernel
@@ -63,7 +53,7 @@ def _top_tokens(logits: Pointer, size: int, count: int, tokens: Pointer, best: P
     for rank in range(count):
         tokens[rank], best[rank] = 0, -np.inf
     for at in range(0, size, LANES):
-        if lane_max(load(logits, at)) <= best[count - 1]:
+        if vector.lane_max(load(logits, at)) <= best[count - 1]:
             continue
         for token in range(at, min(at + LANES, size)):
             rank = count - 1

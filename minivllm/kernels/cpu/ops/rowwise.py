@@ -4,27 +4,10 @@ import numpy as np
 
 from minivllm.kernels.cpu.matmul.quantized import quantized_weight
 from minivllm.kernels.cpu.matmul.tile import PANEL, widen
-from minivllm.kernels.cpu.simd import records
-from minivllm.kernels.cpu.simd.machine import (
-    Pointer,
-    advance,
-    bfloat16s,
-    float16s,
-    floats,
-    int32s,
-    kernel,
-)
+from minivllm.kernels.cpu.simd import machine, records, vector
+from minivllm.kernels.cpu.simd.machine import Pointer, advance, floats, int32s, kernel
 from minivllm.kernels.cpu.simd.records import Op, Step
-from minivllm.kernels.cpu.simd.vector import (
-    LANES,
-    first_lanes,
-    fma,
-    lane,
-    lane_sum,
-    load,
-    splat,
-    store,
-)
+from minivllm.kernels.cpu.simd.vector import LANES, load, splat, store
 
 
 @kernel
@@ -46,12 +29,12 @@ def _weight(op: Op, output: int, depth: int) -> np.float32:
         pair = int32s(op.weight)[start + depth // 2 * PANEL + column]
         return np.float32(np.int16(pair >> depth % 2 * 16)) * floats(op.scales)[output]
     if op.format == records.BF16:
-        low, high = widen(advance(bfloat16s(op.weight), start + depth * PANEL))
+        low, high = widen(advance(machine.bfloat16s(op.weight), start + depth * PANEL))
     elif op.format == records.F16:
-        low, high = widen(advance(float16s(op.weight), start + depth * PANEL))
+        low, high = widen(advance(machine.float16s(op.weight), start + depth * PANEL))
     else:
         low, high = widen(advance(floats(op.weight), start + depth * PANEL))
-    return lane(low if column < LANES else high, column % LANES)
+    return vector.lane(low if column < LANES else high, column % LANES)
 
 
 @kernel
@@ -69,13 +52,13 @@ def _normalize(op: Op, x: Pointer, out: Pointer, start: int, width: int) -> None
     mean = splat(0)
     if op.centred:
         for at in range(0, width, LANES):
-            mean = mean + first_lanes(load(x, at), width - at, 0)
-        mean = splat(lane_sum(mean) / width)
+            mean = mean + vector.first_lanes(load(x, at), width - at, 0)
+        mean = splat(vector.lane_sum(mean) / width)
     squares = splat(0)
     for at in range(0, width, LANES):
-        deviation = first_lanes(load(x, at) - mean, width - at, 0)
-        squares = fma(deviation, deviation, squares)
-    scale = splat(1 / np.sqrt(lane_sum(squares) / width + op.epsilon))
+        deviation = vector.first_lanes(load(x, at) - mean, width - at, 0)
+        squares = vector.fma(deviation, deviation, squares)
+    scale = splat(1 / np.sqrt(vector.lane_sum(squares) / width + op.epsilon))
     for at in range(0, width, LANES):
         value = (load(x, at) - mean) * scale * load(floats(op.weight), start + at)
         if op.bias:
@@ -86,7 +69,7 @@ def _normalize(op: Op, x: Pointer, out: Pointer, start: int, width: int) -> None
             store(out, at, value)
         else:  # the next head follows at once
             for index in range(width - at):
-                out[at + index] = lane(value, index)
+                out[at + index] = vector.lane(value, index)
 
 
 @kernel

@@ -7,19 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from minivllm.kernels.cpu.simd import vector
 from minivllm.kernels.cpu.simd.machine import Pointer, floats, int32s, kernel
 from minivllm.kernels.cpu.simd.records import Op
-from minivllm.kernels.cpu.simd.vector import (
-    LANES,
-    exp,
-    if_at_least,
-    lane_max,
-    lane_sum,
-    load,
-    maximum,
-    splat,
-    store,
-)
+from minivllm.kernels.cpu.simd.vector import LANES, load, splat, store
 from minivllm.kernels.noise import GOLDEN, MIX_1, MIX_2
 
 _GOLDEN, _MIX_1, _MIX_2 = np.uint64(GOLDEN), np.uint64(MIX_1), np.uint64(MIX_2)
@@ -50,7 +41,7 @@ def sample_token(op: Op, logits: Pointer, sample: Any, scratch: int) -> int:
     scale = splat(min(1 / sample.temperature, 1e30))
     for at in range(0, size, LANES):
         shifted = load(logits, at) + load(floats(op.bias), at) - splat(highest)
-        store(weights, at, exp(shifted * scale))
+        store(weights, at, vector.exp(shifted * scale))
     for at in range(size):
         ids[at] = at
     if 0 < sample.top_k < size:
@@ -68,12 +59,13 @@ def _argmax(logits: Pointer, mask: Pointer, size: int) -> tuple[int, np.float32]
     """Return the first of the highest allowed logits, as (token, logit)."""
     highest = splat(-np.inf)
     for at in range(0, size, LANES):
-        highest = maximum(load(logits, at) + load(mask, at), highest)
-    top = lane_max(highest)
+        highest = vector.maximum(load(logits, at) + load(mask, at), highest)
+    top = vector.lane_max(highest)
     if top == -np.inf:  # all are NaN or forbidden, so the search below could name the padding
         return 0, top
     for at in range(0, size, LANES):
-        if lane_max(maximum(load(logits, at) + load(mask, at), splat(-np.inf))) == top:
+        part = vector.maximum(load(logits, at) + load(mask, at), splat(-np.inf))
+        if vector.lane_max(part) == top:
             for token in range(at, at + LANES):
                 if logits[token] + mask[token] == top:
                     return token, top
@@ -85,9 +77,9 @@ def _measure(weights: Pointer, size: int, floor: np.float32, by_mass: bool) -> n
     """Return the sum, or the count, of the weights that reach `floor`."""
     total = splat(0)
     for at in range(0, size, LANES):
-        vector = load(weights, at)
-        total = total + if_at_least(vector, splat(floor), vector if by_mass else splat(1))
-    return lane_sum(total)
+        part = load(weights, at)
+        total = total + vector.if_at_least(part, splat(floor), part if by_mass else splat(1))
+    return vector.lane_sum(total)
 
 
 @kernel
@@ -112,7 +104,7 @@ def _keep_top(weights: Pointer, ids: Pointer, size: int, need: float, by_mass: b
 def _compact(weights: Pointer, ids: Pointer, size: int, floor: np.float32) -> int:
     count = 0
     for at in range(0, size, LANES):
-        if lane_max(load(weights, at)) >= floor:
+        if vector.lane_max(load(weights, at)) >= floor:
             for i in range(at, at + LANES):
                 weight = weights[i]
                 weights[count], ids[count] = weight, ids[i]

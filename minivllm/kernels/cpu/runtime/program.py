@@ -14,19 +14,8 @@ from minivllm.kernels.cpu.attention.query_tiles import list_query_tiles
 from minivllm.kernels.cpu.matmul import work_stealing
 from minivllm.kernels.cpu.matmul.linear import linear, prefetch_linear
 from minivllm.kernels.cpu.runtime.items import do_item, item_count, row_count
-from minivllm.kernels.cpu.simd import records
-from minivllm.kernels.cpu.simd.machine import (
-    Pointer,
-    advance,
-    atomic_add,
-    atomic_read,
-    compare_and_swap,
-    floats,
-    int64s,
-    kernel,
-    pause,
-    yield_core,
-)
+from minivllm.kernels.cpu.simd import machine, records
+from minivllm.kernels.cpu.simd.machine import Pointer, advance, atomic_read, floats, int64s, kernel
 from minivllm.kernels.cpu.simd.records import Step
 
 # Counters of items, each on cache lines of its own, and then each thread's work-stealing slot.
@@ -52,7 +41,7 @@ def _offer(table: Any, starts: Any, step: Step, spans: Any, counters: Pointer) -
     for index in range(len(table)):
         wanted = step.first_op <= index < step.end_op
         starts[index + 1] = starts[index] + (item_count(table[index], step) if wanted else 0)
-    atomic_add(advance(counters, OFFERED), starts[len(table)] - starts[0])
+    machine.atomic_add(advance(counters, OFFERED), starts[len(table)] - starts[0])
 
 
 @kernel
@@ -60,7 +49,7 @@ def _done_soon(counters: Pointer, count: int) -> bool:
     for _ in range(SPINS):
         if atomic_read(advance(counters, DONE)) >= count:
             return True
-        pause()
+        machine.pause()
     return False
 
 
@@ -76,7 +65,7 @@ def _wait_or_steal(counters: Pointer, threads: int, count: int, stolen: Pointer)
                 ready = atomic_read(advance(counters, DONE)) >= stolen[work_stealing.AFTER]
                 if ready and work_stealing.acquire(theirs, stolen[work_stealing.MARK]):
                     return True
-        yield_core()  # the thread that we wait for may need this core
+        machine.yield_core()  # the thread that we wait for may need this core
     return False
 
 
@@ -120,7 +109,7 @@ def work(
         item = atomic_read(advance(counters, CLAIMED))
         mark = 0
         if item < atomic_read(advance(counters, OFFERED)):
-            if not compare_and_swap(advance(counters, CLAIMED), item, item + 1):
+            if not machine.compare_and_swap(advance(counters, CLAIMED), item, item + 1):
                 continue
             # Until the slot is published the step cannot end, so `starts` and `step` stay fixed.
             index = 0 if item < starts[index] else index
@@ -138,12 +127,12 @@ def work(
             return
         else:
             idle += 1
-            yield_core()
+            machine.yield_core()
             continue
         while _wait_or_steal(counters, step.pool_size, after, stolen):
             _run_item(table, step, samples, options, stolen, stolen[work_stealing.MARK], scratch)
-            atomic_add(advance(counters, DONE), 1)
+            machine.atomic_add(advance(counters, DONE), 1)
         if not mark:
             return
         if _run_item(table, step, samples, options, own, mark, scratch):
-            atomic_add(advance(counters, DONE), 1)
+            machine.atomic_add(advance(counters, DONE), 1)

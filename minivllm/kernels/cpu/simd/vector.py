@@ -74,10 +74,6 @@ def _emit_max(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
-def _emit_add(builder: Any, a: Any, b: Any) -> Any:
-    return builder.fadd(a, b)
-
-
 splat = primitive(VECTOR, types.float32)(emit_splat)
 fma = primitive(VECTOR, VECTOR, VECTOR, VECTOR)(emit_fma)
 
@@ -163,12 +159,12 @@ def _reduction(emit: Callable[..., Any]) -> Callable[[Vector], np.float32]:
     return fold
 
 
-_operator(operator.add, _emit_add)
+_operator(operator.add, ir.IRBuilder.fadd)
 _operator(operator.sub, ir.IRBuilder.fsub)
 _operator(operator.mul, ir.IRBuilder.fmul)
 _operator(operator.truediv, ir.IRBuilder.fdiv)
 maximum = _binary(_emit_max)  # gives its second argument where either is NaN
-lane_sum, lane_max = _reduction(_emit_add), _reduction(_emit_max)
+lane_sum, lane_max = _reduction(ir.IRBuilder.fadd), _reduction(_emit_max)
 
 EXP_FLOOR = -60.0  # far enough from the denormals, which are slow, that products stay clear too
 _LN2_HIGH = 0.693359375  # few bits, so its product with a small integer is exact
