@@ -137,7 +137,7 @@ def main() -> None:
     model.pool.blocks[:256] = 0.01
     bandwidth, rate = limits(host.usable_cores())
     print(f"memory {bandwidth / 1e9:.1f} GB/s, float32 {rate / 1e9:.0f} GFLOP/s; ms (limit)")
-    table = model.runner._table.records
+    table = model.runner.table
     lines = []
     kinds = table["kind"].copy()
     for title, step in STEPS.items():

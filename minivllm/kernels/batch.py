@@ -90,7 +90,7 @@ class Batch:
 
     def clear(self) -> None:
         self.row_count = self.span_count = self.selected_count = self.sample_count = 0
-        self.adjustment: dict[int, LogitsAdjustment] = {}  # by sample index, as is the next
+        self.adjustments: dict[int, LogitsAdjustment] = {}  # by sample index, as is the next
         self.logprob_requests: dict[int, LogprobsRequest] = {}
         self.pools = False  # whether the host wants the selected rows' hidden states
 

@@ -1,4 +1,4 @@
-"""Measure and free the memory of a torch device, for the backends that allocate through torch."""
+"""Measure and free the memory of a torch device. Any thread may measure."""
 
 import gc
 

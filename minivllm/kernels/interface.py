@@ -20,8 +20,7 @@ Activation = Literal["gelu_tanh", "silu"]
 
 FLOATS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 SILENT_STEP_PATIENCE = 120.0  # seconds, for a step that reports nothing until it has ended
-MAX_RUNS = 2  # that may have started and not been waited for
-CPU_PREFIX_CACHE_MB = 2048  # the memory of a CPU machine is not ours alone
+MAX_RUNS = 2  # that may have started and not been waited for; also the scheduler's steps in flight
 
 
 @dataclass(frozen=True)
@@ -138,9 +137,7 @@ class GenericBackend(Protocol[B, H, L, N, P]):
     # The defaults for the settings of these names.
     max_batch_size: int
     max_batch_tokens: int
-    prefix_cache_mb: int | None
 
-    steps_in_flight: int  # how many steps the scheduler may send before the first returns
     step_patience: float  # seconds that a run may take without its progress rising
     cheap_rows: int  # up to here, a step takes little longer than reading the weights
     place: torch.device
@@ -164,12 +161,6 @@ class GenericBackend(Protocol[B, H, L, N, P]):
 
     def free_memory(self, trial: Callable[[], object]) -> int:
         """Bytes that a KV pool could take. `trial` binds a runner, to show what one needs."""
-
-    def release_memory(self) -> None:
-        """Give back the memory that no tensor uses."""
-
-    def gpu_memory(self) -> dict[str, int] | None:
-        """The GPU's figures for the statistics. Any thread may call it."""
 
     def spare_memory(self) -> int | None:
         """Bytes that the host has left, if the pool is there. Any thread may call it."""

@@ -1,7 +1,7 @@
 """The sizes that every family has, read from transformers' config and kept in the manifest."""
 
 import math
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import msgspec
 import torch
@@ -20,6 +20,7 @@ class Unsupported(Exception):
 class ModelConfig(msgspec.Struct, kw_only=True):
     """A family adds its own fields, and reads them in `from_transformers`."""
 
+    activation_key: ClassVar[str] = "hidden_act"  # in transformers' config
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -35,6 +36,7 @@ class ModelConfig(msgspec.Struct, kw_only=True):
     def from_transformers(cls, hf: Any, **computed: Any) -> Self:
         """Take each field that is not `computed` from the attribute of its name."""
         found = {name: getattr(hf, name, None) for name in cls.__struct_fields__}
+        found["activation"] = _activation(getattr(hf, cls.activation_key))
         found |= {"head_dim": _head_dim(hf)} | computed
         config = msgspec.convert({k: v for k, v in found.items() if v is not None}, cls)
         for name, value in found.items():
@@ -52,7 +54,7 @@ class ModelConfig(msgspec.Struct, kw_only=True):
         return AttentionSpec(layer, *heads, scale or 1 / math.sqrt(self.head_dim), window, 0, rope)
 
 
-def read_activation(name: str) -> Activation:
+def _activation(name: str) -> Activation:
     if name in ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"):
         return "gelu_tanh"
     if name in ("silu", "swish"):

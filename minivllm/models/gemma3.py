@@ -10,16 +10,11 @@ from minivllm.layers.mlp import MLP
 from minivllm.layers.norm import RMSNorm
 from minivllm.layers.weights import Weights
 from minivllm.models.causal_lm import CausalLM
-from minivllm.models.config import (
-    ModelConfig,
-    Unsupported,
-    read_activation,
-    read_rope,
-    read_windows,
-)
+from minivllm.models.config import ModelConfig, Unsupported, read_rope, read_windows
 
 
 class Gemma3Config(ModelConfig, kw_only=True):
+    activation_key = "hidden_activation"
     rms_norm_eps: float
     query_pre_attn_scalar: float
     layer_types: list[str]
@@ -39,7 +34,6 @@ class Gemma3Config(ModelConfig, kw_only=True):
             text,
             windows=read_windows(text),
             ropes={kind: read_rope(text, kind) for kind in sorted(set(text.layer_types))},
-            activation=read_activation(text.hidden_activation),
             tie_word_embeddings=hf.tie_word_embeddings,
         )
 

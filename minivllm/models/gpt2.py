@@ -10,10 +10,11 @@ from minivllm.layers.mlp import MLP
 from minivllm.layers.norm import LayerNorm
 from minivllm.layers.weights import Weights
 from minivllm.models.causal_lm import CausalLM
-from minivllm.models.config import ModelConfig, Unsupported, read_activation
+from minivllm.models.config import ModelConfig, Unsupported
 
 
 class GPT2Config(ModelConfig, kw_only=True):
+    activation_key = "activation_function"
     layer_norm_epsilon: float
 
     @classmethod
@@ -25,7 +26,6 @@ class GPT2Config(ModelConfig, kw_only=True):
             intermediate_size=hf.n_inner or 4 * hf.n_embd,
             num_key_value_heads=hf.n_head,
             head_dim=hf.n_embd // hf.n_head,
-            activation=read_activation(hf.activation_function),
         )
 
 

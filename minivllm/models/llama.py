@@ -9,7 +9,7 @@ from minivllm.layers.mlp import MLP
 from minivllm.layers.norm import RMSNorm
 from minivllm.layers.weights import Weights
 from minivllm.models.causal_lm import CausalLM
-from minivllm.models.config import ModelConfig, read_activation, read_rope
+from minivllm.models.config import ModelConfig, read_rope
 
 
 class LlamaConfig(ModelConfig, kw_only=True):
@@ -20,9 +20,7 @@ class LlamaConfig(ModelConfig, kw_only=True):
 
     @classmethod
     def from_transformers(cls, hf: Any, **computed: Any) -> Self:
-        rope = read_rope(hf)
-        activation = read_activation(hf.hidden_act)
-        return super().from_transformers(hf, rope=rope, activation=activation, **computed)
+        return super().from_transformers(hf, rope=read_rope(hf), **computed)
 
     def attention(self, weights: Weights, layer: int) -> Attention:
         """Mistral and Qwen differ from Llama only here."""

@@ -9,7 +9,7 @@ from minivllm.layers.mlp import MLP
 from minivllm.layers.norm import LayerNorm
 from minivllm.layers.weights import Weights
 from minivllm.models.causal_lm import CausalLM
-from minivllm.models.config import ModelConfig, read_activation, read_rope
+from minivllm.models.config import ModelConfig, read_rope
 
 
 class PhiConfig(ModelConfig, kw_only=True):
@@ -20,7 +20,7 @@ class PhiConfig(ModelConfig, kw_only=True):
     @classmethod
     def from_transformers(cls, hf: Any, **computed: Any) -> Self:
         rope = read_rope(hf, part=hf.rope_parameters["partial_rotary_factor"])
-        return super().from_transformers(hf, rope=rope, activation=read_activation(hf.hidden_act))
+        return super().from_transformers(hf, rope=rope)
 
 
 class PhiLayer:

@@ -14,6 +14,7 @@ from minivllm.settings import EngineSettings
 from minivllm.wire.messages import BatchLimits, Capacity, Manifest, Spawn
 from minivllm.worker.pool_size import requested_length, size_pool
 
+HOST_PREFIX_CACHE_MB = 2048  # the default; the memory of a CPU machine is not ours alone
 STEP_MEMORY = ("a step's working memory", "lower max_batch_tokens or max_batch_size")
 
 
@@ -81,7 +82,7 @@ class LoadedModels:
             length,
             self.block_bytes,
             free,
-            backend.prefix_cache_mb,
+            HOST_PREFIX_CACHE_MB if backend.pool_on_host else None,
             neighbours=-(-spawn.workers // backend.device_count),
             promised=spawn.max_model_len is not None,
         )
@@ -106,7 +107,7 @@ def warm_up(batch: Batch, runner: Runner) -> None:
     """Run one step with every feature, so that no request waits for a compiler."""
     batch.add_decode(0, 0, np.zeros(1, np.int32))
     sample, one = batch.add_sample(0, 0, 1, 0), np.ones(1, np.float32)
-    batch.adjustment[sample] = LogitsAdjustment(np.zeros(1, np.int32), one, one, None)
+    batch.adjustments[sample] = LogitsAdjustment(np.zeros(1, np.int32), one, one, None)
     batch.logprob_requests[sample] = LogprobsRequest(1)
     runner.start().wait()
 

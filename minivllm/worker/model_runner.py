@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from minivllm.errors import RequestError
+from minivllm.kernels import device_memory
 from minivllm.kernels.interface import MAX_RUNS, Backend, Run
 from minivllm.utils.logs import log
 from minivllm.wire import messages as m
@@ -176,7 +177,7 @@ class ModelRunner:
             return self.run_decode(decodes, proposals)
         output.short_of_memory = True
         log.warning("out of memory in a step", rows=self.loaded.batch.row_count)
-        self.backend.release_memory()  # only now has the error let go of the step's tensors
+        device_memory.release(self.backend.place)  # only now has the error let go of the tensors
         return None
 
     def _run_in_parts(self, chunks: list[m.Prefill], output: m.ModelRunnerOutput) -> None:

@@ -72,7 +72,7 @@ class SequenceState:
             params.temperature, params.top_k, params.top_p, self._noise_key, params.min_p, back
         )
         if adjustment:
-            batch.adjustment[index] = adjustment
+            batch.adjustments[index] = adjustment
         if params.logprobs is not None and not draft:
             batch.logprob_requests[index] = LogprobsRequest(params.logprobs)
         return index

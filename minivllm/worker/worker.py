@@ -7,7 +7,9 @@ import time
 import psutil
 
 from minivllm.errors import RequestError, SettingsError
+from minivllm.kernels import device_memory
 from minivllm.kernels.batch import BLOCK_SIZE
+from minivllm.kernels.interface import MAX_RUNS
 from minivllm.loader.digests import fingerprint
 from minivllm.loader.formats.safetensors_files import weight_bytes
 from minivllm.settings import EngineSettings
@@ -89,7 +91,7 @@ class Worker:
     def heartbeat(self) -> m.Heartbeat:
         """Report progress and memory. Any thread may call it."""
         progress = sum(each.runner.progress() for each in self.loaded.models)
-        memory = self.backend.gpu_memory(), self.backend.spare_memory()
+        memory = device_memory.gpu_memory(self.backend.place), self.backend.spare_memory()
         return m.Heartbeat(self.name, progress + self.model_runner.progress, *memory)
 
     def idle(self) -> bool:
@@ -150,7 +152,7 @@ class Worker:
             prefix_blocks=size.prefix_blocks,
             max_model_len=size.max_model_len,
             capacity=self.loaded.limit_steps(spawn.limits),
-            steps_in_flight=self.backend.steps_in_flight,
+            steps_in_flight=MAX_RUNS,
             step_patience=self.backend.step_patience,
             private_bytes=memory.rss - getattr(memory, "shared", 0),
             spare_bytes=self.backend.spare_memory(),

@@ -80,14 +80,14 @@ def test_quantized_weights_come_from_their_file_the_second_time(tmp_path, monkey
 
 
 def test_speculation_gives_the_plain_tokens(tmp_path):
-    """On the strict device, so that a token that is needed before it has landed is seen."""
+    """On the strict device, so a token that is read before it has reached the host is seen."""
     model, params = tiny.build(tmp_path, num_hidden_layers=1), greedy(8, frequency_penalty=0.1)
     with strict_device():
         llm = on_cuda(model, speculation="draft", draft_model=model)
     plain = LLM(model, backend="reference")
     each = [params, SEEDED[1]]
     assert tokens(llm.generate(PROMPTS[:2], each)) == tokens(plain.generate(PROMPTS[:2], each))
-    assert scheduler_of(llm).speculation.gain.figures()["accepted_tokens"] > 1
+    assert scheduler_of(llm).speculation.spec_stats.figures()["accepted_tokens"] > 1
 
 
 def test_replayed_graphs_give_the_bits_of_eager_launches(llama):
@@ -131,9 +131,9 @@ def test_adjustments_logprobs_and_pooling_share_steps_with_plain_samples(llama, 
     adjusted = {"repetition_penalty": 1.5, "logit_bias": {7: 4}, "min_p": 0.1, "seed": 1}
     work = [
         request("plain", PROMPTS[0], SEEDED[0]),
-        request("scored", PROMPTS[1], greedy(2, echo=True, logprobs=2)),
+        request("echoed", PROMPTS[1], greedy(2, echo=True, logprobs=2)),
         request(
-            "steered",
+            "adjusted",
             [5],
             SamplingParams(max_tokens=4, response_format={"type": "json_object"}, **adjusted),
         ),
@@ -148,7 +148,7 @@ def test_adjustments_logprobs_and_pooling_share_steps_with_plain_samples(llama, 
     }
     assert ours["plain"].tokens == expected[0]
     assert ours["pooled"].vector() == pytest.approx(right["pooled"].vector(), abs=1e-4)
-    for found, exact in zip(ours["scored"].logprobs, right["scored"].logprobs, strict=True):
+    for found, exact in zip(ours["echoed"].logprobs, right["echoed"].logprobs, strict=True):
         assert found.logprob == pytest.approx(exact.logprob, abs=0.002)
         assert [token for token, *_ in found.top] == [token for token, *_ in exact.top]
 

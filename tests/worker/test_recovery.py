@@ -32,7 +32,7 @@ def short_of_memory(model, monkeypatch, fails):
         return start()
 
     monkeypatch.setattr(worker.loaded.main.runner, "start", start_or_fail)
-    monkeypatch.setattr(worker.backend, "release_memory", lambda: releases.append(1))
+    monkeypatch.setattr("minivllm.kernels.device_memory.release", releases.append)
     return llm, releases
 
 

@@ -17,7 +17,8 @@ from minivllm.kernels.batch import Batch
 from minivllm.kernels.cache_spec import AttentionSpec, Rope
 from minivllm.kernels.cuda.backend import CudaBackend
 from minivllm.kernels.cuda.gpu import Interpreter, Work
-from minivllm.kernels.cuda.ops import CudaBatch, CudaOps
+from minivllm.kernels.cuda.inputs import CudaBatch
+from minivllm.kernels.cuda.ops import CudaOps
 from minivllm.kernels.cuda.probe import increment
 from minivllm.kernels.cuda.runner import OUTPUT_ALIGNMENT
 from minivllm.kernels.quantized import quantize
@@ -30,7 +31,8 @@ ROWS = 80  # enough for prefill tiles, and for decode tiles that are not split
 
 
 class Compiler(Interpreter):
-    processors, has_bf16 = 132, True
+    sm_count = 132
+    has_bf16 = True
 
     def capture(self, works: list[Work]) -> list[Work]:
         works[0]()

@@ -13,23 +13,20 @@ from minivllm.kernels.cpu.kv_pool import CpuKVPool, block_shape
 from minivllm.kernels.cpu.recorder import CpuOps
 from minivllm.kernels.cpu.runtime.compile_cache import enable_compile_cache
 from minivllm.kernels.cpu.runtime.recording import Call, Hidden
-from minivllm.kernels.cpu.runtime.runner import CpuRunner, TorchRunner
-from minivllm.kernels.cpu.runtime.table import Table
+from minivllm.kernels.cpu.runtime.runner import CpuRunner, Outputs, TorchRunner
 from minivllm.kernels.cpu.runtime.thread_pool import ThreadPool
 from minivllm.kernels.cpu.simd import records
 from minivllm.kernels.cpu.simd.vector import LANES, VNNI
-from minivllm.kernels.interface import CPU_PREFIX_CACHE_MB, SILENT_STEP_PATIENCE, TorchLayers
+from minivllm.kernels.interface import SILENT_STEP_PATIENCE, TorchLayers
 from minivllm.utils import host
 
 NUMERICS_VERSION = 1  # raise it with any change to the bits or the layout of keys and values
 
-Forward = Callable[[CpuKVPool], tuple[Hidden, Hidden]]
+Forward = Callable[[CpuKVPool], Outputs]
 
 
 class CpuBackend:
     max_batch_size, max_batch_tokens = 32, 128
-    prefix_cache_mb: int | None = CPU_PREFIX_CACHE_MB
-    steps_in_flight = 2
     step_patience = 0.0
     cheap_rows = 8
     place = torch.device("cpu")
@@ -62,17 +59,11 @@ class CpuBackend:
         """The system counts the mapped weights as available, but every step needs them."""
         return max(0, host.available_memory() - self.ops.mapped_bytes)
 
-    def release_memory(self) -> None:
-        """A step allocates nothing, so nothing is spare."""
-
-    def gpu_memory(self) -> None:
-        return None
-
     def block_bytes(self, specs: Sequence[AttentionSpec]) -> int:
         return 4 * math.prod(block_shape(specs))
 
     def bind(self, forward: Forward, batch: Batch, pool: CpuKVPool, allowed: Tensor) -> CpuRunner:
-        return CpuRunner(Table(*forward(pool), batch, allowed, self._thread_pool), batch)
+        return CpuRunner(forward(pool), batch, allowed, self._thread_pool)
 
     def torch_dtype(self, wanted: torch.dtype | None, stored: torch.dtype) -> torch.dtype:
         self.step_patience = SILENT_STEP_PATIENCE  # torch's products count no progress
@@ -87,4 +78,4 @@ class CpuBackend:
             self.ops.attention(pool, qkv.record(records.GIVEN), spec)
         hidden = Hidden(layers.hidden_size, calls, records.SELECTED).record(records.GIVEN)
         logits = Hidden(len(allowed), calls, records.SAMPLES).record(records.GIVEN)
-        return TorchRunner(Table(hidden, logits, batch, allowed, self._thread_pool), batch, layers)
+        return TorchRunner(layers, (hidden, logits), batch, allowed, self._thread_pool)

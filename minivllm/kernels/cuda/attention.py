@@ -14,7 +14,7 @@ from torch import Tensor
 
 from minivllm.kernels.batch import BLOCK_SIZE
 from minivllm.kernels.cache_spec import AttentionSpec
-from minivllm.kernels.cuda.inputs import Inputs
+from minivllm.kernels.cuda.inputs import CudaBatch
 from minivllm.kernels.cuda.tiling import Grid
 
 CHUNK_BYTES = 16 << 10  # of keys read at once; with values and prefetching, it fits an RTX 3060
@@ -22,27 +22,20 @@ PAGE = tl.constexpr(BLOCK_SIZE)
 LOG2_E = math.log2(math.e)  # scores are in base 2
 
 
-def attend(
-    inputs: Inputs, qkv: Tensor, keys: Tensor, values: Tensor, spec: AttentionSpec
-) -> Tensor:
-    """`keys` and `values` are [block, KV head, slot, head_size], and hold this step's already."""
-    out = qkv.new_empty(inputs.rows, spec.heads * spec.head_size)
-    for name, grid in (("decode", inputs.decode), ("prefill", inputs.prefill)):
+def attend(batch: CudaBatch, qkv: Tensor, spec: AttentionSpec) -> Tensor:
+    """The pool must hold this step's keys and values already."""
+    out = qkv.new_empty(batch.inputs.rows, spec.heads * spec.head_size)
+    for name, grid in (("decode", batch.inputs.decode), ("prefill", batch.inputs.prefill)):
         if grid.tiles:
-            _launch(inputs.parts, name, grid, qkv, keys, values, spec, out)
+            _launch(batch, name, grid, qkv, spec, out)
     return out
 
 
 def _launch(
-    parts: dict[str, Tensor],
-    name: str,
-    grid: Grid,
-    qkv: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    spec: AttentionSpec,
-    out: Tensor,
+    batch: CudaBatch, name: str, grid: Grid, qkv: Tensor, spec: AttentionSpec, out: Tensor
 ) -> None:
+    parts = batch.inputs.parts
+    keys, values = batch.pool.layers[spec.layer]  # each is [block, KV head, slot, head_size]
     width = max(16, triton.next_power_of_2(spec.head_size))
     sizes = {"HEADS": spec.heads, "SIZE": spec.head_size, "WIDTH": width}
     sums = scales = out

@@ -9,11 +9,11 @@ from minivllm.kernels import device_memory
 from minivllm.kernels.batch import BLOCK_SIZE, Batch
 from minivllm.kernels.cache_spec import AttentionSpec, values_per_token
 from minivllm.kernels.cuda.gpu import Device
-from minivllm.kernels.cuda.inputs import Inputs
-from minivllm.kernels.cuda.ops import CudaBatch, CudaOps
+from minivllm.kernels.cuda.inputs import CudaBatch, Inputs
+from minivllm.kernels.cuda.ops import CudaOps
 from minivllm.kernels.cuda.runner import CudaRunner
 from minivllm.kernels.cuda.tiling import Tiling
-from minivllm.kernels.interface import MAX_RUNS, SILENT_STEP_PATIENCE, TorchLayers, TorchStep
+from minivllm.kernels.interface import SILENT_STEP_PATIENCE, TorchLayers, TorchStep
 from minivllm.kernels.torch_pool import TorchKVPool
 
 LARGE_GPU = 30 << 30  # bytes
@@ -22,8 +22,6 @@ Forward = Callable[[CudaBatch], tuple[Tensor, Tensor]]
 
 
 class CudaBackend:
-    prefix_cache_mb: int | None = None
-    steps_in_flight = MAX_RUNS
     step_patience = SILENT_STEP_PATIENCE
     pool_on_host = False
 
@@ -50,18 +48,12 @@ class CudaBackend:
         """One thread launches everything."""
 
     def free_memory(self, trial: Callable[[], object]) -> int:
-        self.release_memory()
+        device_memory.release(self.place)
         held = trial()  # its graphs, its buffers, and the working memory of its largest step
         free = device_memory.free_bytes(self.place)
         del held
-        self.release_memory()
-        return free
-
-    def release_memory(self) -> None:
         device_memory.release(self.place)
-
-    def gpu_memory(self) -> dict[str, int] | None:
-        return device_memory.gpu_memory(self.place)
+        return free
 
     def spare_memory(self) -> None:
         return None
@@ -86,7 +78,7 @@ class CudaBackend:
             return forward(CudaBatch(inputs, pool))
 
         ops = self.ops
-        tiling = Tiling(pool.specs[0], len(batch.spans), ops.device.processors, ops.deterministic)
+        tiling = Tiling(pool.specs[0], len(batch.spans), ops.device.sm_count, ops.deterministic)
         return CudaRunner(ops.device, run, batch, tiling, allowed, ops.dtype, graphs)
 
     def torch_dtype(self, wanted: torch.dtype | None, stored: torch.dtype) -> torch.dtype:

@@ -24,7 +24,7 @@ class Ticket:
 class Device(Protocol):
     name: str
     place: torch.device
-    processors: int
+    sm_count: int  # streaming multiprocessors
     total_bytes: int
     has_bf16: bool
 
@@ -45,7 +45,7 @@ class Gpu:
         properties = torch.cuda.get_device_properties(place)
         self.name = f"{place} ({properties.name})"
         self.place = place
-        self.processors: int = properties.multi_processor_count
+        self.sm_count: int = properties.multi_processor_count
         self.total_bytes: int = properties.total_memory
         self._capture_stream = torch.cuda.Stream(place)
 
@@ -87,7 +87,7 @@ class Interpreter:
 
     name = "Triton's interpreter on the CPU"
     place = torch.device("cpu")
-    processors = 2
+    sm_count = 2
     total_bytes = 0
     has_bf16 = False
 

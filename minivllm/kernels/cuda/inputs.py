@@ -4,7 +4,7 @@ One copy to the device refills them all, at the fixed addresses that a CUDA grap
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from minivllm.kernels.batch import BLOCK_SIZE, Batch
 from minivllm.kernels.cuda.tiling import Grid, Tiling
+from minivllm.kernels.torch_pool import TorchKVPool
 
 ALIGNMENT = 4  # words
 PER_SAMPLE = ("inverse_temperature", "top_k", "top_p", "log_min_p", "key")
@@ -41,6 +42,11 @@ class Inputs:
         logit_rows = self.parts["logit_rows"][: self.samples].long()
         earlier = self.sampled[(-1 - tokens).clamp(min=0)]
         return torch.where(tokens < 0, earlier, tokens), positions, selected, logit_rows
+
+
+class CudaBatch(NamedTuple):
+    inputs: Inputs
+    pool: TorchKVPool
 
 
 class InputBuffer:

@@ -1,7 +1,6 @@
 """The ops on a GPU, each a launch or two. Activations, keys and values have the weights' width."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,19 +10,13 @@ from minivllm.errors import SettingsError
 from minivllm.kernels.cache_spec import AttentionSpec
 from minivllm.kernels.cuda import attention, product, quantized_product, rope, rowwise
 from minivllm.kernels.cuda.gpu import Device
-from minivllm.kernels.cuda.inputs import Inputs
+from minivllm.kernels.cuda.inputs import CudaBatch
 from minivllm.kernels.cuda.quantized_product import QuantizedWeight
 from minivllm.kernels.cuda.rowwise import Norm
 from minivllm.kernels.cuda.runner import OUTPUT_ALIGNMENT
 from minivllm.kernels.interface import Activation
 from minivllm.kernels.quantized import Quantized
-from minivllm.kernels.torch_pool import TorchKVPool
 from minivllm.kernels.weight_file import Fields
-
-
-class CudaBatch(NamedTuple):
-    inputs: Inputs
-    pool: TorchKVPool
 
 
 @dataclass(frozen=True)
@@ -99,10 +92,8 @@ class CudaOps:
         return y if residual is None else residual.add_(y)
 
     def attention(self, batch: CudaBatch, qkv: Tensor, spec: AttentionSpec) -> Tensor:
-        inputs, pool = batch
-        keys, values = pool.layers[spec.layer]
-        rope.rotate_and_store(inputs, qkv, keys, values, pool.ropes.get(spec.rope), spec)
-        return attention.attend(inputs, qkv, keys, values, spec)
+        rope.rotate_and_store(batch, qkv, spec)
+        return attention.attend(batch, qkv, spec)
 
     def select_hidden(self, batch: CudaBatch, x: Tensor) -> Tensor:
         return x.index_select(0, batch.inputs.parts["selected"][: batch.inputs.selected])

@@ -9,19 +9,15 @@ from torch import Tensor
 
 from minivllm.kernels.cache_spec import AttentionSpec
 from minivllm.kernels.cuda.attention import PAGE
-from minivllm.kernels.cuda.inputs import Inputs
+from minivllm.kernels.cuda.inputs import CudaBatch
 
 HEADS_PER_PROGRAM = 16
 
 
-def rotate_and_store(
-    inputs: Inputs,
-    qkv: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    rope: Tensor | None,
-    spec: AttentionSpec,
-) -> None:
+def rotate_and_store(batch: CudaBatch, qkv: Tensor, spec: AttentionSpec) -> None:
+    inputs, pool = batch
+    keys, values = pool.layers[spec.layer]
+    rope = pool.ropes.get(spec.rope)
     parts = inputs.parts
     groups = triton.cdiv(spec.heads + 2 * spec.kv_heads, HEADS_PER_PROGRAM)
     _rotate_and_store[inputs.rows, groups](

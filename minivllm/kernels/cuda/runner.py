@@ -4,18 +4,17 @@ import bisect
 import functools
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from minivllm.kernels import logit_ops
 from minivllm.kernels.batch import Batch
 from minivllm.kernels.cuda.gpu import Device, Work
 from minivllm.kernels.cuda.inputs import InputBuffer, Inputs
 from minivllm.kernels.cuda.sampling import resample, sample_tokens
 from minivllm.kernels.cuda.tiling import Tiling
 from minivllm.kernels.interface import MAX_RUNS, Outcome, Run
+from minivllm.kernels.logit_ops import AdjustLogits, GatherLogprobs
 
 GRAPH_ROWS = 512  # a larger step should keep the device busy for longer than launching it takes
 OUTPUT_ALIGNMENT = 64  # cuBLAS's fast kernels need aligned rows, and GPT-2's vocabulary is odd
@@ -30,17 +29,12 @@ def bucket_sizes(max_rows: int, max_sequences: int) -> list[int]:
     return sizes
 
 
-@dataclass(frozen=True)
 class _Slot:
     """Pinned memory for one run, which the device may be copying while the next is filled."""
 
-    inputs: InputBuffer
-    sampled: Tensor
-
-    @staticmethod
-    def pinned(device: Device, batch: Batch) -> "_Slot":
-        inputs = InputBuffer(device.pinned(InputBuffer.size(batch)), batch)
-        return _Slot(inputs, device.pinned(len(batch.samples)))
+    def __init__(self, device: Device, batch: Batch) -> None:
+        self.inputs = InputBuffer(device.pinned(InputBuffer.size(batch)), batch)
+        self.sampled = device.pinned(len(batch.samples))
 
 
 class CudaRunner:
@@ -67,7 +61,7 @@ class CudaRunner:
         self._logits = torch.empty(samples, len(allowed), dtype=dtype, device=place)
         padding = torch.zeros(OUTPUT_ALIGNMENT, dtype=torch.int8)
         self._allowed = torch.cat([allowed.to(torch.int8), padding]).to(place)
-        self._slots = itertools.cycle([_Slot.pinned(device, batch) for _ in range(MAX_RUNS)])
+        self._slots = itertools.cycle([_Slot(device, batch) for _ in range(MAX_RUNS)])
 
         self._buckets = bucket_sizes(len(batch.tokens), len(batch.spans)) if graphs else []
         works: list[Work] = [functools.partial(self._compute, n) for n in reversed(self._buckets)]
@@ -87,8 +81,8 @@ class CudaRunner:
         rows = self._buckets[index] if index < len(self._buckets) else real
         used = slot.inputs.fill(batch, self._tiling, rows)
         vocabulary = self._logits.shape[1]
-        adjust = logit_ops.AdjustLogits(batch.adjustment, vocabulary) if batch.adjustment else None
-        gather = logit_ops.GatherLogprobs(batch.logprob_requests)
+        adjust = AdjustLogits(batch.adjustments, vocabulary) if batch.adjustments else None
+        gather = GatherLogprobs(batch.logprob_requests)
         hidden: list[Tensor] = []
 
         def work() -> None:

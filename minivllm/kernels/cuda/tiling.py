@@ -17,7 +17,7 @@ DECODE_TILE, PREFILL_TILE = 16, 64  # queries in a tile; a tensor core takes no 
 SMALL_STEP = 64  # rows; in a step this small, prompts need splitting as much as decodes do
 MAX_SPLITS = 32
 FIXED_SPLITS = 4  # if deterministic
-PROGRAMS_PER_PROCESSOR = 4
+PROGRAMS_PER_SM = 4
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Tiling:
 
     spec: AttentionSpec
     max_sequences: int
-    processors: int
+    sm_count: int
     deterministic: bool
 
     def grids(self, rows: int) -> tuple[Grid, Grid]:
@@ -60,12 +60,9 @@ class Tiling:
         if not self._only_decode_tiles(rows):  # the decodes, which come first
             decodes = int(np.logical_and.accumulate(spans["length"] == 1).sum())
         tables = table_width * np.arange(len(spans))
-        return (
-            _tiles(spans[:decodes], tables[:decodes], self._tokens(DECODE_TILE)),
-            _tiles(spans[decodes:], tables[decodes:], self._tokens(PREFILL_TILE))[
-                ::-1
-            ],  # longest first
-        )
+        decode = _tiles(spans[:decodes], tables[:decodes], self._tokens(DECODE_TILE))
+        prefill = _tiles(spans[decodes:], tables[decodes:], self._tokens(PREFILL_TILE))
+        return decode, prefill[::-1]  # longest first
 
     def _only_decode_tiles(self, rows: int) -> bool:
         return self.deterministic or rows <= SMALL_STEP
@@ -73,7 +70,7 @@ class Tiling:
     def _splits(self, rows: int) -> int:
         if self.deterministic:
             return FIXED_SPLITS
-        wanted = triton.cdiv(PROGRAMS_PER_PROCESSOR * self.processors, rows * self.spec.kv_heads)
+        wanted = triton.cdiv(PROGRAMS_PER_SM * self.sm_count, rows * self.spec.kv_heads)
         return int(min(MAX_SPLITS, triton.next_power_of_2(wanted)))
 
     def _queries(self, size: int) -> int:

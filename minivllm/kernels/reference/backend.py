@@ -3,18 +3,37 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from minivllm.kernels import device_memory, interface, logit_ops
+from minivllm.kernels import device_memory, interface
 from minivllm.kernels.batch import BLOCK_SIZE, Batch
 from minivllm.kernels.cache_spec import AttentionSpec, values_per_token
 from minivllm.kernels.interface import Outcome, Run, TorchLayers, TorchStep
+from minivllm.kernels.logit_ops import AdjustLogits, GatherLogprobs
+from minivllm.kernels.noise import uniforms
 from minivllm.kernels.reference.ops import ReferenceBatch, ReferenceOps
-from minivllm.kernels.reference.sampling import sample_token
 from minivllm.kernels.torch_pool import TorchKVPool
 
 Forward = Callable[[ReferenceBatch], tuple[Tensor, Tensor]]
+
+
+def sample_token(logits: Tensor, sample: np.void) -> int:
+    """The sampler that the others are tested against: `kernels.noise`'s rule, the obvious way."""
+    if sample["temperature"] == 0:
+        return int(logits.argmax())
+    logits = logits.cpu().double()
+    weights = ((logits - logits.max()) / float(sample["temperature"])).exp()
+    if 0 < sample["top_k"] < len(weights):
+        weights[weights < weights.topk(int(sample["top_k"])).values[-1]] = 0
+    if sample["top_p"] < 1:
+        ranked = weights.sort(descending=True).values
+        mass = ranked.cumsum(0)
+        weights[weights < ranked[torch.searchsorted(mass, float(sample["top_p"]) * mass[-1])]] = 0
+    weights[weights < sample["min_p"]] = 0
+    waits = -torch.log1p(-torch.from_numpy(uniforms(int(sample["key"]), len(weights))))
+    return int((waits / weights).argmin())
 
 
 @dataclass
@@ -38,18 +57,17 @@ class ReferenceRunner:
         batch = self.step.inputs
         hidden, self._logits = self.forward(self.step)
         masked = self._logits.masked_fill(~self.allowed, -torch.inf)
-        if batch.adjustment:
-            rows, adjusted = logit_ops.AdjustLogits(batch.adjustment, masked.shape[1]).apply(masked)
+        if batch.adjustments:
+            rows, adjusted = AdjustLogits(batch.adjustments, masked.shape[1]).apply(masked)
             masked[rows] = adjusted
         tokens = list(map(sample_token, masked, batch.samples))
-        gather = logit_ops.GatherLogprobs(batch.logprob_requests)
+        gather = GatherLogprobs(batch.logprob_requests)
         gather.launch(self._logits, torch.tensor(tokens, device=masked.device), wait=True)
         return Outcome(tokens, gather.read(), hidden.cpu().numpy() if batch.pools else None)
 
 
 class ReferenceBackend:
     max_batch_size, max_batch_tokens = 32, 512
-    steps_in_flight = 2
     step_patience = interface.SILENT_STEP_PATIENCE  # one product can take long
     cheap_rows = 8
 
@@ -58,7 +76,6 @@ class ReferenceBackend:
         self.place = place
         self.pool_on_host = place.type == "cpu"
         self.device_count = 1 if self.pool_on_host else torch.cuda.device_count()
-        self.prefix_cache_mb = interface.CPU_PREFIX_CACHE_MB if self.pool_on_host else None
 
     def describe(self) -> str:
         return f"{self.place}, reference backend"
@@ -74,12 +91,6 @@ class ReferenceBackend:
 
     def free_memory(self, trial: Callable[[], object]) -> int:
         return device_memory.free_bytes(self.place)
-
-    def release_memory(self) -> None:
-        device_memory.release(self.place)
-
-    def gpu_memory(self) -> dict[str, int] | None:
-        return device_memory.gpu_memory(self.place)
 
     def spare_memory(self) -> int | None:
         return device_memory.free_bytes(self.place) if self.pool_on_host else None

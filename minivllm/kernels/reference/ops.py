@@ -14,7 +14,6 @@ from minivllm.kernels.batch import BLOCK_SIZE, Batch
 from minivllm.kernels.cache_spec import AttentionSpec
 from minivllm.kernels.interface import Activation
 from minivllm.kernels.quantized import Quantized
-from minivllm.kernels.reference.attention import attend, rotate
 from minivllm.kernels.torch_pool import TorchKVPool
 from minivllm.kernels.weight_file import Fields
 
@@ -129,3 +128,22 @@ class ReferenceOps:
 
     def _float(self, tensor: Tensor | None) -> Tensor | None:
         return None if tensor is None else tensor.to(self.place, torch.float32)
+
+
+def rotate(heads: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles.chunk(2, dim=-1)
+    a, b, rest = heads.tensor_split([cos.shape[-1], angles.shape[-1]], dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
+    """Attend over one sequence. q, k and v are [token, head, head_size]; q has the last tokens."""
+    grouped = q.unflatten(1, (k.shape[1], -1))
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, k) * spec.scale
+    if spec.softcap:
+        scores = spec.softcap * torch.tanh(scores / spec.softcap)
+    positions = torch.arange(len(k), device=k.device)
+    age = positions[len(k) - len(q) :, None] - positions
+    masked = (age < 0) | (age >= (spec.window or len(k)))
+    weights = scores.masked_fill(masked, -torch.inf).softmax(-1)
+    return torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1)

@@ -76,7 +76,7 @@ class OptionsBuffer:
 
     def fill(self, batch: Batch) -> None:
         self.records["adjusted"] = self.records["wants_logprobs"] = 0
-        for sample, adjustment in batch.adjustment.items():
+        for sample, adjustment in batch.adjustments.items():
             record = self.records[sample]
             record["adjusted"] = True
             record["edits"] = len(adjustment.tokens)

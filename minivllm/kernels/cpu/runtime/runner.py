@@ -1,61 +1,129 @@
 """Run a step on the CPU: its whole table at once, or only attention for a model in torch."""
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from minivllm.kernels.batch import Batch
 from minivllm.kernels.cache_spec import AttentionSpec
-from minivllm.kernels.cpu.runtime.table import Table
+from minivllm.kernels.cpu.attention import paged as attention
+from minivllm.kernels.cpu.attention import query_tiles
+from minivllm.kernels.cpu.matmul import linear
+from minivllm.kernels.cpu.matmul.packing import pack_vector
+from minivllm.kernels.cpu.ops import sampling
+from minivllm.kernels.cpu.ops.logits import OptionsBuffer
+from minivllm.kernels.cpu.runtime import program
+from minivllm.kernels.cpu.runtime.recording import Buffer, Hidden, assign_buffers, build_table
+from minivllm.kernels.cpu.runtime.thread_pool import Task, ThreadPool
+from minivllm.kernels.cpu.simd import records
+from minivllm.kernels.cpu.simd.memory import Arena, address
 from minivllm.kernels.interface import Outcome, Run, TorchLayers, TorchStep, run_now
 
 CALLS_PER_LAYER = 3  # for a model in torch: GIVEN (its QKV), STORE_KV and ATTEND
 
+Outputs = tuple[Hidden, Hidden]  # of a recorded pass: the selected hidden states, and the logits
+
 
 class CpuRunner:
-    def __init__(self, table: Table, batch: Batch) -> None:
-        self._table = table
+    """A recorded forward pass and its sampling, with the buffers and scratch memory that run it."""
+
+    def __init__(self, outputs: Outputs, batch: Batch, allowed: Tensor, pool: ThreadPool) -> None:
+        hidden, logits = outputs
         self._batch = batch
+        self._thread_pool = pool
+        self._arena = arena = Arena()  # of its own, so that a runner that is replaced frees it
+        mask = pack_vector(arena, torch.where(allowed, 0, -torch.inf), padding=-np.inf)
+        self._calls = logits.record(records.SAMPLE, bias=mask).calls  # they keep the arrays alive
+        self._buffers = assign_buffers(self._calls, batch, arena)
+        self.table = table = build_table(self._calls, self._buffers)
+        self._hidden = self._buffer(hidden)
+        self._logits = self._buffer(logits)
+        self._options = OptionsBuffer(len(batch.samples))
+        self._sampled = arena.zeros((len(batch.samples),), np.int32)
+        self._step = self._step_record(int(table["heads"].max()))
+
+        floats = program.PERSISTENT_FLOATS + max(
+            attention.scratch_floats(int(table["head_size"].max()), batch.max_length),
+            sampling.scratch_floats(logits.width),
+            linear.scratch_floats(int(table["x_stride"].max())),
+        )
+        starts = np.zeros(len(table) + 1, np.int64)
+        counters = arena.zeros((program.counter_words(pool.size),), np.int64)
+        shared = (table, starts, self._step, batch.spans, batch.samples, self._options.records)
+        arguments = [
+            (*shared, address(counters), address(arena.zeros((floats,))), thread)
+            for thread in range(pool.size)
+        ]
+        self._task = Task(arguments, counters, (arena, self._calls))
+        pool.compile(self._task)
 
     def start(self) -> Run:
         return run_now(self._compute)
 
     def logits(self) -> Tensor:
-        return torch.tensor(self._table.logits[: self._batch.sample_count])
+        return torch.tensor(self._logits[: self._batch.sample_count])
 
     def progress(self) -> int:
-        return self._table.progress
+        return int(self._task.counters[program.DONE])
 
     def _compute(self) -> Outcome:
         batch = self._batch
-        table = self._table
-        table.options.fill(batch)
-        self._run()
-        tokens = table.sampled[: batch.sample_count].tolist()
-        hidden = table.hidden[: batch.selected_count].copy() if batch.pools else None
-        return Outcome(tokens, table.options.read(batch), hidden)
+        self._options.fill(batch)
+        self._forward_and_sample()
+        tokens = self._sampled[: batch.sample_count].tolist()
+        hidden = self._hidden[: batch.selected_count].copy() if batch.pools else None
+        return Outcome(tokens, self._options.read(batch), hidden)
 
-    def _run(self) -> None:
-        self._table.run(0, len(self._table.calls))
+    def _forward_and_sample(self) -> None:
+        self._run(0, len(self._calls))
+
+    def _buffer(self, hidden: Hidden) -> Buffer:
+        return self._buffers[hidden][:, : hidden.width]
+
+    def _run(self, first: int, end: int) -> None:
+        """Run calls first:end on the batch as it stands."""
+        step = self._step[0]
+        step["rows"] = self._batch.row_count
+        step["spans"] = self._batch.span_count
+        step["selected_count"] = self._batch.selected_count
+        step["samples"] = self._batch.sample_count
+        step["threads"] = self._thread_pool.in_use
+        step["first_op"], step["end_op"] = first, end
+        self._thread_pool.run(self._task)
+
+    def _step_record(self, heads: int) -> Any:
+        batch = self._batch
+        step = np.zeros(1, records.STEP)
+        step["table_stride"] = batch.tables.shape[1]
+        step["pool_size"] = self._thread_pool.size
+        for name in ("tokens", "positions", "owners", "selected", "tables"):
+            step[name] = address(getattr(batch, name))
+        step["sampled"] = address(self._sampled)
+        most = (len(batch.tokens) * heads, query_tiles.WORDS)
+        step["query_tiles"] = address(self._arena.zeros(most, np.int64))
+        return step
 
 
 class TorchRunner(CpuRunner):
-    def __init__(self, table: Table, batch: Batch, layers: TorchLayers) -> None:
-        super().__init__(table, batch)
+    def __init__(
+        self, layers: TorchLayers, outputs: Outputs, batch: Batch, allowed: Tensor, pool: ThreadPool
+    ) -> None:
+        super().__init__(outputs, batch, allowed, pool)
         self._forward = layers.forward
 
-    def _run(self) -> None:
-        table = self._table
-        indices = self._batch.indices()
-        torch.set_num_threads(table.thread_pool.in_use)
-        step = TorchStep(self._attend, *(torch.tensor(each, dtype=torch.long) for each in indices))
-        for buffer, rows in zip((table.hidden, table.logits), self._forward(step), strict=True):
+    def _forward_and_sample(self) -> None:
+        torch.set_num_threads(self._thread_pool.in_use)
+        indices = (torch.tensor(each, dtype=torch.long) for each in self._batch.indices())
+        results = self._forward(TorchStep(self._attend, *indices))
+        for buffer, rows in zip((self._hidden, self._logits), results, strict=True):
             torch.from_numpy(buffer)[: len(rows)] = rows
-        table.run(len(table.calls) - 1, len(table.calls))
+        self._run(len(self._calls) - 1, len(self._calls))
 
     def _attend(self, qkv: Tensor, spec: AttentionSpec) -> Tensor:
-        table = self._table
         end = CALLS_PER_LAYER * (spec.layer + 1)
-        attend = table.calls[end - 1]
-        torch.from_numpy(table.buffer(attend.x))[: len(qkv)] = qkv
-        table.run(end - CALLS_PER_LAYER, end)
-        return torch.tensor(table.buffer(attend.out)[: len(qkv)])
+        attend = self._calls[end - 1]
+        torch.from_numpy(self._buffer(attend.x))[: len(qkv)] = qkv
+        self._run(end - CALLS_PER_LAYER, end)
+        return torch.tensor(self._buffer(attend.out)[: len(qkv)])
