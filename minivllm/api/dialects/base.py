@@ -11,7 +11,7 @@ from minivllm.api import shapes
 from minivllm.api.checks import as_object, check_model
 from minivllm.api.results import Choice
 from minivllm.errors import RequestError
-from minivllm.wire.messages import Asked, OutputDelta, Request
+from minivllm.wire.messages import OutputDelta, Request, TokenizerInput
 
 Unsupported = dict[str, tuple[Any, ...]]  # fields, each with the values that ask for nothing
 _ENCODER = json.JSONEncoder(separators=(",", ":"))
@@ -35,6 +35,7 @@ class StreamWriter:
     """Writes one streamed reply, framing included. The defaults are server-sent events."""
 
     content_type = "text/event-stream; charset=utf-8"
+    keep_alive = b": waiting\n\n"
 
     def delta(self, index: int, delta: OutputDelta, prompt_tokens: int) -> bytes:
         """Return the events for a delta of choice `index`. `prompt_tokens` is the count so far."""
@@ -47,9 +48,6 @@ class StreamWriter:
     def end(self) -> bytes:
         """Return the last bytes of a stream that succeeded."""
         return b""
-
-    def keep_alive(self) -> bytes:
-        return b": waiting\n\n"
 
 
 class Endpoint:
@@ -72,7 +70,7 @@ class Endpoint:
         if self.body.model:
             check_model(self.body.model, model_names)
         self.model = model_names[0]
-        self.request: Asked = self.body.message(request_id)
+        self.request: TokenizerInput = self.body.message(request_id)
 
     def reply(self, result: Any) -> Mapping[str, Any]:
         """Return the JSON of a whole reply. Here `result` is the content of an `Answer`."""
@@ -89,13 +87,6 @@ class Endpoint:
         return {
             "error": {"message": str(error), "type": kind, "code": error.code, "param": error.param}
         }
-
-    def write_reply(self, result: Any, on_thread: bool = False) -> bytes:
-        return encode_json(self.reply(result), on_thread)
-
-    @classmethod
-    def write_error(cls, error: RequestError) -> bytes:
-        return encode_json(cls.error(error))
 
 
 class ModelEndpoint(Endpoint):

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,19 +11,13 @@ from minivllm.errors import SettingsError
 from minivllm.kernels.cache_spec import AttentionSpec
 from minivllm.kernels.cuda import attention, product, quantized_product, rope, rowwise
 from minivllm.kernels.cuda.gpu import Device
-from minivllm.kernels.cuda.inputs import Inputs
+from minivllm.kernels.cuda.inputs import CudaBatch
 from minivllm.kernels.cuda.quantized_product import QuantizedWeight
 from minivllm.kernels.cuda.rowwise import Norm
 from minivllm.kernels.cuda.runner import OUTPUT_ALIGNMENT
 from minivllm.kernels.interface import Activation
 from minivllm.kernels.quantized import Quantized
-from minivllm.kernels.torch_pool import TorchKVPool
 from minivllm.kernels.weight_file import Fields
-
-
-class CudaBatch(NamedTuple):
-    inputs: Inputs
-    pool: TorchKVPool
 
 
 @dataclass(frozen=True)
@@ -103,10 +96,8 @@ class CudaOps:
         return torch.cat(list(parts), dim=1)
 
     def attention(self, batch: CudaBatch, qkv: Tensor, spec: AttentionSpec) -> Tensor:
-        inputs, pool = batch
-        keys, values = pool.layers[spec.layer]
-        rope.rotate_and_store(inputs, qkv, keys, values, pool.ropes.get(spec.rope), spec)
-        return attention.attend(inputs, qkv, keys, values, spec)
+        rope.rotate_and_store(batch, qkv, spec)
+        return attention.attend(batch, qkv, spec)
 
     def select_hidden(self, batch: CudaBatch, x: Tensor) -> Tensor:
         return x.index_select(0, batch.inputs.parts["selected"][: batch.inputs.selected])
