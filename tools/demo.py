@@ -16,9 +16,9 @@ from rich.table import Table
 from rich.text import Text
 
 from minivllm.errors import MinivllmError
-from minivllm.frontend.http.listener import url
 from minivllm.settings import Settings, load_settings
 from minivllm.tap.listener import Tap
+from minivllm.utils.host import url
 from minivllm.utils.http_client import Client
 from minivllm.utils.logs import printable
 from minivllm.wire.folder import RunFolder

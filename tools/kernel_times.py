@@ -23,7 +23,7 @@ from minivllm.kernels.cpu.simd.machine import floats, prefetch
 from minivllm.kernels.cpu.simd.memory import Arena
 from minivllm.kernels.cpu.simd.vector import LANES, fma, lane_sum, load, splat
 from minivllm.utils import host
-from minivllm.utils.tables import print_table
+from minivllm.utils.terminal import print_table
 
 # Sequences, the tokens that each has already, how many of those they share, and each one's rows.
 STEPS = {

@@ -22,8 +22,7 @@ from typing import Any
 import psutil
 
 from minivllm.bench.client import BenchClient
-from minivllm.bench.load import Target, run_round
-from minivllm.bench.workloads import PRESETS, Workload
+from minivllm.bench.load import PRESETS, Target, Workload, run_round
 from minivllm.frontend.outcomes import Outcomes
 from minivllm.utils import host
 from tools.harness import Served, serve, stage_seconds

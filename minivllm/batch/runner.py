@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from minivllm.api.checks import Json, json_text
+from minivllm.api.checks import Json, invalid, json_text
 from minivllm.api.dialects.base import Endpoint, ModelEndpoint
 from minivllm.api.endpoints import MODEL_ENDPOINTS, new_request_id
 from minivllm.batch.journal import Journal, encode_record
 from minivllm.batch.rows import Row, read_rows, route
 from minivllm.errors import MinivllmError, RequestError, internal_error
-from minivllm.settings.table import NamedSettings
+from minivllm.settings import NamedSettings
 from minivllm.utils.logs import log
 from minivllm.wire.messages import Request
 
@@ -94,5 +94,5 @@ def _custom_id(content: Json) -> Any:
     try:
         json_text(given)
     except ValueError as error:
-        raise RequestError(f"custom_id: {error}", "invalid_value", "custom_id") from None
+        raise invalid("custom_id", str(error)) from None
     return given

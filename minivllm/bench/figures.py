@@ -6,9 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from minivllm.bench.load import RequestTiming, Round
-from minivllm.bench.workloads import Workload
-from minivllm.utils.tables import print_table
+from minivllm.bench.load import RequestTiming, Round, Workload
+from minivllm.utils.terminal import print_table
 
 HEADINGS = ("workload", "server", "tokens/s", "range", "first token", "token gap", "total")
 Percentiles = dict[str, float]  # empty if there was nothing to time

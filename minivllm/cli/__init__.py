@@ -16,7 +16,7 @@ def main(arguments: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack a character of the text
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        code: int = importlib.import_module(f"minivllm.cli.{command}").run(options)
+        return int(importlib.import_module(f"minivllm.cli.{command}").run(options))
     except MinivllmError as error:
         print_note(f"minivllm: {error}")
         return 1
@@ -25,4 +25,3 @@ def main(arguments: list[str] | None = None) -> int:
     except BrokenPipeError:  # as in `minivllm tap | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    return code

@@ -8,8 +8,8 @@ from typing import Any
 
 from minivllm.api.admin import ADMIN_ROUTES
 from minivllm.errors import SettingsError
-from minivllm.frontend.http.listener import url
 from minivllm.settings import Settings, load_settings
+from minivllm.utils.host import url
 from minivllm.utils.http_client import Client
 from minivllm.wire.folder import RunFolder
 

@@ -11,10 +11,9 @@ from tqdm import tqdm
 from minivllm.batch.journal import Journal
 from minivllm.batch.rows import read_rows
 from minivllm.batch.runner import BatchRunner
-from minivllm.cli.sampling import take_sampling
+from minivllm.cli.parser import take_sampling
 from minivllm.errors import MinivllmError, RequestError
-from minivllm.settings import configure_process
-from minivllm.settings.table import NamedSettings
+from minivllm.settings import NamedSettings, configure_process
 from minivllm.utils.logs import printable
 from minivllm.utils.terminal import print_note
 

@@ -15,13 +15,10 @@ from tqdm import tqdm
 from minivllm import __version__
 from minivllm.bench.client import BenchClient
 from minivllm.bench.figures import Figures, caveats, print_figures, summarize
-from minivllm.bench.load import Round, Target, run_round
-from minivllm.bench.workloads import PRESETS, Workload
+from minivllm.bench.load import PRESETS, Round, Target, Workload, run_round
 from minivllm.errors import MinivllmError, SettingsError
-from minivllm.frontend.http.listener import url
 from minivllm.settings import Settings, load_settings
 from minivllm.utils import host
-from minivllm.utils.extras import require_extra
 from minivllm.utils.logs import printable
 from minivllm.utils.terminal import print_note
 
@@ -66,7 +63,7 @@ async def _targets(options: dict[str, Any]) -> list[Target]:
     keys = options["api_key"]
     if not servers:  # the settings' key is for the settings' server alone
         settings = load_settings(Settings, {"config": options["config"]})
-        servers = [url(settings.host, settings.port)]
+        servers = [host.url(settings.host, settings.port)]
         keys = keys or [settings.api_key]
     elif options["config"]:
         raise SettingsError("--config names the server, so give it or a URL, not both")
@@ -76,7 +73,7 @@ async def _targets(options: dict[str, Any]) -> list[Target]:
     for server, key, model in zip(servers, keys, models, strict=True):
         named = re.fullmatch("([^=/]+)=(.*)", server)
         name, base = named.groups() if named else ("", server)
-        base = url("127.0.0.1", int(base)) if base.isdecimal() else base
+        base = host.url("127.0.0.1", int(base)) if base.isdecimal() else base
         client = BenchClient(base if "://" in base else f"http://{base}", key, options["timeout"])
         model = model or await _first_model(client)
         targets.append(Target(name or client.url.netloc, client, model))
@@ -133,7 +130,7 @@ async def _warm_up(target: Target, like: Workload) -> None:
 def _check_outputs(json_file: str | None, plot_file: str | None) -> None:
     """Refuse a file that cannot be written, before the minutes of measuring."""
     if plot_file:
-        require_extra("plot", "--plot")
+        host.require_extra("plot", "--plot")
         if Path(plot_file).suffix.lower() not in (".png", ".svg", ".pdf"):
             raise SettingsError("--plot takes a name that ends in .png, .svg or .pdf")
     for path in (Path(name) for name in (json_file, plot_file) if name not in (None, "-") and name):

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from minivllm.api.checks import Json
-from minivllm.cli.sampling import take_sampling
+from minivllm.cli.parser import take_sampling
 from minivllm.errors import MinivllmError
-from minivllm.frontend.http.listener import url
 from minivllm.settings import Settings, load_settings
+from minivllm.utils.host import url
 from minivllm.utils.http_client import Client
 from minivllm.utils.logs import printable
 from minivllm.utils.terminal import print_note, print_text

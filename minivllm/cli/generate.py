@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from minivllm.api.params import SamplingParams
-from minivllm.cli.sampling import take_sampling
+from minivllm.cli.parser import take_sampling
 from minivllm.errors import RequestError
 from minivllm.settings import EngineSettings, configure_process
 from minivllm.utils.terminal import print_text

@@ -1,18 +1,33 @@
 """The subcommands and their flags. Every stage builds this parser, so it imports no command."""
 
+import contextlib
 import math
 import re
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from minivllm import __version__
-from minivllm.cli.sampling import add_sampling_flags
-from minivllm.settings import LIVE_SETTINGS, EngineSettings, Settings
-from minivllm.settings.table import NamedSettings, choices_of
+from minivllm.errors import RequestError
+from minivllm.settings import LIVE_SETTINGS, EngineSettings, NamedSettings, Settings, choices_of
 from minivllm.wire.messages import STAGES
 
 MAX_COUNT = 1_000_000
+SAMPLING_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
+    "max_tokens": ("The most tokens that a reply may have.", {"type": int}),
+    "temperature": ("0 is greedy.", {"type": float}),
+    "top_k": ("Sample among this many tokens.", {"type": int}),
+    "top_p": ("Sample within this much probability.", {"type": float}),
+    "min_p": ("Leave out tokens below this share of the best one's probability.", {"type": float}),
+    "repetition_penalty": ("Above 1, tokens seen before are less likely.", {"type": float}),
+    "presence_penalty": ("Taken once from each token in the reply.", {"type": float}),
+    "frequency_penalty": ("Taken for each time that a token is in the reply.", {"type": float}),
+    "seed": ("The same seed gives the same text.", {"type": int}),
+    "stop": ("End before this text. May be repeated.", {"action": "append"}),
+    "ignore_eos": ("Go on past an end token.", {"action": "store_true", "default": None}),
+    "json_schema": ("A file with a JSON schema that the reply must follow.", {"metavar": "FILE"}),
+}
 
 
 def build_parser() -> ArgumentParser:
@@ -27,13 +42,13 @@ def build_parser() -> ArgumentParser:
 
     generate = command("generate", "Stream one completion to stdout, with no server.")
     generate.add_argument("--prompt", required=True, help="The text to continue; - reads stdin.")
-    add_sampling_flags(generate)
+    _add_sampling(generate)
     _add_settings(generate, EngineSettings)
 
     chat = command("chat", "Talk to a running server.")
     chat.add_argument("--url", help="The server. Unset: the one at the settings' host and port.")
     chat.add_argument("--system", help="A system message.")
-    add_sampling_flags(chat)
+    _add_sampling(chat)
     _add_settings(chat, Settings, "host", "port", "api_key")
 
     batch = command(
@@ -41,7 +56,7 @@ def build_parser() -> ArgumentParser:
     )
     batch.add_argument("input", help="A prompt, messages or an OpenAI batch line on each line.")
     batch.add_argument("output", help="The results, in the order in which they end.")
-    add_sampling_flags(batch)
+    _add_sampling(batch)
     _add_settings(batch, NamedSettings)
 
     _add_admin(command("admin", "Change a running server. It answers when the change is done."))
@@ -97,6 +112,28 @@ def _add_settings(parser: ArgumentParser, kind: type[EngineSettings], *only: str
                 flag.const = "true"
 
 
+def _add_sampling(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("sampling")
+    for name, (text, options) in SAMPLING_FLAGS.items():
+        group.add_argument(f"--{name.replace('_', '-')}", help=text, **options)
+
+
+def take_sampling(options: dict[str, Any]) -> dict[str, Any]:
+    """Remove the sampling flags from `options`, and return the given ones as checked fields."""
+    from minivllm.api.checks import parse_json  # here, since every stage builds the parser
+    from minivllm.api.params import SamplingParams
+
+    fields = {name: value for name in SAMPLING_FLAGS if (value := options.pop(name)) is not None}
+    if path := fields.pop("json_schema", None):
+        try:
+            schema = parse_json(Path(path).read_bytes(), path)
+        except OSError as error:
+            raise RequestError(f"cannot read {path}: {error.strerror}") from None
+        fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+    SamplingParams(**fields)
+    return fields
+
+
 def _add_tap(tap: ArgumentParser) -> None:
     tap.add_argument("--read", metavar="FILE", help="Take the messages from a recording.")
     tap.add_argument("--seconds", type=_positive, help="Stop after this long.")
@@ -133,11 +170,7 @@ def _add_bench(bench: ArgumentParser) -> None:
     add("servers", nargs="*", metavar="[NAME=]URL", help=about)
     add("--config", metavar="FILE", help="A TOML file of settings, for that server.")
     each: dict[str, Any] = {"action": "append", "default": []}
-    add(
-        "--model",
-        **each,
-        help="Once, or once for each server. Unset: the first that it lists.",
-    )
+    add("--model", **each, help="Once, or once for each server. Unset: the first that it lists.")
     add("--api-key", **each, type=_key, help="Once, or once for each server.")
     add("--rounds", type=_count(1), default=3, help="Default: 3.")
     add("--timeout", type=_positive, default=600, help="Seconds for a reply. Default: 600.")
@@ -161,11 +194,9 @@ def _add_bench(bench: ArgumentParser) -> None:
 
 
 def _finite(text: str) -> float:
-    try:
+    with contextlib.suppress(ValueError):
         if math.isfinite(value := float(text)):
             return value
-    except ValueError:
-        pass
     raise ArgumentTypeError(f"{text!r} is not a number")
 
 

@@ -12,10 +12,8 @@ from typing import Any
 from honcho.colour import get_colours
 from honcho.printer import Message, Printer
 
-from minivllm.frontend.http.listener import listen
 from minivllm.settings import Settings, as_environment, configure_process
 from minivllm.utils import host
-from minivllm.utils.extras import require_extra
 from minivllm.wire.messages import FRONTEND, STAGES
 
 KILL_AFTER = 5  # seconds from the first stage's exit until the others are killed
@@ -23,12 +21,12 @@ KILL_AFTER = 5  # seconds from the first stage's exit until the others are kille
 
 def run(options: dict[str, Any]) -> int:
     settings = configure_process(Settings, options, warn=False)
-    listen(settings.host, settings.port).close()  # one message now, not five processes' later
+    host.listen(settings.host, settings.port).close()  # one message now, not five processes' later
     if settings.launcher == "ray":
-        require_extra("ray", "launcher = ray")
+        host.require_extra("ray", "launcher = ray")
     if settings.grpc_port:
-        require_extra("grpc", "grpc_port")
-        listen(settings.host, settings.grpc_port, "grpc_port").close()
+        host.require_extra("grpc", "grpc_port")
+        host.listen(settings.host, settings.grpc_port, "grpc_port").close()
     commands = {name: [*host.python_command("minivllm"), "stage", name] for name in STAGES}
     supervisor = Supervisor(prefix=settings.log_format == "text")  # a prefix would spoil JSON
     return asyncio.run(supervisor.run(commands, os.environ | as_environment(settings)))

@@ -5,7 +5,6 @@ import os
 from typing import Any
 
 from minivllm.errors import MinivllmError
-from minivllm.frontend.http.listener import listen
 from minivllm.settings import Settings, as_environment, configure_process
 from minivllm.tracing.setup import start_tracing
 from minivllm.tracing.tracer import TracedStage
@@ -29,7 +28,7 @@ def run(options: dict[str, Any]) -> int:
     folder = RunFolder(settings.port)
     with folder.claim(name), contextlib.ExitStack() as cleanup:
         # Before the inbox, so that the others never see a frontend whose port is taken.
-        listener = listen(settings.host, settings.port) if name == m.FRONTEND else None
+        listener = host.listen(settings.host, settings.port) if name == m.FRONTEND else None
         transport = _open_transport(name, settings, folder)
         cleanup.callback(transport.close)
         if spans := start_tracing(name):

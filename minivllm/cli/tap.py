@@ -10,16 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from minivllm.errors import MinivllmError, SettingsError
-from minivllm.frontend.http.listener import url
 from minivllm.settings import Settings, load_settings
 from minivllm.tap.flow import Flow, JsonLines
-from minivllm.tap.listener import SCAN_INTERVAL, Tap
+from minivllm.tap.listener import SCAN_INTERVAL, Tap, Tapped, View
 from minivllm.tap.perfetto import Perfetto
 from minivllm.tap.recording import Recorder, read_recording
 from minivllm.tap.replay import RequestCollector, replay
 from minivllm.tap.selection import Selection, parse_edges, parse_request_id, parse_type
 from minivllm.tap.summary import Summary
-from minivllm.tap.tapped import Tapped, View
 from minivllm.tap.timeline import Timelines
 from minivllm.utils import host
 from minivllm.utils.http_client import Client
@@ -140,7 +138,7 @@ def _replay(requests: RequestCollector, settings: Settings, options: dict[str, A
     if not requests.found:
         raise MinivllmError(f"{options['read']} has no request to replay")
     host.allow_many_files()
-    base = options["url"] or url(settings.host, settings.port)
+    base = options["url"] or host.url(settings.host, settings.port)
     client = Client(base, settings.api_key, REPLAY_TIMEOUT)
     asyncio.run(client.call("GET", "/v1/models"))
     verdicts = asyncio.run(replay(client, list(requests.found.values()), options["speed"] or 1))

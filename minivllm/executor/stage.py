@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from minivllm.executor.process import Process
@@ -22,21 +23,14 @@ class Child(Protocol):
     def kill(self) -> None: ...
 
 
+@dataclass(repr=False)  # the environment holds keys
 class ExecutorStage(Stage):
-    def __init__(
-        self,
-        environment: dict[str, str],
-        folder: RunFolder,
-        defer: Defer,
-        place: Callable[[m.Spawn], Child] | None = None,
-    ) -> None:
-        """`place` starts a worker elsewhere. The preparer is always a local process."""
-        self._environment = environment
-        self._folder = folder
-        self._defer = defer
-        self._place = place
-        self._children: dict[str, Child] = {}
-        self._busy: dict[str, threading.Event] = {}  # by child: set when its thread is done
+    environment: dict[str, str]
+    folder: RunFolder
+    defer: Defer
+    place: Callable[[m.Spawn], Child] | None = None  # starts a worker elsewhere, never the preparer
+    _children: dict[str, Child] = field(default_factory=dict)
+    _busy: dict[str, threading.Event] = field(default_factory=dict)  # set when a child's call ends
 
     def handle(self, message: m.Message, now: float) -> list[m.Outgoing]:
         match message:
@@ -51,7 +45,7 @@ class ExecutorStage(Stage):
                 return [(m.SCHEDULER, message)]
             case m.Exited(name):
                 del self._children[name], self._busy[name]
-                self._folder.remove(name)
+                self.folder.remove(name)
                 return [(m.SCHEDULER, message)]
         return super().handle(message, now)
 
@@ -61,14 +55,14 @@ class ExecutorStage(Stage):
             child.kill()
         for name, ended in self._busy.items():
             ended.wait(EXIT_TIMEOUT)
-            self._folder.remove(name)
+            self.folder.remove(name)
 
     def _start(self, launch: m.Prepare | m.Spawn) -> list[m.Outgoing]:
         try:
-            if self._place and isinstance(launch, m.Spawn):
-                child = self._place(launch)
+            if self.place and isinstance(launch, m.Spawn):
+                child = self.place(launch)
             else:
-                child = Process(launch, self._environment)
+                child = Process(launch, self.environment)
         except OSError as error:
             reason = f"{launch.child} could not be started: {error.strerror}"
             return [(m.SCHEDULER, m.Exited(launch.child, reason))]
@@ -84,4 +78,4 @@ class ExecutorStage(Stage):
                 ended.set()
 
         self._busy[name] = ended = threading.Event()
-        self._defer(run)
+        self.defer(run)

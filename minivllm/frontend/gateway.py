@@ -5,7 +5,7 @@ import contextlib
 import math
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from minivllm.api.results import Choice
@@ -54,26 +54,22 @@ class Admission:
         return RequestError(message, "overloaded", status=503)
 
 
+@dataclass(eq=False)
 class Gateway:
-    def __init__(
-        self,
-        settings: Settings,
-        send: Callable[[str, m.Message], None],
-        clock: Callable[[], float] = time.monotonic,
-        outcomes: Outcomes | None = None,
-    ) -> None:
+    settings: Settings
+    send: Callable[[str, m.Message], None]
+    clock: Callable[[], float] = time.monotonic
+    outcomes: Outcomes = field(default_factory=lambda: Outcomes(None))
+
+    def __post_init__(self) -> None:
         self.model: m.Switch | None = None
-        self.names = settings.names_of(settings.model)
-        self.admission = Admission(settings.queue_high, settings.reopening_depth)
-        self.outcomes = outcomes or Outcomes(None)
+        self.names = self.settings.names_of(self.settings.model)
+        self.admission = Admission(self.settings.queue_high, self.settings.reopening_depth)
         self.replies: dict[str, Reply] = {}
         self.ready = asyncio.Event()  # set once, when every stage has the model
         self.stopping = False
         self.latest = m.Stats(False, {})
         self._stats_at = -math.inf
-        self._settings = settings
-        self._send = send
-        self._clock = clock
         self._started: dict[str, tuple[Reply, int]] = {}  # each sequence's reply and choice
         self._buffered_bytes = 0
 
@@ -82,12 +78,12 @@ class Gateway:
             return "stopping"
         if not self.ready.is_set():
             return "loading"
-        fresh = self._clock() - self._stats_at < STATS_MAX_AGE
+        fresh = self.clock() - self._stats_at < STATS_MAX_AGE
         return "ok" if fresh and self.latest.serving else "unresponsive"
 
     def stats(self) -> dict[str, Any]:
         figures = self.latest.figures
-        age = {"age_s": round(self._clock() - self._stats_at, 3)} if figures else {}
+        age = {"age_s": round(self.clock() - self._stats_at, 3)} if figures else {}
         return {
             "status": self.status(),
             "open_replies": len(self.replies),
@@ -105,13 +101,13 @@ class Gateway:
         if error := self._refusal(admin := isinstance(request, m.Admin)):
             self.outcomes.refuse(error, request.id)
             raise error
-        reply = Reply(request, self._clock())
+        reply = Reply(request, self.clock())
         self.outcomes.begin(reply, route, headers)
         self.replies[request.id] = reply
         self.admission.count(reply.queued)
         try:
             with catch_bugs(request.id):
-                self._send(m.SCHEDULER if admin else m.TOKENIZER, request)
+                self.send(m.SCHEDULER if admin else m.TOKENIZER, request)
                 yield reply
         except RequestError as raised:
             self.fail(reply, raised)
@@ -124,7 +120,7 @@ class Gateway:
             del self.replies[request.id]
             for sequence_id in reply.started:
                 del self._started[sequence_id]
-            self.outcomes.end(reply, self.names[0], self._clock())
+            self.outcomes.end(reply, self.names[0], self.clock())
 
     def take(self, reply: Reply) -> list[tuple[int, m.OutputDelta]]:
         deltas, reply.deltas = reply.deltas, []
@@ -157,7 +153,7 @@ class Gateway:
             reply.error = error
             reply.over = True
             reply.wake()
-            self._send(m.TOKENIZER, m.Abort(reply.request.id, reply.unfinished()))
+            self.send(m.TOKENIZER, m.Abort(reply.request.id, reply.unfinished()))
 
     def handle(self, message: m.Message) -> None:
         match message:
@@ -173,17 +169,17 @@ class Gateway:
                     reply.wake()
             case m.Stats(serving):
                 self.latest = message
-                self._stats_at = self._clock()
+                self._stats_at = self.clock()
                 if config := message.figures.get("config"):
                     self.admission.set_marks(config["queue_high"], config["queue_low"])
                 if serving:
                     self.ready.set()
             case m.ModelLoaded():
-                self._send(m.TOKENIZER, message)
+                self.send(m.TOKENIZER, message)
             case m.Switch(model):
                 self.model = message
-                self.names = self._settings.names_of(model)
-                self._send(m.TOKENIZER, message)
+                self.names = self.settings.names_of(model)
+                self.send(m.TOKENIZER, message)
             case _:
                 raise TypeError(f"the frontend cannot handle {type(message).__name__}")
 
@@ -197,7 +193,7 @@ class Gateway:
         return None if reply is None or reply.over else reply
 
     def _deliver(self, deltas: m.Deltas) -> None:
-        now = self._clock()
+        now = self.clock()
         for sequence_id, prompt_tokens in deltas.started.items():
             request_id, index = m.split_sequence_id(sequence_id)
             if reply := self._open(request_id):
@@ -229,7 +225,7 @@ class Gateway:
             reply.finishes[index] = delta.finish
             reply.over = len(reply.finishes) == reply.choices
             if delta.finish.early:
-                self._send(m.TOKENIZER, m.Abort(reply.request.id, [index]))
+                self.send(m.TOKENIZER, m.Abort(reply.request.id, [index]))
 
     def _drop_stalled(self, now: float) -> None:
         share = BUFFER_BYTES / len(self.replies)

@@ -8,6 +8,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import uvicorn
@@ -16,11 +17,9 @@ import zmq
 from minivllm.errors import RequestError
 from minivllm.frontend.gateway import Gateway
 from minivllm.frontend.http.app import create_app
-from minivllm.frontend.http.listener import BACKLOG, url
 from minivllm.frontend.outcomes import Outcomes
 from minivllm.settings import Settings
 from minivllm.utils import host
-from minivllm.utils.extras import require_extra
 from minivllm.utils.logs import log
 from minivllm.wire import messages as m
 from minivllm.wire.folder import RunFolder
@@ -42,22 +41,18 @@ class _Http(uvicorn.Server):
         yield  # uvicorn's own handling would cut streams off without a last event
 
 
+@dataclass
 class Frontend:
-    def __init__(
-        self,
-        settings: Settings,
-        transport: Transport,
-        parent: Parent,
-        folder: RunFolder,
-        spans: "Spans | None",
-    ) -> None:
-        self._settings = settings
-        self._transport = transport
-        self._parent = parent
-        self._folder = folder
-        self._admin_key = settings.admin_key or secrets.token_urlsafe(32)
-        self._lifelines = {name: transport.watch(name) for name in m.STAGES if name != m.FRONTEND}
-        self._gateway = Gateway(settings, transport.send, outcomes=Outcomes(spans))
+    settings: Settings
+    transport: Transport
+    parent: Parent
+    folder: RunFolder
+    spans: "Spans | None"
+
+    def __post_init__(self) -> None:
+        self._admin_key = self.settings.admin_key or secrets.token_urlsafe(32)
+        self._lifelines = {s: self.transport.watch(s) for s in m.STAGES if s != m.FRONTEND}
+        self._gateway = Gateway(self.settings, self.transport.send, outcomes=Outcomes(self.spans))
         self._failure: str | None = None
         self._stop_at = float("inf")  # the end of the drain
         self._changed = asyncio.Event()
@@ -69,19 +64,19 @@ class Frontend:
             loop.add_signal_handler(number, self._on_signal)
         if early.received:
             self._on_signal()
-        _on_readable(self._transport.inbox, self._receive_and_rest)
+        _on_readable(self.transport.inbox, self._receive_and_rest)
         for lifeline in self._lifelines.values():
             _on_readable(lifeline.monitor, self._check_stages)
 
         host.allow_many_files()
         loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-        if not loopback and self._settings.api_key is None:
+        if not loopback and self.settings.api_key is None:
             log.warning("anyone who can reach this machine can use the server; set api_key")
         grpc = await self._start_grpc()
         http = _Http(self._http_config(loopback))
         serving = asyncio.create_task(http.serve([listener]))
         announcing = asyncio.create_task(self._announce())
-        with self._folder.offer_admin_key(None if self._settings.admin_key else self._admin_key):
+        with self.folder.offer_admin_key(None if self.settings.admin_key else self._admin_key):
             await self._until_stopped()
         announcing.cancel()
         exit_code = 1 if self._failure else 0
@@ -91,22 +86,22 @@ class Frontend:
             await grpc.stop(GRACE)
         await serving
         await self._stop_stages(exit_code)
-        self._folder.sweep(self._lifelines)
+        self.folder.sweep(self._lifelines)
         return exit_code
 
     async def _start_grpc(self) -> "GrpcServer | None":
-        if not self._settings.grpc_port:
+        if not self.settings.grpc_port:
             return None
-        require_extra("grpc", "grpc_port")
+        host.require_extra("grpc", "grpc_port")
         from minivllm.frontend.grpc.server import GrpcServer
 
-        server = GrpcServer(self._gateway, self._settings, self._settings.grpc_port)
+        server = GrpcServer(self._gateway, self.settings, self.settings.grpc_port)
         await server.start()
         return server
 
     def _http_config(self, loopback: bool) -> uvicorn.Config:
         return uvicorn.Config(
-            create_app(self._gateway, self._settings, loopback, self._admin_key),
+            create_app(self._gateway, self.settings, loopback, self._admin_key),
             interface="asgi3",
             lifespan="off",
             ws="none",
@@ -114,14 +109,14 @@ class Frontend:
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            backlog=BACKLOG,
+            backlog=host.BACKLOG,
             timeout_graceful_shutdown=GRACE,
         )
 
     async def _announce(self) -> None:
         await self._gateway.ready.wait()
-        settings = self._settings
-        log.info(f"minivllm is ready at {url(settings.host, settings.port)}", model=settings.model)
+        url = host.url(self.settings.host, self.settings.port)
+        log.info(f"minivllm is ready at {url}", model=self.settings.model)
 
     async def _until_stopped(self) -> None:
         gateway = self._gateway
@@ -132,20 +127,20 @@ class Frontend:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), pause)
             self._changed.clear()
-            if self._parent.gone():
+            if self.parent.gone():
                 self._fail("the parent process is gone")
 
     def _receive_and_rest(self) -> None:
         """Read the inbox. With many streams, pause, so that each costly write has more tokens."""
         if (rest := min(LONGEST_REST, self._receive() / WRITES_PER_SECOND)) >= SHORTEST_REST:
             loop = asyncio.get_running_loop()
-            loop.remove_reader(self._transport.inbox.fileno())
-            loop.call_later(rest, _on_readable, self._transport.inbox, self._receive_and_rest)
+            loop.remove_reader(self.transport.inbox.fileno())
+            loop.call_later(rest, _on_readable, self.transport.inbox, self._receive_and_rest)
 
     def _receive(self) -> int:
         """Handle the waiting messages, and return about how many streams have more to write."""
         streams = 0
-        for message in self._transport.receive_waiting():
+        for message in self.transport.receive_waiting():
             if isinstance(message, m.Deltas):
                 streams = max(streams, min(len(message.items), len(self._gateway.replies)))
             if isinstance(message, m.Fatal):
@@ -167,7 +162,7 @@ class Frontend:
 
     def _on_signal(self) -> None:
         """The first signal starts the drain, and a second ends it."""
-        wait = 0 if self._gateway.stopping else self._settings.drain_timeout_s
+        wait = 0 if self._gateway.stopping else self.settings.drain_timeout_s
         self._gateway.stopping = True
         self._stop_at = time.monotonic() + wait
         for reply in self._gateway.replies.values():
@@ -187,7 +182,7 @@ class Frontend:
             self._gateway.fail(reply, error)
 
     async def _stop_stages(self, exit_code: int) -> None:
-        self._transport.send_all((name, m.Shutdown(exit_code)) for name in self._lifelines)
+        self.transport.send_all((name, m.Shutdown(exit_code)) for name in self._lifelines)
         give_up = time.monotonic() + GRACE
         while time.monotonic() < give_up:
             if all(line.lost or not line.seen for line in self._lifelines.values()):

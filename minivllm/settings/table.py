@@ -5,15 +5,8 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationInfo,
-    field_validator,
-)
+import pydantic
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 MAX_WORKERS = 64
 # The settings that a running server can change.
@@ -283,7 +276,7 @@ class Settings(NamedSettings):
         30, ge=0, description="How long open requests may take to finish after Ctrl-C or SIGTERM."
     )
 
-    @field_validator("queue_low")
+    @pydantic.field_validator("queue_low")
     @classmethod
     def _under_queue_high(cls, low: int | None, info: ValidationInfo) -> int | None:
         if low is not None and low > (high := info.data.get("queue_high", low)):

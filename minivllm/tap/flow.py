@@ -6,8 +6,8 @@ import sys
 from datetime import datetime
 from typing import Any
 
+from minivllm.tap.listener import Tapped, View
 from minivllm.tap.selection import Selection
-from minivllm.tap.tapped import Tapped, View
 from minivllm.utils.logs import printable
 from minivllm.utils.terminal import BOLD, FAINT, RED, Paint
 from minivllm.wire.codec import TAG

@@ -1,20 +1,60 @@
 """Listen to a running server. Each process publishes a copy of everything that it sends."""
 
+import functools
 import math
+import sys
 import time
+from dataclasses import dataclass
 from itertools import islice
 from operator import attrgetter
+from typing import Any
 
 import msgpack
 import zmq
 
-from minivllm.tap.tapped import Tapped
+from minivllm.wire import codec
 from minivllm.wire.folder import RunFolder
+from minivllm.wire.messages import Message
 from minivllm.wire.transport import waiting_frames
 
 SCAN_INTERVAL = 0.2  # seconds between scans for new processes
 PAUSE = 0.1  # seconds between reads: waking for each message would take time from the worker
 MAX_MESSAGES = 50_000  # of one read
+
+
+@dataclass
+class Tapped:
+    """A message and its route. The frame is decoded only if a view needs that."""
+
+    time: float  # Unix time, at the sender
+    sender: str
+    receiver: str
+    dropped: int  # this sender's messages missed just before this one
+    type: str
+    frame: bytes
+
+    @functools.cached_property
+    def body(self) -> dict[str, Any]:
+        body: dict[str, Any] = msgpack.unpackb(self.frame)
+        del body[codec.TAG]
+        return body
+
+    @functools.cached_property
+    def message(self) -> Message:
+        return codec.decode(self.frame)
+
+
+class View:
+    """A consumer of tapped messages, which prints, records or sums them up."""
+
+    def see(self, tapped: Tapped) -> None:
+        raise NotImplementedError
+
+    def flush(self) -> None:
+        sys.stdout.flush()
+
+    def close(self) -> None:
+        """Finish, after the last message."""
 
 
 class Tap:

@@ -5,16 +5,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from minivllm.tap.listener import Tapped
 from minivllm.tap.recording import create_private
-from minivllm.tap.tapped import Tapped
-from minivllm.tap.timeline import TimelineView
-from minivllm.tracing.phases import RequestTimeline
+from minivllm.tap.timeline import Timelines
+from minivllm.tracing.tracer import RequestTimeline
 from minivllm.wire import messages as m
 
 GROUPS = ("workers", "messages", "requests")
 
 
-class Perfetto(TimelineView):
+class Perfetto(Timelines):
     """A track for each worker's steps, each process's messages, and each choice's phases."""
 
     def __init__(self, path: Path, follows: Callable[[str], bool]) -> None:

@@ -19,7 +19,7 @@ import msgpack
 
 from minivllm import __version__
 from minivllm.errors import MinivllmError
-from minivllm.tap.tapped import Tapped, View
+from minivllm.tap.listener import Tapped, View
 from minivllm.wire.codec import TAG
 
 FORMAT = "minivllm-tap"

@@ -14,7 +14,7 @@ from minivllm.api.bodies import PRIORITIES
 from minivllm.api.checks import Json
 from minivllm.api.endpoints import MODEL_ENDPOINTS
 from minivllm.errors import MinivllmError, RequestError
-from minivllm.tap.tapped import Tapped, View
+from minivllm.tap.listener import Tapped, View
 from minivllm.utils.http_client import Client, with_status
 from minivllm.utils.logs import printable
 from minivllm.wire import messages as m

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 
 from minivllm.errors import SettingsError
-from minivllm.tap.tapped import Tapped
+from minivllm.tap.listener import Tapped
 from minivllm.wire import codec
 from minivllm.wire import messages as m
 
@@ -26,7 +26,8 @@ class Selection:
             self._match_prompts(tapped.message)
         if self.types and tapped.type not in self.types:
             return False
-        if self.edges and not any(_on_edge(tapped, *edge) for edge in self.edges):
+        on_edge = (_names(a, tapped.sender) and _names(b, tapped.receiver) for a, b in self.edges)
+        if self.edges and not any(on_edge):
             return False
         return not self._by_request or any(name.encode() in tapped.frame for name in self.requests)
 
@@ -46,11 +47,7 @@ class Selection:
                 return
 
 
-def _on_edge(tapped: Tapped, sender: str, receiver: str) -> bool:
-    return _is_process(tapped.sender, sender) and _is_process(tapped.receiver, receiver)
-
-
-def _is_process(process: str, name: str) -> bool:
+def _names(name: str, process: str) -> bool:
     return not name or process == name or process.startswith((f"{name}-", f"{name}."))
 
 

@@ -1,31 +1,20 @@
 """Rates and sizes for each edge and type."""
 
-from collections import defaultdict
-from dataclasses import dataclass
+from collections import Counter, defaultdict
 
-from minivllm.tap.tapped import Tapped, View
-from minivllm.utils.tables import print_table
+from minivllm.tap.listener import Tapped, View
+from minivllm.utils.terminal import print_table
 
 HEADINGS = ("from", "to", "type", "count", "per s", "mean B", "max B", "kB/s")
 
 
-@dataclass
-class Traffic:
-    count: int = 0
-    size: int = 0
-    largest: int = 0
-
-
 class Summary(View):
     def __init__(self) -> None:
-        self._edges: defaultdict[tuple[str, str, str], Traffic] = defaultdict(Traffic)
+        self._sizes = defaultdict[tuple[str, str, str], Counter[int]](Counter)  # by edge and type
         self._first = self._last = 0.0
 
     def see(self, tapped: Tapped) -> None:
-        traffic = self._edges[tapped.sender, tapped.receiver, tapped.type]
-        traffic.count += 1
-        traffic.size += len(tapped.frame)
-        traffic.largest = max(traffic.largest, len(tapped.frame))
+        self._sizes[tapped.sender, tapped.receiver, tapped.type][len(tapped.frame)] += 1
         self._first = self._first or tapped.time
         self._last = tapped.time
 
@@ -35,9 +24,10 @@ class Summary(View):
         def rate(amount: float) -> str:
             return f"{amount / seconds:.1f}" if seconds > 0 else "-"
 
-        rows = [
-            (*edge, t.count, rate(t.count), t.size // t.count, t.largest, rate(t.size / 1000))
-            for edge, t in sorted(self._edges.items())
-        ]
+        rows = []
+        for edge, sizes in sorted(self._sizes.items()):
+            count = sizes.total()
+            size = sum(sizes.elements())
+            rows.append((*edge, count, rate(count), size // count, max(sizes), rate(size / 1000)))
         print_table(HEADINGS, rows, names=3)
-        print(f"{sum(t.count for t in self._edges.values())} messages in {seconds:.1f} s")
+        print(f"{sum(sizes.total() for sizes in self._sizes.values())} messages in {seconds:.1f} s")

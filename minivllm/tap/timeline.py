@@ -3,17 +3,16 @@
 from collections.abc import Callable
 from datetime import datetime
 
-from minivllm.tap.tapped import Tapped, View
-from minivllm.tracing.phases import Phase, RequestTimeline
-from minivllm.tracing.tracer import TYPES, RequestTracer
+from minivllm.tap.listener import Tapped, View
+from minivllm.tracing.tracer import TYPES, Phase, RequestTimeline, RequestTracer
 from minivllm.utils.logs import printable
 from minivllm.utils.terminal import BOLD, FAINT, Paint
 
 BAR_WIDTH = 24  # characters
 
 
-class TimelineView(View):
-    """A view that is shown each followed request's timeline as the request ends."""
+class Timelines(View):
+    """Prints each followed request's timeline as it ends. A subclass may `show` it otherwise."""
 
     def __init__(self, follows: Callable[[str], bool]) -> None:
         self._tracer = RequestTracer(lambda each: self.show(each) if follows(each.id) else None)
@@ -27,11 +26,6 @@ class TimelineView(View):
     def close(self) -> None:
         self._tracer.close(self._latest)
 
-    def show(self, timeline: RequestTimeline) -> None:
-        raise NotImplementedError
-
-
-class Timelines(TimelineView):
     def show(self, timeline: RequestTimeline) -> None:
         paint = Paint()
         print(paint(printable(_heading(timeline)), BOLD))

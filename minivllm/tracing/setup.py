@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING
 
 from minivllm.errors import SettingsError
-from minivllm.utils.extras import require_extra
+from minivllm.utils.host import require_extra
 from minivllm.utils.logs import log
 from minivllm.wire.messages import FRONTEND, SCHEDULER, TOKENIZER
 

@@ -14,7 +14,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from minivllm import __version__
 from minivllm.errors import SettingsError
-from minivllm.tracing.phases import RequestTimeline
+from minivllm.tracing.tracer import RequestTimeline
 
 FLUSH_TIMEOUT = 0.9  # seconds that an exit waits for the collector
 _W3C = TraceContextTextMapPropagator()  # on our own wire, whatever the clients use

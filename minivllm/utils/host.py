@@ -1,18 +1,31 @@
-"""What this process may use: cores and memory, which a container limits, and its Python."""
+"""What this process may use: cores, memory, ports, and its Python with the optional packages."""
 
 import contextlib
 import ctypes
+import errno
 import gc
+import importlib.util
 import math
 import os
 import resource
+import shlex
+import socket
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
+from minivllm.errors import SettingsError
+
 ROOT = Path("/")
+BACKLOG = 4096  # connections that wait to be accepted
+EXTRAS = {
+    "grpc": ("grpc", "grpc_health", "grpc_reflection", "grpc_tools"),
+    "otel": ("opentelemetry", "opentelemetry.sdk"),  # a parent first, or the search raises
+    "plot": ("matplotlib",),
+    "ray": ("ray",),
+}
 
 
 def usable_cores(root: Path = ROOT) -> int:
@@ -68,6 +81,32 @@ def python_command(module: str) -> list[str]:
     """Return the command to run a module. The working folder is on its path only in a checkout."""
     in_checkout = Path(__file__).resolve().parents[2] == Path.cwd()
     return [sys.executable, *([] if in_checkout else ["-P"]), "-m", module]
+
+
+def require_extra(extra: str, setting: str) -> None:
+    if not all(map(importlib.util.find_spec, EXTRAS[extra])):
+        # Only this environment's pip has minivllm already; another would look for it on an index.
+        command = f"{shlex.quote(sys.executable)} -m pip install 'minivllm[{extra}]'"
+        raise SettingsError(f"{setting} needs more packages: {command}")
+
+
+def listen(host: str, port: int, setting: str = "port") -> socket.socket:
+    try:
+        family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        return socket.create_server(address, family=family, backlog=BACKLOG)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise SettingsError(
+                f"port {port} on {host} is already in use; stop what has it, "
+                f"or choose another with --{setting.replace('_', '-')} "
+                f"or MINIVLLM_{setting.upper()}"
+            ) from None
+        cause = getattr(error, "strerror", error)
+        raise SettingsError(f"cannot listen on host {host!r}, port {port}: {cause}") from None
+
+
+def url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -20,7 +20,15 @@ def printable(text: str, keep: str = "") -> str:
 
 
 def configure_logs(level: str, style: str) -> None:
-    renderers: list[Processor] = [_escape, _console()]
+    console = structlog.dev.ConsoleRenderer(
+        colors=sys.stderr.isatty(),
+        sort_keys=False,
+        pad_level=False,
+        pad_event_to=0,
+        # The default formatter prints local variables, which can hold prompts and HF_TOKEN.
+        exception_formatter=structlog.dev.plain_traceback,
+    )
+    renderers: list[Processor] = [_escape, console]
     if style == "json":
         renderers = [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
     stamp = structlog.processors.TimeStamper("iso" if style == "json" else "%H:%M:%S", utc=False)
@@ -34,17 +42,6 @@ def configure_logs(level: str, style: str) -> None:
 def route_library_logs() -> None:
     """Send the warnings of uvicorn and other libraries through structlog too."""
     logging.basicConfig(level=logging.WARNING, handlers=[_Bridge()], force=True)
-
-
-def _console() -> Processor:
-    return structlog.dev.ConsoleRenderer(
-        colors=sys.stderr.isatty(),
-        sort_keys=False,
-        pad_level=False,
-        pad_event_to=0,
-        # The default formatter prints local variables, which can hold prompts and HF_TOKEN.
-        exception_formatter=structlog.dev.plain_traceback,
-    )
 
 
 def _escape(_: Any, __: str, event: EventDict) -> EventDict:

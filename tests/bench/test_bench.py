@@ -5,8 +5,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from minivllm.bench.figures import summarize
-from minivllm.bench.load import RequestTiming, Round
-from minivllm.bench.workloads import PRESETS, Workload
+from minivllm.bench.load import PRESETS, RequestTiming, Round, Workload
 from tests.support.commands import run
 from tests.support.server import free_port
 

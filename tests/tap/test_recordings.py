@@ -1,6 +1,7 @@
 """Every view, on a recording that the first release with recordings made. Never make it anew."""
 
 import asyncio
+import io
 import itertools
 import json
 from collections import Counter
@@ -8,9 +9,9 @@ from collections import Counter
 import msgpack
 import pytest
 
+from minivllm.tap.listener import Tapped
 from minivllm.tap.recording import Recorder, read_recording
 from minivllm.tap.replay import Recorded, as_call, replay
-from minivllm.tap.tapped import Tapped
 from minivllm.wire.messages import PoolingOptions
 from tests.support.commands import run
 from tests.support.server import ROOT
@@ -35,6 +36,18 @@ def test_version_1_opens_whole():
     calls = [as_call(each) for each in messages if type(each).__name__ == "Request"]
     assert (calls[0][1]["prompt"], calls[0][1]["seed"]) == (["My dog likes"], 1)
     assert (calls[1][0], calls[1][1]["tool_choice"]) == ("/chat", "required")
+
+
+def test_version_2_opens_whole(tap):
+    file = ROOT / "tests/samples/tap-v2.tap"
+    assert next(msgpack.Unpacker(io.BytesIO(file.read_bytes())))["version"] == 2
+    messages = [tapped.message for tapped in read_recording(file)]
+    assert len(messages) == 40
+    requests = [each for each in messages if type(each).__name__ == "Request"]
+    assert [each.pooling for each in requests] == [None, None, PoolingOptions(4), None]
+    path, body = as_call(requests[0])
+    assert (path, body["prompt"], body["temperature"]) == ("/generate", ["My dog likes"], 0.5)
+    assert tap("--timeline", file=file).count("req-") == 4
 
 
 def test_an_embedding_of_version_1_replays_as_one_and_so_does_its_copy(tmp_path, capsys):

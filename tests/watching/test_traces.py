@@ -8,7 +8,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from minivllm.frontend.grpc.convert import load_service
 from minivllm.tracing.setup import exporter_names, start_tracing
-from minivllm.utils import extras
+from minivllm.utils import host
 from tests.support.server import eventually
 
 PARENT = "b7ad6b7169203331"
@@ -109,6 +109,6 @@ def test_what_turns_it_on(variables, expected, monkeypatch):
 @pytest.mark.parametrize(("module", "cause"), [("absent", "[otel]"), ("json", "'pigeon'")])
 def test_a_fault_only_gets_a_warning(module, cause, monkeypatch):
     monkeypatch.setenv("OTEL_TRACES_EXPORTER", "pigeon")
-    monkeypatch.setitem(extras.MODULES, "otel", (module,))
+    monkeypatch.setitem(host.EXTRAS, "otel", (module,))
     monkeypatch.setattr("minivllm.tracing.setup.log", log := structlog.testing.CapturingLogger())
     assert start_tracing("frontend") is None and cause in log.calls[0].kwargs["cause"]

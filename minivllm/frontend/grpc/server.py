@@ -20,10 +20,10 @@ from minivllm.errors import RequestError, SettingsError
 from minivllm.frontend.gateway import LARGE_REPLY, Gateway, catch_bugs, client_left
 from minivllm.frontend.grpc import convert
 from minivllm.frontend.http.app import check_key
-from minivllm.frontend.http.listener import listen, url
 from minivllm.frontend.outcomes import Outcomes
 from minivllm.frontend.reply import Reply
 from minivllm.settings import Settings
+from minivllm.utils.host import listen, url
 
 HEALTH_INTERVAL = 0.25  # seconds
 Code = grpc.StatusCode

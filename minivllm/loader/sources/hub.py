@@ -13,7 +13,7 @@ from minivllm.errors import ModelError
 from minivllm.loader.sources.transfer import Progress, TransientError, with_retries
 from minivllm.utils.logs import log
 
-LISTING_TIMEOUT = 10  # seconds
+LIST_TIMEOUT = 10  # seconds
 
 
 class HubSource:
@@ -49,9 +49,7 @@ class HubSource:
 
     def _list(self) -> set[str]:
         try:
-            info = self._api.model_info(
-                self._name, revision=self._revision, timeout=LISTING_TIMEOUT
-            )
+            info = self._api.model_info(self._name, revision=self._revision, timeout=LIST_TIMEOUT)
         except Exception as error:
             raise self._explain(error) from None
         return {file.rfilename for file in info.siblings or []}
