@@ -101,7 +101,7 @@ class LocalRing:
         if not self._mail:
             if starting := bool(self._for_worker):
                 self.worker.handle(self._for_worker.popleft(), self._inline(m.SCHEDULER))
-            results = self.worker.take_results(wait=not starting)
+            results = self.worker.model_runner.take_results(wait=not starting)
             self._mail.extend([(m.SCHEDULER, result) for result in results])
         self._settle()
         self._interrupted = False

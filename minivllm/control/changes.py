@@ -23,7 +23,8 @@ class ChangeQueue:
         self._cluster = cluster
         self._instances = itertools.count(1)
         self._received: list[m.Message] = []  # for the change that is under way
-        self._pending: deque[tuple[m.Admin | None, Change]] = deque([(None, self._start())])
+        start = self._switch_to(cluster.settings.model, cluster.settings.revision)
+        self._pending: deque[tuple[m.Admin | None, Waiting[Any]]] = deque([(None, start)])
 
     def submit(self, request: m.Admin) -> None:
         actions: dict[str, Callable[..., Change]] = {
@@ -65,26 +66,20 @@ class ChangeQueue:
         assert self._cluster.current  # the frontend sends no change before the start has ended
         return self._cluster.current
 
-    def _start(self) -> Change:
-        settings = self._cluster.settings
-        yield from self._switch((yield from self._load(settings.model, settings.revision)))
-        return {}
-
     def _swap(self, model: str, revision: str | None = None) -> Change:
         old = self._serving
         try:
-            new = yield from self._load(model, revision)
+            yield from self._switch_to(model, revision)
         except RequestError as error:
             message = f"{old.manifest.name} is still served, since the swap failed: {error}"
             raise RequestError(message, error.code, "model", error.status) from None
-        yield from self._switch(new)
         while not old.tracker.drained:
             yield
         yield from self._unload(old)
         return {"model": model, "previous": old.manifest.name}
 
-    def _load(self, model: str, revision: str | None) -> Waiting[m.ModelLoaded]:
-        """Bring a model up in every stage, beside the one that is served."""
+    def _switch_to(self, model: str, revision: str | None) -> Waiting[None]:
+        """Bring a model up in every stage, beside the one that is served, and then switch to it."""
         cluster = self._cluster
         prepared = yield from self._prepare(model, revision)
         slots = cluster.current.fleet.slots if cluster.current else []
@@ -100,9 +95,7 @@ class ChangeQueue:
         try:
             yield from _wait_until_ready(fleet.add_workers(cluster.settings.workers))
             fleet.max_model_len = min(r.ready.max_model_len for r in fleet.replicas.values())
-            loaded: m.ModelLoaded = yield from self._send_round_ring(
-                m.ModelLoaded(manifest, fleet.max_model_len)
-            )
+            loaded = yield from self._send_round_ring(m.ModelLoaded(manifest, fleet.max_model_len))
             if loaded.error:
                 raise RequestError(loaded.error, "load_failed")
         except RequestError:
@@ -111,7 +104,8 @@ class ChangeQueue:
             else:  # the server is about to stop
                 fleet.remove_workers(fleet.slots)
             raise
-        return loaded
+        cluster.current = deployment  # `Switch` comes back behind the old model's last request
+        yield from self._send_round_ring(m.Switch(manifest.name, loaded.max_model_len))
 
     def _prepare(self, model: str, revision: str | None) -> Waiting[m.Prepared]:
         child = f"preparer.{(instance := next(self._instances))}"
@@ -123,11 +117,6 @@ class ChangeQueue:
                 if isinstance(message, m.Exited) and message.child == child and message.reason:
                     raise RequestError(message.reason, "load_failed")
             yield
-
-    def _switch(self, loaded: m.ModelLoaded) -> Waiting[None]:
-        """Serve the loaded model. `Switch` comes back behind the last request for the old one."""
-        self._cluster.current = self._cluster.deployments[loaded.manifest.instance]
-        yield from self._send_round_ring(m.Switch(loaded.manifest.name, loaded.max_model_len))
 
     def _unload(self, deployment: Deployment) -> Waiting[None]:
         yield from _stop_workers(deployment.fleet, deployment.fleet.slots)

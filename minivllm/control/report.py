@@ -89,9 +89,8 @@ def stats(cluster: Cluster, current: Deployment, metrics: StepMetrics, now: floa
         "batch_size": metrics.batch_size.counted(),
         "iteration_tokens": metrics.step_tokens.counted(),
     }
-    serving = bool(current.fleet.replicas)
-    restarts = list(cluster.restarts.items())
-    return Stats(serving, _figures(cluster, current) | rates, histograms, restarts)
+    figures = _figures(cluster, current) | rates
+    return Stats(bool(current.fleet.replicas), figures, histograms, list(cluster.restarts.items()))
 
 
 def _figures(cluster: Cluster, current: Deployment) -> dict[str, Any]:

@@ -19,7 +19,7 @@ TOOLS_NOTE = (
 )
 
 
-class ChatWriter:
+class ChatRenderer:
     def __init__(self, manifest: Manifest) -> None:
         self.plain = "default" not in manifest.chat_templates
         sources = {"default": PLAIN_TEMPLATE} | manifest.chat_templates
@@ -27,7 +27,7 @@ class ChatWriter:
         if "tool_use" in sources:
             self._for_tools = ChatTemplate(sources["tool_use"], manifest.special_tokens)
 
-    def write(self, chat: Chat, turns: list[Json]) -> str:
+    def render(self, chat: Chat, turns: list[Json]) -> str:
         tools = chat.tools if chat.tool_choice != "none" else []
         template = self._for_tools if tools else self._default
         variables = json.loads(chat.variables)
@@ -61,12 +61,12 @@ class ChatWriter:
         return Calling(style or "hermes", [tool.name for tool in chat.tools], chat.parallel_calls)
 
 
-def shortenings(turns: list[Json]) -> list[int]:
+def truncation_points(turns: list[Json]) -> list[int]:
     """Return where a truncated chat may begin: at a user's turn, so no call loses its result."""
     return [0, *[at for at, turn in enumerate(turns) if turn["role"] == "user" and at]]
 
 
-def beginning_at(turns: list[Json], start: int) -> list[Json]:
+def truncate_turns(turns: list[Json], start: int) -> list[Json]:
     return [turn for at, turn in enumerate(turns) if at >= start or turn["role"] == "system"]
 
 

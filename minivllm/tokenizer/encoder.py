@@ -2,14 +2,14 @@
 
 import bisect
 import json
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 from tokenizers import Tokenizer
 
 from minivllm.api.checks import invalid
 from minivllm.errors import RequestError
-from minivllm.tokenizer.chat import PLAIN_STOPS, ChatWriter, beginning_at, shortenings
+from minivllm.tokenizer.chat import PLAIN_STOPS, ChatRenderer, truncate_turns, truncation_points
 from minivllm.tokenizer.grammar import after_reasoning, schema_grammar, tools_grammar
 from minivllm.wire import messages as m
 
@@ -17,8 +17,7 @@ MAX_REQUEST_TOKENS = 2**21  # of prompts, over all choices; each logprob of a pr
 REPLY_ROOM = 512  # the most that dropping turns frees for a reply with no `max_tokens`
 
 
-@dataclass(frozen=True)
-class Encoding:
+class Encoding(NamedTuple):
     tokens: list[int]
     text: str | None
     dropped_messages: int = 0
@@ -35,9 +34,9 @@ class Encoder:
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
         added = self._tokenizer.get_added_tokens_decoder()
         self._added_tokens = {token.content: number for number, token in added.items()}
-        self._chat = ChatWriter(self._model)
+        self._chat = ChatRenderer(self._model)
 
-    def task(self, request: m.Request) -> m.TokenizedRequest:
+    def encode(self, request: m.Request) -> m.TokenizedRequest:
         shared = self._shared(request)
         prompts: list[tuple[list[int], int, str | None]] = []
         param = "input" if request.pooling else "prompt"
@@ -48,16 +47,17 @@ class Encoder:
         copies = request.n * (2 + (shared.sampling.logprobs or 0) if request.echo else 1)
         total = 0
         for prompt in request.prompts:
-            encoding = self._encode(prompt, request, param)
-            self._check_ids(tokens := encoding.tokens, param)
+            tokens, text, shared.dropped_messages = self._encode_prompt(prompt, request, param)
+            self._check_ids(tokens, param)
             max_tokens = self._max_tokens(request, len(tokens), param)
             if (total := total + copies * len(tokens)) > MAX_REQUEST_TOKENS:
                 cause = f"over {MAX_REQUEST_TOKENS} tokens and logprobs in all; split the request"
                 raise invalid(param, cause)
-            prompts.append((tokens, max_tokens, self._echo(encoding) if request.echo else None))
-            shared.dropped_messages = encoding.dropped_messages
-            if isinstance(prompt, m.Chat) and encoding.text:
-                shared.thinking = self._chat.thinking(encoding.text)
+            if isinstance(prompt, m.Chat) and text:
+                shared.thinking = self._chat.thinking(text)
+            if request.echo and not text:  # a character that the ids leave open comes in the reply
+                text = self._text(tokens).rstrip("\ufffd")
+            prompts.append((tokens, max_tokens, text if request.echo else None))
         grammar = self._grammar(request, shared)
         shared.sampling.guided = grammar is not None
         return m.TokenizedRequest(
@@ -68,7 +68,7 @@ class Encoder:
         text = request.prompt
         special = isinstance(text, str) or self._chat.plain
         if isinstance(text, m.Chat):
-            text = self._chat.write(text, json.loads(text.turns))
+            text = self._chat.render(text, json.loads(text.turns))
         if request.special_tokens is not None:
             special = request.special_tokens
         tokens = self._ids(text, special)
@@ -91,11 +91,7 @@ class Encoder:
         text: str = self._tokenizer.decode_batch([tokens], skip_special_tokens=False)[0]
         return text
 
-    def _echo(self, encoding: Encoding) -> str:
-        """Return a prompt's text. If its ids end inside a character, that comes with the reply."""
-        return encoding.text or self._text(encoding.tokens).rstrip("\ufffd")
-
-    def _encode(self, prompt: m.Prompt, request: m.Request, param: str) -> Encoding:
+    def _encode_prompt(self, prompt: m.Prompt, request: m.Request, param: str) -> Encoding:
         if isinstance(prompt, m.Chat):
             return self._encode_chat(prompt, request.max_tokens)
         if isinstance(prompt, str):
@@ -115,15 +111,15 @@ class Encoder:
         room = self._limit - (max_tokens or min(REPLY_ROOM, self._limit // 4, self._max_output))
 
         def fits(start: int) -> bool:
-            text = self._chat.write(chat, beginning_at(turns, start))
+            text = self._chat.render(chat, truncate_turns(turns, start))
             return len(text) // self._longest_token <= room and len(self._ids(text, plain)) <= room
 
         kept = turns
         if chat.drop_oldest and not fits(0):
-            starts = shortenings(turns)
-            kept = beginning_at(turns, starts[bisect.bisect(starts[:-1], False, key=fits)])
-        encoding = self._encode_text(self._chat.write(chat, kept), plain, "messages")
-        return Encoding(encoding.tokens, encoding.text, len(turns) - len(kept))
+            starts = truncation_points(turns)
+            kept = truncate_turns(turns, starts[bisect.bisect(starts[:-1], False, key=fits)])
+        encoding = self._encode_text(self._chat.render(chat, kept), plain, "messages")
+        return encoding._replace(dropped_messages=len(turns) - len(kept))
 
     def _shared(self, request: m.Request) -> m.SequenceRequest:
         """Return the fields that all of a request's sequences have in common."""

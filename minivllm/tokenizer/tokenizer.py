@@ -91,7 +91,7 @@ def _encode_or_fail(encoder: Encoder, request: m.TokenizerInput) -> Outcome:
 def _encode(encoder: Encoder, request: m.TokenizerInput) -> Outcome:
     try:
         if isinstance(request, m.Request):
-            return encoder.task(request)
+            return encoder.encode(request)
         if isinstance(request, m.Tokenize):
             return encoder.tokenize(request)
         return encoder.detokenize(request)

@@ -28,9 +28,9 @@ def run_worker(
     host.trim_heap()
     while True:
         # While a GPU runs, this spins: the next step must be queued behind that one before it ends.
-        if has_frame(transport.inbox) or not (worker.model_runner.busy or worker.idle()):
+        if has_frame(transport.inbox) or not (worker.model_runner.pending or worker.idle()):
             worker.handle(codec.decode(transport.inbox.recv()), defer)
-        for result in worker.take_results():
+        for result in worker.model_runner.take_results():
             transport.send(SCHEDULER, result)
 
 

@@ -50,14 +50,10 @@ class ModelRunner:
     def __post_init__(self) -> None:
         self.blocks_used = 0  # no block with this id or a higher one has been touched
         self.progress = 0  # counts the host's work on steps, for the heartbeat
+        self.pending: deque[tuple[PendingStep, m.ModelRunnerOutput]] = deque()
+        self.results: list[m.Message] = []  # for the scheduler; the worker adds its own answers
         self._drafted = False  # in the last step, so its sequences' lengths are not yet known
         self._sequences: dict[str, SequenceState] = {}
-        self._pending: deque[tuple[PendingStep, m.ModelRunnerOutput]] = deque()
-        self._outputs: list[m.ModelRunnerOutput] = []
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._pending)
 
     def mark_used(self, blocks: list[int]) -> None:
         self.blocks_used = max(self.blocks_used, max(blocks, default=-1) + 1)
@@ -73,25 +69,25 @@ class ModelRunner:
         proposals = self._propose(step, output)
         self._drafted = bool(proposals)
         if pending := self._try_run(prefills, decodes, proposals, output):
-            self._pending.append((pending, output))
+            self.pending.append((pending, output))
             return
         self.collect()
         chunks = [m.Prefill(each, len(self._sequences[each].tokens) - 1, 1) for each in decodes]
         self._run_in_parts(chunks + prefills, output)
-        self._outputs.append(output)
+        self.results.append(output)
 
     def collect(self, leave: int = 0) -> None:
         """Collect the pending steps that are done, and wait for others until `leave` are left."""
-        while len(self._pending) > leave or (self._pending and self._pending[0][0].run.done()):
-            pending, output = self._pending.popleft()
+        while len(self.pending) > leave or (self.pending and self.pending[0][0].run.done()):
+            pending, output = self.pending.popleft()
             pending.collect(output)
-            self._outputs.append(output)
+            self.results.append(output)
 
-    def take_results(self, wait: bool = False) -> list[m.ModelRunnerOutput]:
-        """Return the outputs of the steps that have ended. With `wait`, wait for the oldest."""
-        self.collect(leave=max(0, len(self._pending) - wait))
-        outputs, self._outputs = self._outputs, []
-        return outputs
+    def take_results(self, wait: bool = False) -> list[m.Message]:
+        """Return the messages for the scheduler. With `wait`, wait for the oldest step first."""
+        self.collect(leave=max(0, len(self.pending) - wait))
+        results, self.results = self.results, []
+        return results
 
     def run_decode(self, decodes: list[str], proposals: Proposals) -> PendingStep:
         """Sample each sequence's next token, from its last token and its cached keys and values."""

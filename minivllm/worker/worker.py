@@ -45,7 +45,6 @@ class Worker:
             self.name, self.loaded.main, self.backend, self.grammars, spawn.manifest, self._proposer
         )
         self._snapshots = self._open_snapshots(spawn.manifest, store)
-        self._answers: list[m.Message] = []
         self._prefault_from = 0.0
         self.ready = self._describe(spawn)
         log.info(
@@ -75,18 +74,13 @@ class Worker:
                 self._give_back(blocks)
             case m.WorkerCall(command=m.BatchLimits()):
                 self.model_runner.collect()
-                self._answers.append(self._call(message))
+                self.model_runner.results.append(self._call(message))
             case m.WorkerCall(command=command):
                 if isinstance(command, m.LoadBlocks):  # or `idle` would write over them
                     self.model_runner.mark_used([block for _, block in command.blocks])
                 defer(lambda: self._call(message))
             case _:
                 raise TypeError(f"a worker cannot handle {type(message).__name__}")
-
-    def take_results(self, wait: bool = False) -> list[m.Message]:
-        """Return the messages for the scheduler. With `wait`, wait for the oldest step first."""
-        answers, self._answers = self._answers, []
-        return [*self.model_runner.take_results(wait), *answers]
 
     def heartbeat(self) -> m.Heartbeat:
         """Report progress and memory. Any thread may call it."""

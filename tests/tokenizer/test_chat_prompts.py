@@ -34,7 +34,7 @@ def encode(model, messages, template=scripted.HERMES, length=2000, **fields):
     named = {"default": template} if isinstance(template, str) else template
     manifest = model[0] if template == scripted.HERMES else replace(model[0], chat_templates=named)
     request = ChatBody.check({"messages": messages, **fields}).message("a")
-    return next(Encoder(ModelLoaded(manifest, length), None).task(request).sequence_requests())
+    return next(Encoder(ModelLoaded(manifest, length), None).encode(request).sequence_requests())
 
 
 def text(model, *args, **fields):

@@ -75,7 +75,7 @@ def tracebacks(logs):
 # The tokenizer
 
 INPUTS = {
-    "task": lambda name, size: request(name, [5] * size, SamplingParams(seed=0)),
+    "encode": lambda name, size: request(name, [5] * size, SamplingParams(seed=0)),
     "tokenize": lambda name, size: m.Tokenize(name, "a" * size, None, False),
     "detokenize": lambda name, size: m.Detokenize(name, [5] * size),
 }
@@ -206,7 +206,7 @@ def test_tokens_for_a_sequence_that_never_started(loaded, no_logs):
 def test_the_engine_aborts_every_choice_and_serves_the_others(tiny_llama, monkeypatch, no_logs):
     llm = LLM(tiny_llama, backend="reference")
     [expected] = llm.generate("My dog", greedy(20))
-    inject(monkeypatch, Encoder, "task", raising(Panic()), lambda _, given: given.id == "early")
+    inject(monkeypatch, Encoder, "encode", raising(Panic()), lambda _, given: given.id == "early")
     inject(monkeypatch, TokenBytes, "within", raising(Panic()), lambda _, token: token == 400)
     requests = [
         request("early", "My", greedy(5000)),

@@ -9,7 +9,7 @@ import torch
 
 from minivllm import LLM, SettingsError
 from minivllm.settings import EngineSettings
-from minivllm.worker import gpus
+from minivllm.worker import devices
 from minivllm.worker.devices import choose_backend
 
 PROBE = "minivllm.kernels.cuda.probe"
@@ -36,7 +36,7 @@ def choose(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "RTX 3060")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 6))
     monkeypatch.setitem(sys.modules, PROBE, SimpleNamespace(probe=lambda _: None))
-    return lambda worker=0, **settings: gpus.choose_gpu(
+    return lambda worker=0, **settings: devices.choose_gpu(
         EngineSettings(**settings), worker, tmp_path
     )
 
@@ -72,7 +72,7 @@ def test_what_triton_lacks_is_named(choose, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert_refused("Triton needs a C compiler.*apt install gcc")
     monkeypatch.setenv("CC", sys.executable)
-    monkeypatch.setattr(gpus.sysconfig, "get_path", lambda _: str(tmp_path))
+    monkeypatch.setattr(devices.sysconfig, "get_path", lambda _: str(tmp_path))
     assert_refused("Triton needs Python.h")
     (tmp_path / "Python.h").touch()
     assert_refused("a test kernel failed with 'no kernel image'")

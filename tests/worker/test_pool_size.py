@@ -2,7 +2,7 @@ import pytest
 
 from minivllm import SettingsError
 from minivllm.settings import EngineSettings
-from minivllm.worker.pool_size import PoolSize, size_pool
+from minivllm.worker.loading import PoolSize, size_pool
 
 MB = 1 << 20
 

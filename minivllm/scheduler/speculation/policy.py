@@ -3,9 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from minivllm.scheduler.acceptance import Acceptance
 from minivllm.scheduler.batch import ScheduledBatch
-from minivllm.scheduler.sequence import Sequence
+from minivllm.scheduler.sequence import Acceptance, Sequence
 from minivllm.scheduler.speculation.stats import SpecDecodeStats
 from minivllm.wire.messages import DraftCost, ModelRunnerOutput
 

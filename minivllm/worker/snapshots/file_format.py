@@ -11,6 +11,7 @@ tokens as int32, so the file also holds all that is needed to compute its conten
 
 import json
 import re
+import struct
 import zlib
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -20,6 +21,7 @@ from minivllm.errors import RequestError
 
 VERSION = 1
 MAX_HEADER = 1 << 16
+_uint32 = struct.Struct("<I").pack
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,6 @@ class Header:
     @property
     def hash_input_bytes(self) -> int:
         return 16 + 4 * self.block_size
-
-
-def _uint32(value: int) -> bytes:
-    return value.to_bytes(4, "little")
 
 
 def encode_header(header: Header) -> bytes:
