@@ -26,7 +26,7 @@ def run(options: dict[str, Any]) -> int:
         call = client.call("GET", "/admin/stats")
     else:
         body = dict(map(_parse_change, options["changes"])) if action == "config" else options
-        if action == "model" and not base and Path(body["model"]).is_dir():
+        if action == "model" and not base and Path(body["model"]).exists():
             body["model"] = str(Path(body["model"]).absolute())  # the server is in another folder
         call = client.call(ADMIN_ROUTES[action].method, ADMIN_ROUTES[action].path, body)
     print(json.dumps(asyncio.run(call), indent=2))

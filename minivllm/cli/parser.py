@@ -88,7 +88,7 @@ def _add_admin(admin: ArgumentParser) -> None:
     action("status", "Print the statistics.")
     action("workers", "Set the number of workers.").add_argument("count", type=int)
     swap = action("model", "Swap the model.")
-    swap.add_argument("model", help="A hub name, a URL or a folder.")
+    swap.add_argument("model", help="A hub name, a URL, a folder or a GGUF file.")
     swap.add_argument("--revision", help="A hub model's branch, tag or commit.")
     action("config", "Change live settings, and print them all.").add_argument(
         "changes", nargs="*", default=[], metavar="NAME=VALUE", help=", ".join(LIVE_SETTINGS)

@@ -6,6 +6,8 @@ import json
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,9 +18,8 @@ from minivllm.errors import ModelError
 from minivllm.loader import pooling
 from minivllm.loader.digests import file_digest, fingerprint
 from minivllm.loader.files import Files, fetch_present, read_json
-from minivllm.loader.formats.gguf.architectures import check_supported
-from minivllm.loader.formats.gguf.checkpoint import Checkpoint
-from minivllm.loader.formats.gguf.files import fetch_parts
+from minivllm.loader.formats.gguf.files import fetch_checkpoint
+from minivllm.loader.formats.gguf.naming import choose_file, split_name
 from minivllm.loader.formats.safetensors_files import fetch_weights
 from minivllm.loader.sources import Source, open_source
 from minivllm.utils.logs import log
@@ -65,20 +66,17 @@ def _prepare(
     state_dir: Path,
     drafts_for: Manifest | None = None,
 ) -> Manifest:
-    if os.path.isfile(file := Path(model).expanduser()):
-        return _prepare_gguf(instance, model, file.absolute(), state_dir, drafts_for)
     caveat = ""
     try:
-        source = open_source(model, revision, state_dir)
+        place, wanted = split_name(model)
+        source = open_source(place, revision, state_dir)
         caveat = source.caveat
-        # Small files first, so that a model we cannot run is refused before its weights come.
-        files = _config(source, model) | _vocabulary(source, model) | fetch_present(source, EXTRAS)
-        folder = _described(files, state_dir / "prepared")
-        description = read_json(folder / "description.json")
-        if drafts_for:
-            _check_draft(model, description, drafts_for)
-        weights = fetch_weights(source, model)
-        config, *digests = (file_digest(p, state_dir) for p in (files["config.json"], *weights))
+        if name := choose_file(place, source.names(), wanted):
+            fields = _gguf_fields(source, name, model, state_dir, drafts_for)
+        else:
+            fields = _safetensors_fields(source, model, state_dir, drafts_for)
+        weights = fields.pop("weight_files")
+        digests = [file_digest(path, state_dir) for path in weights]
     except ModelError as error:
         raise ModelError(f"{error}{caveat}") from None
     except OSError as error:
@@ -88,43 +86,40 @@ def _prepare(
         name=model,
         weight_files=[str(path) for path in weights],
         weight_digests=digests,
-        config_digest=config,
-        tokenizer_file=str(folder / "tokenizer.json"),
-        origin=source.origin,
         commit=source.commit,
-        **description,
+        **fields,
     )
 
 
-def _prepare_gguf(
-    instance: int, model: str, file: Path, state_dir: Path, drafts_for: Manifest | None
-) -> Manifest:
-    weights = fetch_parts(open_source(str(file.parent), None, state_dir), file.name)
-    check_supported(Checkpoint(weights))
-    digests = [file_digest(path, state_dir) for path in weights]
-    key = hashlib.sha256(f"{DESCRIPTION_VERSION} {digests}".encode()).hexdigest()[:16]
-    if not (folder := state_dir / "prepared" / key).exists():
-        from minivllm.loader.formats.gguf.describe import describe
-
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as work:
-            (outputs := Path(work, "out")).mkdir()
-            description = describe(weights, outputs / "tokenizer.json")
-            (outputs / "description.json").write_text(json.dumps(description))
-            outputs.rename(folder)
-    description = read_json(folder / "description.json")
+def _safetensors_fields(
+    source: Source, model: str, state_dir: Path, drafts_for: Manifest | None
+) -> dict[str, Any]:
+    """Small files come first, so that a model we cannot run is refused before its weights come."""
+    files = _config(source, model) | _vocabulary(source, model) | fetch_present(source, EXTRAS)
+    hashes = (hashlib.sha256(p.name.encode() + p.read_bytes()).digest() for p in files.values())
+    description = _described(b"".join(hashes), partial(_describe_folder, files), state_dir)
     if drafts_for:
         _check_draft(model, description, drafts_for)
-    return Manifest(
-        instance=instance,
-        name=model,
-        weight_files=[str(path) for path in weights],
-        weight_digests=digests,
-        config_digest=digests[0],
-        tokenizer_file=str(folder / "tokenizer.json"),
-        origin=str(file),
-        **description,
-    )
+    return description | {
+        "weight_files": fetch_weights(source, model),
+        "config_digest": file_digest(files["config.json"], state_dir),
+        "origin": source.origin,
+    }
+
+
+def _gguf_fields(
+    source: Source, name: str, model: str, state_dir: Path, drafts_for: Manifest | None
+) -> dict[str, Any]:
+    checkpoint = fetch_checkpoint(source, name)
+    digest = checkpoint.config_digest()
+    description = _described(digest.encode(), partial(_describe_gguf, checkpoint.files), state_dir)
+    if drafts_for:
+        _check_draft(model, description, drafts_for)
+    return description | {
+        "weight_files": checkpoint.files,
+        "config_digest": digest,
+        "origin": source.address(name),
+    }
 
 
 def _check_draft(draft: str, description: dict[str, Any], target: Manifest) -> None:
@@ -158,28 +153,39 @@ def _vocabulary(source: Source, model: str) -> Files:
     )
 
 
-def _described(files: Files, cache: Path) -> Path:
-    """Importing transformers takes seconds, so its reading of the files is kept, by their hash."""
-    digest = hashlib.sha256(f"{DESCRIPTION_VERSION} {version('transformers')}".encode())
-    for path in files.values():
-        digest.update(hashlib.sha256(path.name.encode() + path.read_bytes()).digest())
-    folder = cache / digest.hexdigest()[:16]
+def _described(
+    key: bytes, describe: Callable[[Path], dict[str, Any]], state_dir: Path
+) -> dict[str, Any]:
+    """Importing transformers takes seconds, so what `describe` returns and writes is kept."""
+    digest = hashlib.sha256(f"{DESCRIPTION_VERSION} {version('transformers')}".encode() + key)
+    folder = state_dir / "prepared" / digest.hexdigest()[:16]
     if not folder.exists():
         log.info("reading the model's config and tokenizer; later starts reuse the result")
-        from minivllm.loader.describe import describe
-
-        cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache) as work:
-            inputs, outputs = _tidy_copies(files, Path(work) / "in"), Path(work) / "out"
-            outputs.mkdir()
-            description = describe(inputs, outputs / "tokenizer.json")
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as work:
+            (outputs := Path(work) / "out").mkdir()
+            description = describe(outputs / "tokenizer.json")
             (outputs / "description.json").write_text(json.dumps(description))
             try:
                 outputs.rename(folder)
             except OSError:
                 if not folder.exists():  # else another process got there first
                     raise
-    return folder
+    description = read_json(folder / "description.json")
+    return description | {"tokenizer_file": str(folder / "tokenizer.json")}
+
+
+def _describe_gguf(files: list[Path], tokenizer_file: Path) -> dict[str, Any]:
+    from minivllm.loader.formats.gguf.describe import describe
+
+    return describe(files, tokenizer_file)
+
+
+def _describe_folder(files: Files, tokenizer_file: Path) -> dict[str, Any]:
+    from minivllm.loader.describe import describe
+
+    with tempfile.TemporaryDirectory(dir=tokenizer_file.parent) as inputs:
+        return describe(_tidy_copies(files, Path(inputs)), tokenizer_file)
 
 
 def _tidy_copies(files: Files, folder: Path) -> Path:

@@ -49,7 +49,8 @@ class EngineSettings(BaseModel):
     model: str = Field(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         min_length=1,
-        description="A hub name, the HTTP(S) URL of a model folder, or a local folder.",
+        description="A hub name, or the path or HTTP(S) URL of a model folder or a GGUF file. "
+        "`owner/repo:Q4_K_M` picks a GGUF file on the hub.",
     )
     revision: str | None = Field(
         None, description="A hub model's branch, tag or commit. Unset: `main`."

@@ -9,7 +9,7 @@ import torch
 
 from minivllm import LLM, SamplingParams
 from minivllm.kernels.cpu.simd.vector import AVX512
-from tests.support import tiny
+from tests.support import gguf_files, tiny
 from tests.support.engine import generate_with_logits, scheduler_of
 from tests.support.server import ROOT
 
@@ -52,10 +52,14 @@ class Subject:
         return [completion for completion, _ in results]
 
 
-@pytest.fixture(scope="module", params=[*MODELS, "SmolLM2"])
+@pytest.fixture(scope="module", params=[*MODELS, "GGUF", "SmolLM2"])
 def subject(request, tmp_path_factory):
     if request.param == "SmolLM2":
         return Subject(tiny.SMOL, unrelated([31, 32, 63, 64]), 6)
+    if request.param == "GGUF":
+        folder = tiny.build(tmp_path_factory.mktemp("model"), **gguf_files.WIDE)
+        gguf_files.convert(folder, folder / "model.gguf", gguf_files.Q4_K_M)
+        return Subject(folder / "model.gguf", unrelated(LENGTHS), 40)
     config, settings = MODELS[request.param]
     return Subject(
         tiny.build(tmp_path_factory.mktemp("model"), **config), unrelated(LENGTHS), 40, **settings

@@ -14,9 +14,10 @@ import structlog
 from huggingface_hub import constants
 
 from minivllm import LLM, ModelError
+from minivllm.loader.formats.gguf.naming import choose_file, split_name
 from minivllm.loader.prepare import fetch_here, prepare
 from minivllm.loader.sources import open_source, transfer
-from tests.support import tiny
+from tests.support import gguf_files, tiny
 from tests.support.engine import greedy
 
 COMMITS = {"main": "a" * 40, "old": "b" * 40}
@@ -46,7 +47,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         folder = site.folders[commit]
         if api:
-            siblings = [{"rfilename": path.name} for path in folder.iterdir()]
+            siblings = [{"rfilename": str(p.relative_to(folder))} for p in folder.rglob("*.*")]
             return self.reply(
                 200, body=json.dumps({"id": repo, "sha": commit, "siblings": siblings}).encode()
             )
@@ -64,6 +65,8 @@ class Handler(BaseHTTPRequestHandler):
         if path.suffix == ".safetensors":
             digest = hashlib.sha256(body)
         headers = {"ETag": f'"{digest.hexdigest()}"', "X-Repo-Commit": commit}
+        if wanted := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", "")):
+            return self.reply(206, headers, body[: int(wanted[1]) + 1])
         if self.command == "GET":
             site.fetched.append(path.name)
             fault = site.faults.pop(0) if path.name == WEIGHTS and site.faults else None
@@ -273,3 +276,74 @@ def test_another_machine_fetches_the_same_commit_or_refuses(site, model, tmp_pat
             as_another_machine("third")
     else:
         assert as_another_machine("third").commit == "a" * 40
+
+
+@pytest.fixture
+def gguf_repo(site, tiny_llama, tmp_path):
+    """Only the names tell the files apart. As in many real repositories, config.json is there."""
+    site.folders[COMMITS["main"]] = folder = tmp_path / "gguf"
+    (folder / "Q8_0").mkdir(parents=True)
+    shutil.copy(tiny_llama / "config.json", folder)
+    gguf_files.convert(tiny_llama, folder / "tiny.Q4_K_M.gguf")
+    gguf_files.convert(tiny_llama, folder / "Q8_0" / "tiny-q8_0.gguf", split_max_tensors=12)
+    gguf_files.write(folder / "tiny-F16.gguf", "mamba", {}, {})
+    gguf_files.write(folder / "mmproj-F16.gguf", "clip", {}, {})
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "files"),
+    [
+        ("a/tiny:q4_k_m", ["tiny.Q4_K_M.gguf"]),
+        ("a/tiny", ["tiny.Q4_K_M.gguf"]),
+        ("a/tiny:Q8_0", ["tiny-q8_0-00001-of-00002.gguf", "tiny-q8_0-00002-of-00002.gguf"]),
+        ("{url}/files/tiny.Q4_K_M.gguf", ["tiny.Q4_K_M.gguf"]),
+    ],
+)
+def test_only_the_named_gguf_comes_once_and_then_it_starts_offline(
+    site, gguf_repo, name, files, expected
+):
+    name = name.format(url=site.url)
+    assert tokens(name) == tokens(name) == expected
+    site.down = True
+    assert tokens(name) == expected
+    assert site.fetched == files
+
+
+def test_a_tag_with_no_file_lists_the_choices(site, gguf_repo):
+    with pytest.raises(ModelError, match=r"no Q4_K file; the choices are Q8_0, F16, Q4_K_M$"):
+        tokens("a/tiny:Q4_K")
+    (gguf_repo / "tiny.Q4_K_M.gguf").unlink()
+    with pytest.raises(ModelError, match=r"the choices are Q8_0, F16$"):
+        tokens("a/tiny")
+    assert not site.fetched
+
+
+@pytest.mark.parametrize("name", ["a/tiny:F16", "{url}/files/tiny-F16.gguf"])
+def test_a_gguf_architecture_is_refused_before_the_download(site, gguf_repo, name):
+    with pytest.raises(ModelError, match=r"tiny-F16\.gguf has the architecture 'mamba'"):
+        tokens(name.format(url=site.url))
+    assert not site.fetched
+
+
+@pytest.mark.parametrize("name", ["a/tiny:Q8_0", "{url}/files/tiny.Q4_K_M.gguf"])
+def test_another_machine_fetches_the_same_gguf(site, gguf_repo, name, tmp_path, monkeypatch):
+    theirs = prepare(1, name.format(url=site.url), None, tmp_path / "state")
+    Path(theirs.tokenizer_file).unlink()
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "second" / "hub"))
+    ours = fetch_here(theirs, tmp_path / "second")
+    for own, other in zip(ours.weight_files, theirs.weight_files, strict=True):
+        assert own.startswith(str(tmp_path / "second"))
+        assert Path(own).read_bytes() == Path(other).read_bytes()
+
+
+def test_other_ways_to_name_a_gguf_on_the_hub():
+    assert split_name("hf.co/a/b:Q8_0") == ("a/b", "Q8_0")
+    link = "https://huggingface.co/a/b/resolve/v2/sub/m%201.gguf?download=true"
+    assert split_name(link) == ("https://huggingface.co/a/b/tree/v2", "sub/m 1.gguf")
+    names = ["m-Q4_0.gguf", "m-Q4_0-00001-of-00002.gguf", "m-Q4_0_4_4.gguf", "m-UD-Q4_K_XL.gguf"]
+    names += ["m-BF16.gguf", "m-f16.gguf", "n-f16.gguf"]
+    found = [choose_file("a/b", names, tag) for tag in ("Q4_0", "ud-q4_k_xl", "bf16", "N-f16.gguf")]
+    assert found == ["m-Q4_0.gguf", "m-UD-Q4_K_XL.gguf", "m-BF16.gguf", "n-f16.gguf"]
+    with pytest.raises(ModelError, match=r"name one of m-f16\.gguf, n-f16\.gguf"):
+        choose_file("a/b", names, "F16")

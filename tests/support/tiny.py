@@ -58,7 +58,15 @@ def tokenizer():
     return transformers.LlamaTokenizer(vocab=vocab, merges=merges, add_bos_token=True)
 
 
-def build(folder, kind="llama", dtype=torch.float32, generation=None, shard="1GB", **config):
+def build(
+    folder,
+    kind="llama",
+    dtype=torch.float32,
+    generation=None,
+    shard="1GB",
+    deviation=0.25,
+    **config,
+):
     torch.manual_seed(0)
     sizes = copy.deepcopy(KINDS.get(kind, LLAMA))
     common = {"vocab_size": VOCAB_SIZE, "bos_token_id": 1, "eos_token_id": 2}
@@ -67,7 +75,7 @@ def build(folder, kind="llama", dtype=torch.float32, generation=None, shard="1GB
     )
     for name, weight in model.named_parameters():
         is_scale = weight.ndim == 1 and name.endswith("weight")
-        weight.data.normal_(1 if is_scale else 0, 0.25)
+        weight.data.normal_(1 if is_scale else 0, deviation)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     tokenizer().save_pretrained(folder)
     if generation:

@@ -1,6 +1,9 @@
 """The places that a model's files come from: a local folder, the hub, or a URL."""
 
+import contextlib
+import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Protocol
 from urllib.parse import unquote
@@ -24,6 +27,15 @@ class Source(Protocol):
     def fetch(self, name: str) -> Path | None:
         """Return the file on local disk, or None if the model has no such file."""
 
+    def names(self) -> Collection[str]:
+        """Return the names of the files, as far as they can be listed."""
+
+    def peek(self, name: str) -> bytes:
+        """Return the first bytes of a file that `fetch` would have to download, if they come."""
+
+    def address(self, name: str) -> str:
+        """Return the `model` setting that names this one file."""
+
 
 class FolderSource:
     caveat = ""
@@ -35,6 +47,17 @@ class FolderSource:
     def fetch(self, name: str) -> Path | None:
         path = Path(self.origin, name)
         return path if path.is_file() else None
+
+    def names(self) -> Collection[str]:
+        with contextlib.suppress(PermissionError):  # its files may still be readable
+            return os.listdir(self.origin)
+        return ()
+
+    def peek(self, name: str) -> bytes:
+        return b""
+
+    def address(self, name: str) -> str:
+        return str(Path(self.origin, name))
 
 
 def open_source(model: str, revision: str | None, state_dir: Path) -> Source:

@@ -3,14 +3,17 @@
 import hashlib
 import os
 import re
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 
 import huggingface_hub as hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from minivllm.errors import ModelError
-from minivllm.loader.sources.transfer import Progress, TransientError, with_retries
+from minivllm.loader.sources.transfer import Progress, TransientError, first_bytes, with_retries
 from minivllm.utils.logs import log
 
 LIST_TIMEOUT = 10  # seconds
@@ -26,7 +29,8 @@ class HubSource:
         self._api = hub.HfApi(os.environ.get("HF_ENDPOINT"))
         self._checked = state_dir / "checked"
         self._listing: set[str] | None = None  # None: the hub gave none, so use the cache alone
-        if self._cached("config.json") is None:
+        has_config = self._cached("config.json")
+        if not has_config and not any(each.endswith(".gguf") for each in self._cached_names()):
             self._listing = with_retries(name, self._list)
             return
         try:
@@ -46,6 +50,21 @@ class HubSource:
         if name not in self._listing:
             return None
         return with_retries(f"{self._name}/{name}", lambda: self._download(name))
+
+    def names(self) -> Collection[str]:
+        if self._listing is not None:
+            return self._listing
+        return self._cached_names()
+
+    def peek(self, name: str) -> bytes:
+        if self._listing is None or self._cached(name):
+            return b""
+        endpoint = self._api.endpoint
+        url = hub.hf_hub_url(self._name, name, revision=self._revision, endpoint=endpoint)
+        return first_bytes(hub.get_session(), url, build_hf_headers())
+
+    def address(self, name: str) -> str:
+        return f"{self._name}:{name}"
 
     def _list(self) -> set[str]:
         try:
@@ -79,6 +98,15 @@ class HubSource:
         except errors.HFValidationError as error:
             raise ModelError(f"{self._name} is not a valid hub name: {error}") from None
         return Path(path) if isinstance(path, str) else None
+
+    def _cached_names(self) -> set[str]:
+        repo = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=self._name, repo_type="model"))
+        found = (
+            path.relative_to(snapshot).as_posix()
+            for snapshot in repo.glob("snapshots/*")
+            for path in snapshot.rglob("*")
+        )
+        return set(filter(self._cached, found))
 
     def _intact(self, path: Path) -> bool:
         """Check a file by the hash that names it: SHA-256 for large files, else git's SHA-1."""

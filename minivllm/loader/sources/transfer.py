@@ -1,5 +1,6 @@
 """What all downloads share: retries, and progress that shows in a log as well as a terminal."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,6 +11,8 @@ from minivllm.errors import ModelError
 from minivllm.utils.logs import log
 
 PAUSES = (0.5, 2.0, 5.0)  # seconds before each retry
+PEEK_BYTES = 4096
+PEEK_TIMEOUT = 5  # seconds
 Result = TypeVar("Result")
 
 
@@ -32,6 +35,15 @@ def with_retries(what: str, attempt: Callable[[], Result]) -> Result:
         return retrying(attempt)
     except tenacity.RetryError as error:
         raise ModelError(f"cannot download {what}: {error.last_attempt.exception()}") from None
+
+
+def first_bytes(client: Any, url: str, headers: dict[str, str]) -> bytes:
+    """Read the start of a file with an httpx client. The real download reports any failure."""
+    headers = headers | {"Range": f"bytes=0-{PEEK_BYTES - 1}"}
+    options = {"headers": headers, "follow_redirects": True, "timeout": PEEK_TIMEOUT}
+    with contextlib.suppress(Exception), client.stream("GET", url, **options) as reply:
+        return bytes(next(reply.raise_for_status().iter_bytes(PEEK_BYTES)))
+    return b""
 
 
 class Progress(tqdm):  # type: ignore[misc]

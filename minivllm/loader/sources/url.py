@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+from collections.abc import Collection
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -10,7 +11,7 @@ import httpx2
 from filelock import FileLock
 
 from minivllm.errors import ModelError
-from minivllm.loader.sources.transfer import Progress, TransientError, with_retries
+from minivllm.loader.sources.transfer import Progress, TransientError, first_bytes, with_retries
 from minivllm.utils.http_client import tls_context
 
 TIMEOUT = 30  # seconds of silence
@@ -24,7 +25,7 @@ class UrlSource:
     def __init__(self, url: str, state_dir: Path) -> None:
         parts = urlsplit(url)
         if parts.query or parts.fragment or "@" in parts.netloc:
-            raise ModelError("a model URL must name a folder, with no user name, query or fragment")
+            raise ModelError("a model URL can have no user name, query or fragment")
         self.origin = url.rstrip("/")
         digest = hashlib.sha256(self.origin.encode()).hexdigest()
         self._folder = state_dir / "downloads" / digest[:16]
@@ -37,8 +38,18 @@ class UrlSource:
                 self._look_for(name, path)
         return path if path.exists() else None
 
+    def names(self) -> Collection[str]:
+        return ()
+
+    def peek(self, name: str) -> bytes:
+        kept = (self._folder / name).exists()
+        return b"" if kept else first_bytes(_client(), self.address(name), {})
+
+    def address(self, name: str) -> str:
+        return f"{self.origin}/{quote(name)}"
+
     def _look_for(self, name: str, path: Path) -> None:
-        url = f"{self.origin}/{quote(name)}"
+        url = self.address(name)
         if (absent := path.with_name(f".{path.name}.absent")).exists():
             # The file may have been added since, but a cached model must start offline.
             with contextlib.suppress(TransientError, ModelError):
@@ -57,13 +68,16 @@ class _Transport(httpx2.BaseTransport):
         return httpx2.HTTPTransport(tls_context(), proxy=proxy).handle_request(request)
 
 
+def _client() -> httpx2.Client:
+    headers = {"Accept-Encoding": "identity", "Connection": "close"}
+    return httpx2.Client(transport=_Transport(), headers=headers, follow_redirects=True)
+
+
 def _download(url: str, path: Path, timeout: float = TIMEOUT) -> bool:
     """Return False if the server has no such file."""
-    headers = {"Accept-Encoding": "identity", "Connection": "close"}
-    http = httpx2.Client(transport=_Transport(), headers=headers, follow_redirects=True)
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with http.stream("GET", url, timeout=timeout) as reply:
+        with _client().stream("GET", url, timeout=timeout) as reply:
             if reply.is_server_error or reply.status_code in (408, 429):
                 raise TransientError(f"HTTP {reply.status_code}")
             if reply.status_code in ABSENT:

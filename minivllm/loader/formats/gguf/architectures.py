@@ -68,15 +68,19 @@ def attention_heads(checkpoint: Checkpoint) -> Heads:
     )
 
 
+def check_architecture(file: str, name: str) -> None:
+    if name not in ARCHITECTURES:
+        raise ModelError(
+            f"{file} has the architecture {name!r}; from GGUF we run {', '.join(ARCHITECTURES)}"
+        )
+
+
 def check_supported(checkpoint: Checkpoint) -> None:
     """Refuse a file with anything that we would not use, since its answers would be wrong."""
     path = checkpoint.path
     if (kind := checkpoint.get("general.type", str, "model")) != "model":
         raise ModelError(f"{path} is not a model: its GGUF type is {kind!r}")
-    if (name := checkpoint.architecture) not in ARCHITECTURES:
-        raise ModelError(
-            f"{path} has the architecture {name!r}; from GGUF we run {', '.join(ARCHITECTURES)}"
-        )
+    check_architecture(str(path), name := checkpoint.architecture)
     if checkpoint.get(".expert_count", int, 0):
         raise ModelError(f"{path} is a {name} with experts, which we do not run from GGUF")
     known = re.compile("|".join((COMMON, *ARCHITECTURES[name].tensors)))

@@ -1,6 +1,7 @@
 """A GGUF model's metadata and tensors, over all parts of a split file. No torch is imported."""
 
 import collections
+import hashlib
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,14 +15,16 @@ from minivllm.loader.formats.gguf import blocks
 from minivllm.loader.formats.gguf.header import StoredTensor, read_header
 
 FLOAT_PRECISIONS = {Kind.F32: "fp32", Kind.F16: "fp16", Kind.BF16: "bf16"}
+ROPE_FACTORS = "rope_freqs.weight"
 REQUIRED: Any = object()
 
 
 class Checkpoint:
     def __init__(self, files: Sequence[str | Path], vocabulary: bool = False) -> None:
-        headers = [read_header(Path(file), vocabulary) for file in files]
-        self.path = files[0]
-        self.header_digests = [header.digest for header in headers]
+        self.files = list(map(Path, files))
+        self.path = self.files[0]
+        headers = [read_header(file, vocabulary) for file in self.files]
+        self._digests = [header.digest for header in headers]
         self.tensors = {tensor.name: tensor for header in headers for tensor in header.tensors}
         self._metadata = headers[0].metadata
         for number, (file, header) in enumerate(zip(files, headers, strict=True)):
@@ -45,6 +48,12 @@ class Checkpoint:
         if name not in self.tensors:
             raise ModelError(f"{self.path} lacks the tensor {name}")
         return self.tensors[name]
+
+    def config_digest(self) -> str:
+        """Hash all that the config and the tokenizer are made from."""
+        factors = self.tensors.get(ROPE_FACTORS)
+        data = " ".join(self._digests).encode() + (factors.read().tobytes() if factors else b"")
+        return hashlib.sha256(data).hexdigest()
 
     @property
     def matrices(self) -> list[StoredTensor]:

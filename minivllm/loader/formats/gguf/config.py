@@ -8,7 +8,7 @@ import transformers
 
 from minivllm.errors import ModelError
 from minivllm.loader.formats.gguf.architectures import ARCHITECTURES, Count, attention_heads
-from minivllm.loader.formats.gguf.checkpoint import Checkpoint
+from minivllm.loader.formats.gguf.checkpoint import ROPE_FACTORS, Checkpoint
 from minivllm.loader.formats.gguf.tensors import to_floats
 from minivllm.models.config import FULL, SLIDING, ModelConfig, Unsupported
 from minivllm.models.llama import LlamaConfig
@@ -29,7 +29,7 @@ def read_config(checkpoint: Checkpoint) -> tuple[str, ModelConfig]:
         config = FAMILIES[model_type][0].from_transformers(
             transformers.AutoConfig.for_model(model_type, **options)
         )
-        if isinstance(config, LlamaConfig) and "rope_freqs.weight" in checkpoint.tensors:
+        if isinstance(config, LlamaConfig) and ROPE_FACTORS in checkpoint.tensors:
             _apply_rope_factors(checkpoint, config)
     except Unsupported as error:
         raise ModelError(f"{checkpoint.path} has {error}, which we do not run from GGUF") from None
@@ -141,7 +141,7 @@ def _yarn(checkpoint: Checkpoint) -> Options:
 
 def _apply_rope_factors(checkpoint: Checkpoint, config: LlamaConfig) -> None:
     """The converter stores Llama 3's scaling as a divisor for each frequency."""
-    stored = checkpoint.tensor("rope_freqs.weight")
+    stored = checkpoint.tensor(ROPE_FACTORS)
     factors = to_floats(stored.kind, stored.read()).flatten().tolist()
     pairs = zip(config.rope.frequencies, factors, strict=True)
     config.rope = config.rope._replace(frequencies=tuple(each / factor for each, factor in pairs))

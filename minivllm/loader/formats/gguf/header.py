@@ -6,6 +6,7 @@
 import hashlib
 import math
 import mmap
+import re
 import struct
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,9 @@ DEFAULT_ALIGNMENT = 32
 MAX_DIMENSIONS = 4
 SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # by type id
 LENGTH = struct.Struct("<Q")
+ARCHITECTURE = re.compile(
+    rb"(?s)general\.architecture\x08\0{3}(.)\0{7}"
+)  # a string's type and length
 
 
 class StoredTensor(NamedTuple):
@@ -53,6 +57,14 @@ def is_gguf(path: Path) -> bool:
     """Go by the content too, since Ollama keeps its models in files with no suffix."""
     with path.open("rb") as file:
         return path.suffix.lower() == ".gguf" or file.read(len(MAGIC)) == MAGIC
+
+
+def find_architecture(start: bytes) -> str | None:
+    """Return the architecture, if it is named in these first bytes of a file."""
+    if not start.startswith(MAGIC) or not (found := ARCHITECTURE.search(start)):
+        return None
+    name = start[found.end() :][: ord(found[1])]
+    return name.decode(errors="replace") if len(name) == ord(found[1]) else None
 
 
 def read_header(path: Path, vocabulary: bool) -> Header:

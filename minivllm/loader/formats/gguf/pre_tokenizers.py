@@ -27,6 +27,8 @@ TEKKEN = rf"{CASED_WORD}|{DIGIT}|{SYMBOLS}[\r\n/]*|{SPACES}"
 GPT4O = rf"(?:{CASED_WORD}){CONTRACTION}?|{DIGITS}|{SYMBOLS}[\r\n/]*|{SPACES}"
 SEED_CODER = QWEN2.replace(rf"{SYMBOLS}[\r\n]*", SYMBOLS)
 BLOOM = " ?[^(\\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
+CASED_LETTERS = r"\s?[\p{Lu}\p{Ll}\p{Lt}]+"
+MARKS = "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3001\u3002]+"
 CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 
 _BY_NAMES = {
@@ -44,6 +46,7 @@ _BY_NAMES = {
     "seed-coder": PreTokenizer((SEED_CODER,)),
     "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", GPT2, THREE_DIGITS)),
     "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", CJK, DIGIT)),
+    "deepseek-llm": PreTokenizer((r"[\r\n]", CASED_LETTERS, MARKS, r"\s+\z", CJK, r"\p{N}+")),
     "bloom poro-chat gpt3-finnish": PreTokenizer((BLOOM,)),
     "viking": PreTokenizer((BLOOM, DIGIT)),
 }

@@ -1,5 +1,7 @@
 """Build a tokenizer that gives llama.cpp's ids from the vocabulary in a GGUF file."""
 
+import re
+
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 from tokenizers.models import BPE
@@ -122,8 +124,11 @@ class Vocabulary:
         control = {i for i, k in enumerate(kinds) if k in (TokenType.CONTROL, TokenType.UNKNOWN)}
         control.update(self._ids[name] for name in END_NAMES if name in self._ids)
         visible = {i for i, kind in enumerate(kinds) if kind == TokenType.USER_DEFINED}
+        # Phi-3's tokens swallow the spaces after them, and only the model's name shows it.
+        phi3 = re.search("(?i)phi-?3", self._checkpoint.get("general.name", str, ""))
+        rstrip = self._ids.keys() - {"<unk>", "<s>", "<|endoftext|>"} if phi3 else ()
         return [
-            AddedToken(token, special=number in control, normalized=False)
+            AddedToken(token, special=number in control, rstrip=token in rstrip, normalized=False)
             for token, number in self._ids.items()
             if number in control or number in visible
         ]
