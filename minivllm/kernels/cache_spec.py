@@ -24,7 +24,7 @@ class Rope(NamedTuple):
 class AttentionSpec:
     """One attention layer: the keys and values that it caches, and how it reads them.
 
-    The layers that share a pool must agree in `heads`, `kv_heads` and `head_size`.
+    The layers that share a pool must agree in `heads`, `kv_heads`, `head_size` and `dtype`.
     """
 
     layer: int  # its place in the pool
@@ -35,6 +35,7 @@ class AttentionSpec:
     window: int = 0  # how many positions a query sees, its own included; 0 is full attention
     softcap: float = 0  # scores become softcap * tanh(score / softcap)
     rope: Rope | None = None
+    dtype: str = "fp32"  # of the keys and values, as the setting `kv_dtype` names it
 
 
 def values_per_token(specs: Sequence[AttentionSpec]) -> int:

@@ -153,7 +153,10 @@ class GenericBackend(Protocol[B, H, L, N, P]):
     def describe(self) -> str:
         """For the log: the device, and whatever else decides the speed."""
 
-    def numerics(self) -> str:
+    def kv_dtype(self, wanted: str, precision: str) -> str:
+        """Settle the setting `kv_dtype` for a loaded model, or refuse it."""
+
+    def numerics(self, precision: str, kv_dtype: str) -> str:
         """What decides the bits of keys and values, besides the weights. Snapshots carry it."""
 
     def packing(self, quantized: bool) -> str | None:

@@ -68,9 +68,13 @@ class EngineSettings(BaseModel):
     )
     arithmetic: Annotated[Literal["auto", "float32", "int16"], ANY_CASE] = Field(
         "auto",
-        description="How the CPU multiplies by weights. `auto` is `float32`, or 8 bits for "
-        "quantized weights, which allow no other value. `int16` is faster with VNNI, and less "
-        "exact.",
+        description="How the CPU multiplies by weights. `auto` is `int16` for 16-bit weights where "
+        "that is faster, else `float32`. Quantized weights use 8 bits, and allow no other value.",
+    )
+    kv_dtype: Annotated[Literal["auto", "fp32", "fp16", "bf16", "int8"], ANY_CASE] = Field(
+        "auto",
+        description="How keys and values are stored. `auto` is 16 bits, unless the precision is "
+        "`fp32`. On a GPU it can only be the activations' dtype.",
     )
     speculation: Annotated[Literal["off", "ngram", "draft"], ANY_CASE] = Field(
         "off", description="Guess tokens ahead, from the text so far or with `draft_model`."

@@ -11,7 +11,6 @@ import torch
 from minivllm.errors import SettingsError
 from minivllm.kernels.interface import Backend, as_backend
 from minivllm.kernels.reference.backend import ReferenceBackend
-from minivllm.kernels.rounding import BITS
 from minivllm.settings import EngineSettings
 from minivllm.utils import host
 from minivllm.utils.logs import log
@@ -45,10 +44,8 @@ def choose_backend(settings: EngineSettings, worker_id: int) -> Backend:
             "this CPU lacks the F16C instructions. In a virtual machine, give it the host's CPU "
             "type; or set backend = reference to run slowly"
         )
-    default = "int8" if settings.precision in BITS else "float32"
-    arithmetic = settings.arithmetic.replace("auto", default)
     threads = settings.threads or host.usable_cores()
-    return as_backend(CpuBackend(threads, arithmetic, settings.state_dir))
+    return as_backend(CpuBackend(threads, settings.arithmetic, settings.state_dir))
 
 
 def _interpreting() -> bool:

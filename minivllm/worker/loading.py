@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -34,7 +34,10 @@ class LoadedModel:
         self._backend = backend
         self.precision = self._model.precision
         self.vocabulary = manifest.vocab_size
-        self.block_bytes = backend.block_bytes(self._model.cache_specs)
+        kv_dtype = backend.kv_dtype(settings.kv_dtype, self.precision)
+        self._specs = [replace(spec, dtype=kv_dtype) for spec in self._model.cache_specs]
+        self.numerics = backend.numerics(self.precision, kv_dtype)
+        self.block_bytes = backend.block_bytes(self._specs)
         self._context_length = manifest.context_length
         self._allowed = torch.arange(manifest.vocab_size) < vocab_limit
         self._allowed[manifest.missing_tokens] = False
@@ -47,7 +50,7 @@ class LoadedModel:
         self, blocks: int, rows: int, sequences: int, length: int
     ) -> tuple[KVPool, Batch, Runner]:
         batch = Batch(rows, sequences, min(length, self._context_length))
-        pool = self._backend.kv_pool(self._model.cache_specs, blocks, batch.max_length)
+        pool = self._backend.kv_pool(self._specs, blocks, batch.max_length)
         return pool, batch, self._model.bind(batch, pool, self._allowed)
 
     def make_room(self, rows: int, sequences: int) -> None:

@@ -52,6 +52,7 @@ class Worker:
             worker=self.name,
             model=spawn.manifest.name,
             on=self.backend.describe(),
+            numerics=self.ready.numerics,
             kv_pool_tokens=self.ready.blocks * BLOCK_SIZE,
             max_model_len=self.ready.max_model_len,
             seconds=round(time.monotonic() - began, 1),
@@ -130,7 +131,7 @@ class Worker:
 
     def _open_snapshots(self, model: m.Manifest, store: SnapshotStore) -> Snapshots:
         loaded = self.loaded.main
-        made_by = (fingerprint(model), loaded.precision, self.backend.numerics())
+        made_by = (fingerprint(model), loaded.precision, loaded.numerics)
         header = Header(model.name, *made_by, BLOCK_SIZE, loaded.block_bytes)
         return Snapshots(store, header, loaded.pool.block)
 
@@ -151,6 +152,6 @@ class Worker:
             private_bytes=memory.rss - getattr(memory, "shared", 0),
             spare_bytes=self.backend.spare_memory(),
             draft_cost=self._draft_cost(spawn.manifest) if self._proposer else None,
-            numerics=self.backend.numerics(),
+            numerics=self.loaded.main.numerics,
             pool_on_host=self.backend.pool_on_host,
         )

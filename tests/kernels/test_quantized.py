@@ -21,7 +21,7 @@ each_width = pytest.mark.parametrize("bits", [8, 4])
 
 @pytest.fixture(scope="module")
 def backend(state_dir):
-    return CpuBackend(2, "int8", state_dir)
+    return CpuBackend(2, "auto", state_dir)
 
 
 def product(backend, x, weight, bias=None):

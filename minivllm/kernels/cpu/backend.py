@@ -17,7 +17,7 @@ from minivllm.kernels.cpu.runtime.runner import CpuRunner, Outputs, TorchRunner
 from minivllm.kernels.cpu.runtime.thread_pool import ThreadPool
 from minivllm.kernels.cpu.simd import records
 from minivllm.kernels.cpu.simd.vector import LANES, VNNI
-from minivllm.kernels.interface import SILENT_STEP_PATIENCE, TorchLayers
+from minivllm.kernels.interface import FLOATS, SILENT_STEP_PATIENCE, TorchLayers
 from minivllm.utils import host
 
 NUMERICS_VERSION = 1  # raise it with any change to the bits or the layout of keys and values
@@ -35,19 +35,23 @@ class CpuBackend:
     kv_pool = CpuKVPool
 
     def __init__(self, threads: int, arithmetic: str, state_dir: Path) -> None:
-        self.ops = CpuOps(arithmetic == "int16", state_dir)
-        self._arithmetic = arithmetic
+        self.ops = CpuOps(arithmetic, state_dir)
         self._thread_pool = ThreadPool(threads, enable_compile_cache(state_dir))
 
     def describe(self) -> str:
         vectors = f"{32 * LANES}-bit vectors{' with VNNI' if VNNI else ''}"
-        return f"cpu, {self._thread_pool.in_use} threads, {vectors}, {self._arithmetic} arithmetic"
+        return f"cpu, {self._thread_pool.in_use} threads, {vectors}"
 
-    def numerics(self) -> str:
-        return f"cpu {NUMERICS_VERSION}, {32 * LANES}-bit vectors, {self._arithmetic} arithmetic"
+    def kv_dtype(self, wanted: str, precision: str) -> str:
+        return wanted.replace("auto", "fp32" if precision == "fp32" else "fp16")
+
+    def numerics(self, precision: str, kv_dtype: str) -> str:
+        arithmetic = self.ops.arithmetic(FLOATS[precision]) if precision in FLOATS else "int8"
+        key = f"cpu {NUMERICS_VERSION}, {32 * LANES}-bit vectors, {arithmetic} arithmetic"
+        return key if kv_dtype == "fp32" else f"{key}, {kv_dtype} KV"
 
     def packing(self, quantized: bool) -> str:
-        return self.numerics()
+        return " ".join(["cpu", str(LANES), *map(self.ops.arithmetic, FLOATS.values())])
 
     def use_threads(self, count: int) -> None:
         self._thread_pool.in_use = min(count, self._thread_pool.size)
@@ -60,7 +64,7 @@ class CpuBackend:
         return max(0, host.available_memory() - self.ops.mapped_bytes)
 
     def block_bytes(self, specs: Sequence[AttentionSpec]) -> int:
-        return 4 * math.prod(block_shape(specs))
+        return math.prod(block_shape(specs))
 
     def bind(self, forward: Forward, batch: Batch, pool: CpuKVPool, allowed: Tensor) -> CpuRunner:
         return CpuRunner(forward(pool), batch, allowed, self._thread_pool)

@@ -4,9 +4,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from minivllm.kernels.cache_spec import AttentionSpec
+from minivllm.kernels.cpu.attention.pages import FORMATS
+from minivllm.kernels.cpu.attention.products import product_kernel
 from minivllm.kernels.cpu.kv_pool import CpuKVPool
 from minivllm.kernels.cpu.matmul import fixed_point
 from minivllm.kernels.cpu.matmul.packing import pack_matrix, pack_vector
@@ -28,16 +31,21 @@ NOT_FOR_OP = ("inputs", "outputs", "layout", "order", "gains")  # of a packed we
 class CpuOps:
     """A recorded pass serves every batch, so all that it takes of a `batch` is the KV pool."""
 
-    def __init__(self, int16: bool, state_dir: Path) -> None:
+    def __init__(self, arithmetic: str, state_dir: Path) -> None:
         self.mapped_bytes = 0  # of weights that lie in a file
-        self._int16 = int16
+        self._arithmetic = arithmetic
         self._state_dir = state_dir
         self._arena = Arena()
+
+    def arithmetic(self, dtype: torch.dtype) -> str:
+        """How weights of this dtype are multiplied."""
+        narrow = fixed_point.FASTER and dtype != torch.float32
+        return self._arithmetic.replace("auto", "int16" if narrow else "float32")
 
     def pack_linear(self, weight: Tensor | Quantized, bias: Tensor | None, gated: bool) -> Fields:
         if isinstance(weight, Quantized):
             return pack_quantized(weight, bias, gated)
-        return pack_matrix(weight, bias, gated, self._int16)
+        return pack_matrix(weight, bias, gated, self.arithmetic(weight.dtype) == "int16")
 
     def load_linear(self, packed: Fields) -> Fields:
         if not packed["weight"].flags.writeable:
@@ -92,7 +100,12 @@ class CpuOps:
         names = ("heads", "kv_heads", "head_size", "scale", "window", "softcap")
         fields = {name: getattr(spec, name) for name in names}
         fields["kv"] = batch.blocks[0, spec.layer * spec.kv_heads]
-        fields["block_stride"] = batch.blocks[0].size
+        page = batch.layout
+        fields |= {"format": FORMATS[page.dtype], "values": page.values, "page_bytes": page.size}
+        fields["block_bytes"] = batch.blocks[0].size
+        with caching_in(self._state_dir):
+            fields["function"] = product_kernel(page, values=False).address
+            fields["value_function"] = product_kernel(page, values=True).address
         if (rope := batch.ropes.get(spec.rope)) is not None:
             fields |= {"rope": rope, "rope_size": rope.shape[1]}
         qkv.record(records.STORE_KV, **fields)

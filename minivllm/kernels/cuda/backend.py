@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from minivllm.errors import SettingsError
 from minivllm.kernels import device_memory
 from minivllm.kernels.batch import BLOCK_SIZE, Batch
 from minivllm.kernels.cache_spec import AttentionSpec, values_per_token
@@ -13,7 +14,7 @@ from minivllm.kernels.cuda.inputs import CudaBatch, Inputs
 from minivllm.kernels.cuda.ops import CudaOps
 from minivllm.kernels.cuda.runner import CudaRunner
 from minivllm.kernels.cuda.tiling import Tiling
-from minivllm.kernels.interface import SILENT_STEP_PATIENCE, TorchLayers, TorchStep
+from minivllm.kernels.interface import FLOATS, SILENT_STEP_PATIENCE, TorchLayers, TorchStep
 from minivllm.kernels.torch_pool import TorchKVPool
 
 LARGE_GPU = 30 << 30  # bytes
@@ -37,7 +38,13 @@ class CudaBackend:
         products = "deterministic" if self.ops.deterministic else "cuBLAS"
         return f"{self.ops.device.name}, {str(self.ops.dtype).removeprefix('torch.')}, {products}"
 
-    def numerics(self) -> str:
+    def kv_dtype(self, wanted: str, precision: str) -> str:
+        own = next(name for name, dtype in FLOATS.items() if dtype == self.ops.dtype)
+        if wanted not in ("auto", own):
+            raise SettingsError(f"on a GPU, kv_dtype must be the activations' dtype, {own}")
+        return own
+
+    def numerics(self, precision: str, kv_dtype: str) -> str:
         exact = f"deterministic on {self.ops.device.name.rpartition('(')[2].rstrip(')')}"
         return f"cuda 1, {exact if self.ops.deterministic else 'cuBLAS'}"
 

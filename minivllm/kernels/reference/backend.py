@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from minivllm.errors import SettingsError
 from minivllm.kernels import device_memory, interface
 from minivllm.kernels.batch import BLOCK_SIZE, Batch
 from minivllm.kernels.cache_spec import AttentionSpec, values_per_token
@@ -80,7 +81,12 @@ class ReferenceBackend:
     def describe(self) -> str:
         return f"{self.place}, reference backend"
 
-    def numerics(self) -> str:
+    def kv_dtype(self, wanted: str, precision: str) -> str:
+        if wanted not in ("auto", "fp32"):
+            raise SettingsError("the reference backend has only kv_dtype = fp32")
+        return "fp32"
+
+    def numerics(self, precision: str, kv_dtype: str) -> str:
         return f"reference 1, {self.place.type}"
 
     def packing(self, quantized: bool) -> None:

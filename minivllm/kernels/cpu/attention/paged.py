@@ -12,14 +12,16 @@ import numpy as np
 from minivllm.kernels.batch import BLOCK_SIZE
 from minivllm.kernels.cpu.attention import query_tiles
 from minivllm.kernels.cpu.attention.pages import block_table, padded_head, page_address, rotate
+from minivllm.kernels.cpu.attention.products import PAGES_AHEAD
 from minivllm.kernels.cpu.attention.query_tiles import MAX_QUERIES
-from minivllm.kernels.cpu.matmul.tile import PANEL, TILE_ROWS, WIDE_STRIP, multiply, wide_offset
-from minivllm.kernels.cpu.simd import vector
+from minivllm.kernels.cpu.matmul.tile import TILE_ROWS
+from minivllm.kernels.cpu.simd import machine, vector
 from minivllm.kernels.cpu.simd.machine import Pointer, advance, floats, int32s, int64s, kernel
 from minivllm.kernels.cpu.simd.records import Op, Step
 from minivllm.kernels.cpu.simd.vector import LANES, load, splat, store
 
-assert WIDE_STRIP == BLOCK_SIZE  # so a block's scores are a strip
+CHUNK = 4  # pages that stay in the L1 cache while a query tile's rows pass over them
+PAGE_LIST = 16  # floats of scratch memory for the addresses of those, and of the next few
 
 
 class Tile(NamedTuple):
@@ -34,11 +36,12 @@ class Tile(NamedTuple):
     ends: Pointer  # for each query, its position plus 1
     heads: Pointer  # the queries in strips, and later their results in rows
     scores: Pointer  # a strip for each block of the whole sequence
+    pages: Pointer  # the addresses of a chunk's keys or values
 
 
 def scratch_floats(head_size: int, max_length: int) -> int:
     per_query = 2 + head_size + BLOCK_SIZE + max_length + 2 * BLOCK_SIZE
-    return (MAX_QUERIES + 1) * per_query + head_size + LANES
+    return (MAX_QUERIES + 1) * per_query + head_size + LANES + PAGE_LIST
 
 
 @kernel
@@ -54,8 +57,8 @@ def attend(op: Op, step: Step, item: int, scratch: int) -> None:
     first, count = query_tile[query_tiles.FIRST], query_tile[query_tiles.COUNT]
     group = op.heads // op.kv_heads
     size, width = op.head_size, padded_head(op)
-    ends = int32s(scratch)
-    totals = advance(floats(scratch), MAX_QUERIES)
+    ends = advance(int32s(scratch), PAGE_LIST)
+    totals = advance(floats(scratch), PAGE_LIST + MAX_QUERIES)
     stride = (count | 1) * BLOCK_SIZE  # odd, so that a query's strips spread over the cache's sets
     heads = advance(totals, MAX_QUERIES)
     least, most = 1 << 31, 0
@@ -67,13 +70,15 @@ def attend(op: Op, step: Step, item: int, scratch: int) -> None:
         query = advance(floats(op.x), row * op.x_stride + head * size)
         rotate(op, query, ends[i] - 1, op.scale, buffer)
         for at in range(0, size, LANES):
-            store(heads, i * BLOCK_SIZE + wide_offset(at, stride), load(buffer, at))
+            store(heads, i * BLOCK_SIZE + _in_strips(at, stride), load(buffer, at))
 
     skipped = _window_start(op, least) // BLOCK_SIZE
     origin = skipped * BLOCK_SIZE
     scores = advance(buffer, -skipped * stride)
     shared = query_tile[query_tiles.SHARED]
-    tile = Tile(kv_head, first, count, shared, skipped, stride, ends, heads, scores)
+    tile = Tile(
+        kv_head, first, count, shared, skipped, stride, ends, heads, scores, int64s(scratch)
+    )
     _sweep(op, step, tile, False)
     for i in range(count):
         own = advance(buffer, i * BLOCK_SIZE)
@@ -81,6 +86,8 @@ def attend(op: Op, step: Step, item: int, scratch: int) -> None:
         if op.softcap:
             soft_cap(own, stride, end, op.softcap)
         totals[i] = exponentiate(own, stride, start, end, most - origin)
+    for at in range(0, count * width, LANES):
+        store(heads, at, splat(0))
     _sweep(op, step, tile, True)
     for i in range(count):
         row, head = (first + i) // group, kv_head * group + (first + i) % group
@@ -112,56 +119,43 @@ def _sweep(op: Op, step: Step, tile: Tile, values: bool) -> None:
 def _visit_blocks(
     op: Op, tile: Tile, blocks: Pointer, start: int, stop: int, low: int, high: int, values: bool
 ) -> None:
-    """Visit blocks start:stop for queries low:high. Each block prefetches the next to be read."""
-    key_bytes = 4 * op.head_size * BLOCK_SIZE
-    for block in range(start, stop):
-        page = page_address(op, blocks[block], tile.kv_head)
-        if block + 1 < stop:
-            ahead = page_address(op, blocks[block + 1], tile.kv_head) - page
-        elif values:
-            ahead = 0
-        else:
-            ahead = page_address(op, blocks[start], tile.kv_head) + key_bytes - page
+    """Visit blocks start:stop for queries low:high, a chunk at a time."""
+    for first in range(start, stop, CHUNK):
+        for index in range(CHUNK + PAGES_AHEAD):
+            block, offset = first + index, op.values if values else 0
+            if block >= stop:  # only to prefetch: after the keys come the values
+                block, offset = stop - 1 if values else block - stop + start, op.values
+            page = page_address(op, blocks[min(block, stop - 1)], tile.kv_head)
+            tile.pages[index] = page + offset
         for query in range(low, high, TILE_ROWS):
             height = min(TILE_ROWS, high - query)
-            depth = min(BLOCK_SIZE, tile.ends[query + height - 1] - block * BLOCK_SIZE)
-            if depth > 0 and values:
-                _score_value(op, tile, floats(page + key_bytes), block, query, height, depth, ahead)
-            elif depth > 0:
-                _query_key(op, tile, floats(page), block, query, height, ahead)
+            end = min(tile.ends[query + height - 1], min(first + CHUNK, stop) * BLOCK_SIZE)
+            if end > first * BLOCK_SIZE:
+                _multiply(op, tile, query, height, first, end - first * BLOCK_SIZE, values)
 
 
 @kernel
-def _query_key(
-    op: Op, tile: Tile, keys: Pointer, block: int, query: int, height: int, ahead: int
+def _multiply(
+    op: Op, tile: Tile, query: int, height: int, block: int, length: int, values: bool
 ) -> None:
-    x = advance(tile.heads, query * BLOCK_SIZE)
-    stride = tile.stride
-    size = op.head_size
-    for slot in range(0, BLOCK_SIZE, PANEL):
-        panel = advance(keys, slot)
-        out = advance(tile.scores, block * stride + query * BLOCK_SIZE + slot)
-        multiply(height, x, stride, panel, BLOCK_SIZE, size, out, BLOCK_SIZE, False, ahead)
+    heads = machine.address_of(
+        advance(tile.heads, query * (padded_head(op) if values else BLOCK_SIZE))
+    )
+    scores = machine.address_of(advance(tile.scores, block * tile.stride + query * BLOCK_SIZE))
+    operands = (height, heads, scores, tile.stride, machine.address_of(tile.pages), length)
+    machine.call_address(op.value_function if values else op.function, operands)
 
 
 @kernel
-def _score_value(
-    op: Op, tile: Tile, values: Pointer, block: int, query: int, height: int, depth: int, ahead: int
-) -> None:
-    """Add a block's weighted values to the results. Slots from `depth` on are stale and unread."""
-    width = padded_head(op)
-    resume = block > tile.skipped
-    x = advance(tile.scores, block * tile.stride + query * BLOCK_SIZE)
-    for at in range(0, width, PANEL):
-        out = advance(tile.heads, query * width + at)
-        multiply(height, x, 0, advance(values, at), width, depth, out, width, resume, ahead)
+def _in_strips(position: int, stride: int) -> int:
+    return position // BLOCK_SIZE * stride + position % BLOCK_SIZE
 
 
 @kernel
 def soft_cap(scores: Pointer, stride: int, length: int, cap: float) -> None:
     """Replace each of one query's scores with cap * tanh(score / cap)."""
     for position in range(0, length, LANES):
-        at = wide_offset(position, stride)
+        at = _in_strips(position, stride)
         ratio = vector.maximum(load(scores, at) * splat(1 / cap), splat(-20))
         falling = vector.exp(splat(-2) * ratio)
         store(scores, at, splat(cap) * (splat(1) - falling) / (splat(1) + falling))
@@ -172,7 +166,7 @@ def exponentiate(scores: Pointer, stride: int, start: int, end: int, length: int
     """Turn one query's scores into softmax numerators, zero outside start:end. Return their sum."""
     strips = -(-end // BLOCK_SIZE)
     for position in range(start):
-        scores[wide_offset(position, stride)] = -np.inf
+        scores[_in_strips(position, stride)] = -np.inf
     for lane in range(0, BLOCK_SIZE, LANES):
         at = (strips - 1) * stride + lane
         left = end - (strips - 1) * BLOCK_SIZE - lane

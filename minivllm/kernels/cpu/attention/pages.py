@@ -1,19 +1,68 @@
 """The layout of the paged KV cache, and the kernel that fills it (vLLM's `reshape_and_cache`).
 
 A *page* is one block's part for one layer and KV head: its keys as [head_size, BLOCK_SIZE], then
-its values as [BLOCK_SIZE, padded head_size]. Both are then panels for `tile.multiply`.
+its values as [BLOCK_SIZE, padded head_size]. At 8 bits each key and each value has a float32
+scale, and these follow.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
 from minivllm.kernels.batch import BLOCK_SIZE
 from minivllm.kernels.cpu.matmul.tile import PANEL
-from minivllm.kernels.cpu.simd.machine import Pointer, advance, floats, int32s, kernel
+from minivllm.kernels.cpu.simd import records
+from minivllm.kernels.cpu.simd.machine import (
+    Pointer,
+    advance,
+    float16s,
+    floats,
+    half_bits,
+    int8s,
+    int32s,
+    kernel,
+    word_bits,
+)
 from minivllm.kernels.cpu.simd.records import Op, Step
 
+FORMATS = {
+    "fp32": records.F32,
+    "fp16": records.F16,
+    "bf16": records.BF16,
+    "int8": records.QUANTIZED,
+}
+LARGEST_HALF = 65504
 
-def page_floats(head_size: int) -> int:
-    return BLOCK_SIZE * (head_size + -(-head_size // PANEL) * PANEL)
+
+class PageLayout(NamedTuple):
+    """Offsets and sizes are in bytes."""
+
+    dtype: str
+    head_size: int
+
+    @property
+    def itemsize(self) -> int:
+        return {"fp32": 4, "int8": 1}.get(self.dtype, 2)
+
+    @property
+    def width(self) -> int:
+        return -(-self.head_size // PANEL) * PANEL
+
+    @property
+    def values(self) -> int:
+        return self.itemsize * BLOCK_SIZE * self.head_size
+
+    @property
+    def key_scales(self) -> int:
+        return self.values + self.itemsize * BLOCK_SIZE * self.width
+
+    @property
+    def value_scales(self) -> int:
+        return self.key_scales + 4 * BLOCK_SIZE
+
+    @property
+    def size(self) -> int:
+        return self.key_scales + 8 * BLOCK_SIZE * (self.dtype == "int8")
 
 
 @kernel
@@ -28,8 +77,7 @@ def block_table(step: Step, span: int) -> Pointer:
 
 @kernel
 def page_address(op: Op, block: int, kv_head: int) -> int:
-    size = BLOCK_SIZE * (op.head_size + padded_head(op))
-    return op.kv + 4 * (block * op.block_stride + kv_head * size)
+    return op.kv + block * op.block_bytes + kv_head * op.page_bytes
 
 
 @kernel
@@ -51,11 +99,34 @@ def store_kv(op: Op, step: Step, row: int, kv_head: int, scratch: Pointer) -> No
     position = int32s(step.positions)[row]
     size = op.head_size
     block, slot = position // BLOCK_SIZE, position % BLOCK_SIZE
-    page = floats(page_address(op, block_table(step, int32s(step.owners)[row])[block], kv_head))
+    page = page_address(op, block_table(step, int32s(step.owners)[row])[block], kv_head)
     key = advance(floats(op.x), row * op.x_stride + (op.heads + kv_head) * size)
     rotate(op, key, position, 1.0, scratch)
-    for i in range(size):
-        page[i * BLOCK_SIZE + slot] = scratch[i]
-    values = advance(page, size * BLOCK_SIZE + slot * padded_head(op))
-    for i in range(size):
-        values[i] = key[op.kv_heads * size + i]
+    scales = advance(floats(page + op.page_bytes), slot - 2 * BLOCK_SIZE)
+    _store_head(op, scratch, page, slot, BLOCK_SIZE, scales)
+    value = advance(key, op.kv_heads * size)
+    _store_head(op, value, page + op.values, slot * padded_head(op), 1, advance(scales, BLOCK_SIZE))
+
+
+@kernel
+def _store_head(op: Op, head: Pointer, out: int, first: int, stride: int, scale: Pointer) -> None:
+    """Round a key or a value to the pool's dtype. Only int8 has room for `scale`."""
+    size = op.head_size
+    if op.format == records.F16:
+        limit = np.float32(LARGEST_HALF)
+        for i in range(size):
+            float16s(out)[first + i * stride] = half_bits(max(min(head[i], limit), -limit))
+    elif op.format == records.BF16:
+        for i in range(size):
+            bits = word_bits(head[i])
+            float16s(out)[first + i * stride] = bits + 0x7FFF + (bits >> 16 & 1) >> 16
+    elif op.format == records.QUANTIZED:
+        largest = np.float32(1e-30)
+        for i in range(size):
+            largest = max(largest, abs(head[i]))
+        scale[0] = largest / np.float32(127)
+        for i in range(size):
+            int8s(out)[first + i * stride] = np.int32(np.rint(head[i] / scale[0]))
+    else:
+        for i in range(size):
+            floats(out)[first + i * stride] = head[i]

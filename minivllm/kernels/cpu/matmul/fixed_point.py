@@ -23,6 +23,8 @@ from minivllm.kernels.cpu.simd.machine import I32, I64, Pointer, advance, floats
 from minivllm.kernels.cpu.simd.records import Op
 from minivllm.kernels.cpu.simd.vector import FLOATS, INTS, LANES, emit_address, load, splat
 
+# Without VNNI a pair takes two instructions. AVX2 has spare ports for that; AVX-512 has none.
+FASTER = vector.VNNI or ("+avx2" in vector.FEATURES and not vector.AVX512)
 GROUP = 192
 GROUP_WORDS = 1 + GROUP // 2  # a row holds, for each group, its scale and then its pairs
 LARGEST = 32_750  # a value, and the length of a group of weights; with room for rounding
@@ -101,7 +103,7 @@ def _multiply(builder: Any, rows: Any, operands: Any) -> None:
 def multiply_fixed_point(
     rows: int, x: Pointer, x_stride: int, panel: int, pairs: int, out: Pointer, ahead: int
 ) -> None:
-    """Like `tile.multiply`, for rows from `round_row` and a whole panel."""
+    """Like `tile.multiply_weights`, for rows from `round_row` and a whole panel."""
     for start in range(0, pairs, GROUP // 2):
         group = advance(x, start // (GROUP // 2) * GROUP_WORDS + 1)
         weights = advance(int32s(panel), start * PANEL)

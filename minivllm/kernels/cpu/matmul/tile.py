@@ -9,7 +9,7 @@ instructions whenever another hyper-thread shares the core.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -18,14 +18,13 @@ from numba.core import cgutils
 
 from minivllm.kernels.cpu.simd import machine, records, vector
 from minivllm.kernels.cpu.simd.linking import linked_kernel
-from minivllm.kernels.cpu.simd.machine import I64, Pointer, bfloat16s, float16s, floats, kernel
+from minivllm.kernels.cpu.simd.machine import I64, Pointer, bfloat16s, float16s, floats
 from minivllm.kernels.cpu.simd.vector import FLOATS, INTS, LANES, emit_address, emit_fma, emit_splat
 
 PANEL = 2 * LANES
 TILE_ROWS = 12 if vector.AVX512 else 6  # two sums a row, and the operands, fill the register file
 CACHE_LINE = 64
-UNROLL = 4
-STRIP, WIDE_STRIP = UNROLL, 32  # depths: the first gives the shortest addresses
+STRIP = UNROLL = 4  # depths; a strip this short gives the shortest addresses
 STREAMS = 3  # panels that a GEMV reads at once
 STREAM_AHEAD = 1024  # bytes
 
@@ -80,107 +79,78 @@ def prefetch_lines(builder: Any, source: Any, size: int, ahead: Any) -> None:
         machine.emit_prefetch(builder, source, builder.add(ahead, I64(line)))
 
 
-def _emit_depth(
-    builder: Any, sums: list[Any], x: Any, strip: int, source: Any, element: Any, ahead: Any
-) -> None:
-    prefetch_lines(builder, source, PANEL * element.bitwidth // 8, ahead)
-    weights = emit_weights(builder, source, element)
-    for cell, total in enumerate(sums):
-        if vector.AVX512 and strip == STRIP and cell % 4 == 1:
-            # Every other row is read twice, which lets each multiply-add do its own broadcast.
-            builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
-        factor = emit_splat(builder, builder.load(builder.gep(x, [I64(cell // 2 * strip)])))
-        builder.store(emit_fma(builder, factor, weights[cell % 2], builder.load(total)), total)
+def unrolled_loop(builder: Any, count: Any, body: Callable[[Any, Any], None]) -> None:
+    """Emit `body(run, offset)` for each index below `count`, which is `run * UNROLL + offset`."""
+    whole = builder.udiv(count, I64(UNROLL))
+    with rolled_loop(builder, whole) as run:
+        for offset in range(UNROLL):
+            body(run, I64(offset))
+    with rolled_loop(builder, builder.urem(count, I64(UNROLL))) as rest:
+        body(whole, rest)
 
 
-def _emit_tile(builder: Any, rows: int, strip: int, element: Any, args: Any) -> None:
-    x, strip_stride, panel, panel_stride, depth, out, out_stride, resume, ahead = args
+def _emit_tile(builder: Any, rows: int, element: Any, args: Any) -> None:
+    x, panel, depth, out, ahead = args
     sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(2 * rows)]
 
-    def address(cell: int) -> Any:
-        offset = builder.add(builder.mul(out_stride, I64(cell // 2)), I64(cell % 2 * LANES))
-        return emit_address(builder, out, offset)
-
-    def add(index: Any, within: Any) -> None:
-        inputs = builder.gep(x, [builder.add(builder.mul(index, strip_stride), within)])
-        at = builder.add(builder.mul(index, I64(strip)), within)
-        source = builder.gep(panel, [builder.mul(at, panel_stride)])
-        _emit_depth(builder, sums, inputs, strip, source, element, ahead)
-
-    with builder.if_then(resume):
+    def add(strip: Any, within: Any) -> None:
+        inputs = builder.gep(x, [builder.add(builder.mul(strip, I64(rows * STRIP)), within)])
+        at = builder.add(builder.mul(strip, I64(STRIP)), within)
+        source = builder.gep(panel, [builder.mul(at, I64(PANEL))])
+        prefetch_lines(builder, source, PANEL * element.bitwidth // 8, ahead)
+        weights = emit_weights(builder, source, element)
         for cell, total in enumerate(sums):
-            builder.store(builder.load(address(cell), align=4), total)
-    whole = builder.udiv(depth, I64(strip))
-    with rolled_loop(builder, whole) as index, rolled_loop(builder, I64(strip // UNROLL)) as run:
-        for offset in range(UNROLL):
-            add(index, builder.add(builder.mul(run, I64(UNROLL)), I64(offset)))
-    with rolled_loop(builder, builder.urem(depth, I64(strip))) as within:
-        add(whole, within)
+            if vector.AVX512 and cell % 4 == 1:
+                # Every other row is read twice, which lets each multiply-add do its own broadcast.
+                reread(builder)
+            factor = emit_splat(
+                builder, builder.load(builder.gep(inputs, [I64(cell // 2 * STRIP)]))
+            )
+            builder.store(emit_fma(builder, factor, weights[cell % 2], builder.load(total)), total)
+
+    unrolled_loop(builder, depth, add)
     for cell, total in enumerate(sums):
-        builder.store(builder.load(total), address(cell), align=4)
+        builder.store(builder.load(total), emit_address(builder, out, I64(cell * LANES)), align=4)
 
 
-def _multiplier(strip: int) -> Any:
-    def define(_: Any, rows: Any, operands: Any) -> Any:
-        def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
-            values = cgutils.unpack_tuple(builder, args[1])
-            for height in each_height(builder, args[0]):
-                _emit_tile(builder, height, strip, operands[2].dtype, values)
-
-        return types.void(types.int64, operands), emit
-
-    return machine.intrinsic(define)
+def reread(builder: Any) -> None:
+    """Keep LLVM from reusing, and so holding in a register, a value that it loaded before."""
+    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
 
-_short, _wide = _multiplier(STRIP), _multiplier(WIDE_STRIP)
+@machine.intrinsic
+def _multiply(_: Any, rows: Any, operands: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        for height in each_height(builder, args[0]):
+            _emit_tile(builder, height, operands[1].dtype, cgutils.unpack_tuple(builder, args[1]))
 
-
-@linked_kernel
-def multiply(
-    rows: int,
-    x: Pointer,
-    strip_stride: int,
-    panel: Pointer,
-    panel_stride: int,
-    depth: int,
-    out: Pointer,
-    out_stride: int,
-    resume: bool,
-    ahead: int,
-) -> None:
-    """out[rows, PANEL] = x[rows, depth] @ panel[depth, PANEL], continuing out's sums if `resume`.
-
-    x has wide strips. Memory `ahead` bytes past each part of the panel is prefetched meanwhile.
-    """
-    _wide(rows, (x, strip_stride, panel, panel_stride, depth, out, out_stride, resume, ahead))
+    return types.void(types.int64, operands), emit
 
 
 @linked_kernel
 def multiply_weights(
     kind: int, rows: int, x: Pointer, panel: int, depth: int, out: Pointer, ahead: int
 ) -> None:
-    """Like `multiply`, for a whole panel of weights, and short strips that hold only these rows."""
+    """out[rows, PANEL] = x[rows, depth] @ panel[depth, PANEL], where x is in strips.
+
+    Memory `ahead` bytes past each part of the panel is prefetched meanwhile.
+    """
     if kind == records.BF16:
-        _short(rows, (x, rows * STRIP, bfloat16s(panel), PANEL, depth, out, PANEL, False, ahead))
+        _multiply(rows, (x, bfloat16s(panel), depth, out, ahead))
     elif kind == records.F16:
-        _short(rows, (x, rows * STRIP, float16s(panel), PANEL, depth, out, PANEL, False, ahead))
+        _multiply(rows, (x, float16s(panel), depth, out, ahead))
     else:
-        _short(rows, (x, rows * STRIP, floats(panel), PANEL, depth, out, PANEL, False, ahead))
+        _multiply(rows, (x, floats(panel), depth, out, ahead))
 
 
 @machine.primitive(types.void, machine.AS_GIVEN, types.int64, vector.VECTOR)
 def store_strips(builder: Any, pointer: Any, stride: Any, value: Any) -> None:
-    """Store a row's next LANES depths into short strips."""
+    """Store a row's next LANES depths into strips."""
     for index, start in enumerate(range(0, LANES, STRIP)):
         lanes = ir.VectorType(machine.I32, STRIP)(list(range(start, start + STRIP)))
         part = builder.shuffle_vector(value, value, lanes)
         address = emit_address(builder, pointer, builder.mul(stride, I64(index)), part.type)
         builder.store(part, address, align=4)
-
-
-@kernel
-def wide_offset(depth: int, strip_stride: int) -> int:
-    return depth // WIDE_STRIP * strip_stride + depth % WIDE_STRIP
 
 
 def _emit_gemv(builder: Any, count: int, element: Any, args: Any) -> None:
@@ -215,7 +185,7 @@ def _gemv(_: Any, panels: Any, operands: Any) -> Any:
 
 @linked_kernel
 def gemv(kind: int, panels: int, x: Pointer, first: int, depth: int, out: Pointer) -> None:
-    """out[panels, PANEL] = one row times up to STREAMS successive panels, summed as in `multiply`.
+    """out[panels, PANEL] = one row times up to STREAMS successive panels, summed as in a tile.
 
     One row only waits for memory, and a core reads several distant places faster than one.
     """

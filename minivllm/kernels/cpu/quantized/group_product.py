@@ -5,6 +5,7 @@ from typing import Any
 
 from llvmlite import ir
 
+from minivllm.kernels.cpu.matmul.tile import reread
 from minivllm.kernels.cpu.quantized.layout import QUADS, SHORT_SUMS, X_OFFSETS, X_QUADS
 from minivllm.kernels.cpu.quantized.unpack import BYTES, Block
 from minivllm.kernels.cpu.simd.machine import I32, I64, call
@@ -119,7 +120,7 @@ def _signed_run(block: Block, group: Any, x: list[Any], run: int, quads: range) 
                 inputs = _with_sign(builder, x_word(builder, words, X_QUADS + quad, BYTES), weights)
                 pairs = call(builder, MADDUBS, PAIRS, sizes, inputs)
                 _add(builder, sums, (row, half), call(builder, MADDWD, INTS, pairs, factor))
-        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+        reread(builder)
     return sums
 
 

@@ -10,13 +10,13 @@ import numba
 from filelock import FileLock
 
 from minivllm.kernels.cpu.matmul.fixed_point import multiply_fixed_point
-from minivllm.kernels.cpu.matmul.tile import gemv, multiply, multiply_weights
+from minivllm.kernels.cpu.matmul.tile import gemv, multiply_weights
 from minivllm.kernels.cpu.runtime.program import work
 from minivllm.kernels.cpu.simd.vector import LANES
 from minivllm.utils.logs import log
 
-KERNELS_VERSION = 2  # raise it with any change to the code of a kernel
-LINKED: list[Any] = [multiply, multiply_weights, gemv, multiply_fixed_point]
+KERNELS_VERSION = 3  # raise it with any change to the code of a kernel
+LINKED: list[Any] = [multiply_weights, gemv, multiply_fixed_point]
 
 
 @contextmanager

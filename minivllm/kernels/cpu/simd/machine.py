@@ -75,7 +75,17 @@ def _pointer_to(element: Any) -> Callable[[int], Pointer]:
 # Numba has no 16-bit floats on the CPU, so two integer types stand for them.
 BFLOAT16, FLOAT16 = types.uint16, types.int16
 floats, bfloat16s, float16s = map(_pointer_to, (types.float32, BFLOAT16, FLOAT16))
-int32s, int64s = map(_pointer_to, (types.int32, types.int64))
+int8s, int32s, int64s = map(_pointer_to, (types.int8, types.int32, types.int64))
+
+
+@primitive(types.int32, types.float32)
+def word_bits(builder: Any, value: Any) -> Any:
+    return builder.bitcast(value, I32)
+
+
+@primitive(FLOAT16, types.float32)
+def half_bits(builder: Any, value: Any) -> Any:
+    return builder.bitcast(builder.fptrunc(value, ir.HalfType()), ir.IntType(16))
 
 
 @intrinsic

@@ -27,7 +27,7 @@ OP = _record(
     " x x_stride x_width out out_stride out_width accumulate"
     " weight format depth panels scales bias gated activation centred by_position column"
     " function block_bytes zero runs order"  # for QUANTIZED; `function` is its compiled kernel
-    " kv block_stride rope rope_size heads kv_heads head_size window",
+    " kv page_bytes values value_function rope rope_size heads kv_heads head_size window",
     floats="epsilon scale softcap",
 )
 
