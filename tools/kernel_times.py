@@ -18,16 +18,21 @@ from numba import njit
 
 from minivllm import LLM
 from minivllm.kernels.batch import BLOCK_SIZE
+from minivllm.kernels.cpu.matmul.tile import PANEL
+from minivllm.kernels.cpu.quantized.layout import X_WORDS
 from minivllm.kernels.cpu.simd import records
 from minivllm.kernels.cpu.simd.machine import floats, prefetch
 from minivllm.kernels.cpu.simd.memory import Arena
-from minivllm.kernels.cpu.simd.vector import LANES, fma, lane_sum, load, splat
+from minivllm.kernels.cpu.simd.vector import LANES, VNNI, fma, lane_sum, load, splat
+from minivllm.kernels.quantized import GROUP
 from minivllm.utils import host
 from minivllm.utils.terminal import print_table
 
 # Sequences, the tokens that each has already, how many of those they share, and each one's rows.
 STEPS = {
     "1 decode": (1, 80, 0, 1),
+    "4 decodes": (4, 80, 0, 1),
+    "8 decodes": (8, 80, 0, 1),
     "32 decodes": (32, 100, 0, 1),
     "8 decodes, shared prefix": (8, 816, 768, 1),
     "1 decode at 4096": (1, 4096, 0, 1),
@@ -38,18 +43,11 @@ KINDS = {
     "products": [records.LINEAR],
     "attention": [records.ATTEND],
     "sampling": [records.SAMPLE],
-    "others": [records.EMBED, records.NORMALIZE, records.ROUND, records.STORE_KV, records.GATHER],
+    "others": [records.EMBED, records.NORMALIZE, records.ROUND, records.STORE_KV, records.CONCAT],
 }
-WEIGHT_BYTES = {
-    records.F32: 4,
-    records.BF16: 2,
-    records.F16: 2,
-    records.INT16: 2,
-    records.INT8: 34 / 32,
-    records.INT4: 18 / 32,
-}
-INPUTS_PER_DEPTH = {records.INT16: 2, records.INT8: 32, records.INT4: 32}
-RATE_FACTOR = {records.INT16: 2, records.INT8: 4, records.INT4: 4}  # over float32's, with VNNI
+WEIGHT_BYTES = {records.F32: 4, records.BF16: 2, records.F16: 2, records.INT16: 4}  # of a depth
+# Over float32's: VNNI does in one instruction what otherwise takes two.
+RATE_FACTOR = {records.INT16: 1 + VNNI, records.QUANTIZED: 2 + 2 * VNNI}
 
 
 @njit(nogil=True)
@@ -116,9 +114,12 @@ def work_of(
     size = operations = 0.0
     for op in table[np.isin(table["kind"], KINDS[kind])]:
         if kind == "products":
-            inputs = op["depth"] * INPUTS_PER_DEPTH.get(op["format"], 1)
-            weights = inputs * op["out_width"] * (1 + op["gated"])
-            size += weights * WEIGHT_BYTES[op["format"]]
+            quantized = op["format"] == records.QUANTIZED
+            inputs = op["x_width"] // X_WORDS * GROUP if quantized else op["depth"]
+            inputs *= 2 if op["format"] == records.INT16 else 1
+            weights = inputs * op["panels"] * PANEL
+            each = op["block_bytes"] if quantized else PANEL * WEIGHT_BYTES[op["format"]]
+            size += op["panels"] * op["depth"] * each
             count = sequences * (rows if op["extent"] == records.TOKENS else 1)
             operations += 2 * weights * count / RATE_FACTOR.get(op["format"], 1)
         elif kind == "attention":
@@ -134,7 +135,7 @@ def main() -> None:
         **dict(each.split("=", 1) for each in sys.argv[1:]), device="cpu", log_level="warning"
     )
     model = llm._ring.worker.loaded.main
-    model.pool.blocks[:256] = 0.01
+    model.pool.blocks[:256] = 0x30  # small numbers, in any dtype
     bandwidth, rate = limits(host.usable_cores())
     print(f"memory {bandwidth / 1e9:.1f} GB/s, float32 {rate / 1e9:.0f} GFLOP/s; ms (limit)")
     table = model.runner.table

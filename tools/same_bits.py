@@ -3,7 +3,8 @@
     git worktree add ../release 3bfb6fe
     python -m tools.same_bits ../release
 
-Each native family runs as a tiny random checkpoint, and `--models` adds real ones.
+Each native family runs as a tiny random checkpoint, and `--models` adds real ones. Both sides
+use float32 arithmetic and KV, as the first release did by default.
 """
 
 import argparse
@@ -28,7 +29,11 @@ OTHER_SETTINGS = [{}, {"arithmetic": "int16"}, {"backend": "reference"}, {"specu
 def results(model: str, settings: dict[str, Any]) -> Any:
     """Run one case through the public API, which both checkouts have."""
     from minivllm import LLM, SamplingParams
+    from minivllm.settings import EngineSettings
 
+    if "kv_dtype" in EngineSettings.model_fields:  # ask for the first release's arithmetic
+        floats = settings.get("precision") not in ("int8", "int4")
+        settings = {"kv_dtype": "fp32", "arithmetic": "float32" if floats else "auto"} | settings
     llm = LLM(model, device="cpu", max_batch_tokens=37, log_level="error", **settings)
     prompts = [[3 + (7 * at + length) % 290 for at in range(length)] for length in (1, 31, 150)]
     shared = {"max_tokens": 24, "ignore_eos": True, "logprobs": 5}

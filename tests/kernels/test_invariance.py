@@ -10,12 +10,12 @@ import torch
 from minivllm import LLM, SamplingParams
 from minivllm.kernels.cpu.simd.vector import AVX512
 from tests.support import gguf_files, tiny
-from tests.support.engine import generate_with_logits, scheduler_of
+from tests.support.engine import EXACT, generate_with_logits, scheduler_of
 from tests.support.server import ROOT
 
 LENGTHS = [1, 31, 32, 33, 63, 64, 65, 100]  # at and around block boundaries
 MODELS = {
-    "llama": ({"dtype": torch.bfloat16, "hidden_size": 210, "head_dim": 48}, {}),
+    "llama": ({"dtype": torch.bfloat16, "hidden_size": 210, "head_dim": 48}, EXACT),
     "llama int16": ({"dtype": torch.bfloat16, "hidden_size": 210}, {"arithmetic": "int16"}),
     "gemma 3 int8": ({"kind": "gemma3_text", "hidden_size": 210}, {"precision": "int8"}),
     "mistral int4": ({"kind": "mistral", "hidden_size": 210}, {"precision": "int4"}),

@@ -97,7 +97,9 @@ def test_a_model_computes_with_its_rounded_weights(kind, precision, tmp_path):
     # The CPU rounds activations too. Now and then one falls the other way, hence the median.
     reference, prompts = oracle(tmp_path), [tiny.ids(2, seed) for seed in range(15)]
     round_like_ours(reference, rounding.BITS[precision], activations=True)
-    results = generate_with_logits(LLM(tmp_path, precision=precision), prompts, greedy(1))
+    results = generate_with_logits(
+        LLM(tmp_path, precision=precision, kv_dtype="fp32"), prompts, greedy(1)
+    )
     errors = [logprob_error(reference, p, *r) for p, r in zip(prompts, results, strict=True)]
     assert statistics.median(errors) < 0.002
 

@@ -7,7 +7,7 @@ import torch
 
 from minivllm.loader.prepare import prepare
 from tests.support import tiny
-from tests.support.engine import oracle, worst_error
+from tests.support.engine import EXACT, oracle, worst_error
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ORIGINAL = {"original_max_position_embeddings": 32}
@@ -48,7 +48,7 @@ CASES = {
 def test_logprobs_match_on_every_backend(case, tmp_path, state_dir):
     reference = oracle(tiny.build(tmp_path, **CASES[case]))
     assert "config" not in prepare(1, str(tmp_path), None, state_dir).decoder  # on our layers
-    assert worst_error(tmp_path, reference) < 0.002
+    assert worst_error(tmp_path, reference, **EXACT) < 0.002
     assert worst_error(tmp_path, reference, backend="reference") < 0.002
 
 
@@ -63,11 +63,17 @@ def test_int16_arithmetic_is_close(case, tmp_path):
 )
 def test_precision_rounds_the_matrices(precision, dtype, tmp_path):
     reference = oracle(tiny.build(tmp_path))
-    assert worst_error(tmp_path, reference, precision=precision) > 0.002
+    assert worst_error(tmp_path, reference, precision=precision, **EXACT) > 0.002
     for weight in reference.parameters():
         if weight.ndim == 2:
             weight.data = weight.data.to(dtype).float()
-    assert worst_error(tmp_path, reference, precision=precision) < 0.002
+    assert worst_error(tmp_path, reference, precision=precision, **EXACT) < 0.002
+
+
+@pytest.mark.parametrize("case", ["gpt2 fp16", "llama 3 bf16 sharded", "gemma 3"])
+def test_the_defaults_for_16_bit_weights_are_close(case, tmp_path):
+    reference = oracle(tiny.build(tmp_path, **CASES[case]))
+    assert worst_error(tmp_path, reference) < 0.05
 
 
 def test_rope_scaling_in_the_older_config_keys(tmp_path):

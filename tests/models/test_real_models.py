@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from minivllm import LLM, SamplingParams
-from tests.support.engine import generate_with_logits, oracle
+from tests.support.engine import EXACT, generate_with_logits, oracle
 from tests.support.tiny import SMOL
 
 PROMPTS = [
@@ -58,12 +58,12 @@ def judge(request):
     return Judge(request.param)
 
 
-@pytest.mark.parametrize("precision", ["auto", "fp32"])
-def test_greedy_tokens_and_logprobs_equal_transformers(judge, precision):
-    for _, error in judge.errors(precision=precision):
+@pytest.mark.parametrize("settings", [EXACT, {"precision": "fp32"}], ids=str)
+def test_greedy_tokens_and_logprobs_equal_transformers(judge, settings):
+    for _, error in judge.errors(**settings):
         assert error.max() < 0.002
 
 
-def test_int16_arithmetic_keeps_the_greedy_tokens_and_their_logprobs(judge):
-    for tokens, error in judge.errors(arithmetic="int16"):
+def test_int16_arithmetic_and_16_bit_kv_keep_the_greedy_tokens_and_their_logprobs(judge):
+    for tokens, error in judge.errors(arithmetic="int16", kv_dtype="fp16"):
         assert error.gather(1, tokens[:, None]).max() < 0.02

@@ -12,6 +12,8 @@ from minivllm.settings import Settings
 from minivllm.wire.messages import Admin, Stats
 from tests.support.tiny import SMOL, ids
 
+EXACT = {"arithmetic": "float32", "kv_dtype": "fp32"}  # for 16-bit weights on the CPU
+
 
 def greedy(count, **more):
     return SamplingParams(max_tokens=count, temperature=0, ignore_eos=True, **more)
