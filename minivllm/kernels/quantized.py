@@ -29,7 +29,7 @@ class Quantized:
     table: tuple[int, ...] = ()  # int8 values for 4-bit codes; empty if a code is its value
     sub_scales: Tensor | None = None  # int8, for each 16 or 32 inputs
     mins: Tensor | None = None  # shaped and typed as `scales`
-    sub_mins: Tensor | None = None  # uint8, for each 32 inputs or for each block
+    sub_mins: Tensor | None = None  # int8 or uint8 to 127, for each 32 inputs or for each block
     order: Tensor | None = None  # int32; if given, the codes multiply x[order], and not x
     gains: Tensor | None = None  # if given, the codes multiply hadamard(x * gains), and not x
 

@@ -19,6 +19,7 @@ from minivllm.loader.formats.gguf.header import is_gguf
 from minivllm.loader.formats.gguf.source import GGUFSource
 from minivllm.loader.formats.safetensors import SafetensorsSource
 from minivllm.loader.formats.safetensors_files import list_tensors
+from minivllm.loader.formats.safetensors_quantized import open_safetensors
 from minivllm.models.registry import build_model
 from minivllm.settings import EngineSettings
 from minivllm.utils.logs import log
@@ -38,14 +39,12 @@ def load_model(manifest: Manifest, settings: EngineSettings, backend: Backend) -
     source: GGUFSource | SafetensorsSource
     if is_gguf(Path(manifest.weight_files[0])):
         source = GGUFSource(manifest.weight_files, settings.precision, settings.arithmetic)
-        quantized = source.quantized
     else:
-        source = SafetensorsSource(manifest.weight_files, settings.precision)
-        quantized = settings.precision in BITS
+        source = open_safetensors(manifest, settings)
     weights = Weights(source, backend.ops, {})
     model = build_model(manifest.decoder, weights)
     file = None
-    if packing := backend.packing(quantized):
+    if packing := backend.packing(source.quantized):
         key = f"{fingerprint(manifest)} {settings.precision} {manifest.decoder} {packing}"
         packers = {name: parameter.pack for name, parameter in weights.parameters.items()}
         file = open_weights(settings.state_dir, key, packers)

@@ -20,6 +20,7 @@ from minivllm.loader.digests import file_digest, fingerprint
 from minivllm.loader.files import Files, fetch_present, read_json
 from minivllm.loader.formats.gguf.files import fetch_checkpoint
 from minivllm.loader.formats.gguf.naming import choose_file, split_name
+from minivllm.loader.formats.quantization_config import read_quantization
 from minivllm.loader.formats.safetensors_files import fetch_weights
 from minivllm.loader.sources import Source, open_source
 from minivllm.utils.logs import log
@@ -100,7 +101,9 @@ def _safetensors_fields(
     description = _described(b"".join(hashes), partial(_describe_folder, files), state_dir)
     if drafts_for:
         _check_draft(model, description, drafts_for)
+    decoder = description["decoder"]
     return description | {
+        "quantization": read_quantization(source, model, files["config.json"], decoder),
         "weight_files": fetch_weights(source, model),
         "config_digest": file_digest(files["config.json"], state_dir),
         "origin": source.origin,
@@ -139,8 +142,6 @@ def _config(source: Source, model: str) -> Files:
     config = read_json(path)
     if not isinstance(config.get("model_type"), str):
         raise ModelError(f"the config.json of {model} names no model_type")
-    if config.get("quantization_config"):
-        raise ModelError(f"{model} is quantized; use its original, with precision = int8 or int4")
     return {"config.json": path}
 
 

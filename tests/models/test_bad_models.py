@@ -42,7 +42,7 @@ DAMAGE = {
     "has no config.json": lambda folder: (folder / "config.json").unlink(),
     "config.json is not valid JSON": lambda folder: (folder / "config.json").write_text("{"),
     "names no model_type": configured(model_type=None),
-    "is quantized": configured(quantization_config={"quant_method": "awq"}),
+    "is quantized with hqq": configured(quantization_config={"quant_method": "hqq"}),
     "config.json is not usable": configured(num_hidden_layers="two"),
     r"is \[83, 54\] \+ \[83, 54\], but config.json implies \[2, 54\]": configured(
         intermediate_size=1

@@ -22,6 +22,7 @@ KINDS = {
     "IQ4_XS": {"bits": 4, "table": NONLINEAR, "block": 256, "sub_scales": (32, -32, 31)},
     "MXFP4": {"bits": 4, "table": FP4, "scale_type": torch.bfloat16},
     "GPTQ": {"bits": 4, "block": 128, "sub_mins": (128, 16), "ordered": True},
+    "int8 with zero points": {"bits": 8, "zero": 128, "block": 64, "zero_points": (-128, 127)},
     "int8 by channel": {"bits": 8, "zero": 128, "block": 0, "scale_type": torch.float32},
     "FP8": {"bits": 8, "block": 128, "scale_type": torch.float32, "fp8": True},
 }
@@ -42,6 +43,7 @@ def _build(
     sub_scales=None,
     mins=False,
     sub_mins=None,
+    zero_points=None,
     ordered=False,
     fp8=False,
     **given,
@@ -60,6 +62,10 @@ def _build(
     if fp8:
         codes = torch.where(codes % 128 == 127, 0, codes).view(torch.float8_e4m3fn)  # no NaN
     size = 1 / (max(given.get("table", [2**bits])) * (32 if sub_scales else 1) * inputs**0.5)
+    if zero_points:
+        given["sub_mins"] = integers(block, *zero_points, torch.int8)
+    if sub_mins:
+        given["sub_mins"] = integers(sub_mins[0], 0, sub_mins[1], torch.uint8)
     return Quantized(
         bits,
         inputs,
@@ -68,7 +74,6 @@ def _build(
         factors(size),
         sub_scales=sub_scales and integers(*sub_scales, torch.int8),
         mins=factors(size * 2**bits) if mins else None,
-        sub_mins=sub_mins and integers(sub_mins[0], 0, sub_mins[1], torch.uint8),
         order=torch.randperm(inputs, generator=generator).int() if ordered else None,
         **given,
     )

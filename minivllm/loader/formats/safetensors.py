@@ -21,6 +21,7 @@ class SafetensorsSource:
         self._precision = precision
         self._dtype = FLOATS.get(precision)
         self._bits = BITS.get(precision)
+        self.quantized = self._bits is not None  # whether any matrix comes as codes
         self._tensors = {
             functools.reduce(str.removeprefix, PREFIXES, each.name): each
             for each in list_tensors(files)
@@ -49,25 +50,29 @@ class SafetensorsSource:
 
     def _floats(self, names: Sequence[str], shape: tuple[int, int], transposed: bool) -> Tensor:
         parts = [part.t() if transposed else part for part in map(self._read, names)]
-        stacked = _stack(names, parts, shape)
-        if self._dtype is None or self._dtype == stacked.dtype:
-            return stacked
-        converted = stacked.to(self._dtype)
+        return self._converted(names[0], _stack(names, parts, shape))
+
+    def _converted(self, name: str, weight: Tensor) -> Tensor:
+        if self._dtype is None or self._dtype == weight.dtype:
+            return weight
+        converted = weight.to(self._dtype)
         if converted.isinf().any():
             raise ModelError(
-                f"{_modules(names[:1])} has values too large for {self._dtype}; use bf16 or fp32"
+                f"{_modules([name])} has values too large for {self._dtype}; use bf16 or fp32"
             )
         return converted
 
     def _read(self, name: str) -> Tensor:
+        tensor = self._load(name)
+        if tensor.dtype not in FLOATS.values():
+            raise ModelError(f"{name} is {tensor.dtype}; only fp32, bf16 and fp16 are supported")
+        return tensor
+
+    def _load(self, name: str) -> Tensor:
         if not (stored := self._tensors.get(name)):
             raise ModelError(f"the checkpoint has no tensor {name}")
         with safe_open(stored.file, "pt") as file:  # anew, so that its pages do not pile up
             tensor: Tensor = file.get_tensor(stored.name)
-        if tensor.dtype not in FLOATS.values():
-            raise ModelError(
-                f"{stored.name} is {tensor.dtype}; only fp32, bf16 and fp16 are supported"
-            )
         return tensor
 
 

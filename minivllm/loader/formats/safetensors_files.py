@@ -10,10 +10,11 @@ from safetensors import SafetensorError, safe_open
 from minivllm.errors import ModelError
 from minivllm.loader.files import fetch_present, read_json
 from minivllm.loader.sources import Source
-from minivllm.wire.messages import Manifest
+from minivllm.wire.messages import Manifest, Quantization
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 BYTES_PER_WEIGHT = {"fp32": 4, "bf16": 2, "fp16": 2, "int8": 8.5 / 8, "int4": 4.5 / 8}
+PACKED = (".qweight", ".weight_packed")  # tensors of int32, each with several codes
 
 
 class Stored(NamedTuple):
@@ -63,7 +64,17 @@ def weight_bytes(manifest: Manifest, precision: str) -> int:
     each = BYTES_PER_WEIGHT.get(precision, 4)
     per_table_weight = max(each, BYTES_PER_WEIGHT["int8"])
     return draft + sum(
-        int(math.prod(shape) * (per_table_weight if shape[0] == manifest.vocab_size else each))
-        for _, _, shape in list_tensors(manifest.weight_files)
-        if len(shape) in (2, 3)  # matrices, and stacks of experts
+        int(
+            _weight_count(tensor, manifest.quantization)
+            * (per_table_weight if tensor.shape[0] == manifest.vocab_size else each)
+        )
+        for tensor in list_tensors(manifest.weight_files)
+        if len(tensor.shape) in (2, 3)  # matrices, and stacks of experts
     )
+
+
+def _weight_count(tensor: Stored, scheme: Quantization | None) -> int:
+    size = math.prod(tensor.shape)
+    if scheme is None or tensor.name.endswith(".weight"):
+        return size
+    return size * 32 // scheme.bits if tensor.name.endswith(PACKED) else 0  # scales and the like

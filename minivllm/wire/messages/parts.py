@@ -33,6 +33,14 @@ def split_sequence_id(sequence_id: str) -> tuple[str, int]:
     return request_id, int(index)
 
 
+class Quantization(Message, tag="Quantization"):
+    """How a safetensors checkpoint's weights are quantized, as its config says."""
+
+    method: str  # "awq", "gptq", "gptq_v2", "compressed-tensors" or "fp8"
+    bits: int  # of most modules
+    blocks: list[tuple[int, int]]  # the outputs and inputs that may share a scale; -1 is all
+
+
 class Manifest(Message, tag="Manifest"):
     """A model whose files are on disk. `instance` tells two loads apart."""
 
@@ -57,6 +65,7 @@ class Manifest(Message, tag="Manifest"):
     draft: "Manifest | None" = None  # the model that proposes draft tokens for this one
     origin: str = ""  # with `commit`, where another machine can get the same files
     commit: str | None = None
+    quantization: Quantization | None = None
 
 
 # A request, as its sender wrote it

@@ -48,7 +48,7 @@ class Block:
             return mins
         stride = PANEL if layout.sub_mins > 1 else 0
         sub = self._load(ir.VectorType(I8, LANES), layout.sub_mins_at + half * LANES, group, stride)
-        return builder.fmul(mins, builder.sitofp(builder.zext(sub, INTS), FLOATS))
+        return builder.fmul(mins, builder.sitofp(builder.sext(sub, INTS), FLOATS))
 
     def values(self, group: Any, quad: int, half: int) -> Any:
         """Four unsigned bytes for each column."""
