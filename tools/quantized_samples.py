@@ -136,7 +136,9 @@ def observe(name, module):
     rows, columns = shape if len(shape) == 2 else (1, 1)
     height, width = rule.block_structure or (len(weight) // rows, weight.shape[1] // columns)
     cells = [cell for band in weight.split(height) for cell in band.split(width, 1)]
-    low, high = (torch.stack(each).view(shape) for each in zip(*map(torch.aminmax, cells), strict=True))
+    low, high = (
+        torch.stack(each).view(shape) for each in zip(*map(torch.aminmax, cells), strict=True)
+    )
     scales, zeros = calculate_qparams(low, high, rule)
     module.weight_scale.data.copy_(scales)
     if hasattr(module, "weight_zero_point"):
@@ -164,14 +166,18 @@ RECIPES = {
     "ct-w8a8": recipe(compressed, activations=INT8, strategy="channel", symmetric=False),
     "ct-fp8-tensor": recipe(compressed, activations=FP8, **FP8, strategy="tensor"),
     "ct-fp8-channel": recipe(compressed, activations=FP8, **FP8, strategy="channel"),
-    "ct-fp8-block": recipe(compressed, activations=FP8, **FP8, strategy="block", block_structure=[48, 64]),
+    "ct-fp8-block": recipe(
+        compressed, activations=FP8, **FP8, strategy="block", block_structure=[48, 64]
+    ),
 }
 WHOLE = ("awq", "gptq-act-order")  # to keep the samples small, the others have two modules
 
 
 def tiny_model():
     with tempfile.TemporaryDirectory() as folder:
-        model = transformers.AutoModelForCausalLM.from_pretrained(tiny.build(Path(folder), **samples.LLAMA))
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            tiny.build(Path(folder), **samples.LLAMA)
+        )
     for name in samples.TWO_MODULES:  # rows whose zero points are the lowest and the highest
         weight = model.get_submodule(name).weight.data
         weight[1], weight[2] = weight[1].abs(), -weight[2].abs()
@@ -183,14 +189,22 @@ def write(kind, model_name, folder):
     load = transformers.AutoModelForCausalLM.from_pretrained
     model = load(model_name, dtype=torch.float32) if model_name else tiny_model()
     names = [name for name, _ in model.named_modules() if name.endswith("_proj")]
-    modules, config = RECIPES[kind](model, names if model_name or kind in WHOLE else samples.TWO_MODULES)
+    modules, config = RECIPES[kind](
+        model, names if model_name or kind in WHOLE else samples.TWO_MODULES
+    )
     config.pop("meta", None)  # GPTQModel's notes on its own run
-    tensors = {f"{name}.{part}": tensor.contiguous() for name, parts in modules.items() for part, tensor in parts.items()}
+    tensors = {
+        f"{name}.{part}": tensor.contiguous()
+        for name, parts in modules.items()
+        for part, tensor in parts.items()
+    }
     save_file(tensors, folder / f"{kind}.safetensors", {"config": json.dumps(config)})
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("kinds", nargs="+", choices=RECIPES)
     parser.add_argument("--model", help="a real model, in place of the tests' tiny one")
     parser.add_argument("--out", type=Path, default=samples.FOLDER)

@@ -92,7 +92,7 @@ def _by_groups(method: str, config: Config, widths: list[int]) -> Quantization:
         if config.get(extra) or (config.get("meta") or {}).get(extra):
             raise Unreadable(f"{method} and its {extra}")
     blocks = []
-    for override in ({}, *(config.get("dynamic") or {}).values()):
+    for override in (None, *(config.get("dynamic") or {}).values()):
         rule = {"bits": 4, "group_size": 128} | config | (override or {})
         _require(f"{{}}-bit {method}", rule["bits"], widths)
         blocks.append(_block(1, rule["group_size"]))

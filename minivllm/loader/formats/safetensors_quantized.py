@@ -72,7 +72,9 @@ class QuantizedSource(SafetensorsSource):
 
     def _module(self, name: str, shape: tuple[int, int], transposed: bool) -> Matrix:
         module = name.removesuffix("weight")
-        parts = {k.removeprefix(module): self._load(k) for k in self._tensors if k.startswith(module)}
+        parts = {
+            k.removeprefix(module): self._load(k) for k in self._tensors if k.startswith(module)
+        }
         weight = parts.get("weight")
         if not parts or (weight is not None and weight.dtype in FLOATS.values()):
             return self._floats([name], shape, transposed)
