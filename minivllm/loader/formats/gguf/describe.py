@@ -24,16 +24,29 @@ def describe(files: Sequence[Path], tokenizer_file: Path) -> dict[str, Any]:
     """Write the tokenizer, and return the manifest's other fields."""
     checkpoint = Checkpoint(files, vocabulary=True)
     vocabulary = Vocabulary(checkpoint)
-    vocabulary.tokenizer().save(str(tokenizer_file), pretty=False)
-    templates = {name: checkpoint.get(key, str, "") for name, key in TEMPLATES.items()}
+    tokenizer = vocabulary.tokenizer()
+    tokenizer.save(str(tokenizer_file), pretty=False)
+    special_tokens = vocabulary.special_tokens()
+    bos = special_tokens.get("bos_token", "")
+    adds_bos = tokenizer.encode("a").tokens[:1] == [bos]
     return {
         **model_fields(*read_config(checkpoint), vocabulary.original_ids()),
         "cannot_generate": "",
         "eos_tokens": vocabulary.end_tokens(),
         "sampling": sampling_defaults(_sampling(checkpoint), f"the sampling of {checkpoint.path}"),
-        "chat_templates": {name: text for name, text in templates.items() if text},
-        "special_tokens": vocabulary.special_tokens(),
+        "chat_templates": _templates(checkpoint, bos if adds_bos else ""),
+        "special_tokens": special_tokens,
         **_pooling(checkpoint),
+    }
+
+
+def _templates(checkpoint: Checkpoint, bos: str) -> dict[str, str]:
+    """llama.cpp begins a chat with the tokenizer's BOS, even if the template writes none."""
+    found = {name: checkpoint.get(key, str, "") for name, key in TEMPLATES.items()}
+    return {
+        name: text if bos in text or "bos_token" in text else "{{ bos_token }}" + text
+        for name, text in found.items()
+        if text
     }
 
 

@@ -71,7 +71,10 @@ def read_header(path: Path, vocabulary: bool) -> Header:
     """Without `vocabulary`, the tokenizer's long arrays are skipped."""
     with path.open("rb") as file:
         if file.read(len(MAGIC)) != MAGIC:
-            raise ModelError(f"{path} is not a GGUF file: it does not begin with {MAGIC.decode()}")
+            raise ModelError(
+                f"{path} is not a GGUF file: it does not begin with {MAGIC.decode()}. "
+                "For a safetensors model, name its folder"
+            )
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             try:
                 return _Parser(path, data, vocabulary).header()

@@ -16,7 +16,7 @@ HUB = r"(?:https?://)?(?:huggingface\.co|hf\.co)/"
 HUB_FILE = re.compile(
     rf"(?i){HUB}([^/]+/[^/]+)/(?:blob|resolve)/([^/]+)/([^?#]+\.gguf)(?:\?download=true)?"
 )
-URL_FILE = re.compile(r"(?i)(https?://[^?#]+)/([^/?#]+\.gguf)")
+URL_FILE = re.compile(r"(?i)(https?://[^?#]+)/(?!.*%2F)([^/?#]+\.gguf)")
 TAGGED = re.compile(rf"(?i)(?:{HUB})?(\w[\w.-]*/\w[\w.-]*):(.+)")
 TAG = re.compile(r"(?i)(?<![a-z\d])((?:UD-)?(?:[IT]?Q\d|B?FP?(?:16|32)|(?:MX|NV)FP4)\w*)")
 NOT_MODELS = re.compile(r"(?i)(^|[/.-])mmproj|imatrix\.gguf$")  # image encoders, calibration data
