@@ -18,7 +18,7 @@ from filelock import FileLock
 
 from minivllm.utils.logs import log
 
-PACKING_VERSION = 2  # raise it when the same checkpoint would be packed into other bytes
+PACKING_VERSION = 3  # raise it when the same checkpoint would be packed into other bytes
 UNUSED_DAYS = 14  # after which a file is deleted to make room for a new one
 ALIGNMENT, HUGE_PAGE = 128, 2 << 20
 

@@ -1,15 +1,22 @@
 """Every kernel against the reference backend, which gets the same rounded inputs."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
 
+from minivllm import LLM
 from minivllm.kernels.batch import BLOCK_SIZE, Batch
 from minivllm.kernels.cache_spec import AttentionSpec, Rope
 from minivllm.kernels.reference.backend import ReferenceBackend
 from minivllm.kernels.rounding import quantize
+from tests.support import tiny
+from tests.support.codes import KINDS, random_codes
 from tests.support.cuda import ON_GPU, cuda_backend, each_dtype, exact_interpreter
+from tests.support.engine import generate_with_logits, greedy, logprob_error
 from tests.support.kernels import apply, linear_weight, random_logits, sample
+from tests.support.quantized_checkpoints import LLAMA, put_in, read_sample
 
 REFERENCE = ReferenceBackend(torch.device("cpu"))
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -99,6 +106,58 @@ def test_a_quantized_row_has_the_same_bits_in_any_batch(dtype, monkeypatch):
         apply(backend, table, n, 9, lambda x: backend.ops.linear(x, matrix)) for n in (2, 70)
     )
     assert torch.equal(few, many[:2])
+
+
+each_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+@each_dtype
+@each_kind
+def test_products_with_every_kind_of_codes(dtype, kind):
+    """The depth ends inside a block and inside a tile. On a GPU, each tile size is tried."""
+
+    def compute(rows, backend):
+        table = linear_weight(backend, random(dtype, rows, 300))
+        matrix = linear_weight(backend, random_codes(kind, 37, 300, dtype))
+        return apply(backend, table, rows, 37, lambda x: backend.ops.linear(x, matrix))
+
+    for rows in (2, 67, 130) if ON_GPU else (2,):
+        assert_agrees(functools.partial(compute, rows), dtype)
+
+
+@each_kind
+def test_an_embedding_of_any_kind_gives_the_dequantized_rows(kind):
+    backend, table = cuda_backend(), random_codes(kind, 3, 1100)
+    found = apply(backend, linear_weight(backend, table), 3, 1100, lambda rows: rows).float()
+    torch.testing.assert_close(found, table.floats(), rtol=0, atol=1e-6 * ON_GPU)  # it may fuse
+
+
+@each_kind
+def test_codes_keep_their_size(kind):
+    weight = random_codes(kind, 64, 512)
+    factors = (weight.scales, weight.sub_scales, weight.mins, weight.sub_mins)
+    held = linear_weight(cuda_backend(), weight).weight.planes
+    size = 64 * 512 * weight.bits // 8 + sum(each.nbytes for each in factors if each is not None)
+    assert sum(plane.nbytes for plane in held if plane is not None) == size
+
+
+@pytest.mark.parametrize("kind", ["Q5_K", "GPTQ", "FP8"])
+def test_a_row_of_codes_has_the_same_bits_in_any_batch(kind, monkeypatch):
+    exact_interpreter(monkeypatch)
+    backend = cuda_backend(deterministic=True)
+    table = linear_weight(backend, random(torch.float16, 20, 300))
+    matrix = linear_weight(backend, random_codes(kind, 9, 300))
+    few, many = (
+        apply(backend, table, n, 9, lambda x: backend.ops.linear(x, matrix)) for n in (2, 20)
+    )
+    assert torch.equal(few, many[:2])
+
+
+def test_a_checkpoint_of_codes_and_floats_runs_from_its_packed_file(tmp_path):
+    reference = put_in(tiny.build(tmp_path, **LLAMA), *read_sample("ct-g-idx"))
+    llm = LLM(tmp_path, device="cuda", max_batch_size=1, max_batch_tokens=4)
+    (result,) = generate_with_logits(llm, [tiny.ids(3)], greedy(2))
+    assert logprob_error(reference, tiny.ids(3), *result) < 0.002
 
 
 # Each step gives a number of tokens to each of four sequences.

@@ -4,7 +4,9 @@ The backend runs as usual, but each launch stops after `triton.compile`. So the 
 arguments, and with them the specializations, that they would get on a GPU.
 """
 
+import itertools
 import json
+import re
 import sys
 from typing import Any
 from unittest import mock
@@ -23,10 +25,12 @@ from minivllm.kernels.cuda.probe import increment
 from minivllm.kernels.cuda.runner import OUTPUT_ALIGNMENT
 from minivllm.kernels.rounding import quantize
 from minivllm.worker.loading import warm_up
+from tests.support.codes import KINDS, random_codes
 
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}  # for sm_80's code, the limit of an RTX 3060
 KERNELS = {"increment", "_embed", "_normalize", "_activate", "_product", "_sample"}
 KERNELS |= {"_rotate_and_store", "_attend", "_merge", "_smooth_and_rotate", "_quantized_product"}
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 ROWS = 80  # enough for prefill tiles, and for decode tiles that are not split
 
 
@@ -79,18 +83,33 @@ def launch_layer(dtype: torch.dtype, like_gpt2: bool, head_size: int) -> None:
 
 
 def launch_quantized(dtype: torch.dtype) -> None:
-    """Every tile at 4 bits, and at 8 the one that needs the most shared memory."""
+    """Every tile at 4 bits, and at 8 the one that needs the most shared memory.
+
+    The kinds that checkpoints have are shared out among the dtypes and the tiles, to save time.
+    """
     ops = CudaOps(Compiler(), deterministic=False)
     weight = torch.ones(128, 4096, dtype=dtype)
     int8, int4 = (load(ops, quantize(weight, bits), weight[:, 0]) for bits in (8, 4))
-    for rows, matrix in ((1, int4), (64, int4), (256, int4), (1, int8), (256, int8)):
+    kinds = list(KINDS)[DTYPES.index(dtype) :: len(DTYPES)]
+    others = [load(ops, random_codes(kind, *weight.shape, dtype)) for kind in kinds]
+    launches = [(1, int4), (64, int4), (256, int4), (256, int8)]
+    for rows, matrix in (*launches, *zip(itertools.cycle([64, 256, 1]), others)):
         ops.linear(weight.new_empty(rows, 4096), matrix, residual=weight.new_empty(rows, 128))
     ids = torch.zeros(1, dtype=torch.int32)
     inputs = mock.Mock(rows=1, sampled=ids, parts={"tokens": ids, "positions": ids})
-    ops.embed(mock.Mock(inputs=inputs), int8, int8)
+    for table in others:
+        ops.embed(mock.Mock(inputs=inputs), table, int8)
+
+
+def pipelines_wgmma_from_registers(kernel: Any) -> bool:
+    """Whether it has the pattern that ptxas before 13.3 can miscompile."""
+    code = kernel.asm["ttgir"]
+    from_registers = re.search(r"warp_group_dot .* : tensor<", code)
+    return bool(from_registers and re.search(r"warp_group_dot_wait .*pendings = [1-9]", code))
 
 
 def compile_all(architecture: int, dtype: torch.dtype) -> list[Any]:
+    Compiler.architecture = architecture
     driver = mock.Mock()
     driver.get_current_target.return_value = GPUTarget("cuda", architecture, 32)
     triton.runtime.driver.set_active(driver)
@@ -114,6 +133,8 @@ def main(architecture: int, dtype: str) -> None:
     kernels = compile_all(architecture, getattr(torch, dtype))
     if missing := KERNELS - {kernel.name for kernel in kernels if kernel.asm["cubin"]}:
         sys.exit(f"never compiled: {sorted(missing)}")
+    if unsafe := {kernel.name for kernel in kernels if pipelines_wgmma_from_registers(kernel)}:
+        sys.exit(f"a pipelined WGMMA reads registers in {sorted(unsafe)}")
     largest = max(kernels, key=lambda kernel: kernel.metadata.shared)
     if largest.metadata.shared > SHARED_BYTES[architecture]:
         sys.exit(f"{largest.name} needs {largest.metadata.shared} bytes of shared memory")

@@ -25,6 +25,7 @@ class Device(Protocol):
     name: str
     place: torch.device
     sm_count: int  # streaming multiprocessors
+    architecture: int  # 80 for sm_80
     total_bytes: int
     has_bf16: bool
 
@@ -46,6 +47,7 @@ class Gpu:
         self.name = f"{place} ({properties.name})"
         self.place = place
         self.sm_count: int = properties.multi_processor_count
+        self.architecture: int = 10 * properties.major + properties.minor
         self.total_bytes: int = properties.total_memory
         self._capture_stream = torch.cuda.Stream(place)
 
@@ -88,6 +90,7 @@ class Interpreter:
     name = "Triton's interpreter on the CPU"
     place = torch.device("cpu")
     sm_count = 2
+    architecture = 0
     total_bytes = 0
     has_bf16 = False
 

@@ -12,7 +12,7 @@ from minivllm.kernels.cache_spec import AttentionSpec
 from minivllm.kernels.cuda import attention, product, quantized_product, rope, rowwise
 from minivllm.kernels.cuda.gpu import Device
 from minivllm.kernels.cuda.inputs import CudaBatch
-from minivllm.kernels.cuda.quantized_product import QuantizedWeight
+from minivllm.kernels.cuda.quantized_weight import QuantizedWeight, tensor_fields, tensor_from
 from minivllm.kernels.cuda.rowwise import Norm
 from minivllm.kernels.cuda.runner import OUTPUT_ALIGNMENT
 from minivllm.kernels.interface import Activation
@@ -41,12 +41,13 @@ class CudaOps:
         return self.dtype
 
     def pack_linear(self, weight: Tensor | Quantized, bias: Tensor | None, gated: bool) -> Fields:
-        outputs = len(weight.codes if isinstance(weight, Quantized) else weight)
+        outputs = len(weight)
         extra = -outputs % OUTPUT_ALIGNMENT
         if isinstance(weight, Quantized):
             packed = QuantizedWeight.pack(weight, extra)
         else:
-            packed = {"floats": pad(weight, (0, 0, 0, extra)) if extra else weight}
+            packed = tensor_fields("floats", pad(weight, (0, 0, 0, extra)) if extra else weight)
+            packed["rows"] = outputs + extra
         packed["bias"] = None if bias is None else pad(bias, (0, extra)).float().numpy()
         dtype = str(weight.dtype).removeprefix("torch.")
         return packed | {"outputs": outputs, "gated": gated, "dtype": dtype}
@@ -54,8 +55,9 @@ class CudaOps:
     def load_linear(self, packed: Fields) -> Linear:
         dtype = self.adopt(getattr(torch, packed["dtype"]))
         place = self.device.place
+        weight: Tensor | QuantizedWeight
         if "floats" in packed:
-            weight = packed["floats"].contiguous().to(place, dtype)
+            weight = tensor_from(packed, "floats").view(packed["rows"], -1).to(place, dtype)
         else:
             weight = QuantizedWeight.from_fields(packed, place)
         bias = None if packed["bias"] is None else torch.tensor(packed["bias"]).to(place, dtype)
@@ -108,7 +110,9 @@ class CudaOps:
     def _multiply(self, x: Tensor, linear: Linear, residual: Tensor | None) -> Tensor:
         weight, bias = linear.weight, linear.bias
         if isinstance(weight, QuantizedWeight):
-            return quantized_product.multiply(x, weight, bias, residual, self.deterministic)
+            return quantized_product.multiply(
+                x, weight, bias, residual, self.deterministic, self.device.architecture
+            )
         if residual is not None:
             weight = weight[: linear.outputs]
             bias = None if bias is None else bias[: linear.outputs]

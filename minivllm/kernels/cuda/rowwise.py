@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from minivllm.kernels.cuda.inputs import Inputs
-from minivllm.kernels.cuda.quantized_product import GROUP, QuantizedWeight, widen_scales
+from minivllm.kernels.cuda.quantized_weight import QuantizedWeight, dequantize
 from minivllm.kernels.interface import Activation
 
 Norm = tuple[Tensor, Tensor | None, float, bool]  # weight, bias, epsilon, and whether centred
@@ -26,54 +26,60 @@ def embed(
 ) -> Tensor:
     width = by_token.inputs if isinstance(by_token, QuantizedWeight) else by_token.shape[1]
     out = inputs.sampled.new_empty(inputs.rows, width, dtype=dtype)
-    parts = inputs.parts
-    _embed[inputs.rows, triton.cdiv(width, COLUMNS.value)](
-        *(*_table(by_token), *_table(by_position)),
-        *(parts["tokens"], inputs.sampled, parts["positions"], out, width, float(scale)),
-    )
+    _add_rows(out, by_token, inputs.parts["tokens"], inputs.sampled, scale, accumulate=False)
+    if by_position is not None:
+        _add_rows(out, by_position, inputs.parts["positions"], inputs.sampled, 1, accumulate=True)
     return out
 
 
-def _table(table: Tensor | QuantizedWeight | None) -> tuple[Tensor | None, Tensor | None]:
-    return (table.codes, table.scales) if isinstance(table, QuantizedWeight) else (table, None)
+def _add_rows(
+    out: Tensor,
+    table: Tensor | QuantizedWeight,
+    ids: Tensor,
+    sampled: Tensor,
+    scale: float,
+    accumulate: bool,
+) -> None:
+    stored: tuple[object, ...] = (table, None, None)
+    if isinstance(table, QuantizedWeight):
+        assert table.gains is None, "only a projection's inputs can be rotated"
+        stored = (table.planes, table.order, table.layout)
+    rows, width = out.shape
+    _embed[rows, triton.cdiv(width, COLUMNS.value)](
+        ids, sampled, out, *stored, width, float(scale), accumulate
+    )
 
 
 @triton.jit
 def _embed(
-    by_token: tl.tensor,
-    token_scales: tl.tensor,
-    by_position: tl.tensor,
-    position_scales: tl.tensor,
-    tokens: tl.tensor,
+    ids: tl.tensor,
     sampled: tl.tensor,
-    positions: tl.tensor,
     out: tl.tensor,
+    table: tl.tensor,
+    order: tl.tensor,
+    LAYOUT: tl.constexpr,
     SIZE: tl.constexpr,
     SCALE: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    token = tl.load(tokens + row)
+    """`table` is floats, or with a LAYOUT the planes of a quantized one."""
+    row = tl.program_id(0).to(tl.int64)
+    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    real = column < SIZE
+    token = tl.load(ids + row)
     if token < 0:  # the host does not have it yet
         token = tl.load(sampled + (-1 - token))
-    x = _look_up(by_token, token_scales, token.to(tl.int64), column, SIZE) * SCALE
-    if by_position is not None:
-        position = tl.load(positions + row).to(tl.int64)
-        x += _look_up(by_position, position_scales, position, column, SIZE)
-    tl.store(out + row * SIZE + column, x, column < SIZE)
-
-
-@triton.jit
-def _look_up(
-    table: tl.tensor, scales: tl.tensor, index: tl.tensor, column: tl.tensor, SIZE: tl.constexpr
-) -> tl.tensor:
-    """Read a row of an embedding as float32. A table that has scales holds 8-bit codes."""
-    if scales is None:
-        x = tl.load(table + index * SIZE + column, column < SIZE).to(tl.float32)
+    index = tl.zeros([1, 1], tl.int64) + token
+    if LAYOUT is None:
+        x = tl.load(table + index * SIZE + column, real).to(tl.float32) * SCALE
     else:
-        at = index * ((SIZE + GROUP - 1) // GROUP * GROUP) + column
-        scale = widen_scales(tl.load(scales + at // GROUP, column < SIZE))
-        x = (tl.load(table + at, column < SIZE).to(tl.float32) - 128) * scale
-    return x
+        x = dequantize(table, LAYOUT, index, index >= 0, tl.program_id(1), COLUMNS) * SCALE
+    if order is not None:
+        column = tl.load(order + column, real, other=0)
+    if ACCUMULATE:
+        x += tl.load(out + row * SIZE + column, real).to(tl.float32)
+        tl.debug_barrier()  # no thread may write before all have read
+    tl.store(out + row * SIZE + column, x, real)
 
 
 def normalize(x: Tensor, norm: Norm, out: Tensor, size: int, accumulate: bool = False) -> Tensor:
