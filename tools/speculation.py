@@ -1,6 +1,6 @@
 """Race a speculating server against a plain one, in turns, and check that their replies are equal.
 
-usage: python -m tools.speculation [--draft-model M] [--rounds N] [flags for both servers]
+usage: python -m tools.speculation [--speculation S] [--draft-model M] [--rounds N] [flags for both]
 """
 
 import argparse
@@ -78,12 +78,13 @@ def race(plain: Served, fast: Served, kind: str, temperature: float, seeds: rang
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--draft-model", help="default: n-gram lookup")
+    parser.add_argument("--speculation", default="auto")
+    parser.add_argument("--draft-model")
     parser.add_argument("--rounds", type=int, default=9)
     options, flags = parser.parse_known_args()
-    draft = ["--speculation=draft", f"--draft-model={options.draft_model}"]
-    speculation = draft if options.draft_model else ["--speculation=ngram"]
-    with serve(*flags) as plain, serve(*flags, *speculation) as fast:
+    speculation = [f"--speculation={options.speculation}"]
+    speculation += [f"--draft-model={options.draft_model}"] if options.draft_model else []
+    with serve(*flags, "--speculation=off") as plain, serve(*flags, *speculation) as fast:
         time.sleep(2)  # while they warm their pools
         cases = [(kind, temperature) for temperature in (0.0, 0.7) for kind in PROMPTS]
         for number, case in enumerate(cases):

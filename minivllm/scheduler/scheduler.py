@@ -71,6 +71,7 @@ class Scheduler:
         outputs = self.tracker.outputs
         if self.speculation:
             self.speculation.record(batch, output)
+            batch.num_tokens -= sum(batch.step.max_drafts.values()) - sum(output.drafted.values())
         for sequence, num_tokens in batch.scheduled:
             sequence.steps_in_flight -= 1
             sequence.num_computed += num_tokens

@@ -76,14 +76,17 @@ class EngineSettings(BaseModel):
         description="How keys and values are stored. `auto` is 16 bits, unless the precision is "
         "`fp32`. On a GPU it can only be the activations' dtype.",
     )
-    speculation: Annotated[Literal["off", "ngram", "draft"], ANY_CASE] = Field(
-        "off", description="Guess tokens ahead, from the text so far or with `draft_model`."
+    speculation: Annotated[Literal["auto", "off", "ngram", "draft"], ANY_CASE] = Field(
+        "auto",
+        description="Guess tokens ahead: `ngram` from the text so far, `draft` with `draft_model`. "
+        "`auto` is `draft` if one is named, else `ngram`, but `off` on a GPU and wherever it could "
+        "change a token.",
     )
     draft_model: str | None = Field(
         None,
         min_length=1,
-        description="For `speculation = draft`: a small model with the same vocabulary, named as "
-        "`model` is.",
+        description="For `speculation = auto` or `draft`: a small model with the same vocabulary, "
+        "named as `model` is.",
     )
     min_acceptance: float = Field(
         0.5,
@@ -162,8 +165,8 @@ class EngineSettings(BaseModel):
         """Return why settings that are each valid cannot stand together, or None."""
         if self.speculation == "draft" and not self.draft_model:
             return "speculation = draft needs a draft_model"
-        if self.draft_model and self.speculation != "draft":
-            return f"draft_model needs speculation = draft, and that is {self.speculation}"
+        if self.draft_model and self.speculation not in ("auto", "draft"):
+            return f"draft_model needs speculation = draft or auto, and that is {self.speculation}"
         if self.precision in ("int8", "int4") and self.arithmetic != "auto":
             return f"precision = {self.precision} has its own arithmetic; leave that at auto"
         return None

@@ -14,6 +14,7 @@ from minivllm.loader.load import load_model
 from minivllm.settings import EngineSettings
 from minivllm.utils.logs import log
 from minivllm.wire.messages import BatchLimits, Capacity, Manifest, Spawn
+from minivllm.worker.speculation.method import choose_speculation
 
 HOST_PREFIX_CACHE_MB = 2048  # the default; the memory of a CPU machine is not ours alone
 STEP_MEMORY = ("a step's working memory", "lower max_batch_tokens or max_batch_size")
@@ -68,11 +69,12 @@ class LoadedModels:
         self._backend = backend
         manifest = spawn.manifest
         length = spawn.max_model_len or requested_length(settings, manifest.context_length)
+        self.speculation = choose_speculation(manifest, settings, backend)
         with _must_fit("the weights", "use a smaller model or a narrower precision"):
-            wanted = filter(None, (manifest, manifest.draft))
+            wanted = filter(None, (manifest, self.speculation == "draft" and manifest.draft))
             self.models = [LoadedModel(m, manifest.vocab_size, settings, backend) for m in wanted]
         self.main = self.models[0]
-        self.draft = self.models[1] if manifest.draft else None
+        self.draft = self.models[1] if len(self.models) > 1 else None
 
         sequences, rows = self._sizes(spawn.limits)
         with _must_fit(*STEP_MEMORY):

@@ -146,13 +146,15 @@ class ModelRunner:
         if not (self.proposer and step.max_drafts):
             return {}
         began = time.perf_counter()
-        proposals = [
-            DraftProposal(self._sequences[sequence_id], max_drafts, self.manifest.eos_tokens)
-            for sequence_id, max_drafts in step.max_drafts.items()
-            if not self._sequences[sequence_id].failed
-        ]
+        ends = self.manifest.eos_tokens
+        proposals = []
+        for sequence_id, max_drafts in step.max_drafts.items():
+            sequence = self._sequences[sequence_id]
+            # After an end token, this is as a rule a step that was sent ahead and will be dropped.
+            if not (sequence.failed or sequence.tokens[-1] in ends):
+                proposals.append(DraftProposal(sequence, max_drafts, ends))
         with contextlib.suppress(torch.OutOfMemoryError, MemoryError):
-            self.proposer.propose(proposals)
+            self.proposer.propose(proposals, step)
         output.draft_seconds = time.perf_counter() - began
         return {proposal.sequence.id: proposal for proposal in proposals if proposal.tokens}
 

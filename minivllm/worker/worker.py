@@ -97,10 +97,12 @@ class Worker:
     def _choose_proposer(self) -> Proposer | None:
         if self.loaded.draft:
             return DraftModelProposer(self.loaded.draft)
-        return NgramProposer() if self._settings.speculation == "ngram" else None
+        return NgramProposer() if self.loaded.speculation == "ngram" else None
 
     def _draft_cost(self, model: m.Manifest) -> m.DraftCost:
         """A decode reads every weight once, so a draft costs by its size."""
+        if not self.loaded.draft:
+            return m.DraftCost(self.backend.cheap_rows, 0, selective=True)
         precision = self._settings.precision
         draft = weight_bytes(model.draft, precision) if model.draft else 0
         target = weight_bytes(model, precision) - draft

@@ -1,6 +1,7 @@
 """When speculation runs, pauses and stands aside. The pretend worker is right where a test says."""
 
 from itertools import pairwise
+from statistics import mode
 
 import pytest
 
@@ -65,13 +66,41 @@ def test_speculation_stands_aside_while_the_batch_is_full():
     assert sum(len(step.decodes) == 8 for step in sim.steps) > 15
 
 
-def test_a_costly_draft_model_gets_fewer_draft_tokens():
-    def furthest(cost):
-        sim = Simulator(right=lambda _, position: position % 5, cost=cost)
-        return max(
-            n
-            for s in sim.add(sequence_request("a", [1], 200)).run().steps
-            for n in s.max_drafts.values()
-        )
+@pytest.mark.parametrize(
+    ("step_seconds", "lengths"),
+    [
+        (lambda drafted: 1 + drafted / 100, {7}),
+        (lambda drafted: 1 + drafted / 20 + (drafted > 3), {3}),  # a second pass over the weights
+        (lambda drafted: 1 + drafted / 2, {1, 2, 3}),
+    ],
+)
+def test_the_length_of_a_draft_follows_the_measured_cost(step_seconds, lengths):
+    sim = Simulator(blocks=300, right=lambda _, position: position % 5)
+    sim.worker.step_seconds = step_seconds
+    steps = sim.add(sequence_request("a", [1], 1000)).run().steps
+    assert mode(step.max_drafts.get("a") for step in steps[-100:]) in lengths
 
-    assert furthest(0) == 7 and furthest(0.4) <= 3
+
+def test_drafts_that_cost_more_than_they_save_are_paused():
+    sim = Simulator(blocks=600, right=lambda _, position: position % 3)
+    sim.worker.step_seconds = lambda drafted: 1 + 2 * drafted
+    sim.add(sequence_request("a", [1], 2000)).run()
+    assert sum(bool(step.max_drafts) for step in sim.steps[-500:]) < 25
+
+
+def test_a_selective_proposer_is_never_paused_and_is_told_the_measured_costs():
+    sim = Simulator(right=lambda *_: False, selective=True)
+    sim.worker.step_seconds = lambda drafted: 1 + drafted**2 / 49
+    steps = sim.add(sequence_request("a", [1], 60)).run().steps
+    assert all(step.max_drafts == {"a": 7} for step in steps[4:40])
+    assert (steps[40].draft_costs[7], steps[40].min_acceptance) == (2, 0.5)
+
+
+def test_room_that_goes_unused_never_keeps_a_step_from_being_sent_ahead():
+    sim = Simulator(right=lambda *_: False, selective=True)
+    sim.worker._propose = lambda *_: None
+    sim.add(sequence_request("a", [1], 30)).schedule()
+    for _ in range(28):
+        assert len(sim.sent) == 2
+        sim.finish_step()
+        sim.schedule()

@@ -66,7 +66,9 @@ def generate_with_logits(llm, prompts, params):
         return pending
 
     worker._run = spy
+    proposer, worker.proposer = worker.proposer, None  # the spy sees only plain samples
     completions = llm.generate(prompts, params)
+    worker.proposer = proposer
     del worker._run
     latest = sorted(rows)[-len(prompts) :]
     return [

@@ -63,6 +63,7 @@ class PretendWorker:
         self.name = name
         self.salt = salt
         self.right = right
+        self.step_seconds = lambda drafted: 1 + drafted / 10
         self.pool = {}  # tokens, by (block, offset)
         self.tokens, self.tables, self.admitted = {}, {}, {}  # by sequence id
         self.computed = Counter()  # (sequence_id, position): how often
@@ -92,7 +93,7 @@ class PretendWorker:
                 self._output(sequence_id, at, result)
         for sequence_id, room in step.max_drafts.items():
             self._propose(sequence_id, room, result)
-        result.seconds = 1 + sum(result.drafted.values()) / 10
+        result.seconds = self.step_seconds(sum(result.drafted.values()))
         return result
 
     def _propose(self, sequence_id, room, result):
@@ -142,6 +143,7 @@ class Simulator:
         samples=8,
         right=None,
         cost=0,
+        selective=False,
     ):
         self.pool = BlockPool(blocks, BLOCK, blocks if max_idle is None else max_idle)
         self.cache = FullAttentionManager(self.pool)
@@ -153,7 +155,7 @@ class Simulator:
         self.now = 0.0
         if right:
             self.scheduler.speculation = SpeculationPolicy(
-                m.DraftCost(8, cost), 0.5, self.tracker.spec_stats
+                m.DraftCost(8, cost, selective), 0.5, self.tracker.spec_stats
             )
         self.sent = deque()
         self.steps = []

@@ -53,7 +53,7 @@ class Process:
             steps_in_flight=2,
             private_bytes=1 << 20,
             spare_bytes=self.spare,
-            draft_cost=m.DraftCost(8, 0) if self.spawn.worker_id % 2 else None,
+            draft_cost=[None, m.DraftCost(8, 0), m.DraftCost(8, 0, True)][self.spawn.worker_id % 3],
             numerics=self.numerics,
             pool_on_host=self.pool_on_host,
         )

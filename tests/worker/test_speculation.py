@@ -1,13 +1,15 @@
 """Speculation changes no token and no logprob, whatever the request."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from minivllm import LLM, ModelError, SamplingParams, SettingsError
-from minivllm.worker.speculation.ngram import _continuation
+from minivllm.settings import EngineSettings
+from minivllm.worker.speculation.method import choose_speculation
 from tests.support import tiny
 from tests.support.engine import change, greedy, oracle, scheduler_of
 
@@ -65,7 +67,7 @@ def figures(llm):
 
 @pytest.mark.parametrize("precision", ["auto", "int4"])
 def test_each_kind_of_request_alone(model, speculation, precision):
-    plain = LLM(model, precision=precision)
+    plain = LLM(model, precision=precision, speculation="off")
     llm = LLM(model, precision=precision, **speculation)
     for prompt, params in zip(PROMPTS, PARAMS, strict=True):
         before = figures(llm)["drafted_tokens"]
@@ -75,7 +77,7 @@ def test_each_kind_of_request_alone(model, speculation, precision):
 
 
 def test_together_with_chunks_preemption_and_prefix_hits(model, speculation):
-    right = replies(LLM(model))
+    right = replies(LLM(model, speculation="off"))
     llm = LLM(model, **speculation, max_batch_tokens=7, max_batch_size=4, kv_cache_tokens=288)
     assert replies(llm) == right and replies(llm) == right
     assert scheduler_of(llm).preemptions and figures(llm)["accepted_tokens"] > 10
@@ -117,8 +119,8 @@ def test_a_draft_reads_a_cached_prefix_only_once(model, monkeypatch):
 def test_ids_past_the_drafts_vocabulary(model, draft):
     prompt = [400, 399, 7]
     params = greedy(20, logit_bias={400: 1, 8: 1})
-    llm = LLM(model, speculation="draft", draft_model=draft)
-    assert replies(llm, prompt, params) == replies(LLM(model), prompt, params)
+    llm = LLM(model, draft_model=draft)
+    assert replies(llm, prompt, params) == replies(LLM(model, speculation="off"), prompt, params)
     assert figures(llm)["drafted_tokens"]
 
 
@@ -133,21 +135,33 @@ def test_min_acceptance_is_live(model):
     assert scheduler_of(llm).speculation.min_acceptance == 0.9
 
 
-@pytest.mark.parametrize("given", [{"speculation": "draft"}, {"draft_model": "gpt2"}])
-def test_a_draft_needs_both_settings(model, given):
+@pytest.mark.parametrize(
+    "given", [{"speculation": "draft"}, {"speculation": "off", "draft_model": "gpt2"}]
+)
+def test_settings_that_disagree_about_the_draft_are_refused(model, given):
     with pytest.raises(SettingsError, match="needs"):
         LLM(model, **given)
 
 
 @pytest.mark.parametrize(
-    ("text", "expected"),
+    ("place", "decoder", "settings", "expected"),
     [
-        ("a", (0, 0)),
-        ("abcb", (0, 0)),
-        ("ab1ab2ab", (5, 2)),  # the latest
-        ("xab1ab2xab", (3, 4)),  # unless an earlier one is longer
-        ("aaaaaaaa", (7, 16)),
+        ("cpu", {}, {}, "ngram"),
+        ("cpu", {}, {"draft_model": "small"}, "draft"),
+        ("cpu", {}, {"speculation": "off"}, "off"),
+        ("cpu", {}, {"backend": "reference"}, "off"),
+        ("cpu", {"config": {}}, {}, "off"),
+        ("cuda", {}, {"draft_model": "small"}, "off"),
+        ("cuda", {}, {"speculation": "ngram"}, "ngram"),
     ],
 )
-def test_where_an_ngram_goes_on(text, expected):
-    assert _continuation(text) == expected
+def test_what_auto_means(place, decoder, settings, expected):
+    manifest = SimpleNamespace(decoder=decoder, draft=settings.get("draft_model"))
+    backend = SimpleNamespace(place=torch.device(place))
+    assert choose_speculation(manifest, EngineSettings(**settings), backend) == expected
+
+
+def test_the_default_drafts_a_reply_that_repeats_itself(model):
+    llm = LLM(model)
+    llm.generate(PROMPTS[0], greedy(60, logit_bias={10: 100}))
+    assert figures(llm)["accepted_tokens"] == figures(llm)["drafted_tokens"] > 0

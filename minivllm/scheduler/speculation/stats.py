@@ -1,45 +1,26 @@
-"""Measure the speedup from speculation, against plain steps of the same batch size."""
+"""Count draft tokens, and the time that they saved."""
 
-from collections import Counter
-
-from minivllm.scheduler.batch import ScheduledBatch
 from minivllm.wire.messages import ModelRunnerOutput
-
-PLAIN_EVERY = 64  # steps with draft tokens, before one is run without them to be timed
-SMOOTHING = 0.3
 
 
 class SpecDecodeStats:
     def __init__(self) -> None:
-        self._plain_step_seconds: dict[int, float] = {}  # by the number of decodes
-        self._since_plain: Counter[int] = Counter()
         self._drafted = self._verified = self._accepted = 0
         self._seconds = self._baseline_seconds = 0.0  # with speculation, and estimated without
 
-    def wants_plain_step(self, decodes: int) -> bool:
-        if self._since_plain[decodes] >= PLAIN_EVERY:
-            self._since_plain[decodes] = 0
-            return True
-        return decodes not in self._plain_step_seconds
-
-    def record(self, batch: ScheduledBatch, output: ModelRunnerOutput) -> None:
+    def count(self, output: ModelRunnerOutput) -> None:
         for sequence_id, count in output.drafted.items():
             accepted, verified = output.draft_counts(sequence_id)
             self._drafted += count
             self._accepted += accepted
             self._verified += verified
-        if batch.step.prefills:
-            return
-        decodes = len(batch.step.decodes)
-        plain = self._plain_step_seconds.get(decodes, output.seconds)
+
+    def time(self, output: ModelRunnerOutput, plain_seconds: float) -> None:
+        """Add a step of decodes alone, which would have taken `plain_seconds` with no drafts."""
         self._seconds += output.seconds + output.draft_seconds
-        if output.drafted:
-            self._since_plain[decodes] += 1
-            self._baseline_seconds += plain * sum(map(len, output.tokens.values())) / decodes
-        else:
-            self._since_plain[decodes] = 0
-            self._plain_step_seconds[decodes] = plain + SMOOTHING * (output.seconds - plain)
-            self._baseline_seconds += output.seconds
+        tokens = output.tokens
+        steps_worth = sum(map(len, tokens.values())) / len(tokens) if output.drafted else 1
+        self._baseline_seconds += plain_seconds * steps_worth
 
     def figures(self) -> dict[str, float]:
         return {

@@ -41,7 +41,8 @@ class DraftCost(Message, tag="Guessing"):
     """What speculation costs on a worker."""
 
     cheap_rows: int  # a step of this many takes little longer than one of a single row
-    cost: float  # of proposing a draft token, as a share of a step
+    cost: float  # of proposing a draft token, as a share of a step, until it is measured
+    selective: bool = False  # the proposer knows its chances, and so chooses the lengths itself
 
 
 class WorkerReady(Message, tag="WorkerReady"):
@@ -239,3 +240,6 @@ class SchedulerOutput(Message, tag="Step"):
     decodes: list[str]
     prefills: list[Prefill]
     max_drafts: dict[str, int] = field(default_factory=dict, name="guesses")  # for some decodes
+    # For a selective proposer: the step's cost by its number of draft tokens, and the setting.
+    draft_costs: list[float] = []
+    min_acceptance: float = 0

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from minivllm.kernels.batch import BLOCK_SIZE
+from minivllm.wire.messages import SchedulerOutput
 from minivllm.worker.loading import LoadedModel
 from minivllm.worker.sequence_state import SequenceState
 from minivllm.worker.speculation.proposal import DraftProposal
@@ -34,7 +35,7 @@ class DraftModelProposer:
         self._states: WeakKeyDictionary[SequenceState, DraftState] = WeakKeyDictionary()
         self._contents: dict[int, int] = {}  # the hash of each full block in the draft's pool
 
-    def propose(self, proposals: list[DraftProposal]) -> None:
+    def propose(self, proposals: list[DraftProposal], step: SchedulerOutput) -> None:
         batch = self._draft.batch
         fitting = [p for p in proposals if len(p.sequence.tokens) + p.limit <= batch.max_length]
         active = self._catch_up(fitting)

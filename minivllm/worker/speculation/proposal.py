@@ -1,13 +1,13 @@
 """One sequence's draft tokens for one step, and what proposes them."""
 
 from collections.abc import Collection
-from functools import partial
+from functools import cached_property, partial
 from typing import Protocol
 
 from minivllm.errors import RequestError
-from minivllm.kernels.batch import Batch
+from minivllm.kernels.batch import Batch, LogitsAdjustment
 from minivllm.kernels.interface import Outcome
-from minivllm.wire.messages import ModelRunnerOutput
+from minivllm.wire.messages import ModelRunnerOutput, SchedulerOutput
 from minivllm.worker.sequence_state import Collector, SequenceState
 
 
@@ -16,9 +16,13 @@ class DraftProposal:
         self.sequence = sequence
         self.limit = limit  # of draft tokens
         self.tokens: list[int] = []
-        self.adjustments = [sequence.adjustment()]  # before each draft token, and after the last
         self._end_tokens = end_tokens
         self._processor = sequence.processor
+
+    @cached_property
+    def adjustments(self) -> list[LogitsAdjustment | None]:
+        """One before each draft token, and one after the last. A proposal with none needs none."""
+        return [self.sequence.adjustment()]
 
     def append(self, token: int) -> bool:
         """Add a draft token, unless nothing could follow it. Return whether to propose another."""
@@ -54,7 +58,7 @@ class DraftProposal:
 
 
 class Proposer(Protocol):
-    def propose(self, proposals: list[DraftProposal]) -> None:
+    def propose(self, proposals: list[DraftProposal], step: SchedulerOutput) -> None:
         """Append draft tokens, perhaps none, to each proposal."""
 
     def forget(self, blocks: list[int]) -> None:
