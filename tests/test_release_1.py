@@ -9,7 +9,6 @@ import msgspec
 import pytest
 
 from minivllm import LLM
-from minivllm.kernels.cpu.simd.vector import LANES
 from minivllm.settings import Settings, load_settings
 from minivllm.tap.recording import read_recording
 from minivllm.wire import codec
@@ -84,7 +83,8 @@ def test_the_config_file_opens_whole():
     assert loaded == {name: written[name] for name in written.keys() - from_environment}
 
 
-@pytest.mark.parametrize(("backend", "name"), [("reference",) * 2, ("auto", f"cpu-{32 * LANES}")])
+@pytest.mark.parametrize("backend", ["reference", "auto"])
+@pytest.mark.parametrize("name", ["reference", "cpu-256", "cpu-512"])
 def test_the_snapshot_is_restored_and_gives_the_computed_answer(backend, name, state_dir):
     (state_dir / "snapshots").mkdir(parents=True, exist_ok=True)
     shutil.copy(SAMPLES / f"{name}.kv", state_dir / "snapshots")

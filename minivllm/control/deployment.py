@@ -85,7 +85,8 @@ class Deployment:
     def _on_worker_lost(self, replica: Replica, crashed: bool) -> None:
         """Reroute the worker's sequences. They keep their tokens, and their KV is recomputed."""
         scheduler = replica.scheduler
-        self.unrouted |= scheduler.running | {each.id: each for each in scheduler.waiting}
+        sequences = (*scheduler.running.values(), *scheduler.waiting)
+        self.unrouted |= {each.id: each for each in sequences if not each.internal}
         self._context.past_preemptions += scheduler.preemptions
         self.past_evictions += replica.pool.evictions
         if crashed:

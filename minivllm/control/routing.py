@@ -71,10 +71,14 @@ def rebalance(workers: list[Scheduler], now: float) -> bool:
         [head] = worker.waiting.peek(1, now)
         return worker.waiting.aged_priority(head, now), head.serial
 
+    def can_give(worker: Scheduler) -> bool:
+        full = bool(worker.waiting) and not worker.free_slots
+        return full and not worker.waiting.peek(1, now)[0].internal
+
     moved = False
     for target in workers:
         for _ in range(free_slots := target.free_slots):
-            if not (full := [each for each in workers if each.waiting and not each.free_slots]):
+            if not (full := list(filter(can_give, workers))):
                 return moved
             source = min(full, key=head_rank)
             own = target.waiting.peek(free_slots, now)

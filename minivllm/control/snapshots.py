@@ -3,6 +3,7 @@
 from typing import Any
 
 from minivllm.control.deployment import Cluster
+from minivllm.control.recompute import choose_chains, recompute
 from minivllm.control.replica import Replica, Waiting
 from minivllm.errors import RequestError
 from minivllm.wire import messages as m
@@ -29,15 +30,56 @@ def save(cluster: Cluster, name: str) -> Waiting[dict[str, Any]]:
 def load(cluster: Cluster, name: str) -> Waiting[dict[str, Any]]:
     """Check the whole file before any cache is touched, then give every worker what fits."""
     replicas = _ready_replicas(cluster)
-    hash_inputs = (yield from _call(cluster, replicas[0], m.CheckSnapshot(name))).hash_inputs
-    restored = []
-    for replica in replicas:
-        room = min(replica.pool.max_idle, replica.pool.available - len(replica.scheduler.running))
-        wanted = hash_inputs[: max(0, room)]
-        yield from _restore(cluster, replica, name, wanted)
-        restored.append(len(wanted))
+    checked = yield from _call(cluster, replicas[0], m.CheckSnapshot(name))
+    hash_inputs = checked.hash_inputs
+    if checked.must_recompute:
+        blocks, recomputed = yield from _recompute_all(cluster, replicas, hash_inputs)
+    else:
+        blocks, recomputed = len(hash_inputs), 0
+        for replica in replicas:
+            wanted = hash_inputs[: _room(replica)]
+            yield from _restore(cluster, replica, name, wanted)
+            blocks = min(blocks, len(wanted))
     size = replicas[0].ready.block_size
-    return {"name": name, "tokens": min(restored) * size, "saved_tokens": len(hash_inputs) * size}
+    return {
+        "name": name,
+        "tokens": blocks * size,
+        "saved_tokens": len(hash_inputs) * size,
+        "recomputed_tokens": recomputed,
+    }
+
+
+def _room(replica: Replica) -> int:
+    spare = replica.pool.available - len(replica.scheduler.running)
+    return max(0, min(replica.pool.max_idle, spare))
+
+
+def _recompute_all(
+    cluster: Cluster, replicas: list[Replica], hash_inputs: list[bytes]
+) -> Waiting[tuple[int, int]]:
+    """Have the workers compute side by side. Return the fewest blocks held, and the most tokens."""
+    tasks = {}
+    for replica in replicas:
+        max_blocks = replica.ready.max_model_len // replica.ready.block_size
+        chains = choose_chains(hash_inputs, _room(replica), max_blocks)
+        tasks[replica] = recompute(cluster, replica, chains)
+    recomputed = 0
+    try:
+        while tasks:
+            for replica, task in list(tasks.items()):
+                _check_alive(cluster, replica)
+                try:
+                    next(task)
+                except StopIteration as end:
+                    recomputed = max(recomputed, end.value)
+                    del tasks[replica]
+            if tasks:
+                yield
+    finally:
+        for task in tasks.values():
+            task.close()
+    held = (sum(each.pool.find(key) is not None for key in hash_inputs) for each in replicas)
+    return min(held), recomputed
 
 
 def _restore(cluster: Cluster, replica: Replica, name: str, wanted: list[bytes]) -> Waiting[None]:
@@ -61,9 +103,13 @@ def _ready_replicas(cluster: Cluster) -> list[Replica]:
     return replicas
 
 
-def _call(cluster: Cluster, replica: Replica, command: m.Command) -> Waiting[m.CallResult]:
+def _check_alive(cluster: Cluster, replica: Replica) -> None:
     if not cluster.find(worker := replica.ready.worker):
         raise RequestError(f"{worker} was lost; try again", "worker_lost", status=503)
+
+
+def _call(cluster: Cluster, replica: Replica, command: m.Command) -> Waiting[m.CallResult]:
+    _check_alive(cluster, replica)
     result = yield from replica.call(command, cluster.now).wait()
     if result.failure:
         raise result.failure.error()

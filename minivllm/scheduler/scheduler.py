@@ -31,6 +31,7 @@ class Scheduler:
     def __post_init__(self) -> None:
         self.running: dict[str, Sequence] = {}  # in the order of their admission
         self.in_flight: deque[ScheduledBatch] = deque()
+        self.internal = RequestTracker(self.tracker.serials)  # its outputs stay in this stage
         self.preemptions = 0
         self.more_follow = False  # whether requests are known to be on their way
         self._out_of_blocks = False  # for the next waiting sequence
@@ -68,7 +69,6 @@ class Scheduler:
     def update_from_output(self, output: ModelRunnerOutput, now: float) -> ScheduledBatch:
         """Take the output of the oldest step in flight, and return that step's batch."""
         batch = self.in_flight.popleft()
-        outputs = self.tracker.outputs
         if self.speculation:
             self.speculation.record(batch, output)
             batch.num_tokens -= sum(batch.step.max_drafts.values()) - sum(output.drafted.values())
@@ -80,14 +80,15 @@ class Scheduler:
             if sequence.finished:  # after this step was scheduled, so its sample is dropped
                 self._free_if_done(sequence)
                 continue
+            tracker = self.internal if sequence.internal else self.tracker
             if failure := output.failed.get(sequence.id):  # its blocks were not filled
-                outputs.failed.append(failure)
+                tracker.outputs.failed.append(failure)
             else:
-                finished = sequence.append_output(output, outputs, now)
+                finished = sequence.append_output(output, tracker.outputs, now)
                 self.cache.cache_full_blocks(sequence)
             if failure or finished:
                 self.remove(sequence)
-                self.tracker.finish(sequence)
+                tracker.finish(sequence)
         return batch
 
     def remove(self, sequence: Sequence) -> None:
@@ -178,7 +179,8 @@ class Scheduler:
         num_cached = self.cache.allocate(sequence)
         batch.step.new.append(sequence.start_on_worker(num_cached))
         if not sequence.started:
-            self.tracker.start(sequence, num_cached, now)
+            tracker = self.internal if sequence.internal else self.tracker
+            tracker.start(sequence, num_cached, now)
 
     def _schedule_drafts(self, batch: ScheduledBatch) -> None:
         """Speculate only with blocks to spare: a draft token is never worth a preemption."""

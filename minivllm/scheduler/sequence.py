@@ -30,6 +30,7 @@ class Sequence:
         self.most_computed = 0  # on any worker; passing this counts as progress
         self.crashes = self.crashes_alone = 0  # of workers running it, since its last progress
         self.started = self.finished = False
+        self.internal = False  # it only fills one worker's cache, and no client awaits it
         self.acceptance = Acceptance()
 
         # On its present worker

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import OrderedDict
+from collections.abc import Iterator
 
 from minivllm.scheduler.sequence import Sequence
 from minivllm.scheduler.speculation.stats import SpecDecodeStats
@@ -10,14 +11,15 @@ from minivllm.wire.messages import Outputs, Started, TokenizedRequest
 
 
 class RequestTracker:
-    def __init__(self) -> None:
+    def __init__(self, serials: Iterator[int] | None = None) -> None:
+        """Trackers whose sequences can meet in a queue must share their `serials`."""
+        self.serials = serials or itertools.count()
         self.open: dict[str, dict[str, Sequence]] = {}  # by request id, then by sequence id
         self.outputs = Outputs()
         self.spec_stats = SpecDecodeStats()
         self.prompt_tokens = self.cached_tokens = 0
         self.queue_times = Histogram(SECONDS)
         self._unstarted: OrderedDict[str, float] = OrderedDict()  # arrival times, by request id
-        self._serials = itertools.count()
 
     @property
     def drained(self) -> bool:
@@ -26,7 +28,7 @@ class RequestTracker:
 
     def add(self, request: TokenizedRequest, now: float) -> dict[str, Sequence]:
         self.open[request.id] = {
-            each.id: Sequence(each, request, next(self._serials), now)
+            each.id: Sequence(each, request, next(self.serials), now)
             for each in request.sequence_requests()
         }
         self._unstarted[request.id] = now

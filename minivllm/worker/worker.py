@@ -123,8 +123,12 @@ class Worker:
         try:
             if isinstance(call.command, m.BatchLimits):
                 result.capacity = self.loaded.limit_steps(call.command)
+            elif isinstance(call.command, m.CheckSnapshot):
+                result.hash_inputs, result.must_recompute = self._snapshots.check(call.command.name)
+            elif isinstance(call.command, m.SaveBlocks):
+                self._snapshots.save(call.command)
             else:
-                result.hash_inputs = self._snapshots.run(call.command)
+                self._snapshots.load(call.command)
         except SettingsError as error:
             result.failure = m.RequestFailed("", str(error), "insufficient_memory", None, 409)
         except RequestError as error:
@@ -135,7 +139,7 @@ class Worker:
         loaded = self.loaded.main
         made_by = (fingerprint(model), loaded.precision, loaded.numerics)
         header = Header(model.name, *made_by, BLOCK_SIZE, loaded.block_bytes)
-        return Snapshots(store, header, loaded.pool.block)
+        return Snapshots(store, header, loaded.pool.block, model.vocab_size)
 
     def _describe(self, spawn: m.Spawn) -> m.WorkerReady:
         size = self.loaded.size

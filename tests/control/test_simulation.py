@@ -13,7 +13,7 @@ from tests.support.simulator import (
     expected_tokens,
     sequence_request,
 )
-from tests.support.world import POISON, World
+from tests.support.world import FOREIGN, POISON, World
 
 SEEDS_EACH = 500
 EVENTS = 20
@@ -96,7 +96,9 @@ class Schedule:
         self.world.admin("config", **dict(pick.sample(list(values.items()), 2)))
 
     def snapshot(self, pick):
-        self.world.admin(pick.choice(["save", "load"]), name="a")
+        name = pick.choice(["a", FOREIGN])
+        for action in pick.choice([["save"], ["load"], ["save", "load"]]):
+            self.world.admin(action, name=name)
 
     def break_loading(self, _):
         self.world.can_load = False
@@ -155,6 +157,7 @@ def check_nothing_is_left(world):
     for scheduler in deployment.schedulers:
         waiting = scheduler.waiting
         assert not (scheduler.running or scheduler.in_flight or scheduler.grammars._entries)
+        assert not (scheduler.internal.open or scheduler.internal.take_outputs())
         assert len(waiting) == waiting.tokens == waiting.max_tokens == 0
         assert_no_block_is_held(scheduler.cache)
         size = world.cluster.settings.max_batch_size or 4
@@ -176,11 +179,13 @@ def test_every_request_ends_once_and_rightly_and_nothing_leaks(first):
         world = schedule.world
         seen.update(error.code for error in world.errors.values())
         seen.update(getattr(answer, "code", "changed") for answer in world.answers.values())
+        contents = [getattr(answer, "content", {}) for answer in world.answers.values()]
+        seen["recomputed"] += sum(each.get("recomputed_tokens", 0) for each in contents)
         seen["preempted"] += world.stats.figures["preemptions"]
     assert all(
         seen[name]
         for name in (
             *("queue_timeout", "invalid_schema", "no_worker", "request_failed", "preempted"),
-            *("changed", "load_failed", "insufficient_memory", "worker_lost"),
+            *("changed", "load_failed", "insufficient_memory", "worker_lost", "recomputed"),
         )
     ), seen

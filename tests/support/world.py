@@ -13,6 +13,7 @@ from tests.support.simulator import BLOCK, PretendWorker
 
 POISON = 99  # computing this token kills a worker
 CONTEXT = 48
+FOREIGN = "foreign"  # a snapshot of this name counts as computed in another way
 
 
 class Process:
@@ -107,9 +108,10 @@ class Process:
         if (model, command.name) not in snapshots:
             return {"failure": m.RequestFailed("", "none", "snapshot_not_found", None, 404)}
         saved = snapshots[model, command.name]
+        assert command.name != FOREIGN or isinstance(command, m.CheckSnapshot)
         for hash_input, at in getattr(command, "blocks", ()):
             pool |= {(at, slot): value for slot, value in enumerate(saved[hash_input])}
-        return {"hash_inputs": list(saved)}
+        return {"hash_inputs": list(saved), "must_recompute": command.name == FOREIGN}
 
 
 class World:

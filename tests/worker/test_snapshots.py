@@ -1,11 +1,11 @@
 import os
 import struct
+from dataclasses import replace
 
 import pytest
 
 from minivllm import LLM
 from minivllm.scheduler.cache.hashing import hash_block
-from minivllm.wire import messages as m
 from minivllm.worker.snapshots import file_format
 from tests.support import tiny
 from tests.support.engine import change, greedy
@@ -62,19 +62,37 @@ def test_any_damage_is_refused_and_leaves_the_cache_alone(tiny_llama, saved):
     assert llm.generate(PROMPT, greedy(1))[0].cached_tokens == 0
 
 
+def test_another_model_is_refused(saved, tmp_path):
+    model = tiny.build(tmp_path, max_position_embeddings=8192, rms_norm_eps=0.1)
+    assert "of another model" in change(LLM(model), "load", name="sound").message
+
+
+@pytest.mark.parametrize("settings", [{}, {"precision": "bf16"}, {"precision": "int8"}])
+def test_other_numbers_are_recomputed_to_the_servers_own_bits(tiny_llama, saved, settings):
+    warm, cold = (LLM(tiny_llama, **settings) for _ in range(2))
+    counts = change(warm, "load", name="sound").content
+    assert (counts["tokens"], counts["recomputed_tokens"]) == (64, 64 if settings else 0)
+    assert change(warm, "load", name="sound").content == counts | {"recomputed_tokens": 0}
+    [ours], [right] = (llm.generate(PROMPT, greedy(5, logprobs=3)) for llm in (warm, cold))
+    assert (ours.cached_tokens, ours.logprobs) == (64, right.logprobs)
+
+
 @pytest.mark.parametrize(
-    ("config", "settings", "cause"),
+    ("changes", "token", "cause"),
     [
-        ({"rms_norm_eps": 0.1}, {}, "of another model"),
-        ({}, {"precision": "bf16"}, "has the precision fp32, and the server has bf16"),
-        ({}, {"arithmetic": "int16"}, "computed in another way"),
-        ({}, {"precision": "fp32"}, None),
+        ({}, -1, "a token that the model lacks"),
+        ({}, 10**6, "a token that the model lacks"),
+        ({"block_bytes": "8"}, 1, "no valid block size"),
+        ({"block_size": 16}, 1, "blocks of 16 tokens"),
     ],
 )
-def test_only_the_same_numbers_may_load_it(saved, tmp_path, config, settings, cause):
-    model = tiny.build(tmp_path, max_position_embeddings=8192, **config)
-    answer = change(LLM(model, **settings), "load", name="sound")
-    assert cause in answer.message if cause else isinstance(answer, m.Answer)
+def test_sound_checksums_do_not_excuse_bad_contents(tiny_llama, saved, changes, token, cause):
+    with saved.open("rb") as file:
+        header = replace(file_format.read_header(file), numerics="other", block_bytes=8)
+    block = file_format.encode_block(struct.pack("<16s32i", b"", *[token] * 32), bytes(8))
+    start = file_format.encode_header(replace(header, **changes))
+    saved.with_name("bad.kv").write_bytes(start + block + b"E\1\0\0\0")
+    assert cause in change(LLM(tiny_llama), "load", name="bad").message
 
 
 def test_a_save_that_fails_leaves_the_old_file(tiny_llama, saved, monkeypatch):

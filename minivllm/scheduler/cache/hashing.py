@@ -5,6 +5,8 @@ import struct
 
 from minivllm.scheduler.sequence import Sequence
 
+NO_PARENT = bytes(16)  # stands for the hash of the block before a sequence's first
+
 
 def hash_block(hash_input: bytes) -> bytes:
     return hashlib.blake2b(hash_input, digest_size=16).digest()
@@ -19,6 +21,11 @@ def block_hashes(sequence: Sequence, block_size: int) -> list[bytes]:
 
 def block_hash_input(sequence: Sequence, index: int, block_size: int) -> bytes:
     """Pack the previous block's hash, or zeros, and the tokens as int32. Snapshots store this."""
-    parent = sequence.block_hashes[index - 1] if index else b""
+    parent = sequence.block_hashes[index - 1] if index else NO_PARENT
     tokens = sequence.tokens[index * block_size : (index + 1) * block_size]
     return struct.pack(f"<16s{block_size}i", parent, *tokens)
+
+
+def split_hash_input(hash_input: bytes) -> tuple[bytes, tuple[int, ...]]:
+    """Return the previous block's hash, and the tokens."""
+    return hash_input[:16], struct.unpack_from(f"<{len(hash_input) // 4 - 4}i", hash_input, 16)

@@ -98,6 +98,9 @@ class CallResult(Message, tag="Done"):
     failure: RequestFailed | None = field(default=None, name="refused")
     capacity: Capacity | None = None  # after `BatchLimits`
     hash_inputs: list[bytes] = field(default_factory=list, name="recipes")  # after `CheckSnapshot`
+    must_recompute: bool = (
+        False  # that snapshot's keys and values are not this worker's, to the bit
+    )
 
 
 class Heartbeat(Message, tag="Heartbeat"):

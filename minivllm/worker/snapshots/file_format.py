@@ -21,6 +21,7 @@ from minivllm.errors import RequestError
 
 VERSION = 1
 MAX_HEADER = 1 << 16
+MAX_BLOCK_BYTES = 1 << 31
 _uint32 = struct.Struct("<I").pack
 
 
@@ -64,9 +65,12 @@ def read_header(file: BinaryIO) -> Header:
     if _read(file, 4) != _uint32(zlib.crc32(text)):
         raise _damaged("its header fails its checksum")
     try:
-        return Header(**json.loads(text))
+        header = Header(**json.loads(text))
     except (ValueError, TypeError, RecursionError):
         raise _damaged("its header cannot be read") from None
+    if not (isinstance(header.block_bytes, int) and 0 < header.block_bytes <= MAX_BLOCK_BYTES):
+        raise _damaged("its header has no valid block size")
+    return header
 
 
 def read_blocks(file: BinaryIO, header: Header) -> Iterator[tuple[bytes, bytearray]]:
@@ -80,6 +84,11 @@ def read_blocks(file: BinaryIO, header: Header) -> Iterator[tuple[bytes, bytearr
         count += 1
     if mark != b"E" or file.read(5) != _uint32(count):
         raise _damaged(f"what follows its first {count} blocks is not right")
+
+
+def check_tokens(hash_input: bytes, vocabulary: int) -> None:
+    if max(token for (token,) in struct.iter_unpack("<I", hash_input[16:])) >= vocabulary:
+        raise _damaged("it has a token that the model lacks")
 
 
 def _read(file: BinaryIO, size: int) -> bytearray:

@@ -1,0 +1,76 @@
+"""Compute a snapshot's blocks again from their tokens, as prompts that no client asked for."""
+
+from collections.abc import Iterator
+
+from minivllm.control.deployment import Cluster
+from minivllm.control.replica import Replica, Waiting
+from minivllm.scheduler.cache.hashing import NO_PARENT, hash_block, split_hash_input
+from minivllm.wire import messages as m
+
+Chain = list[bytes]  # the hash inputs of a prompt's blocks, from its first
+
+
+def choose_chains(hash_inputs: list[bytes], room: int, max_blocks: int) -> list[Chain]:
+    """Return the prompts that cover the first of these blocks, `room` of them at most.
+
+    A block needs all those before it: they come with it, and it is left out if one is missing.
+    """
+    by_hash = {hash_block(each): each for each in hash_inputs}
+    depths = {NO_PARENT: 0}  # of the chosen blocks, by hash
+    for block_hash in by_hash:
+        lacking = []
+        while block_hash not in depths and block_hash in by_hash:
+            lacking.append(block_hash)
+            block_hash = split_hash_input(by_hash[block_hash])[0]
+        if (depth := depths.get(block_hash)) is not None:
+            fitting = lacking[::-1][: min(room + 1 - len(depths), max_blocks - depth)]
+            depths |= {each: depth + 1 + index for index, each in enumerate(fitting)}
+    del depths[NO_PARENT]
+    parents = {split_hash_input(by_hash[each])[0] for each in depths}
+    return [list(_ancestry(each, by_hash))[::-1] for each in depths if each not in parents]
+
+
+def recompute(cluster: Cluster, replica: Replica, chains: list[Chain]) -> Waiting[int]:
+    """Prefill the chains, and return how many tokens that took.
+
+    One runs at a time, so that they take a single place in the batch. The first goes last, which
+    makes it the last to be evicted.
+    """
+    tracker = replica.scheduler.internal
+    before = tracker.prompt_tokens - tracker.cached_tokens
+    for chain in reversed(chains):
+        cached = [block for each in chain if (block := replica.pool.find(each)) is not None]
+        if len(cached) == len(chain):
+            replica.pool.add_ref(cached)  # which counts as a use
+            replica.pool.release(cached)
+        else:
+            tokens = [token for each in chain for token in split_hash_input(each)[1]]
+            yield from _prefill(replica, tokens, cluster.now)
+    return tracker.prompt_tokens - tracker.cached_tokens - before
+
+
+def _ancestry(block_hash: bytes, by_hash: dict[bytes, bytes]) -> Iterator[bytes]:
+    while block_hash != NO_PARENT:
+        yield by_hash[block_hash]
+        block_hash = split_hash_input(by_hash[block_hash])[0]
+
+
+def _prefill(replica: Replica, tokens: list[int], now: float) -> Waiting[None]:
+    scheduler = replica.scheduler
+    tracker = scheduler.internal
+    shared = m.SequenceRequest("", 0, [], 0, m.Sampling(0, 0, 1, 0), [], [])
+    name = f"snapshot-{replica.ready.worker}-{next(tracker.serials)}"
+    request = m.TokenizedRequest(name, shared, [(tokens, 0, None)], n=1, priority=m.LOW)
+    [sequence] = tracker.add(request, now).values()
+    sequence.internal = True
+    scheduler.waiting.add(sequence)
+    try:
+        while not sequence.finished:
+            yield
+    finally:
+        if not sequence.finished:
+            scheduler.remove(sequence)
+            tracker.finish(sequence)
+        outputs = tracker.take_outputs()
+    if outputs and outputs.failed:
+        raise outputs.failed[0].error()
