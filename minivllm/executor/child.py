@@ -64,7 +64,9 @@ def _prepare(launch: m.Prepare, settings: Settings) -> None:
     manifest = prepare(
         launch.instance, launch.model, launch.revision, settings.state_dir, settings.draft_model
     )
-    transport.send(m.SCHEDULER, m.Prepared(manifest, weight_bytes(manifest, settings.precision)))
+    copy = weight_bytes(manifest, "int4") if settings.speculation == "self" else 0
+    size = weight_bytes(manifest, settings.precision) + copy
+    transport.send(m.SCHEDULER, m.Prepared(manifest, size))
     transport.close(linger=10)
 
 

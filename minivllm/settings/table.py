@@ -76,11 +76,11 @@ class EngineSettings(BaseModel):
         description="How keys and values are stored. `auto` is 16 bits, unless the precision is "
         "`fp32`. On a GPU it can only be the activations' dtype.",
     )
-    speculation: Annotated[Literal["auto", "off", "ngram", "draft"], ANY_CASE] = Field(
+    speculation: Annotated[Literal["auto", "off", "ngram", "draft", "self"], ANY_CASE] = Field(
         "auto",
-        description="Guess tokens ahead: `ngram` from the text so far, `draft` with `draft_model`. "
-        "`auto` is `draft` if one is named, else `ngram`, but `off` on a GPU and wherever it could "
-        "change a token.",
+        description="Guess tokens ahead: `ngram` from the text so far, `draft` with `draft_model`, "
+        "`self` with a 4-bit copy of the weights. `auto` is `draft` if one is named, else `ngram`, "
+        "but `off` on a GPU and wherever it could change a token.",
     )
     draft_model: str | None = Field(
         None,
@@ -167,6 +167,8 @@ class EngineSettings(BaseModel):
             return "speculation = draft needs a draft_model"
         if self.draft_model and self.speculation not in ("auto", "draft"):
             return f"draft_model needs speculation = draft or auto, and that is {self.speculation}"
+        if self.speculation == "self" and self.precision == "int4":
+            return "speculation = self drafts at 4 bits, so it gains nothing with precision = int4"
         if self.precision in ("int8", "int4") and self.arithmetic != "auto":
             return f"precision = {self.precision} has its own arithmetic; leave that at auto"
         return None

@@ -14,7 +14,6 @@ from minivllm.loader.load import load_model
 from minivllm.settings import EngineSettings
 from minivllm.utils.logs import log
 from minivllm.wire.messages import BatchLimits, Capacity, Manifest, Spawn
-from minivllm.worker.speculation.method import choose_speculation
 
 HOST_PREFIX_CACHE_MB = 2048  # the default; the memory of a CPU machine is not ours alone
 STEP_MEMORY = ("a step's working memory", "lower max_batch_tokens or max_batch_size")
@@ -62,19 +61,39 @@ class LoadedModel:
             self.batch, self.runner = batch, self._model.bind(batch, self.pool, self._allowed)
 
 
-class LoadedModels:
-    """A worker's model and perhaps its draft model, with pools of the same number of blocks."""
+class SelfDraft(LoadedModel):
+    """A 4-bit copy of a loaded model, which has no pool but that model's."""
 
-    def __init__(self, spawn: Spawn, settings: EngineSettings, backend: Backend) -> None:
+    def __init__(
+        self, target: LoadedModel, manifest: Manifest, settings: EngineSettings, backend: Backend
+    ) -> None:
+        narrow = settings.model_copy(update={"precision": "int4", "arithmetic": "auto"})
+        super().__init__(manifest, manifest.vocab_size, narrow, backend)
+        self.block_bytes = 0
+        self._specs = target._specs
+        self._target = target
+
+    def init_kv_cache(self, blocks: int, rows: int, sequences: int, length: int) -> None:
+        self.pool = self._target.pool
+        self.batch = Batch(rows, sequences, self._target.batch.max_length)
+        self.runner = self._model.bind(self.batch, self.pool, self._allowed)
+        warm_up(self.batch, self.runner)
+
+
+class LoadedModels:
+    """A worker's model and perhaps its draft model, whose blocks have the same ids."""
+
+    def __init__(
+        self, spawn: Spawn, settings: EngineSettings, backend: Backend, speculation: str
+    ) -> None:
         self._backend = backend
         manifest = spawn.manifest
         length = spawn.max_model_len or requested_length(settings, manifest.context_length)
-        self.speculation = choose_speculation(manifest, settings, backend)
+        self.speculation = speculation
         with _must_fit("the weights", "use a smaller model or a narrower precision"):
-            wanted = filter(None, (manifest, self.speculation == "draft" and manifest.draft))
-            self.models = [LoadedModel(m, manifest.vocab_size, settings, backend) for m in wanted]
-        self.main = self.models[0]
-        self.draft = self.models[1] if len(self.models) > 1 else None
+            self.main = LoadedModel(manifest, manifest.vocab_size, settings, backend)
+            self.draft = self._load_draft(manifest, settings)
+        self.models = [each for each in (self.main, self.draft) if each]
 
         sequences, rows = self._sizes(spawn.limits)
         with _must_fit(*STEP_MEMORY):
@@ -103,6 +122,13 @@ class LoadedModels:
             for each in self.models:
                 each.make_room(rows, sequences)
         return Capacity(sequences, rows, len(self.main.batch.samples))
+
+    def _load_draft(self, manifest: Manifest, settings: EngineSettings) -> LoadedModel | None:
+        if self.speculation == "self":
+            return SelfDraft(self.main, manifest, settings, self._backend)
+        if self.speculation == "draft" and manifest.draft:
+            return LoadedModel(manifest.draft, manifest.vocab_size, settings, self._backend)
+        return None
 
     def _sizes(self, limits: BatchLimits) -> tuple[int, int]:
         sequences = limits.max_batch_size or self._backend.max_batch_size

@@ -5,6 +5,7 @@ import os
 import time
 
 import psutil
+from msgspec.structs import replace
 
 from minivllm.errors import RequestError, SettingsError
 from minivllm.kernels import device_memory
@@ -25,8 +26,10 @@ from minivllm.worker.snapshots.file_format import Header
 from minivllm.worker.snapshots.store import SnapshotStore
 from minivllm.worker.snapshots.transfer import Snapshots
 from minivllm.worker.speculation.draft import DraftModelProposer
+from minivllm.worker.speculation.method import choose_speculation
 from minivllm.worker.speculation.ngram import NgramProposer
 from minivllm.worker.speculation.proposal import Proposer
+from minivllm.worker.speculation.self_draft import SelfDraftProposer
 
 PREFAULT_PAUSE = 30.0  # seconds after giving memory back in which none is touched ahead of need
 
@@ -38,7 +41,8 @@ class Worker:
         self._settings = settings
         self.backend = choose_backend(settings, spawn.worker_id)
         self._share_cores(spawn.workers)
-        self.loaded = LoadedModels(spawn, settings, self.backend)
+        speculation = choose_speculation(spawn.manifest, settings, self.backend)
+        self.loaded = LoadedModels(spawn, settings, self.backend, speculation)
         self.grammars = Grammars(spawn.manifest)
         self._proposer = self._choose_proposer()
         self.model_runner = ModelRunner(
@@ -95,8 +99,9 @@ class Worker:
         return not paused and self.loaded.main.pool.prefault(self.model_runner.blocks_used)
 
     def _choose_proposer(self) -> Proposer | None:
-        if self.loaded.draft:
-            return DraftModelProposer(self.loaded.draft)
+        if draft := self.loaded.draft:
+            shares_pool = self.loaded.speculation == "self"
+            return SelfDraftProposer(draft) if shares_pool else DraftModelProposer(draft)
         return NgramProposer() if self.loaded.speculation == "ngram" else None
 
     def _draft_cost(self, model: m.Manifest) -> m.DraftCost:
@@ -104,8 +109,8 @@ class Worker:
         if not self.loaded.draft:
             return m.DraftCost(self.backend.cheap_rows, 0, selective=True)
         precision = self._settings.precision
-        draft = weight_bytes(model.draft, precision) if model.draft else 0
-        target = weight_bytes(model, precision) - draft
+        draft = weight_bytes(model.draft, precision) if model.draft else weight_bytes(model, "int4")
+        target = weight_bytes(replace(model, draft=None), precision)
         return m.DraftCost(self.backend.cheap_rows, draft / target)
 
     def _give_back(self, blocks: list[int]) -> None:

@@ -64,12 +64,14 @@ def test_ordinary_variations_of_a_body(server, encoding):
 
 def test_stats_count_the_work(server):
     before = server.settled()["totals"]
+    accepted = server.stats()["speculation"]["accepted_tokens"]
     server.generate([11, 12, 13], max_tokens=4, ignore_eos=True)
     stats = server.settled()
     added = {name: stats["totals"][name] - count for name, count in before.items()}
     assert added.pop("busy_seconds") > 0
     tokens = {"prefill_tokens": 3, "generated_tokens": 4, "padding_rows": 0}
-    assert added == {"steps": 4, "batched_choices": 4, **tokens}
+    steps = 4 - (stats["speculation"]["accepted_tokens"] - accepted)
+    assert added == {"steps": steps, "batched_choices": steps, **tokens}
     assert stats["throughput"]["generation_tokens_per_s"] > 0
     [worker] = stats["workers"]
     assert (worker["pid"], worker["status"]) == (server.find("worker-0.1").pid, "ready")

@@ -28,6 +28,7 @@ ENGINES = st.builds(
     Simulator,
     blocks=st.integers(2, 24),
     size=st.integers(1, 6),
+    selective=st.booleans(),
     tokens=st.integers(1, 24),
     depth=st.integers(1, 3),
     max_idle=st.sampled_from([0, 2, None]),

@@ -49,7 +49,7 @@ def draft(model, tmp_path_factory):
     return folder
 
 
-@pytest.fixture(params=["ngram", "draft"])
+@pytest.fixture(params=["ngram", "draft", "self"])
 def speculation(request, draft):
     chosen = {"speculation": request.param, "min_acceptance": 0}
     return chosen | {"draft_model": draft if request.param == "draft" else None}
@@ -65,8 +65,10 @@ def figures(llm):
     return scheduler_of(llm).speculation.spec_stats.figures()
 
 
-@pytest.mark.parametrize("precision", ["auto", "int4"])
-def test_each_kind_of_request_alone(model, speculation, precision):
+@pytest.mark.parametrize("quantized", [False, True])
+def test_each_kind_of_request_alone(model, speculation, quantized):
+    narrowest = "int8" if speculation["speculation"] == "self" else "int4"
+    precision = narrowest if quantized else "auto"
     plain = LLM(model, precision=precision, speculation="off")
     llm = LLM(model, precision=precision, **speculation)
     for prompt, params in zip(PROMPTS, PARAMS, strict=True):
@@ -114,6 +116,42 @@ def test_a_draft_reads_a_cached_prefix_only_once(model, monkeypatch):
     for last in (5, 6):
         llm.generate([*tiny.ids(130), last], greedy(12))
     assert sum(count > 32 for count in rows) == 1
+
+
+@pytest.mark.parametrize("kv_dtype", ["auto", "int8"])
+def test_a_self_draft_reads_no_prompt_and_leaves_nothing_in_the_cache(model, monkeypatch, kv_dtype):
+    settings = {"precision": "bf16", "kv_dtype": kv_dtype}
+    plain = LLM(model, speculation="off", **settings)
+    llm = LLM(model, speculation="self", min_acceptance=0, **settings)
+    copy = llm._ring.worker.loaded.draft
+    rows = set()
+    start = copy.runner.start
+    monkeypatch.setattr(copy.runner, "start", lambda: rows.add(copy.batch.row_count) or start())
+    params = greedy(70, logprobs=2)
+    [(tokens, *_)] = first = replies(llm, PROMPTS[2], params)
+    assert first == replies(plain, PROMPTS[2], params)
+    assert rows == {1} and figures(llm)["acceptance_rate"] > 0.5
+    ours, right = (each.generate(PROMPTS[2] + tokens, params)[0] for each in (llm, plain))
+    assert (ours.cached_tokens, ours.logprobs) == (96, right.logprobs)
+    assert llm._ring.worker.ready.block_bytes == plain._ring.worker.ready.block_bytes
+
+
+@pytest.mark.parametrize(
+    ("manifest", "cause"),
+    [
+        ({"decoder": {"config": {}}}, "runs on transformers' layers"),
+        ({"decoder": {}, "quantization": "awq", "weight_files": []}, "is quantized already"),
+    ],
+)
+def test_a_self_draft_needs_floats_on_our_own_layers(manifest, cause):
+    manifest = SimpleNamespace(name="it", **manifest)
+    with pytest.raises(SettingsError, match=cause):
+        choose_speculation(manifest, EngineSettings(speculation="self"), None)
+
+
+def test_a_self_draft_of_four_bits_is_refused(model):
+    with pytest.raises(SettingsError, match="gains nothing with precision = int4"):
+        LLM(model, speculation="self", precision="int4")
 
 
 def test_ids_past_the_drafts_vocabulary(model, draft):

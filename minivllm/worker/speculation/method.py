@@ -1,6 +1,11 @@
-"""What `speculation = auto` means for a model on a backend."""
+"""Which way of speculating the settings mean for a model on a backend."""
 
+from pathlib import Path
+
+from minivllm.errors import SettingsError
 from minivllm.kernels.interface import Backend
+from minivllm.loader.formats.gguf.checkpoint import Checkpoint
+from minivllm.loader.formats.gguf.header import is_gguf
 from minivllm.settings import EngineSettings
 from minivllm.utils.logs import log
 from minivllm.wire.messages import Manifest
@@ -8,6 +13,11 @@ from minivllm.wire.messages import Manifest
 
 def choose_speculation(manifest: Manifest, settings: EngineSettings, backend: Backend) -> str:
     """Return the `speculation` in force, which is never "auto"."""
+    if settings.speculation == "self" and (cause := _why_no_copy(manifest)):
+        raise SettingsError(
+            f"speculation = self drafts with a 4-bit copy of the weights, but {manifest.name} "
+            f"{cause}; leave speculation at auto"
+        )
     if settings.speculation != "auto":
         return settings.speculation
     if not (cause := _why_off(manifest, settings, backend)):
@@ -15,6 +25,15 @@ def choose_speculation(manifest: Manifest, settings: EngineSettings, backend: Ba
     if manifest.draft:
         log.warning("draft_model is used here only with speculation = draft", cause=cause)
     return "off"
+
+
+def _why_no_copy(manifest: Manifest) -> str | None:
+    if "config" in manifest.decoder:
+        return "runs on transformers' layers, which cannot have one"
+    files = manifest.weight_files
+    if manifest.quantization or (is_gguf(Path(files[0])) and Checkpoint(files).quantized):
+        return "is quantized already"
+    return None
 
 
 def _why_off(manifest: Manifest, settings: EngineSettings, backend: Backend) -> str | None:
