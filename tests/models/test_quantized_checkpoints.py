@@ -134,6 +134,17 @@ def test_a_quantized_embedding_and_head(block, folder):
     assert worst_error(folder, reference) < 0.002
 
 
+def test_gptq_has_one_layout_for_linear_and_conv1d(tmp_path):
+    sample, config = read_sample("gptq-v1")
+    module = "transformer.h.0.mlp.c_proj"
+    tensors = {k.replace(DOWN, module): tensor for k, tensor in sample.items() if DOWN in k}
+    tensors[f"{module}.dequantized"] = tensors[f"{module}.dequantized"].t().contiguous()
+    reference = put_in(
+        tiny.build(tmp_path, "gpt2", n_embd=64, n_inner=96, n_head=2), tensors, config
+    )
+    assert worst_error(tmp_path, reference, backend="reference") < 0.002
+
+
 def test_a_reply_has_the_same_bits_alone_and_in_a_crowd(folder):
     put_in(folder, *read_sample("gptq-act-order"))
     prompts = [tiny.ids(length, seed=length) for length in (40, 3, 17)]
