@@ -148,5 +148,6 @@ def test_a_replay_on_another_model_differs(server, capsys):
 def test_the_demo_shows_three_streams_in_one_batch(server):
     command = [sys.executable, ROOT / "tools/demo.py", f"--port={server.port}", "--max-tokens=24"]
     shown = subprocess.check_output(command, text=True, env=os.environ | {"COLUMNS": "120"})
-    assert shown.count("24 tokens, first in") == 3 and shown.count("▄") == 3 * 23 + 1
+    assert shown.count("24 tokens, first in") == 3
+    assert 3 * 12 < shown.count("▄") <= 3 * 23 + 1  # an accepted draft token saves a step
     assert "22" in shown.splitlines()[-2]
