@@ -5,6 +5,7 @@ import contextlib
 import os
 import sys
 from asyncio.subprocess import PIPE, STDOUT, Process
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from signal import SIGINT, SIGKILL, SIGTERM, Signals
 from typing import Any
@@ -37,6 +38,7 @@ class Supervisor:
 
     def __init__(self, prefix: bool) -> None:
         self._printer = Printer(sys.stdout, "", max(map(len, STAGES)), prefix=prefix)
+        self._output = ThreadPoolExecutor(1)  # a paused or closed stdout must not stall the stages
         self._running: dict[str, Process] = {}
         self._signalled = False
 
@@ -64,6 +66,7 @@ class Supervisor:
         await asyncio.wait(exits, timeout=KILL_AFTER)
         self._signal_all(SIGKILL)
         codes = set(await asyncio.gather(*exits))
+        self._output.shutdown()
         return 0 if self._signalled and codes <= {0, -SIGTERM, -SIGINT} else 1
 
     async def _relay(self, name: str, colour: str) -> int:
@@ -92,5 +95,5 @@ class Supervisor:
                 os.killpg(process.pid, number)
 
     def _print(self, line: str | bytes, name: str = "system", colour: str | None = None) -> None:
-        with contextlib.suppress(OSError):  # the server outlives a closed pipe or terminal
-            self._printer.write(Message("line", line, datetime.now(), name, colour))
+        message = Message("line", line, datetime.now(), name, colour)
+        self._output.submit(self._printer.write, message)
