@@ -24,8 +24,8 @@ SECONDS = 465  # for all parts together, on a GPU
 DTYPES = ("float32", "float16", "bfloat16")
 REAL_SHAPES = [name for name in SHAPES if name != "tiny"]
 # What the CUDA path and its tests import, besides what torch and transformers bring.
-NEEDED = "filelock honcho httptools hypothesis llguidance msgpack psutil pydantic pytest"
-NEEDED += " starlette structlog torch transformers triton uvicorn uvloop zmq"
+NEEDED = "filelock honcho httptools httpx2 hypothesis llguidance msgpack msgspec psutil pydantic"
+NEEDED += " pytest starlette structlog tenacity torch transformers triton uvicorn uvloop zmq"
 
 
 def tests(file: str, only: str = "", limit: float = 400) -> Part:
