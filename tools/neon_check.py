@@ -6,6 +6,7 @@ usage: python -m tools.neon_check
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Iterator
 from unittest import mock
 
@@ -22,11 +23,22 @@ def portable_modules() -> Iterator[tuple[str, str]]:
     from minivllm.kernels.cpu.simd import records, vector
 
     vector.FEATURES.clear()  # Numba must still build for this machine, but our code sees none
+    from minivllm.kernels.cpu.attention.pages import PageLayout
+    from minivllm.kernels.cpu.attention.products import product_kernel
+    from minivllm.kernels.cpu.quantized.linking import multiply_kernel
+    from minivllm.kernels.cpu.quantized.packing import pack_quantized
     from minivllm.kernels.cpu.runtime.compile_cache import LINKED
     from minivllm.kernels.cpu.runtime.program import work
+    from tests.support.codes import random_codes
 
     for each in LINKED:
         yield each.symbol, each.link(cache=False).inspect_llvm()
+    page = PageLayout("fp16", 64)
+    for values in (False, True):
+        yield f"attention, {values=}", product_kernel(page, values).inspect_llvm()
+    for kind in ("Q4_K", "Q6_K", "IQ4_XS", "FP8"):
+        layout = pack_quantized(random_codes(kind, 1, 256), None, False)["layout"]
+        yield kind, multiply_kernel(layout).inspect_llvm()
     arrays = [
         np.zeros(1, kind)
         for kind in (records.OP, np.int64, records.STEP, SPAN, SAMPLE, records.SAMPLE_OPTIONS)
@@ -48,6 +60,8 @@ def assembly(text: str) -> str:
 
 
 if __name__ == "__main__":
+    cache = tempfile.TemporaryDirectory()  # cached code has no IR to show
+    os.environ["NUMBA_CACHE_DIR"] = cache.name
     for name, code in portable_modules():
         count = len(re.findall(r"fmla\s+v\d+\.4s", assembly(code)))
         print(f"{name}: {count} vector multiply-adds", flush=True)

@@ -42,7 +42,8 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=EngineSettings().model)
     parser.add_argument("--text", type=Path, help="default: Python's language reference")
-    parser.add_argument("--precisions", nargs="+", default=["int8", "int4"])
+    parser.add_argument("--precisions", nargs="+", default=["auto", "int8", "int4"])
+    parser.add_argument("--kv-dtype", default="auto", help="for all but the float32 run")
     parser.add_argument("--passages", type=int, default=32)
     parser.add_argument("--length", type=int, default=512, help="tokens in a passage")
     options = parser.parse_args(arguments)
@@ -52,7 +53,8 @@ def main(arguments: list[str] | None = None) -> None:
         texts = passages(options.model, read_text(options.text), options.passages, options.length)
         found = {}
         for precision in ("fp32", *options.precisions):
-            llm = LLM(options.model, precision=precision, prefix_cache_mb=0, log_level="warning")
+            settings = {"precision": precision, "prefix_cache_mb": 0, "log_level": "warning"}
+            llm = LLM(options.model, kv_dtype=options.kv_dtype if found else "fp32", **settings)
             found[precision] = value = perplexity(llm, texts)
             print(f"{precision:5} {value:9.4f} {value / found['fp32'] - 1:+8.2%}", flush=True)
             del llm

@@ -1,11 +1,15 @@
 """The CPU's kernels for each kind of quantized weight, against its dequantized values."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
 import torch
 
 from minivllm.kernels.cpu.backend import CpuBackend
+from minivllm.kernels.cpu.quantized.layout import SHORT_SUMS
 from tests.support.codes import KINDS, random_codes
 from tests.support.kernels import apply, linear_weight
 
@@ -82,3 +86,13 @@ def test_products_of_different_kinds_join_side_by_side(backend):
 
     found = apply(backend, linear_weight(backend, x), 3, 31, both)
     assert torch.equal(found, torch.cat([product(backend, x, each) for each in weights], dim=1))
+
+
+@pytest.mark.skipif(not SHORT_SUMS, reason="the other tests sum in 32 bits already")
+def test_with_32_bit_sums_too():
+    """VNNI and ARM take this path. Without AVX2, it runs here in portable instructions."""
+    portable = {"NUMBA_CPU_NAME": "ivybridge", "NUMBA_CPU_FEATURES": "+avx,+fma,+f16c"}
+    only = "(very_codes or extreme) and (Q4_K or Q6_K or Q8_0 or IQ4_XS)"
+    command = [sys.executable, "-m", "pytest", "-qx", __file__, "-k", only]
+    result = subprocess.run(command, env=os.environ | portable, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:]

@@ -108,7 +108,7 @@ def test_the_narrower_vectors_too():
     """The tile has another shape without AVX-512, and integers take other paths without VNNI."""
     narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
     files = [__file__, "tests/models/test_architectures.py", "tests/kernels/test_sampling.py"]
-    files.append("tests/kernels/test_quantized.py")
+    files += ["tests/kernels/test_quantized.py", "tests/kernels/test_codes.py"]
     only = "not (SmolLM2 or narrower or prefix_hit or preemption or number_of_threads)"
     command = [sys.executable, "-m", "pytest", "-qx", *files, "-k", only]
     result = subprocess.run(

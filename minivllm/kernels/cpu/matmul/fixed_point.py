@@ -68,21 +68,25 @@ def round_row(op: Op, row: int) -> None:
         out = advance(out, GROUP_WORDS)
 
 
-def _emit_group(builder: Any, rows: int, args: Any) -> None:
-    x, x_stride, panel, pairs, out, resume, ahead = args
-    inputs = [builder.gep(x, [builder.mul(x_stride, I64(row))]) for row in range(rows)]
-    sums = [cgutils.alloca_once_value(builder, INTS(None)) for _ in range(2 * rows)]
+def _emit_group(builder: Any, rows: int, panels: int, args: Any) -> None:
+    """Several rows times one panel, or one row times several. `stride` lies between those."""
+    x, stride, panel, pairs, out, resume, ahead = args
+    inputs = [builder.gep(x, [builder.mul(stride, I64(row))]) for row in range(rows)]
+    starts = [builder.gep(panel, [builder.mul(stride, I64(each))]) for each in range(panels)]
+    sums = [cgutils.alloca_once_value(builder, INTS(None)) for _ in range(2 * rows * panels)]
 
     def factor(cell: int, index: Any, kind: Any) -> Any:
-        pointer = emit_address(builder, inputs[cell // 2], index, kind)
+        pointer = emit_address(builder, inputs[cell // 2 % rows], index, kind)
         return vector.emit_splat(builder, builder.load(pointer))
 
     with tile.rolled_loop(builder, pairs) as index:
-        source = builder.gep(panel, [builder.mul(index, I64(PANEL))])
-        tile.prefetch_lines(builder, source, 4 * PANEL, ahead)
-        weights = tile.emit_weights(builder, source, types.int32)
+        weights = []
+        for start in starts:
+            source = builder.gep(start, [builder.mul(index, I64(PANEL))])
+            tile.prefetch_lines(builder, source, 4 * PANEL, ahead)
+            weights += tile.emit_weights(builder, source, types.int32)
         for cell, total in enumerate(sums):
-            operands = factor(cell, index, I32), weights[cell % 2], builder.load(total)
+            operands = factor(cell, index, I32), weights[cell % len(weights)], builder.load(total)
             builder.store(vector.emit_pair_fma(builder, *operands), total)
 
     for cell, total in enumerate(sums):
@@ -96,7 +100,13 @@ def _emit_group(builder: Any, rows: int, args: Any) -> None:
 @machine.primitive(types.void, types.int64, machine.AS_GIVEN)
 def _multiply(builder: Any, rows: Any, operands: Any) -> None:
     for height in tile.each_height(builder, rows):
-        _emit_group(builder, height, cgutils.unpack_tuple(builder, operands))
+        _emit_group(builder, height, 1, cgutils.unpack_tuple(builder, operands))
+
+
+@machine.primitive(types.void, types.int64, machine.AS_GIVEN)
+def _gemv(builder: Any, panels: Any, operands: Any) -> None:
+    for count in tile.each_height(builder, panels, tile.STREAMS):
+        _emit_group(builder, 1, count, cgutils.unpack_tuple(builder, operands))
 
 
 @linked_kernel
@@ -109,3 +119,17 @@ def multiply_fixed_point(
         weights = advance(int32s(panel), start * PANEL)
         count = min(GROUP // 2, pairs - start)
         _multiply(rows, (group, x_stride, weights, count, out, start > 0, ahead))
+
+
+@linked_kernel
+def gemv_fixed_point(panels: int, x: Pointer, first: int, pairs: int, out: Pointer) -> None:
+    """Like `tile.gemv`, for a row from `round_row`."""
+    for start in range(0, pairs, GROUP // 2):
+        group = advance(x, start // (GROUP // 2) * GROUP_WORDS + 1)
+        weights = advance(int32s(first), start * PANEL)
+        count = min(GROUP // 2, pairs - start)
+        if start + count == pairs:  # each stream starts on the panel that it will have next
+            for stream in range(panels, 2 * panels):
+                for line in range(0, tile.STREAM_AHEAD, tile.CACHE_LINE):
+                    machine.prefetch(int32s(first), 4 * stream * pairs * PANEL + line)
+        _gemv(panels, (group, pairs * PANEL, weights, count, out, start > 0, tile.STREAM_AHEAD))

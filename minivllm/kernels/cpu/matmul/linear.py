@@ -7,7 +7,7 @@ The epilogue applies the bias, activation, gate and residual.
 import numpy as np
 
 from minivllm.kernels.cpu.matmul import tile, work_stealing
-from minivllm.kernels.cpu.matmul.fixed_point import multiply_fixed_point
+from minivllm.kernels.cpu.matmul.fixed_point import gemv_fixed_point, multiply_fixed_point
 from minivllm.kernels.cpu.matmul.tile import PANEL, STREAMS, STRIP, TILE_ROWS, gemv
 from minivllm.kernels.cpu.simd import machine, records
 from minivllm.kernels.cpu.simd.machine import Pointer, advance, floats, kernel
@@ -59,7 +59,7 @@ def prefetch_linear(op: Op, slot: Pointer) -> None:
 
 @kernel
 def _is_gemv(op: Op, slot: Pointer) -> bool:
-    return slot[work_stealing.ROWS] == 1 and op.format < records.INT16
+    return slot[work_stealing.ROWS] == 1 and op.format != records.QUANTIZED
 
 
 def scratch_floats(width: int) -> int:
@@ -109,7 +109,11 @@ def _linear_gemv(op: Op, slot: Pointer, mark: int, first: int, end: int, sums: P
     """Like `linear`, for one row. Here a part is STREAMS panels."""
     for panel in range(first + mark % work_stealing.PARTS * STREAMS, end, STREAMS):
         count = min(STREAMS, end - panel)
-        gemv(op.format, count, floats(op.x), op.weight + panel * _panel_bytes(op), op.depth, sums)
+        weights = op.weight + panel * _panel_bytes(op)
+        if op.format == records.INT16:
+            gemv_fixed_point(count, floats(op.x), weights, op.depth, sums)
+        else:
+            gemv(op.format, count, floats(op.x), weights, op.depth, sums)
         if not work_stealing.acquire(slot, mark):
             return False
         for index in range(count):

@@ -9,14 +9,14 @@ from typing import Any
 import numba
 from filelock import FileLock
 
-from minivllm.kernels.cpu.matmul.fixed_point import multiply_fixed_point
+from minivllm.kernels.cpu.matmul.fixed_point import gemv_fixed_point, multiply_fixed_point
 from minivllm.kernels.cpu.matmul.tile import gemv, multiply_weights
 from minivllm.kernels.cpu.runtime.program import work
 from minivllm.kernels.cpu.simd.vector import LANES
 from minivllm.utils.logs import log
 
-KERNELS_VERSION = 4  # raise it with any change to the code of a kernel
-LINKED: list[Any] = [multiply_weights, gemv, multiply_fixed_point]
+KERNELS_VERSION = 5  # raise it with any change to the code of a kernel
+LINKED: list[Any] = [multiply_weights, gemv, multiply_fixed_point, gemv_fixed_point]
 
 
 @contextmanager
