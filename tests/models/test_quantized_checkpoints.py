@@ -123,7 +123,7 @@ def test_logprobs_match_the_dequantized_model(kind, folder):
         round_activations(reference, tensors)
     # Now and then an activation rounds the other way, hence the median.
     prompts = [tiny.ids(3, seed) for seed in range(15)]
-    results = generate_with_logits(LLM(folder), prompts, greedy(1))
+    results = generate_with_logits(LLM(folder, kv_dtype="fp32"), prompts, greedy(1))
     errors = [logprob_error(reference, p, *r) for p, r in zip(prompts, results, strict=True)]
     assert statistics.median(errors) < 0.002
 
@@ -131,7 +131,7 @@ def test_logprobs_match_the_dequantized_model(kind, folder):
 @pytest.mark.parametrize("block", [(1, 32), None])
 def test_a_quantized_embedding_and_head(block, folder):
     reference = put_in(folder, *by_transformers(folder, block, ["model.embed_tokens", "lm_head"]))
-    assert worst_error(folder, reference) < 0.002
+    assert worst_error(folder, reference, kv_dtype="fp32") < 0.002
 
 
 def test_gptq_has_one_layout_for_linear_and_conv1d(tmp_path):
