@@ -15,9 +15,9 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 from minivllm import LLM, ModelError
 from minivllm.errors import SettingsError
 from minivllm.kernels.quantized import Quantized
-from minivllm.loader.formats.safetensors_files import weight_bytes
 from minivllm.loader.formats.safetensors_quantized import open_safetensors
 from minivllm.loader.prepare import prepare
+from minivllm.loader.sizes import weight_bytes
 from minivllm.settings import EngineSettings
 from tests.support import tiny
 from tests.support.engine import generate_with_logits, greedy, logprob_error, worst_error

@@ -10,10 +10,9 @@ from safetensors import SafetensorError, safe_open
 from minivllm.errors import ModelError
 from minivllm.loader.files import fetch_present, read_json
 from minivllm.loader.sources import Source
-from minivllm.wire.messages import Manifest, Quantization
+from minivllm.wire.messages import Quantization
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-BYTES_PER_WEIGHT = {"fp32": 4, "bf16": 2, "fp16": 2, "int8": 8.5 / 8, "int4": 4.5 / 8}
 PACKED = (".qweight", ".weight_packed")  # tensors of int32, each with several codes
 
 
@@ -56,24 +55,7 @@ def list_tensors(files: Sequence[str]) -> list[Stored]:
     return tensors
 
 
-def weight_bytes(manifest: Manifest, precision: str) -> int:
-    """About how much memory a model takes once loaded, with its draft model."""
-    draft = weight_bytes(manifest.draft, precision) if manifest.draft else 0
-    if precision == "auto" and "config" not in manifest.decoder:  # transformers' layers widen them
-        return draft + sum(Path(path).stat().st_size for path in manifest.weight_files)
-    each = BYTES_PER_WEIGHT.get(precision, 4)
-    per_table_weight = max(each, BYTES_PER_WEIGHT["int8"])
-    return draft + sum(
-        int(
-            _weight_count(tensor, manifest.quantization)
-            * (per_table_weight if tensor.shape[0] == manifest.vocab_size else each)
-        )
-        for tensor in list_tensors(manifest.weight_files)
-        if len(tensor.shape) in (2, 3)  # matrices, and stacks of experts
-    )
-
-
-def _weight_count(tensor: Stored, scheme: Quantization | None) -> int:
+def weight_count(tensor: Stored, scheme: Quantization | None) -> int:
     size = math.prod(tensor.shape)
     if scheme is None or tensor.name.endswith(".weight"):
         return size
