@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import transformers
 
 from minivllm.errors import ModelError
@@ -46,8 +47,9 @@ def describe(folder: Path, tokenizer_file: Path) -> dict[str, Any]:
     # An embedding model may be saved with no head. Its embedding then stands in, never read.
     headless = not model.tie_word_embeddings and _saved_without_head(config)
     model.tie_word_embeddings |= headless
+    decoder = {"architecture": config.model_type, **msgspec.to_builtins(model)}
     return {
-        **model_fields(config.model_type, model, tokenizer.get_vocab()),
+        **model_fields(decoder, tokenizer.get_vocab()),
         "cannot_generate": "its checkpoint is for embeddings, and has no head" if headless else "",
         "eos_tokens": eos if isinstance(eos, list) else [eos],
         "sampling": sampling_defaults(generation, "generation_config.json"),

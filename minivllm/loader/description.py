@@ -3,12 +3,8 @@
 import hashlib
 from typing import Any
 
-import msgspec
-
 from minivllm.api.params import SamplingParams
 from minivllm.errors import ModelError, RequestError
-from minivllm.models.config import ModelConfig
-from minivllm.models.transformers.config import TransformersConfig
 
 BUILT_IN_SAMPLING = {
     "temperature": 1.0,
@@ -19,14 +15,12 @@ BUILT_IN_SAMPLING = {
 }
 
 
-def model_fields(
-    model_type: str, model: ModelConfig | TransformersConfig, vocabulary: dict[str, int]
-) -> dict[str, Any]:
+def model_fields(decoder: dict[str, Any], vocabulary: dict[str, int]) -> dict[str, Any]:
     return {
-        "decoder": {"architecture": model_type, **msgspec.to_builtins(model)},
-        "vocab_size": model.vocab_size,
-        "context_length": model.max_position_embeddings,
-        "missing_tokens": sorted(set(range(model.vocab_size)) - set(vocabulary.values())),
+        "decoder": decoder,
+        "vocab_size": decoder["vocab_size"],
+        "context_length": decoder["max_position_embeddings"],
+        "missing_tokens": sorted(set(range(decoder["vocab_size"])) - set(vocabulary.values())),
         "vocabulary_digest": hashlib.sha256(repr(sorted(vocabulary.items())).encode()).hexdigest(),
     }
 

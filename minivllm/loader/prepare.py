@@ -26,7 +26,7 @@ from minivllm.loader.sources import Source, open_source
 from minivllm.utils.logs import log
 from minivllm.wire.messages import Manifest
 
-DESCRIPTION_VERSION = 2  # raise it when `describe` would return something else for the same files
+DESCRIPTION_VERSION = 3  # raise it when `describe` would return something else for the same files
 EXTRAS = (
     "generation_config.json",
     "tokenizer_config.json",

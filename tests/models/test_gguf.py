@@ -1,5 +1,8 @@
 """GGUF files against the gguf package's values, and against transformers on those values."""
 
+import subprocess
+import sys
+
 import gguf
 import numpy as np
 import pytest
@@ -176,3 +179,11 @@ def test_the_template_with_one_bos_the_defaults_and_a_schema(bos, tiny_llama, tm
     params = SamplingParams(response_format={"type": "json_schema", "json_schema": schema})
     [reply] = LLM(path, backend="reference").chat([{"role": "user", "content": "dog"}], params)
     assert (reply.text, reply.finish_reason, reply.prompt_tokens) == ('"My dog"', "stop", 4)
+
+
+def test_describing_a_file_does_not_import_torch(q4_k_m, tmp_path):
+    code = (
+        "import pathlib, sys; from minivllm.loader.prepare import prepare;"
+        "prepare(1, sys.argv[1], None, pathlib.Path(sys.argv[2])); sys.exit('torch' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code, q4_k_m[0], tmp_path], check=True)

@@ -11,6 +11,7 @@ from minivllm.loader.formats.gguf.blocks import CODECS, WIDENED
 from minivllm.loader.formats.gguf.checkpoint import FLOAT_PRECISIONS, Checkpoint
 
 Count = Annotated[int, msgspec.Meta(gt=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
 # Patterns for the names of tensors, without a layer's prefix.
 COMMON = r"(token_embd|output|(output|attn)_norm|attn_(q|k|v|qkv|output)|ffn_(up|down))\.weight"
 GATED = r"ffn_(norm|gate)\.weight"
@@ -66,6 +67,10 @@ def attention_heads(checkpoint: Checkpoint) -> Heads:
         checkpoint.get(".attention.head_count_kv", Count, heads),
         checkpoint.get(".attention.key_length", Count, size),
     )
+
+
+def unsupported(checkpoint: Checkpoint, feature: str) -> ModelError:
+    return ModelError(f"{checkpoint.path} has {feature}, which we do not run from GGUF")
 
 
 def check_architecture(file: str, name: str) -> None:

@@ -30,7 +30,7 @@ def describe(files: Sequence[Path], tokenizer_file: Path) -> dict[str, Any]:
     bos = special_tokens.get("bos_token", "")
     adds_bos = tokenizer.encode("a").tokens[:1] == [bos]
     return {
-        **model_fields(*read_config(checkpoint), vocabulary.original_ids()),
+        **model_fields(read_config(checkpoint), vocabulary.original_ids()),
         "cannot_generate": "",
         "eos_tokens": vocabulary.end_tokens(),
         "sampling": sampling_defaults(_sampling(checkpoint), f"the sampling of {checkpoint.path}"),

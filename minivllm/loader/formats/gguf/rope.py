@@ -1,0 +1,70 @@
+"""Work out a rope's frequencies and amplitude from a GGUF file's metadata."""
+
+import math
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from minivllm.errors import ModelError
+from minivllm.loader.formats.gguf.architectures import Count, Positive, attention_heads, unsupported
+from minivllm.loader.formats.gguf.checkpoint import ROPE_FACTORS, Checkpoint
+
+DEFAULT_THETA = 10_000.0
+Frequencies = NDArray[Any]
+
+
+def read_rope(checkpoint: Checkpoint) -> tuple[list[float], float]:
+    """Return the fields of a `Rope`."""
+    head = attention_heads(checkpoint).size
+    size = checkpoint.get(".rope.dimension_count", Count, head)
+    if size % 2 or size > head or (size < head and checkpoint.architecture != "phi2"):
+        raise unsupported(checkpoint, f"rope over {size} of a head's {head} values")
+    kind = checkpoint.get(".rope.scaling.type", str, "linear")
+    if kind not in ("none", "linear", "yarn"):
+        raise unsupported(checkpoint, f"the rope scaling {kind!r}")
+    if checkpoint.get(".rope.scaling.attn_factor", float, 1) != 1:
+        raise unsupported(checkpoint, "a rope.scaling.attn_factor")
+    theta = checkpoint.get(".rope.freq_base", Positive, DEFAULT_THETA)
+    frequencies = plain_frequencies(theta, size) / _stored_factors(checkpoint, size)
+    factor = checkpoint.get(".rope.scale_linear", float, 0)  # its name in older files
+    factor = checkpoint.get(".rope.scaling.factor", float, factor)
+    if kind == "none" or not factor > 0:
+        return frequencies.tolist(), 1.0
+    if kind == "linear":
+        return (frequencies / factor).tolist(), 1.0
+    scaled = _yarn_shares(checkpoint, theta, size)
+    amplitude = 1 + 0.1 * math.log(max(factor, 1))
+    amplitude = checkpoint.get(".rope.scaling.yarn_attn_factor", Positive, amplitude)
+    return (frequencies * (1 - scaled + scaled / factor)).tolist(), amplitude
+
+
+def plain_frequencies(theta: float, size: int) -> Frequencies:
+    """Each step is rounded to float32, as in training."""
+    exponents = np.arange(0, size, 2, dtype=np.float32) / size
+    return 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
+
+
+def _stored_factors(checkpoint: Checkpoint, size: int) -> Frequencies:
+    """The converter stores Llama 3's scaling as a divisor for each frequency."""
+    if not (stored := checkpoint.tensors.get(ROPE_FACTORS)):
+        return np.ones(size // 2, np.float32)
+    factors = gguf.dequantize(stored.read(), stored.kind).ravel()
+    if len(factors) != size // 2 or not (factors > 0).all():
+        raise ModelError(f"{checkpoint.path} has an unusable {ROPE_FACTORS}")
+    return factors
+
+
+def _yarn_shares(checkpoint: Checkpoint, theta: float, size: int) -> Frequencies:
+    """Return how far each frequency is scaled: the fast ones not at all, the slow ones fully."""
+    context = checkpoint.get(".context_length", Count)
+    context = checkpoint.get(".rope.scaling.original_context_length", Count, context)
+    fast = checkpoint.get(".rope.scaling.yarn_beta_fast", Positive, 32)
+    slow = checkpoint.get(".rope.scaling.yarn_beta_slow", Positive, 1)
+    # The places of the frequencies that turn so many times within the original context.
+    low, high = (size / 2 * math.log(context / math.tau / turns, theta) for turns in (fast, slow))
+    if checkpoint.get(".rope.scaling.yarn_truncate", bool, True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, size - 1)
+    return ((np.arange(size // 2) - low) / (high - low or 0.001)).clip(0, 1)
