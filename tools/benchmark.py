@@ -75,7 +75,7 @@ def report(title: str, seconds: list[float]) -> None:
 
 
 if __name__ == "__main__":
-    with serve(*sys.argv[1:]) as served:
+    with serve("--speculation=off", *sys.argv[1:]) as served:
         first_token(served)
         delivery(served, clients=1, tokens=1000)
         delivery(served, clients=32, tokens=200)

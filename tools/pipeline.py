@@ -61,7 +61,7 @@ def report(title: str, server: Served, clients: int, tokens: int, rounds: int) -
 
 
 def step() -> None:
-    with serve() as server:
+    with serve("--speculation=off") as server:
         report("the default model, 32 clients", server, 32, 256, rounds=1)
 
 
@@ -74,7 +74,7 @@ def stream() -> None:
         small = {"vocab_size": VOCABULARY, "num_attention_heads": 1, "sliding_window": 8}
         build(Shape(SHAPES["tiny"].config | small | {"model_type": "mistral"}), folder)
         flags = ("--max-batch-size=256", "--threads=1", "--device=cpu", "--queue-high=1000")
-        with serve(f"--model={folder}", *flags) as server:
+        with serve("--speculation=off", f"--model={folder}", *flags) as server:
             for clients in (32, 256):
                 report(f"a tiny model, {clients} clients", server, clients, 1000, ROUNDS)
 
