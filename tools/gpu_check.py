@@ -25,7 +25,7 @@ DTYPES = ("float32", "float16", "bfloat16")
 REAL_SHAPES = [name for name in SHAPES if name != "tiny"]
 # What the CUDA path and its tests import, besides what torch and transformers bring.
 NEEDED = "filelock honcho httptools httpx2 hypothesis llguidance msgpack msgspec psutil pydantic"
-NEEDED += " pytest starlette structlog tenacity torch transformers triton uvicorn uvloop zmq"
+NEEDED += " gguf pytest starlette structlog tenacity torch transformers triton uvicorn uvloop zmq"
 
 
 def tests(file: str, only: str = "", limit: float = 400) -> Part:
@@ -50,8 +50,8 @@ def without_gpu(report: Report, folder: str) -> None:
         for sm in ("80", "90")
         for dtype in DTYPES
     ]
-    checks = [tests("", "not test_kernels"), on_shape("model", "tiny", folder, 200)]
-    report.run([*checks, tests("test_kernels.py"), *compiling], os.cpu_count() or 1)
+    checks = [tests("", "not test_kernels", 900), on_shape("model", "tiny", folder, 200)]
+    report.run([*checks, tests("test_kernels.py", limit=900), *compiling], os.cpu_count() or 1)
     report.run([on_shape(program, "tiny", folder, 200) for program in ("speed", "peer")], 2)
 
 

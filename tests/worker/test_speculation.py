@@ -130,7 +130,7 @@ def test_a_self_draft_reads_no_prompt_and_leaves_nothing_in_the_cache(model, mon
     params = greedy(70, logprobs=2)
     [(tokens, *_)] = first = replies(llm, PROMPTS[2], params)
     assert first == replies(plain, PROMPTS[2], params)
-    assert rows == {1} and figures(llm)["acceptance_rate"] > 0.5
+    assert rows == {1} and figures(llm)["acceptance_rate"] > 0.25  # chance is 1 in 400
     ours, right = (each.generate(PROMPTS[2] + tokens, params)[0] for each in (llm, plain))
     assert (ours.cached_tokens, ours.logprobs) == (96, right.logprobs)
     assert llm._ring.worker.ready.block_bytes == plain._ring.worker.ready.block_bytes

@@ -70,7 +70,7 @@ def round_row(op: Op, row: int) -> None:
 
 def _emit_group(builder: Any, rows: int, panels: int, args: Any) -> None:
     """Several rows times one panel, or one row times several. `stride` lies between those."""
-    x, stride, panel, pairs, out, resume, ahead = args
+    x, stride, panel, pairs, out, resume, ahead, *near_end = args
     inputs = [builder.gep(x, [builder.mul(stride, I64(row))]) for row in range(rows)]
     starts = [builder.gep(panel, [builder.mul(stride, I64(each))]) for each in range(panels)]
     sums = [cgutils.alloca_once_value(builder, INTS(None)) for _ in range(2 * rows * panels)]
@@ -81,6 +81,8 @@ def _emit_group(builder: Any, rows: int, panels: int, args: Any) -> None:
 
     with tile.rolled_loop(builder, pairs) as index:
         weights = []
+        if near_end:
+            ahead = builder.select(builder.icmp_signed("<", index, near_end[0]), ahead, near_end[1])
         for start in starts:
             source = builder.gep(start, [builder.mul(index, I64(PANEL))])
             tile.prefetch_lines(builder, source, 4 * PANEL, ahead)
@@ -128,8 +130,7 @@ def gemv_fixed_point(panels: int, x: Pointer, first: int, pairs: int, out: Point
         group = advance(x, start // (GROUP // 2) * GROUP_WORDS + 1)
         weights = advance(int32s(first), start * PANEL)
         count = min(GROUP // 2, pairs - start)
-        if start + count == pairs:  # each stream starts on the panel that it will have next
-            for stream in range(panels, 2 * panels):
-                for line in range(0, tile.STREAM_AHEAD, tile.CACHE_LINE):
-                    machine.prefetch(int32s(first), 4 * stream * pairs * PANEL + line)
-        _gemv(panels, (group, pairs * PANEL, weights, count, out, start > 0, tile.STREAM_AHEAD))
+        # Near its end, each stream reads ahead into the panel that it will have next.
+        near_end = pairs - start - tile.STREAM_AHEAD // (4 * PANEL)
+        aheads = (tile.STREAM_AHEAD, near_end, tile.STREAM_AHEAD + 4 * (panels - 1) * pairs * PANEL)
+        _gemv(panels, (group, pairs * PANEL, weights, count, out, start > 0, *aheads))

@@ -111,6 +111,8 @@ def _linear_gemv(op: Op, slot: Pointer, mark: int, first: int, end: int, sums: P
         count = min(STREAMS, end - panel)
         weights = op.weight + panel * _panel_bytes(op)
         if op.format == records.INT16:
+            for index in range(0, count * PANEL * 4, tile.CACHE_LINE):  # for the epilogue
+                machine.prefetch(floats(op.scales), 4 * panel * PANEL + index)
             gemv_fixed_point(count, floats(op.x), weights, op.depth, sums)
         else:
             gemv(op.format, count, floats(op.x), weights, op.depth, sums)
