@@ -8,8 +8,10 @@ import hashlib
 import json
 import mmap
 import os
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -20,6 +22,7 @@ from minivllm.utils.logs import log
 
 PACKING_VERSION = 3  # raise it when the same checkpoint would be packed into other bytes
 UNUSED_DAYS = 14  # after which a file is deleted to make room for a new one
+PACKING_THREADS = 2  # each holds a layer's matrices, several times over
 ALIGNMENT, HUGE_PAGE = 128, 2 << 20
 
 Fields = dict[str, Any]  # one packed weight: numbers, and flat arrays
@@ -83,15 +86,20 @@ def _open_if_whole(path: Path) -> WeightFile | None:
 
 
 def _write(file: BinaryIO, packers: Packers) -> None:
+    writing = threading.Lock()
+
     def place(array: np.ndarray) -> list[Any]:
-        start = file.seek(-file.tell() % ALIGNMENT, os.SEEK_CUR)
-        file.write(array.data)
+        with writing:
+            start = file.seek(-file.tell() % ALIGNMENT, os.SEEK_CUR)
+            file.write(array.data)
         return [array.dtype.str, array.size, start]
 
     def keep(part: Fields) -> Fields:
         return {k: place(v) if isinstance(v, np.ndarray) else v for k, v in part.items()}
 
-    index = {name: list(map(keep, pack())) for name, pack in packers.items()}
+    with ThreadPoolExecutor(PACKING_THREADS) as threads:
+        entries = threads.map(lambda pack: list(map(keep, pack())), packers.values())
+        index = dict(zip(packers, entries, strict=True))
     file.seek(-file.tell() % HUGE_PAGE + mmap.PAGESIZE, os.SEEK_CUR)
     text = json.dumps(index).encode()
     file.write(text + len(text).to_bytes(8, "little"))
