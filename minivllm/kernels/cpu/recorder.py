@@ -81,14 +81,16 @@ class CpuOps:
         activation: Activation | None = None,
         residual: Hidden | None = None,
     ) -> Hidden:
-        kind = weight["format"]
+        kind, given = weight["format"], x
         if kind == records.INT16:
             x = x.record(records.ROUND, x.like(fixed_point.row_words(x.width)), format=kind)
         elif kind == records.QUANTIZED:
             x = _quantize_rows(x, weight)
         out = residual or x.like(weight["outputs"])
         fused = {"accumulate": residual is not None, "activation": ACTIVATIONS[activation]}
-        return x.record(records.LINEAR, out, **fused, **self._op_fields(weight, multiply_kernel))
+        return x.record(
+            records.LINEAR, out, given, **fused, **self._op_fields(weight, multiply_kernel)
+        )
 
     def concat(self, parts: Sequence[Hidden]) -> Hidden:
         out = parts[0].like(sum(part.width for part in parts))

@@ -19,8 +19,7 @@ from minivllm.kernels.cpu.matmul import tile
 from minivllm.kernels.cpu.matmul.tile import PANEL
 from minivllm.kernels.cpu.simd import machine, vector
 from minivllm.kernels.cpu.simd.linking import linked_kernel
-from minivllm.kernels.cpu.simd.machine import I32, I64, Pointer, advance, floats, int32s, kernel
-from minivllm.kernels.cpu.simd.records import Op
+from minivllm.kernels.cpu.simd.machine import I32, I64, Pointer, advance, int32s, kernel
 from minivllm.kernels.cpu.simd.vector import FLOATS, INTS, LANES, emit_address, load, splat
 
 # Without VNNI a pair takes two instructions. AVX2 has spare ports for that; AVX-512 has none.
@@ -48,11 +47,10 @@ def round_weights(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @kernel
-def round_row(op: Op, row: int) -> None:
-    out = advance(floats(op.out), row * op.out_stride)
-    for start in range(0, op.x_width, GROUP):
-        x = advance(floats(op.x), row * op.x_stride + start)
-        width = min(GROUP, op.x_width - start)
+def round_row(row: Pointer, length: int, out: Pointer) -> None:
+    for start in range(0, length, GROUP):
+        x = advance(row, start)
+        width = min(GROUP, length - start)
         squares = largest = splat(0)
         for at in range(0, width, LANES):
             value = vector.first_lanes(load(x, at), width - at, 0)
@@ -86,6 +84,8 @@ def _emit_group(builder: Any, rows: int, panels: int, args: Any) -> None:
         for start in starts:
             source = builder.gep(start, [builder.mul(index, I64(PANEL))])
             tile.prefetch_lines(builder, source, 4 * PANEL, ahead)
+            if near_end:  # a busy core drops some prefetches, so a GEMV asks twice
+                tile.prefetch_lines(builder, source, 4 * PANEL, builder.add(ahead, I64(32)))
             weights += tile.emit_weights(builder, source, types.int32)
         for cell, total in enumerate(sums):
             operands = factor(cell, index, I32), weights[cell % len(weights)], builder.load(total)

@@ -7,7 +7,11 @@ The epilogue applies the bias, activation, gate and residual.
 import numpy as np
 
 from minivllm.kernels.cpu.matmul import tile, work_stealing
-from minivllm.kernels.cpu.matmul.fixed_point import gemv_fixed_point, multiply_fixed_point
+from minivllm.kernels.cpu.matmul.fixed_point import (
+    gemv_fixed_point,
+    multiply_fixed_point,
+    round_row,
+)
 from minivllm.kernels.cpu.matmul.tile import PANEL, STREAMS, STRIP, TILE_ROWS, gemv
 from minivllm.kernels.cpu.simd import machine, records
 from minivllm.kernels.cpu.simd.machine import Pointer, advance, floats, kernel
@@ -80,15 +84,17 @@ def linear(op: Op, slot: Pointer, mark: int, scratch: Pointer, packed_band: Poin
     tiles = -(-rows // TILE_ROWS)
     first_panel, end_panel = group * op.panels // groups, (group + 1) * op.panels // groups
     first_tile = band * tiles // bands
+    band_id = slot[work_stealing.AFTER] + band + 1
+    is_new, packed_band[0] = packed_band[0] != band_id, band_id
     if _is_gemv(op, slot):
+        if op.format == records.INT16 and is_new:
+            round_row(floats(op.y), op.y_width, advance(scratch, TILE_ROWS * PANEL))
         return _linear_gemv(op, slot, mark, first_panel, end_panel, scratch)
     band_tiles = (band + 1) * tiles // bands - first_tile
     parts = (end_panel - first_panel) * band_tiles
     width = _strips_width(op)
     strips = advance(scratch, TILE_ROWS * PANEL - first_tile * rows // tiles * width)
-    band_id = slot[work_stealing.AFTER] + band + 1
-    if op.format < records.INT16 and packed_band[0] != band_id:
-        packed_band[0] = band_id
+    if op.format < records.INT16 and is_new:
         for index in range(first_tile, first_tile + band_tiles):
             row, height = _tile_rows(index, tiles, rows)
             _pack_tile(op, row, height, advance(strips, row * width))
@@ -113,7 +119,7 @@ def _linear_gemv(op: Op, slot: Pointer, mark: int, first: int, end: int, sums: P
         if op.format == records.INT16:
             for index in range(0, count * PANEL * 4, tile.CACHE_LINE):  # for the epilogue
                 machine.prefetch(floats(op.scales), 4 * panel * PANEL + index)
-            gemv_fixed_point(count, floats(op.x), weights, op.depth, sums)
+            gemv_fixed_point(count, advance(sums, TILE_ROWS * PANEL), weights, op.depth, sums)
         else:
             gemv(op.format, count, floats(op.x), weights, op.depth, sums)
         if not work_stealing.acquire(slot, mark):

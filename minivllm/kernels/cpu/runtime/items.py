@@ -29,6 +29,8 @@ def item_count(op: Op, step: Step) -> int:
     rows = row_count(op, step)
     if op.kind == records.GIVEN:  # the host writes these rows
         return 0
+    if op.kind == records.ROUND and op.format == records.INT16 and rows == 1:
+        return 0  # each thread of the product rounds the row, rather than wait for one to do it
     if op.kind == records.LINEAR:
         return linear_items(op, rows, step.threads)
     if op.kind == records.ATTEND:
@@ -53,7 +55,8 @@ def do_item(op: Op, step: Step, samples: Any, options: Any, item: int, scratch: 
             if op.kind == records.NORMALIZE:
                 normalize(op, row)
             elif op.kind == records.ROUND and op.format == records.INT16:
-                round_row(op, row)
+                x = advance(floats(op.x), row * op.x_stride)
+                round_row(x, op.x_width, advance(floats(op.out), row * op.out_stride))
             elif op.kind == records.ROUND:
                 quantize_row(op, row, floats(scratch))
             elif op.kind == records.STORE_KV:

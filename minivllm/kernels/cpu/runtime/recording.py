@@ -23,13 +23,16 @@ class Hidden:
     calls: list["Call"]
     extent: int = records.TOKENS
 
-    def record(self, kind: int, out: "Hidden | None" = None, **fields: Any) -> "Hidden":
+    def record(
+        self, kind: int, out: "Hidden | None" = None, y: "Hidden | None" = None, **fields: Any
+    ) -> "Hidden":
         """Record an operation that reads these hidden states, and return those that it writes.
 
-        `fields` are those of `records.OP`. An array stands for its address.
+        `y` is a second input. `fields` are those of `records.OP`. An array stands for its address.
         """
         out = out or self
-        self.calls.append(Call(self, out, {"kind": kind, **fields}))
+        operands = {"x": self, "out": out} | ({"y": y} if y else {})
+        self.calls.append(Call(operands, {"kind": kind, **fields}))
         return out
 
     def like(self, width: int) -> "Hidden":
@@ -38,21 +41,24 @@ class Hidden:
 
 @dataclass(frozen=True)
 class Call:
-    x: Hidden
-    out: Hidden
+    operands: dict[str, Hidden]
     fields: dict[str, Any]
+
+    @property
+    def out(self) -> Hidden:
+        return self.operands["out"]
 
 
 def assign_buffers(calls: list[Call], batch: Batch, arena: Arena) -> dict[Hidden, Buffer]:
     """Give each tensor the buffer of one that is no longer read, so the layers share a few."""
-    last_use = {each: index for index, call in enumerate(calls) for each in (call.x, call.out)}
+    last_use = {each: index for index, call in enumerate(calls) for each in call.operands.values()}
     free: dict[tuple[int, int], list[Buffer]] = defaultdict(list)
     buffers: dict[Hidden, Buffer] = {}
     for index, call in enumerate(calls):
         if call.out not in buffers:
             fitting = free[call.out.width, call.out.extent]
             buffers[call.out] = fitting.pop() if fitting else _new_buffer(call.out, batch, arena)
-        for hidden in {call.x, call.out}:
+        for hidden in set(call.operands.values()):
             if last_use[hidden] == index:
                 free[hidden.width, hidden.extent].append(buffers[hidden])
     return buffers
@@ -69,7 +75,7 @@ def build_table(calls: list[Call], buffers: dict[Hidden, Buffer]) -> NDArray[np.
     table = np.zeros(len(calls), records.OP)
     for op, call in zip(table, calls, strict=True):
         op["extent"] = call.out.extent
-        for name, hidden in (("x", call.x), ("out", call.out)):
+        for name, hidden in call.operands.items():
             op[name] = address(buffers[hidden])
             op[f"{name}_stride"] = buffers[hidden].shape[1]
             op[f"{name}_width"] = hidden.width

@@ -124,6 +124,6 @@ class TorchRunner(CpuRunner):
     def _attend(self, qkv: Tensor, spec: AttentionSpec) -> Tensor:
         end = CALLS_PER_LAYER * (spec.layer + 1)
         attend = self._calls[end - 1]
-        torch.from_numpy(self._buffer(attend.x))[: len(qkv)] = qkv
+        torch.from_numpy(self._buffer(attend.operands["x"]))[: len(qkv)] = qkv
         self._run(end - CALLS_PER_LAYER, end)
         return torch.tensor(self._buffer(attend.out)[: len(qkv)])

@@ -24,7 +24,7 @@ def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
 # Addresses are integers, with 0 for none; strides count floats.
 OP = _record(
     "kind extent"
-    " x x_stride x_width out out_stride out_width accumulate"
+    " x x_stride x_width y y_stride y_width out out_stride out_width accumulate"
     " weight format depth panels scales bias gated activation centred by_position column"
     " function block_bytes zero runs order"  # for QUANTIZED; `function` is its compiled kernel
     " kv page_bytes values value_function rope rope_size heads kv_heads head_size window",
