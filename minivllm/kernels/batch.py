@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from minivllm.kernels.noise import position_key
 
 BLOCK_SIZE = 32  # tokens per block of the KV pool
+NO_BLOCK = -1  # in a block table, where a cache group keeps nothing
 
 # The rows of one sequence: the first, how many, and the first one's position in the sequence.
 SPAN = np.dtype([("row", "i8"), ("length", "i8"), ("start", "i8")])
@@ -69,14 +70,14 @@ def pending_sample(index: int) -> int:
 class Batch:
     """Arrays that are refilled for every step. They never move, so a backend may keep addresses."""
 
-    def __init__(self, max_rows: int, max_sequences: int, max_length: int) -> None:
+    def __init__(self, max_rows: int, max_sequences: int, max_length: int, groups: int = 1) -> None:
         self.max_length = max_length
         self.tokens = np.zeros(max_rows, np.int32)
         self.positions = np.zeros(max_rows, np.int32)
-        self.owners = np.zeros(max_rows, np.int32)  # each row's index in `spans` and `tables`
+        self.owners = np.zeros(max_rows, np.int32)  # each row's index in `spans`
         self.spans = np.zeros(max_sequences, SPAN)
         max_blocks = -(-max_length // BLOCK_SIZE)
-        self.tables = np.zeros((max_sequences, max_blocks), np.int32)  # the block tables
+        self.tables = np.zeros((groups, max_sequences, max_blocks), np.int32)  # by cache group
         self.selected = np.zeros(max_rows, np.int32)  # the rows whose last hidden state is needed
         self.samples = np.zeros(max(max_sequences, min(max_rows, MIN_LOGIT_ROWS)), SAMPLE)
         # A memoryview writes one element several times as fast as numpy does.
@@ -153,8 +154,9 @@ class Batch:
         return self.sample_count - 1
 
     def _add_span(self, length: int, start: int, table: NDArray[np.int32]) -> None:
+        """`table` has a row for each cache group, or one for all of them."""
         at = self.span_count * SPAN.itemsize
         _SPAN_BYTES.pack_into(self._spans, at, self.row_count, length, start)
-        self.tables[self.span_count, : len(table)] = table
+        self.tables[:, self.span_count, : table.shape[-1]] = table
         self.span_count += 1
         self.row_count += length

@@ -1,9 +1,9 @@
-"""What a backend offers: ops for the layers, a KV pool, and the device that runs a step."""
+"""What a backend offers: ops for the layers, KV pools, and the device that runs a step."""
 
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NewType, Protocol, TypeVar, cast
+from typing import Protocol, TypeVar, cast
 
 import numpy as np
 import torch
@@ -11,12 +11,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from minivllm.kernels.batch import Batch
-from minivllm.kernels.cache_spec import AttentionSpec
-from minivllm.kernels.quantized import Quantized
-from minivllm.kernels.weight_file import Fields
+from minivllm.kernels.cache_spec import AttentionSpec, CacheGroup
+from minivllm.kernels.ops import (
+    ForwardBatch,
+    GenericOps,
+    H,
+    Hidden,
+    L,
+    LinearWeight,
+    N,
+    NormWeight,
+    V,
+    VectorWeight,
+)
 from minivllm.wire.messages import Logprobs
-
-Activation = Literal["gelu_tanh", "silu"]
 
 FLOATS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 SILENT_STEP_PATIENCE = 120.0  # seconds, for a step that reports nothing until it has ended
@@ -77,7 +85,7 @@ class Runner(Protocol):
 
 
 class KVPool(Protocol):
-    """The keys and values of all layers, in blocks of `BLOCK_SIZE` tokens."""
+    """What the layers of one cache group keep, in blocks of `BLOCK_SIZE` tokens."""
 
     def block(self, block: int) -> Tensor:
         """A view of all that a block holds."""
@@ -89,52 +97,11 @@ class KVPool(Protocol):
         """Touch a little of the memory past the blocks ever used. False if there is no need."""
 
 
-B = TypeVar("B")  # a step's batch, with the KV pool
-B_in = TypeVar("B_in", contravariant=True)  # the same, where it is only taken
-H = TypeVar("H")  # hidden states, a row per token
-L = TypeVar("L")  # a linear layer's weight
-N = TypeVar("N")  # a norm's weight
+B = TypeVar("B")  # a step's batch, with the KV pools
 P = TypeVar("P", bound=KVPool)
 
 
-class GenericOps(Protocol[B_in, H, L, N]):
-    """The operations that layers are made of. A `residual` is added, and may be overwritten."""
-
-    def pack_linear(self, weight: Tensor | Quantized, bias: Tensor | None, gated: bool) -> Fields:
-        """Lay out an [outputs, inputs] weight. A gated one has the gate's rows first."""
-
-    def load_linear(self, packed: Fields) -> L:
-        """Put on the device what `pack_linear` returned, now or on an earlier start."""
-
-    def load_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centred: bool) -> N:
-        """The weights of a layer norm if `centred`, else of an RMS norm."""
-
-    def embed(self, batch: B_in, tokens: L, positions: L | None = None, scale: float = 1) -> H:
-        """Each token's row of `tokens` times `scale`, plus its position's row of `positions`."""
-
-    def norm(self, x: H, weight: N, residual: H | None = None) -> H: ...
-
-    def qk_norm(self, qkv: H, weight: N, spec: AttentionSpec) -> H:
-        """Normalize each query and key head, perhaps in place. `weight` spans them all."""
-
-    def linear(
-        self, x: H, weight: L, activation: Activation | None = None, residual: H | None = None
-    ) -> H: ...
-
-    def concat(self, parts: Sequence[H]) -> H:
-        """Join the parts side by side."""
-
-    def attention(self, batch: B_in, qkv: H, spec: AttentionSpec) -> H:
-        """Apply rope, store the keys and values, and attend causally over the pool."""
-
-    def select_hidden(self, batch: B_in, x: H) -> H:
-        """The rows that are sampled from, scored or pooled."""
-
-    def select_logit_rows(self, batch: B_in, selected: H) -> H:
-        """Of the selected rows, one for each sample."""
-
-
-class GenericBackend(Protocol[B, H, L, N, P]):
+class GenericBackend(Protocol[B, H, L, N, V, P]):
     """A device: its limits, its memory, and running a model's ops on it."""
 
     # The defaults for the settings of these names.
@@ -148,7 +115,7 @@ class GenericBackend(Protocol[B, H, L, N, P]):
     pool_on_host: bool  # whether the KV pool takes the host's memory
 
     @property
-    def ops(self) -> GenericOps[B, H, L, N]: ...
+    def ops(self) -> GenericOps[B, H, L, N, V]: ...
 
     def describe(self) -> str:
         """For the log: the device, and whatever else decides the speed."""
@@ -171,31 +138,27 @@ class GenericBackend(Protocol[B, H, L, N, P]):
     def spare_memory(self) -> int | None:
         """Bytes that the host has left, if the pool is there. Any thread may call it."""
 
-    def block_bytes(self, specs: Sequence[AttentionSpec]) -> int: ...
+    def block_bytes(self, group: CacheGroup) -> int: ...
 
-    def kv_pool(self, specs: Sequence[AttentionSpec], blocks: int, max_length: int) -> P: ...
+    def kv_pool(self, group: CacheGroup, blocks: int, max_length: int) -> P: ...
 
     def bind(
-        self, forward: Callable[[B], tuple[H, H]], batch: Batch, pool: P, allowed: Tensor
+        self, forward: Callable[[B], tuple[H, H]], batch: Batch, pools: Sequence[P], allowed: Tensor
     ) -> Runner:
         """`forward` returns selected hidden states and logits. Only `allowed` ids are sampled."""
 
     def torch_dtype(self, wanted: torch.dtype | None, stored: torch.dtype) -> torch.dtype:
         """The dtype for torch layers to compute in. Call it before making their pool."""
 
-    def bind_torch(self, layers: TorchLayers, batch: Batch, pool: P, allowed: Tensor) -> Runner:
+    def bind_torch(
+        self, layers: TorchLayers, batch: Batch, pools: Sequence[P], allowed: Tensor
+    ) -> Runner:
         """As `bind`, for layers that use nothing of the backend but its attention."""
 
 
-# Layers run on any backend, so they see its types as these handles, and only hand them back.
-ForwardBatch = NewType("ForwardBatch", object)
-Hidden = NewType("Hidden", object)
-LinearWeight = NewType("LinearWeight", object)
-NormWeight = NewType("NormWeight", object)
-Ops = GenericOps[ForwardBatch, Hidden, LinearWeight, NormWeight]
-Backend = GenericBackend[ForwardBatch, Hidden, LinearWeight, NormWeight, KVPool]
+Backend = GenericBackend[ForwardBatch, Hidden, LinearWeight, NormWeight, VectorWeight, KVPool]
 
 
-def as_backend(backend: GenericBackend[B, H, L, N, P]) -> Backend:
+def as_backend(backend: GenericBackend[B, H, L, N, V, P]) -> Backend:
     """Hide a backend's own types, once mypy has checked that its methods agree on them."""
     return cast(Backend, backend)

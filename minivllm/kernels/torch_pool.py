@@ -1,22 +1,29 @@
 """The KV pool of the backends that allocate through torch: one tensor, held from the start."""
 
-from collections.abc import Sequence
-
+import torch
 from torch import Tensor
 
-from minivllm.kernels.cache_spec import AttentionSpec, rope_tables
+from minivllm.kernels.cache_spec import CacheGroup
 
 
 class TorchKVPool:
-    def __init__(self, specs: Sequence[AttentionSpec], whole: Tensor, max_length: int) -> None:
-        """`whole` is [layer, key or value, block, ...], with the rest as the kernels want it."""
-        self.specs = specs
-        self.layers = [layer.unbind() for layer in whole]  # each layer's keys, and its values
-        self.ropes = {k: v.to(whole.device) for k, v in rope_tables(specs, max_length).items()}
+    def __init__(self, group: CacheGroup, whole: Tensor, max_length: int) -> None:
+        """For attention, `whole` is [layer, key or value, block, ...], as the kernels want it."""
+        self.group = group
+        self.ropes = {k: v.to(whole.device) for k, v in group.rope_tables(max_length).items()}
+        if group.states:
+            self.states = whole.split([spec.floats for spec in group.states], dim=1)
+        else:
+            self.layers = [layer.unbind() for layer in whole]  # each layer's keys, and its values
         self._whole = whole
 
+    @staticmethod
+    def of_states(group: CacheGroup, blocks: int, place: torch.device) -> "TorchKVPool":
+        floats = sum(spec.floats for spec in group.states)
+        return TorchKVPool(group, torch.empty(blocks, floats, device=place), 0)
+
     def block(self, block: int) -> Tensor:
-        return self._whole[:, :, block]
+        return self._whole[block] if self.group.states else self._whole[:, :, block]
 
     def give_back(self, blocks: list[int]) -> None:
         """No part of a tensor can be given back."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from minivllm.kernels.interface import Activation, Hidden
+from minivllm.kernels.ops import Activation, Hidden
 from minivllm.kernels.quantized import Matrix, Quantized, stack_alike
 from minivllm.kernels.rounding import quantize
 from minivllm.kernels.weight_file import Fields

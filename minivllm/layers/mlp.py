@@ -1,8 +1,14 @@
 """The feed-forward layer."""
 
-from minivllm.kernels.interface import Activation, Hidden
+from typing import Protocol
+
+from minivllm.kernels.ops import Activation, Hidden
 from minivllm.layers.linear import Linear
 from minivllm.layers.weights import Weights
+
+
+class FeedForward(Protocol):
+    def __call__(self, x: Hidden, residual: Hidden | None = None) -> Hidden: ...
 
 
 class MLP:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from minivllm.kernels.interface import Hidden
+from minivllm.kernels.ops import Hidden
 from minivllm.layers.weights import Weights
 
 

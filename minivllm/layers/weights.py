@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Literal, Protocol
 
 from torch import Tensor
 
-from minivllm.kernels.interface import LinearWeight, Ops
+from minivllm.kernels.ops import LinearWeight, Ops
 from minivllm.kernels.quantized import Matrix
 from minivllm.kernels.weight_file import Fields
+
+Projection = Literal["gate_up", "down"]  # of a mixture's experts
 
 
 class WeightSource(Protocol):
@@ -22,10 +24,18 @@ class WeightSource(Protocol):
     ) -> Sequence[Matrix]:
         """A projection of [sum(outputs), inputs], whole or as parts that lie one under another."""
 
+    def experts(
+        self, prefix: str, projection: Projection, count: int, outputs: int, inputs: int
+    ) -> tuple[Matrix, Tensor | None]:
+        """Each expert's [outputs, inputs] in turn, with its gate's rows first, and any biases."""
+
     def table(self, name: str, rows: int, width: int) -> Matrix:
         """An embedding, or an LM head."""
 
     def vector(self, names: Sequence[str], size: int) -> Tensor: ...
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """Floats that no `precision` rounds. Dimensions of size 1 are dropped."""
 
     def precision_of(self, name: str) -> str:
         """The `precision` at which a tensor is read: never "auto"."""
@@ -51,6 +61,9 @@ class Weights:
 
     def __getitem__(self, module: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{module}.")
+
+    def add_parameter(self, name: str, pack: Callable[[], list[Fields]]) -> Parameter:
+        return self.parameters.setdefault(self.prefix + name, Parameter(pack))
 
     def names(self, modules: Sequence[str], kind: str) -> list[str]:
         return [f"{self.prefix}{module}.{kind}" for module in modules]

@@ -1,7 +1,7 @@
 """Load a manifest's model onto a backend: on our own layers, or on those of transformers."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from minivllm.errors import SettingsError
 from minivllm.kernels.batch import Batch
-from minivllm.kernels.cache_spec import AttentionSpec
+from minivllm.kernels.cache_spec import CacheSpec
 from minivllm.kernels.interface import Backend, KVPool, Runner
 from minivllm.kernels.rounding import BITS
 from minivllm.kernels.weight_file import open_weights
@@ -28,8 +28,8 @@ from minivllm.wire.messages import Manifest
 
 class Model(NamedTuple):
     precision: str
-    cache_specs: list[AttentionSpec]
-    bind: Callable[[Batch, KVPool, Tensor], Runner]  # as `Backend.bind`
+    cache_specs: Sequence[CacheSpec]
+    bind: Callable[[Batch, Sequence[KVPool], Tensor], Runner]  # as `Backend.bind`
 
 
 def load_model(manifest: Manifest, settings: EngineSettings, backend: Backend) -> Model:
@@ -51,7 +51,7 @@ def load_model(manifest: Manifest, settings: EngineSettings, backend: Backend) -
     for name, parameter in weights.parameters.items():
         parts = file[name] if file else parameter.pack()
         parameter.data = list(map(backend.ops.load_linear, parts))
-    specs = [layer.attention.spec for layer in model.layers]
+    specs = [spec for layer in model.layers for spec in layer.mixer.specs]
     return Model(model.precision, specs, functools.partial(backend.bind, model.forward))
 
 

@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from minivllm.kernels.interface import ForwardBatch, Hidden
-from minivllm.layers.attention import Attention
+from minivllm.kernels.ops import ForwardBatch, Hidden
 from minivllm.layers.linear import embedding
+from minivllm.layers.mixer import Mixer
 from minivllm.layers.norm import RMSNorm
 from minivllm.layers.weights import Parameter, Weights
 from minivllm.models.config import ModelConfig
 
 
 class DecoderLayer(Protocol):
-    attention: Attention
+    @property
+    def mixer(self) -> Mixer: ...
 
     def __call__(self, batch: ForwardBatch, x: Hidden) -> Hidden: ...
 
@@ -40,7 +41,13 @@ class CausalLM:
         """Cache the batch's keys and values. Return the selected hidden states, and the logits."""
         positions = self.positions.data[0] if self.positions else None
         x = self._ops.embed(batch, self._tokens.data[0], positions, self.embedding_scale)
+        x = self.norm(self.run_layers(batch, x))
+        return x, self.logits(self._ops.select_logit_rows(batch, x))
+
+    def run_layers(self, batch: ForwardBatch, x: Hidden) -> Hidden:
         for layer in self.layers:
             x = layer(batch, x)
-        x = self.norm(x)
-        return x, self._ops.linear(self._ops.select_logit_rows(batch, x), self._head.data[0])
+        return x
+
+    def logits(self, x: Hidden) -> Hidden:
+        return self._ops.linear(x, self._head.data[0])

@@ -8,7 +8,7 @@ import torch
 
 from minivllm.errors import ModelError
 from minivllm.kernels.cache_spec import AttentionSpec, Rope
-from minivllm.kernels.interface import Activation
+from minivllm.kernels.ops import Activation
 
 FULL, SLIDING = "full_attention", "sliding_attention"  # of `layer_types`
 

@@ -4,7 +4,7 @@ import functools
 from typing import Any, Self
 
 from minivllm.kernels.cache_spec import Rope
-from minivllm.kernels.interface import ForwardBatch, Hidden
+from minivllm.kernels.ops import ForwardBatch, Hidden
 from minivllm.layers.attention import Attention
 from minivllm.layers.mlp import MLP
 from minivllm.layers.norm import RMSNorm
@@ -53,15 +53,15 @@ class Gemma3Layer:
         qk_norm = norm(heads, spec.head_size)
         bias = config.attention_bias
         self.pre_attention_norm = norm("input_layernorm", size)
-        self.attention = Attention(weights["self_attn"], size, spec, bias, bias, qk_norm)
+        self.mixer = Attention(weights["self_attn"], size, spec, bias, bias, qk_norm)
         self.post_attention_norm = norm("post_attention_layernorm", size)
         self.pre_mlp_norm = norm("pre_feedforward_layernorm", size)
         self.mlp = MLP(weights["mlp"], size, config.intermediate_size, config.activation)
         self.post_mlp_norm = norm("post_feedforward_layernorm", size)
 
     def __call__(self, batch: ForwardBatch, x: Hidden) -> Hidden:
-        attended = self.attention(batch, self.pre_attention_norm(x))
-        x = self.post_attention_norm(attended, residual=self.attention.output_rows(batch, x))
+        attended = self.mixer(batch, self.pre_attention_norm(x))
+        x = self.post_attention_norm(attended, residual=self.mixer.output_rows(batch, x))
         return self.post_mlp_norm(self.mlp(self.pre_mlp_norm(x)), residual=x)
 
 

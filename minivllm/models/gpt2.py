@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, Self
 
-from minivllm.kernels.interface import ForwardBatch, Hidden
+from minivllm.kernels.ops import ForwardBatch, Hidden
 from minivllm.layers.attention import Attention
 from minivllm.layers.linear import embedding
 from minivllm.layers.mlp import MLP
@@ -34,7 +34,7 @@ class GPT2Layer:
         size, inner = config.hidden_size, config.intermediate_size
         spec = config.attention_spec(index)
         self.ln_1 = LayerNorm(weights, "ln_1", size, config.layer_norm_epsilon)
-        self.attention = Attention(
+        self.mixer = Attention(
             weights["attn"], size, spec, qkv_bias=True, out_bias=True, modules=("c_attn", "c_proj")
         )
         self.ln_2 = LayerNorm(weights, "ln_2", size, config.layer_norm_epsilon)
@@ -43,7 +43,7 @@ class GPT2Layer:
         )
 
     def __call__(self, batch: ForwardBatch, x: Hidden) -> Hidden:
-        x = self.attention(batch, self.ln_1(x), residual=x)
+        x = self.mixer(batch, self.ln_1(x), residual=x)
         return self.mlp(self.ln_2(x), residual=x)
 
 

@@ -1,14 +1,16 @@
 """Llama: pre-norm blocks with RMSNorm, grouped-query attention with rope, and a gated MLP."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 from minivllm.kernels.cache_spec import Rope
-from minivllm.kernels.interface import ForwardBatch, Hidden
+from minivllm.kernels.ops import ForwardBatch, Hidden
 from minivllm.layers.attention import Attention
-from minivllm.layers.mlp import MLP
+from minivllm.layers.mixer import Mixer
+from minivllm.layers.mlp import MLP, FeedForward
 from minivllm.layers.norm import RMSNorm
 from minivllm.layers.weights import Weights
-from minivllm.models.causal_lm import CausalLM
+from minivllm.models.causal_lm import CausalLM, DecoderLayer
 from minivllm.models.config import ModelConfig, read_rope
 
 
@@ -22,8 +24,15 @@ class LlamaConfig(ModelConfig, kw_only=True):
     def from_transformers(cls, hf: Any, **computed: Any) -> Self:
         return super().from_transformers(hf, rope=read_rope(hf), **computed)
 
+    def mixer(self, weights: Weights, layer: int) -> Mixer:
+        """Many families differ from Llama only in this method and the next two."""
+        return self.attention(weights["self_attn"], layer)
+
+    def mlp(self, weights: Weights, layer: int) -> FeedForward:
+        sizes = self.hidden_size, self.intermediate_size
+        return MLP(weights["mlp"], *sizes, self.activation, self.mlp_bias)
+
     def attention(self, weights: Weights, layer: int) -> Attention:
-        """Mistral and Qwen differ from Llama only here."""
         spec = self.attention_spec(layer, self.rope)
         return Attention(weights, self.hidden_size, spec, self.attention_bias, self.attention_bias)
 
@@ -31,21 +40,21 @@ class LlamaConfig(ModelConfig, kw_only=True):
 class LlamaLayer:
     def __init__(self, config: LlamaConfig, weights: Weights, index: int) -> None:
         size, eps = config.hidden_size, config.rms_norm_eps
-        self.attention_norm = RMSNorm(weights, "input_layernorm", size, eps)
-        self.attention = config.attention(weights["self_attn"], index)
+        self.mixer_norm = RMSNorm(weights, "input_layernorm", size, eps)
+        self.mixer = config.mixer(weights, index)
         self.mlp_norm = RMSNorm(weights, "post_attention_layernorm", size, eps)
-        self.mlp = MLP(
-            weights["mlp"], size, config.intermediate_size, config.activation, config.mlp_bias
-        )
+        self.mlp = config.mlp(weights, index)
 
     def __call__(self, batch: ForwardBatch, x: Hidden) -> Hidden:
-        x = self.attention(batch, self.attention_norm(x), residual=x)
+        x = self.mixer(batch, self.mixer_norm(x), residual=x)
         return self.mlp(self.mlp_norm(x), residual=x)
 
 
 class Llama(CausalLM):
+    layer_type: Callable[[Any, Weights, int], DecoderLayer] = LlamaLayer
+
     def __init__(self, config: LlamaConfig, weights: Weights) -> None:
         super().__init__(config, weights)
         count = config.num_hidden_layers
-        self.layers = [LlamaLayer(config, weights[f"layers.{i}"], i) for i in range(count)]
+        self.layers = [self.layer_type(config, weights[f"layers.{i}"], i) for i in range(count)]
         self.norm = RMSNorm(weights, "norm", config.hidden_size, config.rms_norm_eps)

@@ -3,7 +3,7 @@
 from typing import Any, Self
 
 from minivllm.kernels.cache_spec import Rope
-from minivllm.kernels.interface import ForwardBatch, Hidden
+from minivllm.kernels.ops import ForwardBatch, Hidden
 from minivllm.layers.attention import Attention
 from minivllm.layers.mlp import MLP
 from minivllm.layers.norm import LayerNorm
@@ -32,15 +32,15 @@ class PhiLayer:
         qk_norm = LayerNorm(weights, heads, spec.head_size, eps) if config.qk_layernorm else None
         modules = ("q_proj", "k_proj", "v_proj", "dense")
         self.norm = LayerNorm(weights, "input_layernorm", size, eps)
-        self.attention = Attention(weights["self_attn"], size, spec, True, True, qk_norm, modules)
+        self.mixer = Attention(weights["self_attn"], size, spec, True, True, qk_norm, modules)
         self.mlp = MLP(
             weights["mlp"], size, inner, config.activation, bias=True, modules=("fc1", "fc2")
         )
 
     def __call__(self, batch: ForwardBatch, x: Hidden) -> Hidden:
         normed = self.norm(x)
-        x = self.attention(batch, normed, residual=x)
-        return self.mlp(self.attention.output_rows(batch, normed), residual=x)
+        x = self.mixer(batch, normed, residual=x)
+        return self.mlp(self.mixer.output_rows(batch, normed), residual=x)
 
 
 class Phi(CausalLM):

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from minivllm.layers.weights import Weights
-from minivllm.models import gemma3, gpt2, llama, mistral, phi, qwen
+from minivllm.models import gemma3, gpt2, granite, llama, mistral, phi, qwen
 from minivllm.models.causal_lm import CausalLM
 from minivllm.models.config import ModelConfig
 
@@ -17,6 +17,8 @@ FAMILIES: dict[str, tuple[type[ModelConfig], Callable[[Any, Weights], CausalLM]]
     "mistral": (mistral.MistralConfig, llama.Llama),
     "qwen2": (qwen.Qwen2Config, llama.Llama),
     "qwen3": (qwen.Qwen3Config, llama.Llama),
+    "granite": (granite.GraniteConfig, granite.Granite),
+    "granitemoe": (granite.GraniteMoeConfig, granite.Granite),
     "phi": (phi.PhiConfig, phi.Phi),
     "gemma3_text": (gemma3.Gemma3Config, gemma3.Gemma3),
     "gemma3": (gemma3.Gemma3Config, gemma3.Gemma3),
@@ -27,5 +29,5 @@ def build_model(description: dict[str, Any], weights: Weights) -> CausalLM:
     """`description` is a manifest's: the architecture, and the fields of its family's config."""
     config_type, model_type = FAMILIES[description["architecture"]]
     model = model_type(msgspec.convert(description, config_type), weights)
-    model.layers[-1].attention.is_last = True
+    model.layers[-1].mixer.is_last = True
     return model

@@ -9,6 +9,7 @@ import torch
 
 from minivllm.errors import SettingsError
 from minivllm.kernels.batch import BLOCK_SIZE, Batch, LogitsAdjustment, LogprobsRequest
+from minivllm.kernels.cache_spec import AttentionSpec, cache_groups
 from minivllm.kernels.interface import Backend, KVPool, Runner
 from minivllm.loader.load import load_model
 from minivllm.settings import EngineSettings
@@ -22,7 +23,7 @@ STEP_MEMORY = ("a step's working memory", "lower max_batch_tokens or max_batch_s
 class LoadedModel:
     """One model, with the pool, the batch and the runner that it has been given."""
 
-    pool: KVPool
+    pools: list[KVPool]  # for each cache group
     batch: Batch
     runner: Runner
 
@@ -35,30 +36,33 @@ class LoadedModel:
         self.precision = self._model.precision
         self.vocabulary = manifest.vocab_size
         kv_dtype = backend.kv_dtype(settings.kv_dtype, self.precision)
-        self._specs = [replace(spec, dtype=kv_dtype) for spec in self._model.cache_specs]
+        specs = self._model.cache_specs
+        self.groups = cache_groups(
+            [replace(s, dtype=kv_dtype) if isinstance(s, AttentionSpec) else s for s in specs]
+        )
         self.numerics = backend.numerics(self.precision, kv_dtype)
-        self.block_bytes = backend.block_bytes(self._specs)
+        self.block_bytes = sum(map(backend.block_bytes, self.groups))
         self._context_length = manifest.context_length
         self._allowed = torch.arange(manifest.vocab_size) < vocab_limit
         self._allowed[manifest.missing_tokens] = False
 
     def init_kv_cache(self, blocks: int, rows: int, sequences: int, length: int) -> None:
-        self.pool, self.batch, self.runner = self.allocate(blocks, rows, sequences, length)
+        self.pools, self.batch, self.runner = self.allocate(blocks, rows, sequences, length)
         warm_up(self.batch, self.runner)
 
     def allocate(
         self, blocks: int, rows: int, sequences: int, length: int
-    ) -> tuple[KVPool, Batch, Runner]:
-        batch = Batch(rows, sequences, min(length, self._context_length))
-        pool = self._backend.kv_pool(self._specs, blocks, batch.max_length)
-        return pool, batch, self._model.bind(batch, pool, self._allowed)
+    ) -> tuple[list[KVPool], Batch, Runner]:
+        batch = Batch(rows, sequences, min(length, self._context_length), len(self.groups))
+        pools = [self._backend.kv_pool(group, blocks, batch.max_length) for group in self.groups]
+        return pools, batch, self._model.bind(batch, pools, self._allowed)
 
     def make_room(self, rows: int, sequences: int) -> None:
         old = self.batch
         if sequences > len(old.spans) or rows > len(old.tokens):
             sizes = max(rows, len(old.tokens)), max(sequences, len(old.spans))
-            batch = Batch(*sizes, old.max_length)
-            self.batch, self.runner = batch, self._model.bind(batch, self.pool, self._allowed)
+            batch = Batch(*sizes, old.max_length, len(self.groups))
+            self.batch, self.runner = batch, self._model.bind(batch, self.pools, self._allowed)
 
 
 class SelfDraft(LoadedModel):
@@ -70,13 +74,13 @@ class SelfDraft(LoadedModel):
         narrow = settings.model_copy(update={"precision": "int4", "arithmetic": "auto"})
         super().__init__(manifest, manifest.vocab_size, narrow, backend)
         self.block_bytes = 0
-        self._specs = target._specs
+        self.groups = target.groups
         self._target = target
 
     def init_kv_cache(self, blocks: int, rows: int, sequences: int, length: int) -> None:
-        self.pool = self._target.pool
-        self.batch = Batch(rows, sequences, self._target.batch.max_length)
-        self.runner = self._model.bind(self.batch, self.pool, self._allowed)
+        self.pools = self._target.pools
+        self.batch = Batch(rows, sequences, self._target.batch.max_length, len(self.groups))
+        self.runner = self._model.bind(self.batch, self.pools, self._allowed)
         warm_up(self.batch, self.runner)
 
 

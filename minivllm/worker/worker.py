@@ -96,7 +96,7 @@ class Worker:
     def idle(self) -> bool:
         """Do a little of the work that a later step would have to do. False if there is none."""
         paused = time.monotonic() < self._prefault_from
-        return not paused and self.loaded.main.pool.prefault(self.model_runner.blocks_used)
+        return not paused and self.loaded.main.pools[0].prefault(self.model_runner.blocks_used)
 
     def _choose_proposer(self) -> Proposer | None:
         if draft := self.loaded.draft:
@@ -115,7 +115,8 @@ class Worker:
 
     def _give_back(self, blocks: list[int]) -> None:
         for each in self.loaded.models:
-            each.pool.give_back(blocks)
+            for pool in each.pools:
+                pool.give_back(blocks)
         if self._proposer:
             self._proposer.forget(blocks)
         self._prefault_from = time.monotonic() + PREFAULT_PAUSE
@@ -144,7 +145,7 @@ class Worker:
         loaded = self.loaded.main
         made_by = (fingerprint(model), loaded.precision, loaded.numerics)
         header = Header(model.name, *made_by, BLOCK_SIZE, loaded.block_bytes)
-        return Snapshots(store, header, loaded.pool.block, model.vocab_size)
+        return Snapshots(store, header, loaded.pools[0].block, model.vocab_size)
 
     def _describe(self, spawn: m.Spawn) -> m.WorkerReady:
         size = self.loaded.size

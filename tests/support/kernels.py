@@ -5,7 +5,7 @@ import torch
 from hypothesis import strategies as st
 
 from minivllm.kernels.batch import Batch
-from minivllm.kernels.cache_spec import AttentionSpec
+from minivllm.kernels.cache_spec import AttentionSpec, cache_groups
 from minivllm.kernels.noise import stream_key
 
 TABLE = np.zeros(1, np.int32)
@@ -22,8 +22,8 @@ def bind(backend, table, batch, allowed, operation=lambda rows: rows):
         selected = ops.select_hidden(inputs, ops.embed(inputs, table))
         return selected, operation(ops.select_logit_rows(inputs, selected))
 
-    pool = backend.kv_pool([AttentionSpec(0, 1, 1, 2, 1)], 1, 1)
-    return backend.bind(forward, batch, pool, allowed)
+    [group] = cache_groups([AttentionSpec(0, 1, 1, 2, 1)])
+    return backend.bind(forward, batch, [backend.kv_pool(group, 1, 1)], allowed)
 
 
 def apply(backend, table, rows, width, operation):

@@ -1,6 +1,5 @@
 """The CPU as a device: a thread pool that runs recorded passes, in the host's memory."""
 
-import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -8,8 +7,8 @@ import torch
 from torch import Tensor
 
 from minivllm.kernels.batch import Batch
-from minivllm.kernels.cache_spec import AttentionSpec
-from minivllm.kernels.cpu.kv_pool import CpuKVPool, block_shape
+from minivllm.kernels.cache_spec import CacheGroup
+from minivllm.kernels.cpu.kv_pool import CpuKVPool, block_bytes
 from minivllm.kernels.cpu.recorder import CpuOps
 from minivllm.kernels.cpu.runtime.compile_cache import enable_compile_cache
 from minivllm.kernels.cpu.runtime.recording import Call, Hidden
@@ -22,7 +21,7 @@ from minivllm.utils import host
 
 NUMERICS_VERSION = 1  # raise it with any change to the bits or the layout of keys and values
 
-Forward = Callable[[CpuKVPool], Outputs]
+Forward = Callable[[Sequence[CpuKVPool]], Outputs]
 
 
 class CpuBackend:
@@ -63,23 +62,25 @@ class CpuBackend:
         """The system counts the mapped weights as available, but every step needs them."""
         return max(0, host.available_memory() - self.ops.mapped_bytes)
 
-    def block_bytes(self, specs: Sequence[AttentionSpec]) -> int:
-        return math.prod(block_shape(specs))
+    def block_bytes(self, group: CacheGroup) -> int:
+        return block_bytes(group)
 
-    def bind(self, forward: Forward, batch: Batch, pool: CpuKVPool, allowed: Tensor) -> CpuRunner:
-        return CpuRunner(forward(pool), batch, allowed, self._thread_pool)
+    def bind(
+        self, forward: Forward, batch: Batch, pools: Sequence[CpuKVPool], allowed: Tensor
+    ) -> CpuRunner:
+        return CpuRunner(forward(pools), batch, allowed, self._thread_pool)
 
     def torch_dtype(self, wanted: torch.dtype | None, stored: torch.dtype) -> torch.dtype:
         self.step_patience = SILENT_STEP_PATIENCE  # torch's products count no progress
         return wanted or torch.float32
 
     def bind_torch(
-        self, layers: TorchLayers, batch: Batch, pool: CpuKVPool, allowed: Tensor
+        self, layers: TorchLayers, batch: Batch, pools: Sequence[CpuKVPool], allowed: Tensor
     ) -> CpuRunner:
         calls: list[Call] = []
         for spec in layers.attention:
             qkv = Hidden((spec.heads + 2 * spec.kv_heads) * spec.head_size, calls)
-            self.ops.attention(pool, qkv.record(records.GIVEN), spec)
+            self.ops.attention(pools, qkv.record(records.GIVEN), spec)
         hidden = Hidden(layers.hidden_size, calls, records.SELECTED).record(records.GIVEN)
         logits = Hidden(len(allowed), calls, records.SAMPLES).record(records.GIVEN)
         return TorchRunner(layers, (hidden, logits), batch, allowed, self._thread_pool)

@@ -2,13 +2,13 @@
 
 import itertools
 import mmap
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from minivllm.kernels.cache_spec import AttentionSpec, rope_tables
+from minivllm.kernels.cache_spec import AttentionSpec, CacheGroup
 from minivllm.kernels.cpu.attention.pages import PageLayout
+from minivllm.kernels.cpu.ops import recurrent
 from minivllm.kernels.cpu.simd.memory import Arena, discard
 from minivllm.kernels.weight_file import HUGE_PAGE
 
@@ -16,16 +16,29 @@ from minivllm.kernels.weight_file import HUGE_PAGE
 LEAST_AHEAD, MOST_AHEAD = 32 << 20, 192 << 20  # bytes
 
 
-def block_shape(specs: Sequence[AttentionSpec]) -> tuple[int, int]:
-    """Pages, and bytes in each. An odd count keeps a head's pages in different cache sets."""
-    return len(specs) * specs[0].kv_heads | 1, PageLayout(specs[0].dtype, specs[0].head_size).size
+def page_layout(spec: AttentionSpec) -> PageLayout:
+    return PageLayout(spec.dtype, spec.head_size)
+
+
+def layer_bytes(group: CacheGroup) -> list[int]:
+    """What each layer takes of a block."""
+    states = [4 * recurrent.block_floats(spec) for spec in group.states]
+    return [spec.kv_heads * page_layout(spec).size for spec in group.attention] + states
+
+
+def block_bytes(group: CacheGroup) -> int:
+    """An odd count of pages keeps a head's pages in different cache sets."""
+    if not group.attention:
+        return sum(layer_bytes(group))
+    spec = group.attention[0]
+    return (len(group.attention) * spec.kv_heads | 1) * page_layout(spec).size
 
 
 class CpuKVPool:
-    def __init__(self, specs: Sequence[AttentionSpec], blocks: int, max_length: int) -> None:
-        self.layout = PageLayout(specs[0].dtype, specs[0].head_size)
-        self.blocks = Arena(0).zeros((blocks, *block_shape(specs)), "u1")  # [block, page, byte]
-        self.ropes = {rope: table.numpy() for rope, table in rope_tables(specs, max_length).items()}
+    def __init__(self, group: CacheGroup, blocks: int, max_length: int) -> None:
+        self.group = group
+        self.blocks = Arena(0).zeros((blocks, block_bytes(group)), "u1")
+        self.ropes = {rope: table.numpy() for rope, table in group.rope_tables(max_length).items()}
         self._touched = 0  # bytes, from the start, that are backed by memory
 
     def block(self, block: int) -> Tensor:

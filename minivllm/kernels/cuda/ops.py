@@ -15,7 +15,7 @@ from minivllm.kernels.cuda.inputs import CudaBatch
 from minivllm.kernels.cuda.quantized_weight import QuantizedWeight, tensor_fields, tensor_from
 from minivllm.kernels.cuda.rowwise import Norm
 from minivllm.kernels.cuda.runner import OUTPUT_ALIGNMENT
-from minivllm.kernels.interface import Activation
+from minivllm.kernels.ops import Activation
 from minivllm.kernels.quantized import Quantized
 from minivllm.kernels.weight_file import Fields
 

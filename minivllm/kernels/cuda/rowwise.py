@@ -9,7 +9,7 @@ from torch import Tensor
 
 from minivllm.kernels.cuda.inputs import Inputs
 from minivllm.kernels.cuda.quantized_weight import QuantizedWeight, dequantize
-from minivllm.kernels.interface import Activation
+from minivllm.kernels.ops import Activation
 
 Norm = tuple[Tensor, Tensor | None, float, bool]  # weight, bias, epsilon, and whether centred
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from minivllm.errors import SettingsError
 from minivllm.kernels import device_memory, interface
 from minivllm.kernels.batch import BLOCK_SIZE, Batch
-from minivllm.kernels.cache_spec import AttentionSpec, values_per_token
+from minivllm.kernels.cache_spec import AttentionSpec, CacheGroup
 from minivllm.kernels.interface import Outcome, Run, TorchLayers, TorchStep
 from minivllm.kernels.logit_ops import AdjustLogits, GatherLogprobs
 from minivllm.kernels.noise import uniforms
@@ -101,24 +101,26 @@ class ReferenceBackend:
     def spare_memory(self) -> int | None:
         return device_memory.free_bytes(self.place) if self.pool_on_host else None
 
-    def block_bytes(self, specs: Sequence[AttentionSpec]) -> int:
-        return 4 * values_per_token(specs) * BLOCK_SIZE
+    def block_bytes(self, group: CacheGroup) -> int:
+        return 4 * (group.values_per_token * BLOCK_SIZE + sum(s.floats for s in group.states))
 
-    def kv_pool(self, specs: Sequence[AttentionSpec], blocks: int, max_length: int) -> TorchKVPool:
+    def kv_pool(self, group: CacheGroup, blocks: int, max_length: int) -> TorchKVPool:
+        if not (specs := group.attention):
+            return TorchKVPool.of_states(group, blocks, self.place)
         size = (len(specs), 2, blocks, BLOCK_SIZE, specs[0].kv_heads, specs[0].head_size)
-        return TorchKVPool(specs, torch.empty(size, device=self.place), max_length)
+        return TorchKVPool(group, torch.empty(size, device=self.place), max_length)
 
     def bind(
-        self, forward: Forward, batch: Batch, pool: TorchKVPool, allowed: Tensor
+        self, forward: Forward, batch: Batch, pools: Sequence[TorchKVPool], allowed: Tensor
     ) -> ReferenceRunner:
-        step = ReferenceBatch(batch, pool)
+        step = ReferenceBatch(batch, pools)
         return ReferenceRunner(self.ops, forward, step, allowed.to(self.place))
 
     def torch_dtype(self, wanted: torch.dtype | None, stored: torch.dtype) -> torch.dtype:
         return wanted or torch.float32
 
     def bind_torch(
-        self, layers: TorchLayers, batch: Batch, pool: TorchKVPool, allowed: Tensor
+        self, layers: TorchLayers, batch: Batch, pools: Sequence[TorchKVPool], allowed: Tensor
     ) -> ReferenceRunner:
         def forward(step: ReferenceBatch) -> tuple[Tensor, Tensor]:
             def attend(qkv: Tensor, spec: AttentionSpec) -> Tensor:
@@ -128,4 +130,4 @@ class ReferenceBackend:
             hidden, logits = layers.forward(TorchStep(attend, *indices))
             return hidden.float(), logits.float()
 
-        return self.bind(forward, batch, pool, allowed)
+        return self.bind(forward, batch, pools, allowed)

@@ -1,7 +1,7 @@
 """The ops in plain torch, with float32 arithmetic. They are not batch-invariant."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,13 +12,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from minivllm.kernels.batch import BLOCK_SIZE, Batch
-from minivllm.kernels.cache_spec import AttentionSpec
-from minivllm.kernels.interface import Activation
+from minivllm.kernels.cache_spec import AttentionSpec, CacheSpec, ConvSpec, RecurrentSpec, locate
+from minivllm.kernels.ops import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, ExpertsSpec
 from minivllm.kernels.quantized import Quantized
+from minivllm.kernels.reference.recurrent import convolve, recur
 from minivllm.kernels.torch_pool import TorchKVPool
 from minivllm.kernels.weight_file import Fields
 
-ACTIVATIONS: dict[Activation, Any] = {
+ACTIVATIONS: dict[Activation | None, Any] = {
+    None: lambda x: x,
+    "sigmoid": torch.sigmoid,
     "silu": functional.silu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
 }
@@ -26,13 +29,37 @@ ACTIVATIONS: dict[Activation, Any] = {
 
 class ReferenceBatch(NamedTuple):
     inputs: Batch
-    pool: TorchKVPool
+    pools: Sequence[TorchKVPool]
+
+    def cache(self, spec: CacheSpec) -> tuple[TorchKVPool, int]:
+        """The pool that has a layer's cache, and its place there."""
+        group, place = locate([pool.group for pool in self.pools], spec)
+        return self.pools[group], place
+
+    def spans(self, spec: CacheSpec) -> Iterator[tuple[slice, int, NDArray[np.int32]]]:
+        """Each sequence's rows, first position, and block table for this layer."""
+        tables = self.inputs.tables[self.pools.index(self.cache(spec)[0])]
+        spans = self.inputs.spans[: self.inputs.span_count].tolist()
+        for (row, length, start), table in zip(spans, tables, strict=False):
+            yield slice(row, row + length), start, table
 
 
 class Linear(NamedTuple):
     weight: Tensor | Quantized
     bias: Tensor | None
     gated: bool
+    experts: int
+
+    def apply(self, x: Tensor, activation: Activation | None, expert: int = 0) -> Tensor:
+        size = len(self.weight) // self.experts
+        rows = slice(expert * size, (expert + 1) * size)
+        y = functional.linear(x, self.floats(rows), None if self.bias is None else self.bias[rows])
+        if activation == "swiglu_oai":
+            gate, up = y.clamp(max=SWIGLU_LIMIT).chunk(2, dim=1)
+            return gate * torch.sigmoid(SWIGLU_ALPHA * gate) * (up.clamp(min=-SWIGLU_LIMIT) + 1)
+        y, factor = y.chunk(2, dim=1) if self.gated else (y, 1)
+        result: Tensor = ACTIVATIONS[activation](y) * factor
+        return result
 
     def floats(self, rows: Tensor | slice) -> Tensor:
         weight = self.weight
@@ -57,14 +84,20 @@ class ReferenceOps:
     place: torch.device
     progress: int = 0  # rises with each product and each attention
 
-    def pack_linear(self, weight: Tensor | Quantized, bias: Tensor | None, gated: bool) -> Fields:
-        return {"weight": weight, "bias": bias, "gated": gated}
+    def pack_linear(
+        self, weight: Tensor | Quantized, bias: Tensor | None, gated: bool, experts: int = 1
+    ) -> Fields:
+        return {"weight": weight, "bias": bias, "gated": gated, "experts": experts}
 
     def load_linear(self, packed: Fields) -> Linear:
-        return Linear(packed["weight"].to(self.place), self._float(packed["bias"]), packed["gated"])
+        weight, bias = packed["weight"].to(self.place), self._float(packed["bias"])
+        return Linear(weight, bias, packed["gated"], packed["experts"])
 
     def load_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centred: bool) -> Norm:
         return Norm(weight.to(self.place, torch.float32), self._float(bias), eps, centred)
+
+    def load_vector(self, values: Tensor) -> Tensor:
+        return values.flatten().to(self.place, torch.float32)
 
     def embed(
         self,
@@ -78,12 +111,11 @@ class ReferenceOps:
         return x + positions.floats(places) if positions else x
 
     def norm(self, x: Tensor, weight: Norm, residual: Tensor | None = None) -> Tensor:
-        y = weight.apply(x, x.shape[1])
-        return y if residual is None else residual + y
+        return _plus(weight.apply(x, x.shape[1]), residual)
 
-    def qk_norm(self, qkv: Tensor, weight: Norm, spec: AttentionSpec) -> Tensor:
-        heads, values = qkv.tensor_split([len(weight.weight)], dim=1)
-        return torch.cat([weight.apply(heads, spec.head_size), values], dim=1)
+    def norm_heads(self, x: Tensor, weight: Norm, head_size: int) -> Tensor:
+        heads, rest = x.tensor_split([len(weight.weight)], dim=1)
+        return torch.cat([weight.apply(heads, head_size), rest], dim=1)
 
     def linear(
         self,
@@ -93,31 +125,97 @@ class ReferenceOps:
         residual: Tensor | None = None,
     ) -> Tensor:
         self.progress += 1
-        y = functional.linear(x, weight.floats(slice(None)), weight.bias)
-        y, up = y.chunk(2, dim=1) if weight.gated else (y, 1)
-        y = (ACTIVATIONS[activation](y) if activation else y) * up
-        return y if residual is None else residual + y
+        return _plus(weight.apply(x, activation), residual)
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), dim=1)
 
-    def attention(self, batch: ReferenceBatch, qkv: Tensor, spec: AttentionSpec) -> Tensor:
+    def columns(self, x: Tensor, start: int, width: int) -> Tensor:
+        return x[:, start : start + width]
+
+    def scale(self, x: Tensor, factor: float, residual: Tensor | None = None) -> Tensor:
+        return _plus(x * factor, residual)
+
+    def gate(
+        self,
+        x: Tensor,
+        gate: Tensor,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        return _plus(x * ACTIVATIONS[activation](gate), residual)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return cap * torch.tanh(x / cap)
+
+    def attention(
+        self, batch: ReferenceBatch, qkv: Tensor, spec: AttentionSpec, sinks: Tensor | None = None
+    ) -> Tensor:
         self.progress += 1
-        inputs, pool = batch
-        keys, values = (part.flatten(0, 1) for part in pool.layers[spec.layer])
-        heads = qkv.view(len(qkv), -1, spec.head_size)
-        q, k, v = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
+        pool, place = batch.cache(spec)
+        keys, values = (part.flatten(0, 1) for part in pool.layers[place])
+        heads = qkv.unflatten(1, (-1, spec.head_size))
+        q, k, v = heads.tensor_split([spec.heads, spec.heads + spec.kv_heads], dim=1)
         if spec.rope:
-            angles = pool.ropes[spec.rope][self.indices(inputs.positions[: len(qkv)]), None]
+            angles = pool.ropes[spec.rope][self.indices(batch.inputs.positions[: len(qkv)]), None]
             q, k = rotate(q, angles), rotate(k, angles)
         mixed = []
-        for index, (row, length, start) in enumerate(inputs.spans[: inputs.span_count].tolist()):
-            rows = slice(row, row + length)
-            blocks, offsets = np.divmod(np.arange(start + length), BLOCK_SIZE)
-            slots = self.indices(inputs.tables[index, blocks] * BLOCK_SIZE + offsets)
-            keys[slots[start:]], values[slots[start:]] = k[rows], v[rows]
-            mixed.append(attend(q[rows], keys[slots], values[slots], spec))
+        for rows, start, table in batch.spans(spec):
+            first = max(0, start + 1 - spec.window) if spec.window else 0
+            blocks, offsets = np.divmod(np.arange(first, start + len(q[rows])), BLOCK_SIZE)
+            slots = self.indices(table[blocks] * BLOCK_SIZE + offsets)
+            if not spec.shared:
+                keys[slots[start - first :]], values[slots[start - first :]] = k[rows], v[rows]
+            mixed.append(attend(q[rows], keys[slots], values[slots], spec, sinks))
         return torch.cat(mixed)
+
+    def experts(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        weights: tuple[Linear, Linear],
+        spec: ExpertsSpec,
+        scales: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        up, down = weights
+        chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : spec.top_k]
+        shares = logits.softmax(1).gather(1, chosen)
+        shares = shares / shares.sum(1, keepdim=True) if spec.normalize else shares
+        shares = shares if scales is None else shares * scales[chosen]
+        y = torch.zeros_like(x)
+        for expert in set(chosen.flatten().tolist()):
+            self.progress += 1
+            rows, rank = torch.where(chosen == expert)
+            inner = up.apply(x[rows], spec.activation, expert)
+            y[rows] += shares[rows, rank, None] * down.apply(inner, None, expert)
+        return _plus(y, residual)
+
+    def causal_conv(
+        self,
+        batch: ReferenceBatch,
+        x: Tensor,
+        weight: Tensor,
+        spec: ConvSpec,
+        activation: Activation | None = None,
+    ) -> Tensor:
+        pool, place = batch.cache(spec)
+        parts = [
+            convolve(x[rows], start, table.tolist(), pool.states[place], weight, spec)
+            for rows, start, table in batch.spans(spec)
+        ]
+        result: Tensor = ACTIVATIONS[activation](torch.cat(parts))
+        return result
+
+    def linear_attention(
+        self, batch: ReferenceBatch, qkv: Tensor, gates: Tensor, weight: Tensor, spec: RecurrentSpec
+    ) -> Tensor:
+        pool, place = batch.cache(spec)
+        parts = [
+            recur(qkv[rows], gates[rows], start, table.tolist(), pool.states[place], weight, spec)
+            for rows, start, table in batch.spans(spec)
+        ]
+        return torch.cat(parts)
 
     def select_hidden(self, batch: ReferenceBatch, x: Tensor) -> Tensor:
         *_, selected, _ = batch.inputs.indices()
@@ -134,13 +232,17 @@ class ReferenceOps:
         return None if tensor is None else tensor.to(self.place, torch.float32)
 
 
+def _plus(y: Tensor, residual: Tensor | None) -> Tensor:
+    return y if residual is None else residual + y
+
+
 def rotate(heads: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles.chunk(2, dim=-1)
     a, b, rest = heads.tensor_split([cos.shape[-1], angles.shape[-1]], dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, sinks: Tensor | None) -> Tensor:
     """Attend over one sequence. q, k and v are [token, head, head_size]; q has the last tokens."""
     grouped = q.unflatten(1, (k.shape[1], -1))
     scores = torch.einsum("qhgd,khd->hgqk", grouped, k) * spec.scale
@@ -149,5 +251,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
     positions = torch.arange(len(k), device=k.device)
     age = positions[len(k) - len(q) :, None] - positions
     masked = (age < 0) | (age >= (spec.window or len(k)))
-    weights = scores.masked_fill(masked, -torch.inf).softmax(-1)
+    scores = scores.masked_fill(masked, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(k.shape[1], -1, 1, 1).expand(-1, -1, len(q), 1)], 3)
+    weights = scores.softmax(-1)[..., : len(k)]
     return torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1)

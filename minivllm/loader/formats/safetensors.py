@@ -11,6 +11,7 @@ from minivllm.errors import ModelError
 from minivllm.kernels.interface import FLOATS
 from minivllm.kernels.quantized import Quantized
 from minivllm.kernels.rounding import BITS, quantize
+from minivllm.layers.weights import Projection
 from minivllm.loader.formats.safetensors_files import list_tensors
 
 PREFIXES = ("transformer.", "model.", "language_model.", "model.")  # each may or may not be there
@@ -34,6 +35,13 @@ class SafetensorsSource:
         # The last part is the values or the up projection, where rounding errors matter most.
         return [quantize(weight, self._bits, outputs[-1]) if self._bits else weight]
 
+    def experts(
+        self, prefix: str, projection: Projection, count: int, outputs: int, inputs: int
+    ) -> tuple[Tensor | Quantized, Tensor | None]:
+        name = f"{prefix}{'input' if projection == 'gate_up' else 'output'}_linear.weight"
+        weight = self._converted(name, self.tensor(name, count, outputs, inputs).flatten(0, 1))
+        return quantize(weight, self._bits) if self._bits else weight, None
+
     def table(self, name: str, rows: int, width: int) -> Tensor | Quantized:
         """Tables suffer most from rounding, so they keep 8 bits."""
         weight = self._floats([name], (rows, width), False)
@@ -41,6 +49,13 @@ class SafetensorsSource:
 
     def vector(self, names: Sequence[str], size: int) -> Tensor:
         return _stack(names, list(map(self._read, names)), (size,))
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        tensor = self._read(name)
+        if list(tensor.squeeze().shape) != [size for size in shape if size != 1]:
+            found = list(tensor.shape)
+            raise ModelError(f"{name} is {found}, but config.json implies {list(shape)}")
+        return tensor.reshape(shape)
 
     def precision_of(self, name: str) -> str:
         if self._dtype or self._bits:

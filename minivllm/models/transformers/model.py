@@ -13,6 +13,7 @@ from torch import Tensor
 
 from minivllm.errors import ModelError
 from minivllm.kernels.batch import BLOCK_SIZE, Batch, LogprobsRequest
+from minivllm.kernels.cache_spec import cache_groups
 from minivllm.kernels.interface import FLOATS, Backend, TorchLayers, TorchStep
 from minivllm.kernels.reference.backend import ReferenceBackend
 from minivllm.models.config import Unsupported, read_windows
@@ -82,10 +83,10 @@ class TransformersModel:
         """The second half's logits, with the first in the pool and another sequence before it."""
         backend = ReferenceBackend(self._place)
         half = len(tokens) // 2
-        batch = Batch(2 * len(tokens), 2, BLOCK_SIZE)
-        pool = backend.kv_pool(self.layers.attention, 2, BLOCK_SIZE)
+        pools = [backend.kv_pool(g, 2, BLOCK_SIZE) for g in cache_groups(self.layers.attention)]
+        batch = Batch(2 * len(tokens), 2, BLOCK_SIZE, len(pools))
         allowed = torch.ones(self._spec.vocab_size, dtype=torch.bool)
-        runner = backend.bind_torch(self.layers, batch, pool, allowed)
+        runner = backend.bind_torch(self.layers, batch, pools, allowed)
         ours, other = np.arange(2, dtype=np.int32)[:, None]
         batch.add_prefill(tokens[:half], 0, ours)
         runner.start().wait()

@@ -11,16 +11,24 @@ import numpy as np
 
 from minivllm.kernels.batch import BLOCK_SIZE
 from minivllm.kernels.cpu.attention import query_tiles
-from minivllm.kernels.cpu.attention.pages import block_table, padded_head, page_address, rotate
+from minivllm.kernels.cpu.attention.pages import (
+    block_table,
+    padded_head,
+    page_address,
+    rotate,
+    window_start,
+)
 from minivllm.kernels.cpu.attention.products import PAGES_AHEAD
 from minivllm.kernels.cpu.attention.query_tiles import MAX_QUERIES
 from minivllm.kernels.cpu.matmul.tile import TILE_ROWS
 from minivllm.kernels.cpu.simd import machine, vector
+from minivllm.kernels.cpu.simd.activations import capped
 from minivllm.kernels.cpu.simd.machine import Pointer, advance, floats, int32s, int64s, kernel
 from minivllm.kernels.cpu.simd.records import Op, Step
 from minivllm.kernels.cpu.simd.vector import LANES, load, splat, store
 
 CHUNK = 4  # pages that stay in the L1 cache while a query tile's rows pass over them
+NO_SINK = np.float32(-np.inf)
 PAGE_LIST = 16  # floats of scratch memory for the addresses of those, and of the next few
 
 
@@ -45,15 +53,10 @@ def scratch_floats(head_size: int, max_length: int) -> int:
 
 
 @kernel
-def _window_start(op: Op, end: int) -> int:
-    return max(0, end - op.window) if op.window else 0
-
-
-@kernel
 def attend(op: Op, step: Step, item: int, scratch: int) -> None:
     # Items of one KV head are adjacent, so its pages stay in the cache.
-    kv_head, index = item // step.query_tile_count, item % step.query_tile_count
-    query_tile = advance(int64s(step.query_tiles), query_tiles.WORDS * index)
+    tiles = query_tiles.query_tile_count(op)
+    kv_head, query_tile = item // tiles, query_tiles.query_tile(op, item % tiles)
     first, count = query_tile[query_tiles.FIRST], query_tile[query_tiles.COUNT]
     group = op.heads // op.kv_heads
     size, width = op.head_size, padded_head(op)
@@ -72,7 +75,7 @@ def attend(op: Op, step: Step, item: int, scratch: int) -> None:
         for at in range(0, size, LANES):
             store(heads, i * BLOCK_SIZE + _in_strips(at, stride), load(buffer, at))
 
-    skipped = _window_start(op, least) // BLOCK_SIZE
+    skipped = window_start(op, least) // BLOCK_SIZE
     origin = skipped * BLOCK_SIZE
     scores = advance(buffer, -skipped * stride)
     shared = query_tile[query_tiles.SHARED]
@@ -82,10 +85,11 @@ def attend(op: Op, step: Step, item: int, scratch: int) -> None:
     _sweep(op, step, tile, False)
     for i in range(count):
         own = advance(buffer, i * BLOCK_SIZE)
-        start, end = _window_start(op, ends[i]) - origin, ends[i] - origin
+        start, end = window_start(op, ends[i]) - origin, ends[i] - origin
         if op.softcap:
             soft_cap(own, stride, end, op.softcap)
-        totals[i] = exponentiate(own, stride, start, end, most - origin)
+        sink = floats(op.bias)[kv_head * group + (first + i) % group] if op.bias else NO_SINK
+        totals[i] = exponentiate(own, stride, start, end, most - origin, sink)
     for at in range(0, count * width, LANES):
         store(heads, at, splat(0))
     _sweep(op, step, tile, True)
@@ -102,7 +106,7 @@ def _sweep(op: Op, step: Step, tile: Tile, values: bool) -> None:
     """Visit the keys, or else the values: the shared blocks, and then each sequence's own."""
     group = op.heads // op.kv_heads
     owners = int32s(step.owners)
-    blocks = block_table(step, owners[tile.first // group])
+    blocks = block_table(op, step, owners[tile.first // group])
     _visit_blocks(op, tile, blocks, tile.skipped, tile.shared, 0, tile.queries, values)
     low = 0
     while low < tile.queries:
@@ -110,8 +114,9 @@ def _sweep(op: Op, step: Step, tile: Tile, values: bool) -> None:
         high = low + 1 if tile.shared else tile.queries
         while high < tile.queries and owners[(tile.first + high) // group] == span:
             high += 1
-        start, stop = max(tile.shared, tile.skipped), -(-tile.ends[high - 1] // BLOCK_SIZE)
-        _visit_blocks(op, tile, block_table(step, span), start, stop, low, high, values)
+        start = max(tile.shared, window_start(op, tile.ends[low]) // BLOCK_SIZE)
+        stop = -(-tile.ends[high - 1] // BLOCK_SIZE)
+        _visit_blocks(op, tile, block_table(op, step, span), start, stop, low, high, values)
         low = high
 
 
@@ -156,13 +161,13 @@ def soft_cap(scores: Pointer, stride: int, length: int, cap: float) -> None:
     """Replace each of one query's scores with cap * tanh(score / cap)."""
     for position in range(0, length, LANES):
         at = _in_strips(position, stride)
-        ratio = vector.maximum(load(scores, at) * splat(1 / cap), splat(-20))
-        falling = vector.exp(splat(-2) * ratio)
-        store(scores, at, splat(cap) * (splat(1) - falling) / (splat(1) + falling))
+        store(scores, at, capped(load(scores, at), cap))
 
 
 @kernel
-def exponentiate(scores: Pointer, stride: int, start: int, end: int, length: int) -> np.float32:
+def exponentiate(
+    scores: Pointer, stride: int, start: int, end: int, length: int, sink: np.float32
+) -> np.float32:
     """Turn one query's scores into softmax numerators, zero outside start:end. Return their sum."""
     strips = -(-end // BLOCK_SIZE)
     for position in range(start):
@@ -171,7 +176,7 @@ def exponentiate(scores: Pointer, stride: int, start: int, end: int, length: int
         at = (strips - 1) * stride + lane
         left = end - (strips - 1) * BLOCK_SIZE - lane
         store(scores, at, vector.first_lanes(load(scores, at), left, -np.inf))
-    highest = splat(-np.inf)
+    highest = splat(sink)
     for strip in range(strips):
         for lane in range(0, BLOCK_SIZE, LANES):
             highest = vector.maximum(load(scores, strip * stride + lane), highest)
@@ -185,4 +190,4 @@ def exponentiate(scores: Pointer, stride: int, start: int, end: int, length: int
     for strip in range(strips, -(-length // BLOCK_SIZE)):
         for lane in range(0, BLOCK_SIZE, LANES):
             store(scores, strip * stride + lane, splat(0))
-    return vector.lane_sum(total)
+    return vector.lane_sum(total) + vector.lane(vector.exp(splat(sink) - highest), 0)

@@ -71,8 +71,14 @@ def padded_head(op: Op) -> int:
 
 
 @kernel
-def block_table(step: Step, span: int) -> Pointer:
-    return advance(int32s(step.tables), span * step.table_stride)
+def block_table(op: Op, step: Step, span: int) -> Pointer:
+    return advance(int32s(op.tables), span * step.table_stride)
+
+
+@kernel
+def window_start(op: Op, end: int) -> int:
+    """The first position that the query before `end` sees. Earlier blocks may have been freed."""
+    return max(0, end - op.window) if op.window else 0
 
 
 @kernel
@@ -99,7 +105,7 @@ def store_kv(op: Op, step: Step, row: int, kv_head: int, scratch: Pointer) -> No
     position = int32s(step.positions)[row]
     size = op.head_size
     block, slot = position // BLOCK_SIZE, position % BLOCK_SIZE
-    page = page_address(op, block_table(step, int32s(step.owners)[row])[block], kv_head)
+    page = page_address(op, block_table(op, step, int32s(step.owners)[row])[block], kv_head)
     key = advance(floats(op.x), row * op.x_stride + (op.heads + kv_head) * size)
     rotate(op, key, position, 1.0, scratch)
     scales = advance(floats(page + op.page_bytes), slot - 2 * BLOCK_SIZE)

@@ -8,7 +8,7 @@ same blocks, as in cascade attention.
 from typing import Any
 
 from minivllm.kernels.batch import BLOCK_SIZE
-from minivllm.kernels.cpu.attention.pages import block_table
+from minivllm.kernels.cpu.attention.pages import block_table, window_start
 from minivllm.kernels.cpu.matmul.tile import TILE_ROWS
 from minivllm.kernels.cpu.simd.machine import Pointer, advance, int64s, kernel
 from minivllm.kernels.cpu.simd.records import Op, Step
@@ -16,6 +16,16 @@ from minivllm.kernels.cpu.simd.records import Op, Step
 FIRST, COUNT, SHARED, WORDS = range(4)  # a tile; SHARED counts its sequences' common blocks
 MAX_QUERIES = 24  # with more, long rows of scores leave the L2 cache
 ITEMS_PER_THREAD = 3  # with fewer, one thread would finish long before another
+
+
+@kernel
+def query_tile_count(op: Op) -> int:
+    return int64s(op.query_tiles)[0]
+
+
+@kernel
+def query_tile(op: Op, index: int) -> Pointer:
+    return advance(int64s(op.query_tiles), WORDS * (index + 1))
 
 
 @kernel
@@ -27,28 +37,30 @@ def list_query_tiles(op: Op, step: Step, spans: Any) -> None:
     tile_size = min(MAX_QUERIES, max(1, share // TILE_ROWS) * TILE_ROWS)
     for span in range(step.spans):
         begin, queries = spans[span].row * group, spans[span].length * group
-        last = advance(int64s(step.query_tiles), WORDS * (count - 1))
+        last = query_tile(op, count - 1)
         if open_span >= 0 and last[COUNT] + queries <= tile_size:
-            whole = min(spans[span].start, spans[open_span].start) // BLOCK_SIZE
+            least = min(spans[span].start, spans[open_span].start)
+            whole, first = least // BLOCK_SIZE, window_start(op, least + 1) // BLOCK_SIZE
             limit = min(whole, last[SHARED]) if last[SHARED] else whole
-            shared = _common_prefix(block_table(step, span), block_table(step, open_span), limit)
-            if 2 * shared * BLOCK_SIZE > spans[span].start:
+            ours, theirs = block_table(op, step, span), block_table(op, step, open_span)
+            shared = _first_difference(ours, theirs, first, limit)
+            if (2 * shared - first) * BLOCK_SIZE > spans[span].start:
                 last[COUNT] += queries
                 last[SHARED] = shared
                 continue
         open_span = span if queries < tile_size else -1
         # The last tile sees the most keys, so it goes first.
         for first in range((queries - 1) // tile_size * tile_size, -1, -tile_size):
-            new = advance(int64s(step.query_tiles), WORDS * count)
+            new = query_tile(op, count)
             new[FIRST], new[COUNT] = begin + first, min(tile_size, queries - first)
             new[SHARED] = 0
             count += 1
-    step.query_tile_count = count
+    int64s(op.query_tiles)[0] = count
 
 
 @kernel
-def _common_prefix(ours: Pointer, theirs: Pointer, limit: int) -> int:
-    for index in range(limit):
+def _first_difference(ours: Pointer, theirs: Pointer, first: int, limit: int) -> int:
+    for index in range(first, limit):
         if ours[index] != theirs[index]:
             return index
     return limit

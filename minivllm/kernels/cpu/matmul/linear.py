@@ -1,10 +1,11 @@
 """A linear layer: cache blocking around the microkernels, and a fused epilogue.
 
 A work item is a *band* of input rows times a group of weight panels, and is done a tile at a time.
-The epilogue applies the bias, activation, gate and residual.
+Among experts, a band has one expert's rows. The epilogue applies the bias, activation, gate and
+residual.
 """
 
-import numpy as np
+from typing import NamedTuple
 
 from minivllm.kernels.cpu.matmul import tile, work_stealing
 from minivllm.kernels.cpu.matmul.fixed_point import (
@@ -14,16 +15,28 @@ from minivllm.kernels.cpu.matmul.fixed_point import (
 )
 from minivllm.kernels.cpu.matmul.tile import PANEL, STREAMS, STRIP, TILE_ROWS, gemv
 from minivllm.kernels.cpu.simd import machine, records
+from minivllm.kernels.cpu.simd.activations import activate, swiglu_oai
 from minivllm.kernels.cpu.simd.machine import Pointer, advance, floats, kernel
 from minivllm.kernels.cpu.simd.records import Op
-from minivllm.kernels.cpu.simd.vector import LANES, Vector, exp, fma, load, maximum, splat, store
+from minivllm.kernels.cpu.simd.vector import LANES, Vector, load, store
 
 READ_AHEAD = 4096  # bytes
 GEMV_READ_AHEAD = 1024  # bytes, for one row of 8-bit arithmetic
 BAND_BYTES = 384 * 1024  # rows of input that stay in a core's L2 cache while the panels pass
 MIN_BAND_TILES = 4
 ITEM_BYTES = 512 * 1024  # weights per work item: long runs for the memory system
-_GELU_SCALE = 2 * np.sqrt(2 / np.pi)
+EXPERT_BYTES = 256 * 1024  # the same, for an expert
+# A band of experts is one word, so that a stalled thread reads a whole one: expert, row, and rows.
+BAND_BITS = 24
+BAND_MASK = (1 << BAND_BITS) - 1
+
+
+class Item(NamedTuple):
+    band: int  # a number that no other band of any step has
+    row: int
+    rows: int
+    first_panel: int  # counted through all experts
+    end_panel: int
 
 
 @kernel
@@ -33,15 +46,24 @@ def _panel_bytes(op: Op) -> int:
     return op.depth * PANEL * (2 if op.format in (records.BF16, records.F16) else 4)
 
 
+def band_rows(width: int) -> int:
+    return TILE_ROWS * max(MIN_BAND_TILES, BAND_BYTES // (4 * (width + LANES) * TILE_ROWS))
+
+
+_band_rows = kernel(band_rows)
+
+
 @kernel
 def _partition(op: Op, rows: int, threads: int) -> tuple[int, int]:
     """Return how many bands of rows and groups of panels the operation is cut into."""
-    band_tiles = max(MIN_BAND_TILES, BAND_BYTES // (4 * _strips_width(op) * TILE_ROWS))
-    bands = -(-rows // (band_tiles * TILE_ROWS))
+    size = op.panels * _panel_bytes(op)
+    if op.experts:  # before routing only a limit is known, so some bands may be empty
+        bands = min(rows, op.experts + rows // op.band_rows)
+        return bands, min(op.panels, max(size // EXPERT_BYTES, -(-threads // max(bands, 1)), 1))
+    bands = -(-rows // _band_rows(op.x_width))
     if rows > 2 * TILE_ROWS:
         return bands, op.panels
-    rounds = max(1, op.panels * _panel_bytes(op) // (ITEM_BYTES * threads))
-    return bands, min(op.panels, rounds * threads)
+    return bands, min(op.panels, max(1, size // (ITEM_BYTES * threads)) * threads)
 
 
 @kernel
@@ -51,19 +73,36 @@ def linear_items(op: Op, rows: int, threads: int) -> int:
 
 
 @kernel
+def _locate(op: Op, slot: Pointer) -> Item:
+    rows = slot[work_stealing.ROWS]
+    bands, groups = _partition(op, rows, slot[work_stealing.THREADS])
+    band, group = slot[work_stealing.ITEM] // groups, slot[work_stealing.ITEM] % groups
+    if op.experts:
+        word = machine.atomic_read(advance(machine.int64s(op.bands), band))
+        expert, row, count = word >> 2 * BAND_BITS, word >> BAND_BITS & BAND_MASK, word & BAND_MASK
+    else:
+        tiles = -(-rows // TILE_ROWS)
+        expert, row = 0, band * tiles // bands * rows // tiles
+        count = (band + 1) * tiles // bands * rows // tiles - row
+    first = expert * op.panels
+    panels = first + group * op.panels // groups, first + (group + 1) * op.panels // groups
+    return Item(slot[work_stealing.AFTER] + band + 1, row, count, *panels)
+
+
+@kernel
 def prefetch_linear(op: Op, slot: Pointer) -> None:
     """Prefetch the start of an item's weights, which no earlier item has read ahead into."""
-    groups = _partition(op, slot[work_stealing.ROWS], slot[work_stealing.THREADS])[1]
-    start = slot[work_stealing.ITEM] % groups * op.panels // groups * _panel_bytes(op)
-    streams, ahead = (STREAMS, tile.STREAM_AHEAD) if _is_gemv(op, slot) else (1, READ_AHEAD)
-    for offset in range(0, ahead, tile.CACHE_LINE):
+    item = _locate(op, slot)
+    start = item.first_panel * _panel_bytes(op)
+    streams, ahead = (STREAMS, tile.STREAM_AHEAD) if _is_gemv(op, item) else (1, READ_AHEAD)
+    for offset in range(0, ahead if item.rows else 0, tile.CACHE_LINE):
         for stream in range(streams):
             machine.prefetch(floats(op.weight), start + stream * _panel_bytes(op) + offset)
 
 
 @kernel
-def _is_gemv(op: Op, slot: Pointer) -> bool:
-    return slot[work_stealing.ROWS] == 1 and op.format != records.QUANTIZED
+def _is_gemv(op: Op, item: Item) -> bool:
+    return item.rows == 1 and op.format != records.QUANTIZED
 
 
 def scratch_floats(width: int) -> int:
@@ -77,55 +116,54 @@ def linear(op: Op, slot: Pointer, mark: int, scratch: Pointer, packed_band: Poin
 
     `packed_band` names the band that this thread has as strips, which serve all its items there.
     """
-    rows = slot[work_stealing.ROWS]
-    item = slot[work_stealing.ITEM]
-    bands, groups = _partition(op, rows, slot[work_stealing.THREADS])
-    band, group = item // groups, item % groups
-    tiles = -(-rows // TILE_ROWS)
-    first_panel, end_panel = group * op.panels // groups, (group + 1) * op.panels // groups
-    first_tile = band * tiles // bands
-    band_id = slot[work_stealing.AFTER] + band + 1
-    is_new, packed_band[0] = packed_band[0] != band_id, band_id
-    if _is_gemv(op, slot):
-        if op.format == records.INT16 and is_new:
-            round_row(floats(op.y), op.y_width, advance(scratch, TILE_ROWS * PANEL))
-        return _linear_gemv(op, slot, mark, first_panel, end_panel, scratch)
-    band_tiles = (band + 1) * tiles // bands - first_tile
-    parts = (end_panel - first_panel) * band_tiles
+    item = _locate(op, slot)
+    if not item.rows:
+        return work_stealing.acquire(slot, mark)
+    is_new, packed_band[0] = packed_band[0] != item.band, item.band
+    strips = advance(scratch, TILE_ROWS * PANEL)
+    if _is_gemv(op, item):
+        x = advance(floats(op.x), item.row * op.x_stride)
+        if op.format == records.INT16 and not op.experts:
+            x = strips
+            if is_new:
+                round_row(floats(op.y), op.y_width, x)
+        return _linear_gemv(op, item, slot, mark, x, scratch)
+    tiles = -(-item.rows // TILE_ROWS)
+    parts = (item.end_panel - item.first_panel) * tiles
     width = _strips_width(op)
-    strips = advance(scratch, TILE_ROWS * PANEL - first_tile * rows // tiles * width)
     if op.format < records.INT16 and is_new:
-        for index in range(first_tile, first_tile + band_tiles):
-            row, height = _tile_rows(index, tiles, rows)
-            _pack_tile(op, row, height, advance(strips, row * width))
+        for index in range(tiles):
+            row, height = _tile_rows(index, tiles, item.rows)
+            _pack_tile(op, item.row + row, height, advance(strips, row * width))
     for part in range(mark % work_stealing.PARTS, parts):
-        panel = first_panel + part // band_tiles
-        row, height = _tile_rows(first_tile + part % band_tiles, tiles, rows)
-        _multiply_tile(op, row, height, panel, advance(strips, row * width), scratch)
+        panel = item.first_panel + part // tiles
+        row, height = _tile_rows(part % tiles, tiles, item.rows)
+        _multiply_tile(op, item.row + row, height, panel, advance(strips, row * width), scratch)
         if not work_stealing.acquire(slot, mark):
             return False
-        _epilogue(op, row, height, panel, scratch)
+        _epilogue(op, item.row + row, height, panel, scratch)
         mark += 1
         machine.atomic_write(slot, mark if part + 1 < parts else 0)
     return True
 
 
 @kernel
-def _linear_gemv(op: Op, slot: Pointer, mark: int, first: int, end: int, sums: Pointer) -> bool:
+def _linear_gemv(op: Op, item: Item, slot: Pointer, mark: int, x: Pointer, sums: Pointer) -> bool:
     """Like `linear`, for one row. Here a part is STREAMS panels."""
-    for panel in range(first + mark % work_stealing.PARTS * STREAMS, end, STREAMS):
+    end = item.end_panel
+    for panel in range(item.first_panel + mark % work_stealing.PARTS * STREAMS, end, STREAMS):
         count = min(STREAMS, end - panel)
         weights = op.weight + panel * _panel_bytes(op)
         if op.format == records.INT16:
             for index in range(0, count * PANEL * 4, tile.CACHE_LINE):  # for the epilogue
                 machine.prefetch(floats(op.scales), 4 * panel * PANEL + index)
-            gemv_fixed_point(count, advance(sums, TILE_ROWS * PANEL), weights, op.depth, sums)
+            gemv_fixed_point(count, x, weights, op.depth, sums)
         else:
-            gemv(op.format, count, floats(op.x), weights, op.depth, sums)
+            gemv(op.format, count, x, weights, op.depth, sums)
         if not work_stealing.acquire(slot, mark):
             return False
         for index in range(count):
-            _epilogue(op, 0, 1, panel + index, advance(sums, index * PANEL))
+            _epilogue(op, item.row, 1, panel + index, advance(sums, index * PANEL))
         mark += 1
         machine.atomic_write(slot, mark if panel + count < end else 0)
     return True
@@ -177,6 +215,7 @@ def _multiply_tile(
 
 @kernel
 def _epilogue(op: Op, row: int, height: int, panel: int, sums: Pointer) -> None:
+    place = panel % op.panels
     for index in range(height):
         low, high = load(sums, index * PANEL), load(sums, index * PANEL + LANES)
         if op.scales:
@@ -186,26 +225,15 @@ def _epilogue(op: Op, row: int, height: int, panel: int, sums: Pointer) -> None:
             low = low + load(floats(op.bias), panel * PANEL)
             high = high + load(floats(op.bias), panel * PANEL + LANES)
         out = advance(floats(op.out), (row + index) * op.out_stride)
-        if op.activation != records.IDENTITY:
-            low = _activate(op, low)
-        if op.gated:  # a panel holds LANES gates, then their values
-            _write(op, out, panel * LANES, low * high)
-            continue
-        if op.activation != records.IDENTITY:
-            high = _activate(op, high)
-        _write(op, out, panel * PANEL, low)
-        _write(op, out, panel * PANEL + LANES, high)
+        if op.activation == records.SWIGLU_OAI:
+            _write(op, out, place * LANES, swiglu_oai(low, high))
+        elif op.gated:  # a panel holds LANES gates, then their values
+            _write(op, out, place * LANES, activate(op.activation, low) * high)
+        else:
+            _write(op, out, place * PANEL, activate(op.activation, low))
+            _write(op, out, place * PANEL + LANES, activate(op.activation, high))
 
 
 @kernel
 def _write(op: Op, out: Pointer, column: int, value: Vector) -> None:
     store(out, column, load(out, column) + value if op.accumulate else value)
-
-
-@kernel
-def _activate(op: Op, x: Vector) -> Vector:
-    """Apply SiLU or GELU, both of which are x times a sigmoid."""
-    z = x
-    if op.activation == records.GELU_TANH:
-        z = splat(_GELU_SCALE) * fma(splat(0.044715) * x * x, x, x)
-    return x / (splat(1) + exp(splat(0) - maximum(z, splat(-60))))

@@ -18,7 +18,9 @@ from minivllm.kernels.weight_file import Fields
 FORMATS = {torch.float32: records.F32, torch.bfloat16: records.BF16, torch.float16: records.F16}
 
 
-def pack_matrix(weight: Tensor, bias: Tensor | None, gated: bool, fixed_point: bool) -> Fields:
+def pack_matrix(
+    weight: Tensor, bias: Tensor | None, gated: bool, fixed_point: bool, experts: int = 1
+) -> Fields:
     """Return the OP fields that describe this matrix, and its "inputs" and "outputs"."""
     arena = Arena(0)
     outputs, inputs = weight.shape
@@ -30,14 +32,14 @@ def pack_matrix(weight: Tensor, bias: Tensor | None, gated: bool, fixed_point: b
         weight = rounded.view(torch.int32)  # a pair is one element of a panel
     for name, vector in (("bias", bias), ("scales", scales)):
         if vector is not None:
-            fields[name] = pack_vector(arena, as_panels(vector[:, None], gated).flatten())
+            fields[name] = pack_vector(arena, as_panels(vector[:, None], gated, experts).flatten())
 
     order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
-    source = as_panels(weight, gated).permute(order)
+    source = as_panels(weight, gated, experts).permute(order)
     panels = arena.zeros((len(source), weight.shape[1], PANEL), f"i{weight.itemsize}")
     torch.from_numpy(panels).view(weight.dtype).view(source.shape).copy_(source)
-    fields |= {"weight": panels, "panels": len(panels), "depth": weight.shape[1]}
-    return fields | {"inputs": inputs, "outputs": outputs // 2 if gated else outputs}
+    fields |= {"weight": panels, "panels": len(panels) // experts, "depth": weight.shape[1]}
+    return fields | {"inputs": inputs, "outputs": outputs // experts // (1 + gated)}
 
 
 def pack_vector(arena: Arena, vector: Tensor, padding: float = 0) -> NDArray[np.float32]:
@@ -48,15 +50,12 @@ def pack_vector(arena: Arena, vector: Tensor, padding: float = 0) -> NDArray[np.
     return packed
 
 
-def as_panels(weight: Tensor, gated: bool) -> Tensor:
+def as_panels(weight: Tensor, gated: bool, experts: int) -> Tensor:
     """Reshape to [panel, half, lane, depth]. A gated panel has gates first, then their values."""
     depth = weight.shape[1]
+    parts = weight.unflatten(0, (experts * (1 + gated), -1))
+    if missing := -parts.shape[1] % (LANES if gated else PANEL):
+        parts = torch.nn.functional.pad(parts, (0, 0, 0, missing))
     if gated:
-        halves = [_pad(part, LANES).view(-1, LANES, depth) for part in weight.chunk(2)]
-        return torch.stack(halves, 1)
-    return _pad(weight, PANEL).view(-1, 2, LANES, depth)
-
-
-def _pad(weight: Tensor, multiple: int) -> Tensor:
-    missing = -len(weight) % multiple
-    return torch.nn.functional.pad(weight, (0, 0, 0, missing)) if missing else weight
+        parts = parts.reshape(experts, 2, -1, LANES, depth).transpose(1, 2)
+    return parts.reshape(-1, 2, LANES, depth)

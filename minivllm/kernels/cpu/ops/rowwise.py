@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from minivllm.kernels.cpu.matmul.fixed_point import round_row
 from minivllm.kernels.cpu.matmul.tile import PANEL, widen
+from minivllm.kernels.cpu.quantized.activations import quantize_row
 from minivllm.kernels.cpu.simd import machine, records, vector
 from minivllm.kernels.cpu.simd.machine import Pointer, advance, floats, int32s, kernel
 from minivllm.kernels.cpu.simd.records import Op, Step
@@ -73,6 +75,23 @@ def _normalize(op: Op, x: Pointer, out: Pointer, start: int, width: int) -> None
         else:  # the next head follows at once
             for index in range(width - at):
                 out[at + index] = vector.lane(value, index)
+
+
+@kernel
+def prepare_row(op: Op, row: int, scratch: Pointer) -> None:
+    """Put a row into the form that a product reads. For experts, give each of them a copy."""
+    slots = advance(int32s(op.slots), row * op.top_k)
+    to = slots[0] if op.top_k else row
+    out = advance(floats(op.out), to * op.out_stride)
+    if op.format == records.INT16:
+        round_row(advance(floats(op.x), row * op.x_stride), op.x_width, out)
+    elif op.format == records.QUANTIZED:
+        quantize_row(op, row, to, scratch)
+    else:
+        copy_row(op, row, to)
+    for rank in range(1, op.top_k):
+        for at in range(0, op.out_width, LANES):
+            store(floats(op.out), slots[rank] * op.out_stride + at, load(out, at))
 
 
 @kernel

@@ -33,10 +33,10 @@ HALF = GROUP // 2
 
 
 @kernel
-def quantize_row(op: Op, row: int, scratch: Pointer) -> None:
+def quantize_row(op: Op, row: int, to: int, scratch: Pointer) -> None:
     """`op.runs` is 0 for FP8, whose inputs stay floats. `op.scales` has the gains, if any."""
     x = advance(floats(op.x), row * op.x_stride)
-    out = advance(floats(op.out), row * op.out_stride)
+    out = advance(floats(op.out), to * op.out_stride)
     width = op.x_width
     if op.order:
         for at in range(width):
@@ -51,7 +51,7 @@ def quantize_row(op: Op, row: int, scratch: Pointer) -> None:
         return
     for group in range(op.out_width // X_WORDS):
         at = min(group * GROUP, width)  # whole groups may be padding
-        _quantize_group(op, advance(x, at), width - at, row * op.out_stride + group * X_WORDS)
+        _quantize_group(op, advance(x, at), width - at, to * op.out_stride + group * X_WORDS)
 
 
 @kernel

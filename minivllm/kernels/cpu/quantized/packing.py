@@ -16,28 +16,28 @@ from minivllm.kernels.weight_file import Fields
 MAX_BLOCK = 256  # a longer one is cut, and its scale repeated, so that few kernels serve all sizes
 
 
-def pack_quantized(weight: Quantized, bias: Tensor | None, gated: bool) -> Fields:
+def pack_quantized(weight: Quantized, bias: Tensor | None, gated: bool, experts: int = 1) -> Fields:
     """Return the OP fields of this matrix, its sizes, its layout, and what its inputs need."""
     arena = Arena(0)
     layout = _layout(weight)
     blocks = weight.codes.shape[1] // layout.block
-    codes = as_panels(weight.codes.view(torch.uint8), gated)
+    codes = as_panels(weight.codes.view(torch.uint8), gated, experts)
     panels = arena.zeros((len(codes), blocks, layout.block_bytes), "u1")
     header, body = torch.from_numpy(panels).tensor_split([layout.header_bytes], dim=2)
-    _write_header(header, weight, gated)
+    _write_header(header, weight, gated, experts)
     if layout.fp8:
         body.unflatten(2, (layout.block, 2, -1)).copy_(_by_block(codes, blocks))
     else:
         _write_codes(body.view(torch.int32).unflatten(2, (layout.groups, -1)), codes, layout.bits)
     fields: Fields = {"format": records.QUANTIZED, "layout": json.dumps(layout), "gated": gated}
-    fields |= {"weight": panels, "panels": len(panels), "depth": blocks}
+    fields |= {"weight": panels, "panels": len(panels) // experts, "depth": blocks}
     if bias is not None:
-        fields["bias"] = pack_vector(arena, as_panels(bias[:, None], gated).flatten())
+        fields["bias"] = pack_vector(arena, as_panels(bias[:, None], gated, experts).flatten())
     if weight.gains is not None:
         fields["gains"] = pack_vector(arena, weight.gains)
     if weight.order is not None:
         fields["order"] = weight.order.numpy()
-    return fields | {"inputs": weight.inputs, "outputs": len(weight) // (1 + gated)}
+    return fields | {"inputs": weight.inputs, "outputs": len(weight) // experts // (1 + gated)}
 
 
 def _layout(weight: Quantized) -> Layout:
@@ -65,13 +65,13 @@ def _by_block(panels: Tensor, blocks: int) -> Tensor:
     return panels.unflatten(3, (blocks, -1)).permute(0, 3, 4, 1, 2)
 
 
-def _write_header(header: Tensor, weight: Quantized, gated: bool) -> None:
+def _write_header(header: Tensor, weight: Quantized, gated: bool, experts: int) -> None:
     blocks = header.shape[1]
     at = 0
     for factor in (weight.scales, weight.mins, weight.sub_mins, weight.sub_scales):
         if factor is not None:
             factor = factor.repeat_interleave(max(1, blocks // factor.shape[1]), dim=1)
-            part = _by_block(as_panels(factor, gated), blocks).flatten(2).contiguous()
+            part = _by_block(as_panels(factor, gated, experts), blocks).flatten(2).contiguous()
             part = part.view(torch.uint8)
             header[:, :, at : at + part.shape[2]] = part
             at += part.shape[2]

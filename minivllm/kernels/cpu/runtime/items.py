@@ -4,14 +4,20 @@ from typing import Any
 
 from minivllm.kernels.cpu.attention.paged import attend
 from minivllm.kernels.cpu.attention.pages import store_kv
-from minivllm.kernels.cpu.matmul.fixed_point import round_row
+from minivllm.kernels.cpu.attention.query_tiles import query_tile_count
 from minivllm.kernels.cpu.matmul.linear import linear_items
 from minivllm.kernels.cpu.ops.logits import adjust, gather_logprobs
-from minivllm.kernels.cpu.ops.rowwise import copy_row, embed, normalize
+from minivllm.kernels.cpu.ops.rowwise import copy_row, embed, normalize, prepare_row
 from minivllm.kernels.cpu.ops.sampling import padded, sample_token
-from minivllm.kernels.cpu.quantized.activations import quantize_row
 from minivllm.kernels.cpu.simd import records
-from minivllm.kernels.cpu.simd.machine import advance, floats, int32s, kernel
+from minivllm.kernels.cpu.simd.machine import (
+    address_of,
+    advance,
+    call_address,
+    floats,
+    int32s,
+    kernel,
+)
 from minivllm.kernels.cpu.simd.records import Op, Step
 
 ROWS_PER_ITEM = 16
@@ -20,8 +26,8 @@ ROWS_PER_ITEM = 16
 @kernel
 def row_count(op: Op, step: Step) -> int:
     if op.extent == records.TOKENS:
-        return step.rows
-    return step.selected_count if op.extent == records.SELECTED else step.samples
+        return step.rows * op.fanout
+    return (step.selected_count if op.extent == records.SELECTED else step.samples) * op.fanout
 
 
 @kernel
@@ -29,15 +35,19 @@ def item_count(op: Op, step: Step) -> int:
     rows = row_count(op, step)
     if op.kind == records.GIVEN:  # the host writes these rows
         return 0
-    if op.kind == records.ROUND and op.format == records.INT16 and rows == 1:
+    if op.kind == records.ROUND and op.format == records.INT16 and rows == 1 and not op.experts:
         return 0  # each thread of the product rounds the row, rather than wait for one to do it
     if op.kind == records.LINEAR:
         return linear_items(op, rows, step.threads)
     if op.kind == records.ATTEND:
-        return op.kv_heads * step.query_tile_count
+        return op.kv_heads * query_tile_count(op)
+    if op.kind == records.ROUTE:
+        return min(rows, 1)
+    if op.kind == records.RECUR:
+        return op.heads * step.spans
     if op.kind == records.SAMPLE:
         return rows
-    return -(-rows // ROWS_PER_ITEM) * (op.kv_heads if op.kind == records.STORE_KV else 1)
+    return -(-rows // ROWS_PER_ITEM) * op.splits
 
 
 @kernel
@@ -48,17 +58,18 @@ def do_item(op: Op, step: Step, samples: Any, options: Any, item: int, scratch: 
         attend(op, step, item, scratch)
     elif op.kind == records.SAMPLE:
         int32s(step.sampled)[item] = _sample(op, item, samples[item], options[item], scratch)
+    elif op.kind in (records.ROUTE, records.RECUR):
+        call_address(op.function, (address_of(op), address_of(step), rows, item, scratch))
     else:
         bands = -(-rows // ROWS_PER_ITEM)
         first = item % bands * ROWS_PER_ITEM
         for row in range(first, min(first + ROWS_PER_ITEM, rows)):
             if op.kind == records.NORMALIZE:
                 normalize(op, row)
-            elif op.kind == records.ROUND and op.format == records.INT16:
-                x = advance(floats(op.x), row * op.x_stride)
-                round_row(x, op.x_width, advance(floats(op.out), row * op.out_stride))
+            elif op.kind >= records.POINTWISE:
+                call_address(op.function, (address_of(op), address_of(step), row, item // bands))
             elif op.kind == records.ROUND:
-                quantize_row(op, row, floats(scratch))
+                prepare_row(op, row, floats(scratch))
             elif op.kind == records.STORE_KV:
                 store_kv(op, step, row, item // bands, floats(scratch))
             elif op.kind == records.EMBED:

@@ -33,10 +33,11 @@ def counter_words(threads: int) -> int:
 @kernel
 def _offer(table: Any, starts: Any, step: Step, spans: Any, counters: Pointer) -> None:
     """Number this step's items, and let the helper threads see them."""
-    for index in range(len(table)):
-        if table[index].kind == records.ATTEND:
+    listed = 0  # a bit for each cache group
+    for index in range(step.first_op, step.end_op):
+        if table[index].kind == records.ATTEND and not listed >> table[index].group & 1:
             list_query_tiles(table[index], step, spans)
-            break
+            listed |= 1 << table[index].group
     starts[0] = atomic_read(advance(counters, OFFERED))
     for index in range(len(table)):
         wanted = step.first_op <= index < step.end_op

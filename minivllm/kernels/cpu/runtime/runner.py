@@ -12,7 +12,7 @@ from minivllm.kernels.cpu.attention import paged as attention
 from minivllm.kernels.cpu.attention import query_tiles
 from minivllm.kernels.cpu.matmul import linear
 from minivllm.kernels.cpu.matmul.packing import pack_vector
-from minivllm.kernels.cpu.ops import sampling
+from minivllm.kernels.cpu.ops import recurrent, sampling
 from minivllm.kernels.cpu.ops.logits import OptionsBuffer
 from minivllm.kernels.cpu.runtime import program
 from minivllm.kernels.cpu.runtime.recording import Buffer, Hidden, assign_buffers, build_table
@@ -42,12 +42,14 @@ class CpuRunner:
         self._logits = self._buffer(logits)
         self._options = OptionsBuffer(len(batch.samples))
         self._sampled = arena.zeros((len(batch.samples),), np.int32)
-        self._step = self._step_record(int(table["heads"].max()))
+        self._step = self._step_record()
+        self._add_working_memory()
 
         floats = program.PERSISTENT_FLOATS + max(
             attention.scratch_floats(int(table["head_size"].max()), batch.max_length),
             sampling.scratch_floats(logits.width),
             linear.scratch_floats(int(table["x_stride"].max())),
+            recurrent.scratch_floats(int(table["head_size"].max()), int(table["value_size"].max())),
         )
         starts = np.zeros(len(table) + 1, np.int64)
         counters = arena.zeros((program.counter_words(pool.size),), np.int64)
@@ -80,7 +82,7 @@ class CpuRunner:
         self._run(0, len(self._calls))
 
     def _buffer(self, hidden: Hidden) -> Buffer:
-        return self._buffers[hidden][:, : hidden.width]
+        return self._buffers[hidden.owner][:, hidden.column : hidden.column + hidden.width]
 
     def _run(self, first: int, end: int) -> None:
         """Run calls first:end on the batch as it stands."""
@@ -93,17 +95,26 @@ class CpuRunner:
         step["first_op"], step["end_op"] = first, end
         self._thread_pool.run(self._task)
 
-    def _step_record(self, heads: int) -> Any:
+    def _step_record(self) -> Any:
         batch = self._batch
         step = np.zeros(1, records.STEP)
-        step["table_stride"] = batch.tables.shape[1]
+        step["table_stride"] = batch.tables.shape[2]
         step["pool_size"] = self._thread_pool.size
-        for name in ("tokens", "positions", "owners", "selected", "tables"):
+        for name in ("tokens", "positions", "owners", "selected"):
             step[name] = address(getattr(batch, name))
         step["sampled"] = address(self._sampled)
-        most = (len(batch.tokens) * heads, query_tiles.WORDS)
-        step["query_tiles"] = address(self._arena.zeros(most, np.int64))
+        step["span_table"] = address(batch.spans)
         return step
+
+    def _add_working_memory(self) -> None:
+        """Give each cache group its block tables and query tiles, and the experts their lists."""
+        table, rows = self.table, len(self._batch.tokens)
+        for group, tables in enumerate(self._batch.tables):
+            tiles = (1 + rows * int(table["heads"].max()), query_tiles.WORDS)
+            table["tables"][table["group"] == group] = address(tables)
+            table["query_tiles"][table["group"] == group] = address(self._arena.zeros(tiles, "i8"))
+        for name in ("bands", "slots", "shares"):
+            table[name] = address(self._arena.zeros((2 * rows * int(table["top_k"].max()),), "i8"))
 
 
 class TorchRunner(CpuRunner):

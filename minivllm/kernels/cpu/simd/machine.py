@@ -59,8 +59,8 @@ def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
 
-def _pointer_to(element: Any) -> Callable[[int], Pointer]:
-    kind = types.CPointer(element)
+def at_address(kind: Any) -> Callable[[int], Any]:
+    """Make a cast from an address to a pointer, or to the record that lies there."""
 
     @intrinsic
     def from_address(_: Any, address: Any) -> Any:
@@ -70,6 +70,10 @@ def _pointer_to(element: Any) -> Callable[[int], Pointer]:
         return kind(types.int64), emit
 
     return from_address
+
+
+def _pointer_to(element: Any) -> Callable[[int], Pointer]:
+    return at_address(types.CPointer(element))
 
 
 # Numba has no 16-bit floats on the CPU, so two integer types stand for them.

@@ -10,9 +10,10 @@ SampleOptions = Any  # one record of SAMPLE_OPTIONS
 
 # Op.kind
 EMBED, NORMALIZE, ROUND, LINEAR, STORE_KV, ATTEND, GATHER, CONCAT, SAMPLE, GIVEN = range(10)
+POINTWISE, ROUTE, COMBINE, CONVOLVE, RECUR = range(10, 15)  # these have a `function` of their own
 TOKENS, SELECTED, SAMPLES = range(3)  # Op.extent: what the output has a row for
 F32, BF16, F16, INT16, QUANTIZED = range(5)  # Op.format
-IDENTITY, GELU_TANH, SILU = range(3)  # Op.activation
+IDENTITY, GELU_TANH, SILU, SIGMOID, SWIGLU_OAI = range(5)  # Op.activation
 
 
 def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
@@ -23,19 +24,20 @@ def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
 # One operation, like a node of a ggml graph. Each kind reads only the fields that it needs.
 # Addresses are integers, with 0 for none; strides count floats.
 OP = _record(
-    "kind extent"
+    "kind extent fanout splits"
     " x x_stride x_width y y_stride y_width out out_stride out_width accumulate"
     " weight format depth panels scales bias gated activation centred by_position column"
     " function block_bytes zero runs order"  # for QUANTIZED; `function` is its compiled kernel
-    " kv page_bytes values value_function rope rope_size heads kv_heads head_size window",
+    " kv page_bytes values value_function rope rope_size heads kv_heads head_size window"
+    " group tables query_tiles taps value_size delta tiled key_column value_column"
+    " experts top_k normalize band_rows bands slots shares",
     floats="epsilon scale softcap",
 )
 
 # The counts of the present step, and the addresses of the `Batch` and of working memory.
 STEP = _record(
     "rows spans selected_count samples threads pool_size first_op end_op"
-    " tokens positions owners selected tables table_stride"
-    " query_tiles query_tile_count sampled"
+    " tokens positions owners selected span_table table_stride sampled"
 )
 
 # What a sample asks for besides a token.

@@ -3,17 +3,20 @@
 A *variant* is JSON that says which. All of such a kernel's arguments are integers.
 """
 
+import functools
 import hashlib
 from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import cfunc, types
+from numba import cfunc, from_dtype, types
 from numba.extending import intrinsic
 
-from minivllm.kernels.cpu.simd.machine import I8
+from minivllm.kernels.cpu.simd import records
+from minivllm.kernels.cpu.simd.machine import I8, at_address
 
 TO_FLOATS, TO_BYTES = ir.FloatType().as_pointer(), I8.as_pointer()
+op_at, step_at = (at_address(from_dtype(each)) for each in (records.OP, records.STEP))
 
 
 def by_variant(emit: Callable[..., None]) -> Any:
@@ -29,7 +32,8 @@ def by_variant(emit: Callable[..., None]) -> Any:
     return intrinsic(prefer_literal=True)(define)
 
 
-def compile_variant(function: Any, variant: str) -> Any:
+@functools.cache
+def compile_variant(function: Any, variant: str = "") -> Any:
     """Compile a closure over `variant` as a C function, or load it from Numba's cache."""
     # Numba names cache files by the function. If variants shared one, workers would race for it.
     digest = hashlib.sha256(variant.encode()).hexdigest()[:16]

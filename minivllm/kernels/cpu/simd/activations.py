@@ -1,0 +1,44 @@
+"""Activation functions of a vector."""
+
+import numpy as np
+
+from minivllm.kernels.cpu.simd import records
+from minivllm.kernels.cpu.simd.machine import kernel
+from minivllm.kernels.cpu.simd.vector import Vector, exp, fma, maximum, splat
+from minivllm.kernels.ops import SWIGLU_ALPHA, SWIGLU_LIMIT
+
+_GELU_SCALE = 2 * np.sqrt(2 / np.pi)
+
+
+@kernel
+def activate(kind: int, x: Vector) -> Vector:
+    """SiLU and GELU are both x times a sigmoid."""
+    if kind == records.IDENTITY:
+        return x
+    z = x
+    if kind == records.GELU_TANH:
+        z = splat(_GELU_SCALE) * fma(splat(0.044715) * x * x, x, x)
+    return _times_sigmoid(splat(1) if kind == records.SIGMOID else x, z)
+
+
+@kernel
+def swiglu_oai(gate: Vector, value: Vector) -> Vector:
+    gate, value = _at_most_limit(gate), maximum(splat(-SWIGLU_LIMIT), _at_most_limit(value))
+    return _times_sigmoid(gate, splat(SWIGLU_ALPHA) * gate) * (value + splat(1))
+
+
+@kernel
+def capped(x: Vector, cap: float) -> Vector:
+    """cap * tanh(x / cap)."""
+    falling = exp(splat(-2) * maximum(x * splat(1 / cap), splat(-20)))
+    return splat(cap) * (splat(1) - falling) / (splat(1) + falling)
+
+
+@kernel
+def _times_sigmoid(x: Vector, z: Vector) -> Vector:
+    return x / (splat(1) + exp(splat(0) - maximum(z, splat(-60))))
+
+
+@kernel
+def _at_most_limit(x: Vector) -> Vector:
+    return splat(0) - maximum(splat(-SWIGLU_LIMIT), splat(0) - x)
