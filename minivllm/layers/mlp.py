@@ -12,7 +12,10 @@ class FeedForward(Protocol):
 
 
 class MLP:
-    """down(activation(gate(x)) * up(x)), or with only two `modules`, down(activation(up(x)))."""
+    """down(activation(gate(x)) * up(x)), or with only two `modules`, down(activation(up(x))).
+
+    If it is `fused`, the first of two modules holds the gate and then the up projection.
+    """
 
     def __init__(
         self,
@@ -22,9 +25,11 @@ class MLP:
         activation: Activation,
         bias: bool = False,
         modules: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj"),
+        fused: bool = False,
     ) -> None:
         *up, down = modules
-        self._up = Linear(weights, up, hidden_size, [inner_size] * len(up), bias, len(up) == 2)
+        gated = fused or len(up) == 2
+        self._up = Linear(weights, up, hidden_size, [inner_size] * (1 + gated), bias, gated)
         self._down = Linear(weights, [down], inner_size, [hidden_size], bias)
         self._activation: Activation = activation
 

@@ -4,6 +4,7 @@ import functools
 
 from torch import Tensor
 
+from minivllm.errors import ModelError
 from minivllm.kernels.ops import ExpertsSpec, Hidden
 from minivllm.kernels.weight_file import Fields
 from minivllm.layers.weights import Projection, Weights
@@ -21,6 +22,8 @@ class MoE:
         scales: Tensor | None = None,
     ) -> None:
         """`scales` has a factor for each expert's output."""
+        if not 0 < spec.top_k <= spec.count:
+            raise ModelError(f"a token cannot go to {spec.top_k} of {spec.count} experts")
         source, ops = weights.source, weights.ops
 
         def pack_router() -> list[Fields]:

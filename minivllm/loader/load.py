@@ -30,6 +30,7 @@ class Model(NamedTuple):
     precision: str
     cache_specs: Sequence[CacheSpec]
     bind: Callable[[Batch, Sequence[KVPool], Tensor], Runner]  # as `Backend.bind`
+    numerics: str = ""  # what the model adds to the backend's
 
 
 def load_model(manifest: Manifest, settings: EngineSettings, backend: Backend) -> Model:
@@ -42,7 +43,9 @@ def load_model(manifest: Manifest, settings: EngineSettings, backend: Backend) -
     else:
         source = open_safetensors(manifest, settings)
     weights = Weights(source, backend.ops, {})
-    model = build_model(manifest.decoder, weights)
+    model = build_model(
+        manifest.decoder, weights, settings.max_model_len or manifest.context_length
+    )
     file = None
     if packing := backend.packing(source.quantized):
         key = f"{fingerprint(manifest)} {settings.precision} {manifest.decoder} {packing}"
@@ -52,7 +55,9 @@ def load_model(manifest: Manifest, settings: EngineSettings, backend: Backend) -
         parts = file[name] if file else parameter.pack()
         parameter.data = list(map(backend.ops.load_linear, parts))
     specs = [spec for layer in model.layers for spec in layer.mixer.specs]
-    return Model(model.precision, specs, functools.partial(backend.bind, model.forward))
+    return Model(
+        model.precision, specs, functools.partial(backend.bind, model.forward), model.numerics
+    )
 
 
 def _load_transformers(manifest: Manifest, settings: EngineSettings, backend: Backend) -> Model:

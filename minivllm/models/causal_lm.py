@@ -32,6 +32,7 @@ class CausalLM:
         """`tokens` names the embedding, and `bias` the LM head's bias if it has one."""
         shape = config.vocab_size, config.hidden_size
         self.precision = weights.source.precision_of(f"{tokens}.weight")
+        self.numerics = config.numerics
         self._ops = weights.ops
         self._tokens = embedding(weights, tokens, *shape)
         head = tokens if config.tie_word_embeddings else "lm_head"

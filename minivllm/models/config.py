@@ -47,6 +47,15 @@ class ModelConfig(msgspec.Struct, kw_only=True):
             raise ModelError(f"{heads} heads cannot share {kv_heads} KV heads evenly")
         return config
 
+    def for_length(self, length: int) -> Self:
+        """The config for serving sequences of at most `length` tokens."""
+        return self
+
+    @property
+    def numerics(self) -> str:
+        """What `for_length` chose, if that changes keys and values. It ends a numerics key."""
+        return ""
+
     def attention_spec(
         self, layer: int, rope: Rope | None = None, window: int = 0, scale: float = 0
     ) -> AttentionSpec:
@@ -71,20 +80,25 @@ def read_windows(hf: Any) -> list[int]:
     return [size if kind == SLIDING else 0 for kind in kinds]
 
 
-def read_rope(hf: Any, layer_type: str | None = None, part: float = 1) -> Rope:
-    """The rope over the first `part` of each head, with its scaling worked out."""
+def read_rope(hf: Any, layer_type: str | None = None, part: float = 1, length: int = 0) -> Rope:
+    """The rope over the first `part` of each head. Longrope needs the sequences' `length`."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS  # slow, and no worker needs it
 
     rope = hf.rope_parameters[layer_type] if layer_type else hf.rope_parameters
+    kind = rope["rope_type"]
     size = int(_head_dim(hf) * part)
-    if not size or size % 2 or rope.get("partial_rotary_factor", 1) != part:
+    # A proportional rope spans the head, and gives frequencies of 0 to the part that stays.
+    stated = 1 if kind == "proportional" else rope.get("partial_rotary_factor", 1)
+    if not size or size % 2 or stated != part:
         raise Unsupported("rope over this part of a head")
-    if (kind := rope["rope_type"]) in ("default", "dynamic"):  # dynamic begins past the context
+    if kind in ("default", "dynamic"):  # dynamic begins past the context
         exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
         return Rope(tuple((1 / rope["rope_theta"] ** exponents).tolist()), 1.0)
-    if kind not in ("linear", "llama3", "yarn"):
+    if kind not in ("linear", "llama3", "yarn", "proportional") and not (
+        kind == "longrope" and length
+    ):
         raise Unsupported(f"the rope scaling {kind!r}")
-    frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](hf, layer_type=layer_type)
+    frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](hf, seq_len=length, layer_type=layer_type)
     return Rope(tuple(frequencies.tolist()), float(amplitude))
 
 

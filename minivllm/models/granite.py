@@ -1,10 +1,25 @@
-"""Granite: Llama with multipliers for the embedding, attention, each branch and the logits."""
+"""Granite: Llama with multipliers for the embedding, attention, each branch and the logits.
 
-from minivllm.kernels.ops import ExpertsSpec, ForwardBatch, Hidden
+The hidden state is held divided by the branches' multiplier, so that a branch is simply added.
+Only norms read that state, and for them the division changes nothing but what epsilon weighs.
+"""
+
+from typing import Any, Self
+
+from minivllm.kernels.ops import ExpertsSpec, Hidden
 from minivllm.layers.attention import Attention
 from minivllm.layers.moe import MoE
+from minivllm.layers.norm import RMSNorm
 from minivllm.layers.weights import Weights
-from minivllm.models.llama import Llama, LlamaConfig, LlamaLayer
+from minivllm.models.config import Unsupported
+from minivllm.models.llama import Llama, LlamaConfig
+
+MULTIPLIERS = (
+    "embedding_multiplier",
+    "attention_multiplier",
+    "residual_multiplier",
+    "logits_scaling",
+)
 
 
 class GraniteConfig(LlamaConfig, kw_only=True):
@@ -12,6 +27,16 @@ class GraniteConfig(LlamaConfig, kw_only=True):
     attention_multiplier: float
     residual_multiplier: float
     logits_scaling: float
+
+    @classmethod
+    def from_transformers(cls, hf: Any, **computed: Any) -> Self:
+        if min(getattr(hf, name) for name in MULTIPLIERS) <= 0:
+            raise Unsupported("a multiplier that is not positive")
+        return super().from_transformers(hf, **computed)
+
+    def norm(self, weights: Weights, module: str) -> RMSNorm:
+        eps = self.rms_norm_eps / self.residual_multiplier**2
+        return RMSNorm(weights, module, self.hidden_size, eps)
 
     def attention(self, weights: Weights, layer: int) -> Attention:
         spec = self.attention_spec(layer, self.rope, scale=self.attention_multiplier)
@@ -28,24 +53,10 @@ class GraniteMoeConfig(GraniteConfig, kw_only=True):
         return MoE(weights["block_sparse_moe"], *sizes, spec, router="router.layer")
 
 
-class GraniteLayer(LlamaLayer):
-    def __init__(self, config: GraniteConfig, weights: Weights, index: int) -> None:
-        super().__init__(config, weights, index)
-        self._multiplier = config.residual_multiplier
-        self._ops = weights.ops
-
-    def __call__(self, batch: ForwardBatch, x: Hidden) -> Hidden:
-        mixed = self.mixer(batch, self.mixer_norm(x))
-        x = self._ops.scale(mixed, self._multiplier, self.mixer.output_rows(batch, x))
-        return self._ops.scale(self.mlp(self.mlp_norm(x)), self._multiplier, x)
-
-
 class Granite(Llama):
-    layer_type = GraniteLayer
-
     def __init__(self, config: GraniteConfig, weights: Weights) -> None:
         super().__init__(config, weights)
-        self.embedding_scale = config.embedding_multiplier
+        self.embedding_scale = config.embedding_multiplier / config.residual_multiplier
         self._logits_scale = 1 / config.logits_scaling
 
     def logits(self, x: Hidden) -> Hidden:

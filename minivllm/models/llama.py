@@ -22,15 +22,20 @@ class LlamaConfig(ModelConfig, kw_only=True):
 
     @classmethod
     def from_transformers(cls, hf: Any, **computed: Any) -> Self:
-        return super().from_transformers(hf, rope=read_rope(hf), **computed)
+        if "rope" not in computed:
+            computed["rope"] = read_rope(hf)
+        return super().from_transformers(hf, **computed)
 
     def mixer(self, weights: Weights, layer: int) -> Mixer:
-        """Many families differ from Llama only in this method and the next two."""
+        """Many families differ from Llama only in this method and the next three."""
         return self.attention(weights["self_attn"], layer)
 
     def mlp(self, weights: Weights, layer: int) -> FeedForward:
         sizes = self.hidden_size, self.intermediate_size
         return MLP(weights["mlp"], *sizes, self.activation, self.mlp_bias)
+
+    def norm(self, weights: Weights, module: str) -> RMSNorm:
+        return RMSNorm(weights, module, self.hidden_size, self.rms_norm_eps)
 
     def attention(self, weights: Weights, layer: int) -> Attention:
         spec = self.attention_spec(layer, self.rope)
@@ -39,10 +44,9 @@ class LlamaConfig(ModelConfig, kw_only=True):
 
 class LlamaLayer:
     def __init__(self, config: LlamaConfig, weights: Weights, index: int) -> None:
-        size, eps = config.hidden_size, config.rms_norm_eps
-        self.mixer_norm = RMSNorm(weights, "input_layernorm", size, eps)
+        self.mixer_norm = config.norm(weights, "input_layernorm")
         self.mixer = config.mixer(weights, index)
-        self.mlp_norm = RMSNorm(weights, "post_attention_layernorm", size, eps)
+        self.mlp_norm = config.norm(weights, "post_attention_layernorm")
         self.mlp = config.mlp(weights, index)
 
     def __call__(self, batch: ForwardBatch, x: Hidden) -> Hidden:
@@ -57,4 +61,4 @@ class Llama(CausalLM):
         super().__init__(config, weights)
         count = config.num_hidden_layers
         self.layers = [self.layer_type(config, weights[f"layers.{i}"], i) for i in range(count)]
-        self.norm = RMSNorm(weights, "norm", config.hidden_size, config.rms_norm_eps)
+        self.norm = config.norm(weights, "norm")

@@ -16,7 +16,8 @@ class Qwen2Config(LlamaConfig, kw_only=True):
 
     @classmethod
     def from_transformers(cls, hf: Any, **computed: Any) -> Self:
-        return super().from_transformers(hf, windows=read_windows(hf), mlp_bias=False)
+        computed = {"windows": read_windows(hf), "mlp_bias": False} | computed
+        return super().from_transformers(hf, **computed)
 
     def attention(self, weights: Weights, layer: int) -> Attention:
         spec = self.attention_spec(layer, self.rope, self.windows[layer])

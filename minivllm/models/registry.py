@@ -6,7 +6,21 @@ from typing import Any
 import msgspec
 
 from minivllm.layers.weights import Weights
-from minivllm.models import gemma3, gpt2, granite, llama, mistral, phi, qwen
+from minivllm.models import (
+    gemma3,
+    gemma4,
+    gpt2,
+    gpt_oss,
+    granite,
+    llama,
+    mistral,
+    mixtral,
+    phi,
+    phi3,
+    qwen,
+    qwen3_moe,
+    smollm3,
+)
 from minivllm.models.causal_lm import CausalLM
 from minivllm.models.config import ModelConfig
 
@@ -17,6 +31,13 @@ FAMILIES: dict[str, tuple[type[ModelConfig], Callable[[Any, Weights], CausalLM]]
     "mistral": (mistral.MistralConfig, llama.Llama),
     "qwen2": (qwen.Qwen2Config, llama.Llama),
     "qwen3": (qwen.Qwen3Config, llama.Llama),
+    "qwen3_moe": (qwen3_moe.Qwen3MoeConfig, llama.Llama),
+    "mixtral": (mixtral.MixtralConfig, llama.Llama),
+    "gpt_oss": (gpt_oss.GptOssConfig, llama.Llama),
+    "smollm3": (smollm3.SmolLM3Config, llama.Llama),
+    "phi3": (phi3.Phi3Config, llama.Llama),
+    "gemma4_text": (gemma4.Gemma4Config, gemma4.Gemma4),
+    "gemma4": (gemma4.Gemma4Config, gemma4.Gemma4),
     "granite": (granite.GraniteConfig, granite.Granite),
     "granitemoe": (granite.GraniteMoeConfig, granite.Granite),
     "phi": (phi.PhiConfig, phi.Phi),
@@ -25,9 +46,9 @@ FAMILIES: dict[str, tuple[type[ModelConfig], Callable[[Any, Weights], CausalLM]]
 }
 
 
-def build_model(description: dict[str, Any], weights: Weights) -> CausalLM:
+def build_model(description: dict[str, Any], weights: Weights, length: int) -> CausalLM:
     """`description` is a manifest's: the architecture, and the fields of its family's config."""
     config_type, model_type = FAMILIES[description["architecture"]]
-    model = model_type(msgspec.convert(description, config_type), weights)
+    model = model_type(msgspec.convert(description, config_type).for_length(length), weights)
     model.layers[-1].mixer.is_last = True
     return model

@@ -16,8 +16,10 @@ CASES = {
     "gpt_neox": {"kind": "gpt_neox", "dtype": torch.float16, "shard": "100KB"},
     "soft caps and windows": {"kind": "gemma2"},
     "experts": {
-        "kind": "mixtral",
-        "sliding_window": 19,
+        "kind": "olmoe",
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+        "head_dim": 8,
         "hidden_size": 48,
         "intermediate_size": 80,
     },
@@ -73,7 +75,7 @@ def test_what_cannot_run_is_refused_by_name_without_its_weights(kind, cause, tmp
     [
         ({"kind": "bert"}, "both directions"),
         (
-            {"kind": "gpt_oss", "num_local_experts": 4, "hidden_size": 48, "intermediate_size": 80},
+            {"kind": "gpt_oss", "swiglu_limit": 5.0, "hidden_size": 48, "intermediate_size": 80},
             "takes 's_aux'",
         ),
     ],

@@ -99,3 +99,15 @@ def worst_error(folder, reference, **settings):
     llm = LLM(folder, max_batch_tokens=37, **settings)
     results = generate_with_logits(llm, prompts, greedy(10))
     return max(logprob_error(reference, p, *r) for p, r in zip(prompts, results, strict=True))
+
+
+@torch.no_grad()
+def mean_error(folder, reference, **settings):
+    """The mean difference from transformers, over every logprob at each step of three replies."""
+    prompts = [ids(length, seed=length) for length in (5, 60, 150)]
+    llm = LLM(folder, max_batch_tokens=37, **settings)
+    results, errors = generate_with_logits(llm, prompts, greedy(10)), []
+    for prompt, (reply, logits) in zip(prompts, results, strict=True):
+        expected = reference(torch.tensor([prompt + reply.token_ids[:-1]])).logits[0, -10:]
+        errors.append(logits.log_softmax(-1) - expected.log_softmax(-1))
+    return float(torch.cat(errors).abs().mean())

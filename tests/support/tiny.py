@@ -29,6 +29,34 @@ GEMMA3["rope_parameters"] = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
 }
 EYES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+GRANITE = LLAMA | {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "rms_norm_eps": 0.05}
+GRANITE |= {"residual_multiplier": 0.4, "logits_scaling": 1.5}
+GEMMA4 = LLAMA | {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", *MIXED_WINDOWS["layer_types"] * 2],
+    "sliding_window": 41,
+    "global_head_dim": 16,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 11,
+    "vocab_size": VOCAB_SIZE,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+    "final_logit_softcapping": 5.0,
+    "rms_norm_eps": 0.01,
+}
+GEMMA4_MIXTURE = MIXED_WINDOWS | {
+    "num_hidden_layers": 2,
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 5,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 21,
+}
+EARS = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "output_proj_dims": 8}
 KINDS = {
     "gpt2": GPT2,
     "mistral": LLAMA | {"sliding_window": 19},
@@ -37,6 +65,27 @@ KINDS = {
     "phi": LLAMA | {"hidden_size": 90, "head_dim": 15, "partial_rotary_factor": 0.4},
     "gemma3_text": GEMMA3,
     "gemma3": {"text_config": GEMMA3 | {"vocab_size": VOCAB_SIZE}, "vision_config": EYES},
+    "gemma4_text": GEMMA4,
+    "gemma4": {
+        "text_config": GEMMA4,
+        "vision_config": EYES | {"num_key_value_heads": 1, "position_embedding_size": 8},
+        "audio_config": EARS,
+    },
+    "mixtral": LLAMA | EXPERTS | {"sliding_window": 19},
+    "qwen3_moe": LLAMA
+    | {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 21}
+    | {"num_hidden_layers": 3, "mlp_only_layers": [1]}
+    | {"use_sliding_window": True, "sliding_window": 41},
+    "granite": GRANITE,
+    "granitemoe": GRANITE | EXPERTS,
+    # As in the published models, the experts' down projections are square.
+    "gpt_oss": LLAMA | MIXED_WINDOWS | EXPERTS | {"intermediate_size": 54},
+    "phi3": LLAMA
+    | {"hidden_size": 48, "head_dim": 8, "partial_rotary_factor": 0.75}
+    | {"sliding_window": 19, "pad_token_id": 0},
+    "smollm3": LLAMA
+    | MIXED_WINDOWS
+    | {"use_sliding_window": True, "no_rope_layers": [0, 1], "pad_token_id": 0},
     "gemma2": LLAMA
     | MIXED_WINDOWS
     | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0},
@@ -74,8 +123,11 @@ def build(
         transformers.AutoConfig.for_model(kind, **common | sizes | config)
     )
     for name, weight in model.named_parameters():
-        is_scale = weight.ndim == 1 and name.endswith("weight")
+        is_scale = weight.ndim == 1 and name.endswith(("weight", "scale"))
         weight.data.normal_(1 if is_scale else 0, deviation)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.4, 0.9)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     tokenizer().save_pretrained(folder)
     if generation:

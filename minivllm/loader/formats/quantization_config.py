@@ -31,6 +31,8 @@ def read_quantization(
     try:
         found = _find(source, read_json(config_file))
         scheme = _scheme(found) if found else None
+        if scheme and scheme.method == "mxfp4" and decoder["architecture"] != "gpt_oss":
+            raise Unreadable("mxfp4 outside gpt-oss's experts")
     except Unreadable as error:
         raise ModelError(
             f"{model} is quantized with {error}, which is not supported. Use an AWQ, GPTQ, "
@@ -152,4 +154,5 @@ METHODS: dict[str, Callable[[Config], Quantization | None]] = {
     "fp8": _fp8,
     "fbgemm_fp8": _fp8,
     "modelopt": _modelopt,
+    "mxfp4": lambda config: Quantization("mxfp4", 4, [(1, GROUP)]),
 }

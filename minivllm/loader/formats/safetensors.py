@@ -1,7 +1,9 @@
 """The `WeightSource` for floats in safetensors files. It rounds them to the chosen precision."""
 
 import functools
-from collections.abc import Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 import torch
 from safetensors import safe_open
@@ -9,12 +11,28 @@ from torch import Tensor
 
 from minivllm.errors import ModelError
 from minivllm.kernels.interface import FLOATS
-from minivllm.kernels.quantized import Quantized
+from minivllm.kernels.quantized import Matrix, Quantized
 from minivllm.kernels.rounding import BITS, quantize
 from minivllm.layers.weights import Projection
-from minivllm.loader.formats.safetensors_files import list_tensors
+from minivllm.loader.formats.safetensors_experts import (
+    Module,
+    find_experts,
+    stack_biases,
+    stack_experts,
+)
+from minivllm.loader.formats.safetensors_files import Stored, list_tensors
 
 PREFIXES = ("transformer.", "model.", "language_model.", "model.")  # each may or may not be there
+# Mixtral's and Granite's mixtures each have two sets of names. What follows "block_sparse_moe.":
+ALIASES = {
+    r"gate\.": "mlp.gate.",
+    r"(experts\.\d+)\.w1\.": r"mlp.\1.gate_proj.",
+    r"(experts\.\d+)\.w3\.": r"mlp.\1.up_proj.",
+    r"(experts\.\d+)\.w2\.": r"mlp.\1.down_proj.",
+    r"input_linear\.weight": "block_sparse_moe.experts.gate_up_proj",
+    r"output_linear\.weight": "block_sparse_moe.experts.down_proj",
+    r"router\.weight": "block_sparse_moe.router.layer.weight",
+}
 
 
 class SafetensorsSource:
@@ -23,10 +41,10 @@ class SafetensorsSource:
         self._dtype = FLOATS.get(precision)
         self._bits = BITS.get(precision)
         self.quantized = self._bits is not None  # whether any matrix comes as codes
-        self._tensors = {
-            functools.reduce(str.removeprefix, PREFIXES, each.name): each
-            for each in list_tensors(files)
-        }
+        self._modules: dict[str, dict[str, Stored]] = {}  # then by the last part of the name
+        for each in list_tensors(files):
+            module, _, part = _usual_name(each.name).rpartition(".")
+            self._modules.setdefault(module, {})[part] = each
 
     def matrix(
         self, names: Sequence[str], outputs: Sequence[int], inputs: int, transposed: bool
@@ -38,9 +56,12 @@ class SafetensorsSource:
     def experts(
         self, prefix: str, projection: Projection, count: int, outputs: int, inputs: int
     ) -> tuple[Tensor | Quantized, Tensor | None]:
-        name = f"{prefix}{'input' if projection == 'gate_up' else 'output'}_linear.weight"
-        weight = self._converted(name, self.tensor(name, count, outputs, inputs).flatten(0, 1))
-        return quantize(weight, self._bits) if self._bits else weight, None
+        name = f"{prefix}experts"
+        modules = find_experts(self._load_modules, name, projection, count, outputs)
+        weight = stack_experts(name, [self._decode(module, inputs) for module in modules])
+        if self._bits and isinstance(weight, Tensor):
+            weight = quantize(weight, self._bits)
+        return weight, stack_biases(modules)
 
     def table(self, name: str, rows: int, width: int) -> Tensor | Quantized:
         """Tables suffer most from rounding, so they keep 8 bits."""
@@ -63,6 +84,12 @@ class SafetensorsSource:
         dtype = self._read(name).dtype
         return next(precision for precision, each in FLOATS.items() if each == dtype)
 
+    def _decode(self, module: Module, inputs: int, transposed: bool = False) -> Matrix:
+        name = f"{module.name}.weight"
+        weight = _checked(name, module.tensors.get("weight"))
+        parts = [weight.t() if transposed else weight]
+        return self._converted(name, _stack([name], parts, (module.outputs, inputs)))
+
     def _floats(self, names: Sequence[str], shape: tuple[int, int], transposed: bool) -> Tensor:
         parts = [part.t() if transposed else part for part in map(self._read, names)]
         return self._converted(names[0], _stack(names, parts, shape))
@@ -78,17 +105,36 @@ class SafetensorsSource:
         return converted
 
     def _read(self, name: str) -> Tensor:
-        tensor = self._load(name)
-        if tensor.dtype not in FLOATS.values():
-            raise ModelError(f"{name} is {tensor.dtype}; only fp32, bf16 and fp16 are supported")
-        return tensor
+        module, _, part = name.rpartition(".")
+        return _checked(name, self._load_modules([module])[module].get(part))
 
-    def _load(self, name: str) -> Tensor:
-        if not (stored := self._tensors.get(name)):
-            raise ModelError(f"the checkpoint has no tensor {name}")
-        with safe_open(stored.file, "pt") as file:  # anew, so that its pages do not pile up
-            tensor: Tensor = file.get_tensor(stored.name)
-        return tensor
+    def _load_modules(self, names: Iterable[str]) -> dict[str, dict[str, Tensor]]:
+        """Open each file anew, so that its pages do not pile up, but only once: that is slow."""
+        loaded: dict[str, dict[str, Tensor]] = {name: {} for name in names}
+        by_file = defaultdict(list)
+        for name in loaded:
+            for part, stored in self._modules.get(name, {}).items():
+                by_file[stored.file].append((name, part, stored.name))
+        for path, wanted in by_file.items():
+            with safe_open(path, "pt") as file:
+                for name, part, key in wanted:
+                    loaded[name][part] = file.get_tensor(key)
+        return loaded
+
+
+def _usual_name(stored: str) -> str:
+    name = functools.reduce(str.removeprefix, PREFIXES, stored)
+    for pattern, usual in ALIASES.items() if "block_sparse_moe" in name else ():
+        name = re.sub(rf"block_sparse_moe\.{pattern}", usual, name)
+    return name
+
+
+def _checked(name: str, tensor: Tensor | None) -> Tensor:
+    if tensor is None:
+        raise ModelError(f"the checkpoint has no tensor {name}")
+    if tensor.dtype not in FLOATS.values():
+        raise ModelError(f"{name} is {tensor.dtype}; only fp32, bf16 and fp16 are supported")
+    return tensor
 
 
 def _stack(names: Sequence[str], parts: list[Tensor], shape: tuple[int, ...]) -> Tensor:

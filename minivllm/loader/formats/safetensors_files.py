@@ -13,7 +13,8 @@ from minivllm.loader.sources import Source
 from minivllm.wire.messages import Quantization
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-PACKED = (".qweight", ".weight_packed")  # tensors of int32, each with several codes
+UNPACKED = (".weight", "_proj")  # the second is a stack of experts
+PACKED = (".qweight", "_packed")  # tensors of int32, each with several codes
 
 
 class Stored(NamedTuple):
@@ -57,6 +58,8 @@ def list_tensors(files: Sequence[str]) -> list[Stored]:
 
 def weight_count(tensor: Stored, scheme: Quantization | None) -> int:
     size = math.prod(tensor.shape)
-    if scheme is None or tensor.name.endswith(".weight"):
+    if scheme is None or tensor.name.endswith(UNPACKED):
         return size
+    if tensor.name.endswith("_blocks"):  # MXFP4 has two codes in a byte
+        return 2 * size
     return size * 32 // scheme.bits if tensor.name.endswith(PACKED) else 0  # scales and the like

@@ -12,7 +12,9 @@ from minivllm.loader.formats.awq import read_awq
 from minivllm.loader.formats.compressed_tensors import read_compressed_tensors
 from minivllm.loader.formats.fp8 import read_fp8
 from minivllm.loader.formats.gptq import read_gptq
+from minivllm.loader.formats.mxfp4 import read_mxfp4
 from minivllm.loader.formats.safetensors import SafetensorsSource
+from minivllm.loader.formats.safetensors_experts import Module
 from minivllm.loader.formats.stored_module import StoredModule
 from minivllm.settings import EngineSettings
 from minivllm.wire.messages import Manifest, Quantization
@@ -23,6 +25,7 @@ READERS: dict[str, Callable[[StoredModule], Quantized]] = {
     "gptq_v2": read_gptq,
     "compressed-tensors": read_compressed_tensors,
     "fp8": read_fp8,
+    "mxfp4": read_mxfp4,
 }
 
 
@@ -67,19 +70,30 @@ class QuantizedSource(SafetensorsSource):
         plain = table.order is None and not table.codes.is_floating_point()
         return table if plain else table.floats().to(table.dtype)
 
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """Some checkpoints quantize a router too."""
+        if len(shape) != 2 or not name.endswith(".weight"):
+            return super().tensor(name, *shape)
+        module = name.removesuffix(".weight")
+        if self._modules.get(module, {}).keys() <= {"weight", "bias"}:
+            return super().tensor(name, *shape)
+        weight = self._module(name, (shape[0], shape[1]), False)
+        return weight.floats() if isinstance(weight, Quantized) else weight
+
     def precision_of(self, name: str) -> str:
         return self._scheme.method if self.quantized else self._precision
 
     def _module(self, name: str, shape: tuple[int, int], transposed: bool) -> Matrix:
-        module = name.removesuffix("weight")
-        parts = {
-            k.removeprefix(module): self._load(k) for k in self._tensors if k.startswith(module)
-        }
-        weight = parts.get("weight")
-        if not parts or (weight is not None and weight.dtype in FLOATS.values()):
-            return self._floats([name], shape, transposed)
+        module = name.removesuffix(".weight")
+        tensors = self._load_modules([module])[module]
+        return self._decode(Module(module, tensors, shape[0]), shape[1], transposed)
+
+    def _decode(self, module: Module, inputs: int, transposed: bool = False) -> Matrix:
+        name = f"{module.name}.weight"
+        weight = module.tensors.get("weight")
+        if not module.tensors or (weight is not None and weight.dtype in FLOATS.values()):
+            return super()._decode(module, inputs, transposed)
         if transposed and weight is not None:
             raise ModelError(f"{name} is a quantized Conv1D weight, whose layout is not defined")
-        stored = StoredModule(module.removesuffix("."), parts, *shape, self._scheme)
-        codes = READERS[self._scheme.method](stored)
+        codes = READERS[self._scheme.method](StoredModule(*module, inputs, self._scheme))
         return codes if self.quantized else self._converted(name, codes.floats())
