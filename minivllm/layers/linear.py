@@ -16,7 +16,8 @@ from minivllm.utils.logs import log
 class Linear:
     """One product for all of `modules`, whose outputs lie side by side.
 
-    A gated one returns activation(first half) * second half.
+    A gated one returns activation(first half) * second half. With an `order`, output i is the
+    stored output order[i], which must be of the same module.
     """
 
     def __init__(
@@ -27,17 +28,20 @@ class Linear:
         outputs: Sequence[int],
         bias: bool,
         gated: bool = False,
+        order: Tensor | None = None,
     ) -> None:
         names = weights.names(modules, "weight")
 
         def pack() -> list[Fields]:
             parts = stack_alike(weights.source.matrix(names, outputs, inputs, weights.transposed))
+            if order is not None:
+                parts = _reordered(parts, order)
             if gated and len(parts) > 1:
                 parts = [_of_one_kind(names, parts)]
             biases: Sequence[Tensor | None] = [None] * len(parts)
             if bias:
                 whole = weights.source.vector(weights.names(modules, "bias"), sum(outputs))
-                biases = whole.split(list(map(len, parts)))
+                biases = (whole if order is None else whole[order]).split(list(map(len, parts)))
             pairs = zip(parts, biases, strict=True)
             return [weights.ops.pack_linear(part, shift, gated) for part, shift in pairs]
 
@@ -50,6 +54,18 @@ class Linear:
         """Only a layer of one module may be given a residual."""
         parts = [self._ops.linear(x, part, activation, residual) for part in self._weight.data]
         return self._ops.concat(parts) if len(parts) > 1 else parts[0]
+
+
+def interleaved(groups: int, sizes: Sequence[int]) -> list[Tensor]:
+    """Each part's outputs, where a module stores one group's share of every part, then the next."""
+    outputs = torch.arange(sum(sizes)).view(groups, -1)
+    return [part.flatten() for part in outputs.split([size // groups for size in sizes], dim=1)]
+
+
+def _reordered(parts: Sequence[Matrix], order: Tensor) -> list[Matrix]:
+    orders = (rows - rows.min() for rows in order.split(list(map(len, parts))))
+    pairs = zip(parts, orders, strict=True)
+    return [part.rows(rows) if isinstance(part, Quantized) else part[rows] for part, rows in pairs]
 
 
 def _of_one_kind(names: Sequence[str], parts: Sequence[Matrix]) -> Matrix:

@@ -1,5 +1,6 @@
 """What attention and the recurrent layers have in common: they carry values between tokens."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -29,3 +30,8 @@ class Mixer(ABC):
     @abstractmethod
     def _mix(self, batch: ForwardBatch, x: Hidden) -> Hidden:
         """Everything before the output projection."""
+
+    def _split(self, x: Hidden, widths: Sequence[int]) -> list[Hidden]:
+        """Views of the parts that lie side by side in `x`."""
+        ends = zip(itertools.accumulate(widths), widths, strict=True)
+        return [self._ops.columns(x, end - width, width) for end, width in ends]

@@ -76,7 +76,11 @@ def _model_config(hf: Any) -> ModelConfig | TransformersConfig:
     try:
         return config_type.from_transformers(hf)
     except Unsupported as error:
-        return transformers_config(hf, f"it has {error}")
+        reason = f"it has {error}"
+    try:
+        return transformers_config(hf, reason)
+    except ModelError:  # its cause, such as recurrent layers, is not what stops our own layers
+        raise refusal(hf.model_type, reason) from None
 
 
 def _saved_without_head(config: Any) -> bool:
