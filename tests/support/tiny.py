@@ -57,7 +57,24 @@ GEMMA4_MIXTURE = MIXED_WINDOWS | {
     "moe_intermediate_size": 21,
 }
 EARS = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "output_proj_dims": 8}
-KINDS = {
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+}
+QWEN3_5 = LLAMA | HYBRID | {"head_dim": 24, "linear_num_key_heads": 2, "linear_num_value_heads": 6}
+QWEN3_5 |= {"linear_key_head_dim": 37, "linear_value_head_dim": 11}
+QWEN3_5_MOE = QWEN3_5 | {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 21}
+QWEN3_5_MOE["shared_expert_intermediate_size"] = 35
+MAMBA = {"mamba_n_heads": 6, "mamba_n_groups": 2, "mamba_d_state": 13, "mamba_chunk_size": 64}
+LFM2 = {"layer_types": ["conv", "full_attention", "conv"], "block_multiple_of": 7}
+HYBRIDS = {
+    "qwen3_5_text": QWEN3_5,
+    "qwen3_5_moe_text": QWEN3_5_MOE,
+    "qwen3_next": QWEN3_5_MOE,
+    "lfm2": LLAMA | HYBRID | LFM2,
+    "granitemoehybrid": GRANITE | EXPERTS | HYBRID | MAMBA | {"shared_intermediate_size": 35},
+}
+KINDS = HYBRIDS | {
     "gpt2": GPT2,
     "mistral": LLAMA | {"sliding_window": 19},
     "qwen2": LLAMA | MIXED_WINDOWS | {"use_sliding_window": True},
@@ -125,6 +142,8 @@ def build(
     for name, weight in model.named_parameters():
         is_scale = weight.ndim == 1 and name.endswith(("weight", "scale"))
         weight.data.normal_(1 if is_scale else 0, deviation)
+        if name.endswith("A_log"):  # from heads that remember many blocks, to one that forgets
+            weight.data += torch.linspace(-6, 0, len(weight))
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.4, 0.9)
