@@ -88,7 +88,7 @@ class Deployment:
         sequences = (*scheduler.running.values(), *scheduler.waiting)
         self.unrouted |= {each.id: each for each in sequences if not each.internal}
         self._context.past_preemptions += scheduler.preemptions
-        self.past_evictions += replica.pool.evictions
+        self.past_evictions += replica.evictions
         if crashed:
             self._count_crash(scheduler.sequences_in_flight())
 

@@ -30,22 +30,29 @@ def choose_chains(hash_inputs: list[bytes], room: int, max_blocks: int) -> list[
     return [list(_ancestry(each, by_hash))[::-1] for each in depths if each not in parents]
 
 
-def recompute(cluster: Cluster, replica: Replica, chains: list[Chain]) -> Waiting[int]:
-    """Prefill the chains, and return how many tokens that took.
+def recompute(
+    cluster: Cluster, replica: Replica, chains: list[Chain], saved: set[bytes]
+) -> Waiting[int]:
+    """Prefill the chains of a snapshot with the `saved` keys. Return how many tokens that took.
 
     One runs at a time, so that they take a single place in the batch. The first goes last, which
     makes it the last to be evicted.
     """
     tracker = replica.scheduler.internal
     before = tracker.prompt_tokens - tracker.cached_tokens
+    blocks = replica.saved_blocks
+    groups = range(len(replica.prefix_cache.pools))
     for chain in reversed(chains):
-        cached = [block for each in chain if (block := replica.pool.find(each)) is not None]
-        if len(cached) == len(chain):
-            replica.pool.add_ref(cached)  # which counts as a use
-            replica.pool.release(cached)
+        every = [m.make_block_key(each, group) for each in chain for group in groups]
+        keys = [key for key in every if key in saved]
+        if len(cached := blocks.find(keys)) == len(keys):
+            blocks.add_ref(cached)  # which counts as a use
+            blocks.release(cached)
         else:
             tokens = [token for each in chain for token in split_hash_input(each)[1]]
-            yield from _prefill(replica, tokens, cluster.now)
+            sparsest = (m.make_block_key(each, groups[-1]) for each in chain)
+            checkpoints = {boundary for boundary, key in enumerate(sparsest, 1) if key in saved}
+            yield from _prefill(replica, tokens, checkpoints, cluster.now)
     return tracker.prompt_tokens - tracker.cached_tokens - before
 
 
@@ -55,7 +62,9 @@ def _ancestry(block_hash: bytes, by_hash: dict[bytes, bytes]) -> Iterator[bytes]
         block_hash = split_hash_input(by_hash[block_hash])[0]
 
 
-def _prefill(replica: Replica, tokens: list[int], now: float) -> Waiting[None]:
+def _prefill(
+    replica: Replica, tokens: list[int], checkpoints: set[int], now: float
+) -> Waiting[None]:
     scheduler = replica.scheduler
     tracker = scheduler.internal
     shared = m.SequenceRequest("", 0, [], 0, m.Sampling(0, 0, 1, 0), [], [])
@@ -63,6 +72,7 @@ def _prefill(replica: Replica, tokens: list[int], now: float) -> Waiting[None]:
     request = m.TokenizedRequest(name, shared, [(tokens, 0, None)], n=1, priority=m.LOW)
     [sequence] = tracker.add(request, now).values()
     sequence.internal = True
+    sequence.checkpoints = checkpoints
     scheduler.waiting.add(sequence)
     try:
         while not sequence.finished:

@@ -8,8 +8,9 @@ from typing import TypeVar
 
 from minivllm.errors import RequestError
 from minivllm.scheduler.batch import Limits, ScheduledBatch
-from minivllm.scheduler.cache.block_pool import BlockPool
-from minivllm.scheduler.cache.full_attention import FullAttentionManager
+from minivllm.scheduler.cache.block_pool import BlockPool, PrefixCache
+from minivllm.scheduler.cache.coordinator import make_cache_manager
+from minivllm.scheduler.cache.saved_blocks import SavedBlocks
 from minivllm.scheduler.grammar_gate import GrammarGate
 from minivllm.scheduler.queue import WaitingQueue
 from minivllm.scheduler.scheduler import Scheduler
@@ -76,7 +77,9 @@ class Replica:
         self.pressure = MemoryPressure()
         self.heartbeat = m.Heartbeat(ready.worker, progress=-1, spare_bytes=ready.spare_bytes)
         self.steps = 0
-        self.pool = BlockPool(ready.blocks, ready.block_size, ready.prefix_blocks)
+        self._prefix_bytes = ready.prefix_bytes or ready.prefix_blocks * ready.block_bytes
+        self.prefix_cache = PrefixCache(self._prefix_bytes)
+        self.pool = BlockPool(ready.blocks, ready.block_size, ready.block_bytes, self.prefix_cache)
         self.scheduler = self._make_scheduler()
         self._heartbeat_at = self._progress_at = self.ready_at
         self._calls: dict[int, PendingCall] = {}  # by ticket
@@ -88,6 +91,14 @@ class Replica:
         if (chosen := self.settings.min_free_memory_mb) is not None:
             return chosen
         return min(MIN_FREE_MB, (self.ready.spare_bytes or 0) // 10 >> 20)
+
+    @property
+    def saved_blocks(self) -> SavedBlocks:
+        return SavedBlocks(self.prefix_cache, len(self.scheduler.running))
+
+    @property
+    def evictions(self) -> int:
+        return sum(pool.evictions for pool in self.prefix_cache.pools if pool.block_bytes)
 
     def configure(self, settings: Settings) -> None:
         self.settings = settings
@@ -150,17 +161,17 @@ class Replica:
         self.configure(self.settings)
         level = self.pressure.level
         if self.ready.pool_on_host:  # a GPU's pool is one tensor, so this would free nothing
-            self.pool.max_idle = 0 if level else self.ready.prefix_blocks
-            self.pool.trim()
-            if level >= before:
-                self.send(m.GiveBack(sorted(self.pool.free)))
+            self.prefix_cache.max_bytes = 0 if level else self._prefix_bytes
+            self.prefix_cache.trim()
+            for group, pool in enumerate(self.prefix_cache.pools) if level >= before else ():
+                self.send(m.GiveBack(sorted(pool.free), group))
         if not before:
             log.warning("short of memory, so batches shrink", worker=self.ready.worker)
         elif not level:
             log.info("memory has recovered", worker=self.ready.worker)
 
     def _make_scheduler(self) -> Scheduler:
-        cache = FullAttentionManager(self.pool)
+        cache = make_cache_manager(self.pool, self.ready.sliding)
         waiting = WaitingQueue(self.settings.queue_aging_s)
         scheduler = Scheduler(cache, self._limits(), waiting, self.tracker, GrammarGate(self.send))
         if self.ready.draft_cost:

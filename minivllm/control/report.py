@@ -132,17 +132,18 @@ def _worker(slot: WorkerSlot, model: str) -> dict[str, Any]:
 
 def _cache(deployment: Deployment) -> dict[str, Any]:
     tracker = deployment.tracker
-    pools = [(each.pool, each.ready.block_bytes) for each in deployment.fleet.replicas.values()]
+    replicas = deployment.fleet.replicas.values()
+    pools = [pool for each in replicas for pool in each.prefix_cache.pools if pool.block_bytes]
     running = [sequence for each in deployment.schedulers for sequence in each.running.values()]
-    active = sum(len(pool.ref_counts) for pool, _ in pools)
+    total = sum(pool.num_blocks * pool.block_bytes for pool in pools)
     return {
         "hit_rate": tracker.cached_tokens / max(1, tracker.prompt_tokens),
         "queried_tokens": tracker.prompt_tokens,
         "hit_tokens": tracker.cached_tokens,
-        "used_bytes": sum((pool.num_blocks - len(pool.free)) * size for pool, size in pools),
-        "total_bytes": sum(pool.num_blocks * size for pool, size in pools),
-        "evictions": deployment.past_evictions + sum(pool.evictions for pool, _ in pools),
+        "used_bytes": total - sum(len(pool.free) * pool.block_bytes for pool in pools),
+        "total_bytes": total,
+        "evictions": deployment.past_evictions + sum(each.evictions for each in replicas),
         "active_tokens": sum(sequence.num_computed for sequence in running),
-        "active_blocks": active,
-        "usage": active / max(1, sum(pool.num_blocks for pool, _ in pools)),
+        "active_blocks": sum(len(pool.ref_counts) for pool in pools),
+        "usage": sum(len(pool.ref_counts) * pool.block_bytes for pool in pools) / max(1, total),
     }

@@ -21,7 +21,8 @@ def _load(worker: Scheduler, _: Sequence) -> tuple[int, ...]:
 def _shortfall(worker: Scheduler, sequence: Sequence) -> tuple[int, ...]:
     """Count the cache slots lacking if this sequence and all the worker's ran to their limits."""
     pool = worker.cache.pool
-    growth = sum(each.max_length - each.num_slots for each in worker.running.values())
+    running = worker.running.values()
+    growth = sum(each.max_length - len(each.blocks) * pool.block_size for each in running)
     need = sequence.max_length - worker.cache.reusable_tokens(sequence)
     return (need + growth + worker.waiting.max_tokens - pool.available * pool.block_size,)
 

@@ -1,5 +1,6 @@
 """Save the prefix cache and restore it. Workers move the bytes; the blocks are pinned meanwhile."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from minivllm.control.deployment import Cluster
@@ -15,54 +16,57 @@ def save(cluster: Cluster, name: str) -> Waiting[dict[str, Any]]:
     partial = f"port-{cluster.settings.port}"
     saved: set[bytes] = set()
     for replica in replicas:
-        new = {key: at for key, at in replica.pool.cached_blocks().items() if key not in saved}
-        saved.update(new)
+        blocks = replica.saved_blocks
+        new = {key: block for key, block in blocks.cached().items() if key not in saved}
         first, last = replica is replicas[0], replica is replicas[-1]
-        replica.pool.add_ref(blocks := list(new.values()))
+        command = m.SaveBlocks(name, list(new.items()), partial, first, last, len(saved))
+        saved.update(new)
+        blocks.add_ref(new)
         try:
-            command = m.SaveBlocks(name, list(new.items()), partial, first, last)
             yield from _call(cluster, replica, command)
         finally:
-            replica.pool.release(blocks)
-    return {"name": name, "tokens": len(saved) * replicas[0].ready.block_size}
+            blocks.release(new)
+    return {"name": name, "tokens": len(_of_group_0(saved)) * replicas[0].ready.block_size}
 
 
 def load(cluster: Cluster, name: str) -> Waiting[dict[str, Any]]:
     """Check the whole file before any cache is touched, then give every worker what fits."""
     replicas = _ready_replicas(cluster)
     checked = yield from _call(cluster, replicas[0], m.CheckSnapshot(name))
-    hash_inputs = checked.hash_inputs
+    keys = checked.block_keys
+    blocks = saved = len(_of_group_0(keys))
+    recomputed = 0
     if checked.must_recompute:
-        blocks, recomputed = yield from _recompute_all(cluster, replicas, hash_inputs)
+        blocks, recomputed = yield from _recompute_all(cluster, replicas, keys)
     else:
-        blocks, recomputed = len(hash_inputs), 0
         for replica in replicas:
-            wanted = hash_inputs[: _room(replica)]
+            wanted = replica.saved_blocks.fitting(keys)
             yield from _restore(cluster, replica, name, wanted)
-            blocks = min(blocks, len(wanted))
+            blocks = min(blocks, len(_of_group_0(wanted)))
     size = replicas[0].ready.block_size
     return {
         "name": name,
         "tokens": blocks * size,
-        "saved_tokens": len(hash_inputs) * size,
+        "saved_tokens": saved * size,
         "recomputed_tokens": recomputed,
     }
 
 
-def _room(replica: Replica) -> int:
-    spare = replica.pool.available - len(replica.scheduler.running)
-    return max(0, min(replica.pool.max_idle, spare))
+def _of_group_0(keys: Iterable[bytes]) -> list[bytes]:
+    """These keys are the hash inputs of all the saved tokens."""
+    return [key for key in keys if not m.split_block_key(key)[1]]
 
 
 def _recompute_all(
-    cluster: Cluster, replicas: list[Replica], hash_inputs: list[bytes]
+    cluster: Cluster, replicas: list[Replica], keys: list[bytes]
 ) -> Waiting[tuple[int, int]]:
     """Have the workers compute side by side. Return the fewest blocks held, and the most tokens."""
+    hash_inputs = _of_group_0(keys)
     tasks = {}
     for replica in replicas:
         max_blocks = replica.ready.max_model_len // replica.ready.block_size
-        chains = choose_chains(hash_inputs, _room(replica), max_blocks)
-        tasks[replica] = recompute(cluster, replica, chains)
+        chains = choose_chains(hash_inputs, replica.saved_blocks.room(0), max_blocks)
+        tasks[replica] = recompute(cluster, replica, chains, set(keys))
     recomputed = 0
     try:
         while tasks:
@@ -78,23 +82,22 @@ def _recompute_all(
     finally:
         for task in tasks.values():
             task.close()
-    held = (sum(each.pool.find(key) is not None for key in hash_inputs) for each in replicas)
+    held = (len(each.saved_blocks.find(hash_inputs)) for each in replicas)
     return min(held), recomputed
 
 
 def _restore(cluster: Cluster, replica: Replica, name: str, wanted: list[bytes]) -> Waiting[None]:
-    """Put the blocks with the `wanted` hash inputs into a worker's prefix cache."""
-    pool = replica.pool
-    present = {key: block for key in wanted if (block := pool.find(key)) is not None}
-    pool.add_ref(list(present.values()))
-    fresh = {key: pool.allocate() for key in wanted if key not in present}
+    """Put the blocks with the `wanted` keys into a worker's prefix cache."""
+    blocks = replica.saved_blocks
+    present = blocks.find(wanted)
+    blocks.add_ref(present)
+    fresh = blocks.allocate(key for key in wanted if key not in present)
     try:
         yield from _call(cluster, replica, m.LoadBlocks(name, list(fresh.items())))
-        for hash_input, block in fresh.items():
-            pool.cache_block(block, hash_input)
+        blocks.publish(fresh)
     finally:
         pinned = present | fresh
-        pool.release([pinned[key] for key in wanted])
+        blocks.release({key: pinned[key] for key in wanted})
 
 
 def _ready_replicas(cluster: Cluster) -> list[Replica]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from minivllm.scheduler.cache.interface import CacheManager
 from minivllm.scheduler.sequence import Sequence
 from minivllm.wire.messages import Prefill, SchedulerOutput
 
@@ -22,6 +23,7 @@ class ScheduledBatch:
 
     step: SchedulerOutput
     limits: Limits
+    cache: CacheManager
     scheduled: list[tuple[Sequence, int]] = field(default_factory=list)  # with their token counts
     num_tokens: int = 0
     num_samples: int = 0  # at most
@@ -44,7 +46,7 @@ class ScheduledBatch:
                 sequence.samples_in_flight += 1
                 self.scheduled.append((sequence, 1))
                 self.total_length += sequence.num_scheduled
-                if sequence.new_blocks:
+                if sequence.new_blocks or sequence.new_entries:
                     self._add_new_blocks(sequence)
         self.num_tokens = self.num_samples = len(self.step.decodes)
         if prefilling:
@@ -68,7 +70,7 @@ class ScheduledBatch:
             if sequence is oldest:
                 reserved = reserved_samples = 0
             budget = self._budget(sequence, reserved, reserved_samples)
-            if count := min(sequence.prefill_left, budget):
+            if count := self.cache.chunk_length(sequence, min(sequence.prefill_left, budget)):
                 self._add_chunk(sequence, count)
 
     def _budget(self, sequence: Sequence, reserved_tokens: int, reserved_samples: int) -> int:
@@ -80,6 +82,7 @@ class ScheduledBatch:
     def _add_chunk(self, sequence: Sequence, count: int) -> None:
         self.step.prefills.append(Prefill(sequence.id, sequence.num_scheduled, count))
         sequence.num_scheduled += count
+        self.cache.allocate_slots(sequence, sequence.num_scheduled)
         sequence.steps_in_flight += 1
         if sequence.num_scheduled == sequence.num_known < sequence.max_length:
             sequence.samples_in_flight += 1
@@ -93,3 +96,6 @@ class ScheduledBatch:
         if sequence.new_blocks:
             self.step.blocks.setdefault(sequence.id, []).extend(sequence.new_blocks)
             sequence.new_blocks.clear()
+        if sequence.new_entries:
+            self.step.entries.setdefault(sequence.id, []).extend(sequence.new_entries)
+            sequence.new_entries.clear()

@@ -52,7 +52,8 @@ class Scheduler:
             return None
         if not self._preempt_as_needed():
             return None
-        batch = ScheduledBatch(SchedulerOutput(0, self._forget, [], {}, [], []), self.limits)
+        step = SchedulerOutput(0, self._forget, [], {}, [], [])
+        batch = ScheduledBatch(step, self.limits, self.cache)
         if suspect := self._next_suspect(now):
             self._schedule_alone(batch, suspect, now)
         else:
@@ -117,12 +118,12 @@ class Scheduler:
         return min(sequence.arrived_at for sequence in waiting) + self.limits.batch_window
 
     def _preempt_as_needed(self) -> bool:
-        """Preempt until every decode can grow and every high-priority sequence can be admitted.
+        """Preempt until every sequence can go on and every high-priority one can be admitted.
 
         Return False to let the steps in flight return first: they may free blocks, and a sequence
         with nothing in flight can be preempted without leaving a stale output behind.
         """
-        while not (self._allocate_decodes() and self._has_room()):
+        while not (self._all_can_go_on() and self._has_room()):
             if self.in_flight:
                 return False
             victim = max(self.running.values(), key=lambda each: (each.priority, each.serial))
@@ -133,9 +134,11 @@ class Scheduler:
             self.preemptions += 1
         return True
 
-    def _allocate_decodes(self) -> bool:
+    def _all_can_go_on(self) -> bool:
+        """Give each decode its next slot, and see that no prefill lacks room for a chunk."""
         full = [each for each in self.running.values() if each.num_scheduled >= each.num_slots]
-        return all(self.cache.allocate_slots(s, s.num_known) for s in full if s.decoding)
+        grown = all(self.cache.allocate_slots(s, s.num_known) for s in full if s.decoding)
+        return grown and all(self.cache.chunk_length(s, 1) for s in full if s.prefill_left > 0)
 
     def _has_room(self) -> bool:
         """Whether the running sequences fit, with the high-priority ones that could preempt."""
@@ -147,8 +150,7 @@ class Scheduler:
         ready = [each for each in high if not (each.suspect or self._is_blocked(each))]
         if not ready:
             return spare_slots >= 0
-        blocks = sum(map(self.cache.blocks_needed, ready)) + len(running) + len(ready) - 1
-        return len(high) <= spare_slots and blocks <= self.cache.pool.available
+        return len(high) <= spare_slots and self.cache.fits(ready, len(running) + len(ready) - 1)
 
     def _admit_waiting(self, batch: ScheduledBatch, now: float) -> None:
         self._out_of_blocks = False
@@ -171,7 +173,7 @@ class Scheduler:
 
     def _can_allocate(self, sequence: Sequence) -> bool:
         """Leave a spare block for each running sequence, or the new one is soon preempted."""
-        return self.cache.blocks_needed(sequence) + len(self.running) <= self.cache.pool.available
+        return self.cache.fits([sequence], len(self.running))
 
     def _admit(self, batch: ScheduledBatch, sequence: Sequence, now: float) -> None:
         self.waiting.take(sequence, now)
@@ -184,7 +186,7 @@ class Scheduler:
 
     def _schedule_drafts(self, batch: ScheduledBatch) -> None:
         """Speculate only with blocks to spare: a draft token is never worth a preemption."""
-        if self.speculation and self.cache.pool.available > len(self.running):
+        if self.speculation and self.cache.fits([], len(self.running) + 1):
             for sequence, count in self.speculation.choose_drafts(batch):
                 if self.cache.allocate_slots(sequence, sequence.num_scheduled + count):
                     batch.add_drafts(sequence, count)

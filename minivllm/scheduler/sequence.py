@@ -32,6 +32,7 @@ class Sequence:
         self.started = self.finished = False
         self.internal = False  # it only fills one worker's cache, and no client awaits it
         self.acceptance = Acceptance()
+        self.checkpoints: set[int] = set()  # block boundaries where other prompts may branch off
 
         # On its present worker
         self.num_computed = 0  # tokens whose keys and values are in the cache
@@ -42,8 +43,9 @@ class Sequence:
 
         # Set by that worker's cache manager
         self.num_slots = 0  # tokens that the cache has room for
-        self.blocks: list[int] = []
+        self.blocks: list[int] = []  # of cache group 0
         self.new_blocks: list[int] = []  # not yet sent to the worker
+        self.new_entries: list[m.TableEntry] = []  # likewise, of the other groups
         self.num_cached_blocks = 0  # offered to the prefix cache
 
     @property

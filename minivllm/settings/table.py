@@ -139,13 +139,14 @@ class EngineSettings(BaseModel):
     kv_cache_tokens: int | None = Field(
         None,
         ge=1,
-        description="An exact size for each worker's KV pool instead, rounded up to blocks of 32.",
+        description="An exact size for each worker's KV pool instead, rounded up to blocks of 32. "
+        "Windows and recurrent layers take only what a full batch and its checkpoints need.",
     )
     prefix_cache_mb: int | None = Field(
         None,
         ge=0,
-        description="KV that finished requests may keep, in each worker. Unset: 2048 on the CPU, "
-        "the whole pool on a GPU.",
+        description="KV and recurrent state that finished requests may keep, in each worker. "
+        "Unset: 2048 on the CPU, the whole pool on a GPU.",
     )
     state_dir: Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())] = Field(
         default_factory=_default_state_dir,

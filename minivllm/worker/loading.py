@@ -1,34 +1,41 @@
-"""Bring a model up on a backend: weights, then a KV pool in the memory that is left."""
+"""Bring a model up on a backend: weights, then KV pools in the memory that is left."""
 
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from minivllm.errors import SettingsError
-from minivllm.kernels.batch import BLOCK_SIZE, Batch, LogitsAdjustment, LogprobsRequest
-from minivllm.kernels.cache_spec import AttentionSpec, cache_groups
+from minivllm.kernels.batch import Batch, LogitsAdjustment, LogprobsRequest
+from minivllm.kernels.cache_spec import AttentionSpec, CacheGroup, cache_groups
 from minivllm.kernels.interface import Backend, KVPool, Runner
 from minivllm.loader.load import load_model
 from minivllm.settings import EngineSettings
-from minivllm.utils.logs import log
 from minivllm.wire.messages import BatchLimits, Capacity, Manifest, Spawn
+from minivllm.worker.cache_layout import SCRATCH_BLOCKS, CacheLayout
+from minivllm.worker.pool_size import size_pool
 
 HOST_PREFIX_CACHE_MB = 2048  # the default; the memory of a CPU machine is not ours alone
 STEP_MEMORY = ("a step's working memory", "lower max_batch_tokens or max_batch_size")
 
 
 class LoadedModel:
-    """One model, with the pool, the batch and the runner that it has been given."""
+    """One model, with the pools, the batch and the runner that it has been given."""
 
-    pools: list[KVPool]  # for each cache group
+    pools: list[KVPool]
+    scratch_blocks: range  # of the recurrent pool, if there is one
     batch: Batch
     runner: Runner
 
     def __init__(
-        self, manifest: Manifest, vocab_limit: int, settings: EngineSettings, backend: Backend
+        self,
+        manifest: Manifest,
+        vocab_limit: int,
+        settings: EngineSettings,
+        backend: Backend,
+        lay_out: Callable[[list[CacheGroup], list[int]], CacheLayout] = CacheLayout.of_model,
     ) -> None:
         """No id from `vocab_limit` on is ever sampled."""
         self._model = load_model(manifest, settings, backend)
@@ -37,31 +44,38 @@ class LoadedModel:
         self.vocabulary = manifest.vocab_size
         kv_dtype = backend.kv_dtype(settings.kv_dtype, self.precision)
         specs = self._model.cache_specs
-        self.groups = cache_groups(
+        pools = cache_groups(
             [replace(s, dtype=kv_dtype) if isinstance(s, AttentionSpec) else s for s in specs]
         )
+        self.layout = lay_out(pools, list(map(backend.block_bytes, pools)))
         self.numerics = backend.numerics(self.precision, kv_dtype)
-        self.block_bytes = sum(map(backend.block_bytes, self.groups))
         self._context_length = manifest.context_length
         self._allowed = torch.arange(manifest.vocab_size) < vocab_limit
         self._allowed[manifest.missing_tokens] = False
 
-    def init_kv_cache(self, blocks: int, rows: int, sequences: int, length: int) -> None:
+    def init_kv_cache(self, blocks: list[int], rows: int, sequences: int, length: int) -> None:
+        """`blocks` has the size of each of the scheduler's cache groups."""
         self.pools, self.batch, self.runner = self.allocate(blocks, rows, sequences, length)
+        self.scratch_blocks = range(blocks[-1], blocks[-1] + SCRATCH_BLOCKS)
         warm_up(self.batch, self.runner)
 
     def allocate(
-        self, blocks: int, rows: int, sequences: int, length: int
+        self, blocks: list[int], rows: int, sequences: int, length: int
     ) -> tuple[list[KVPool], Batch, Runner]:
-        batch = Batch(rows, sequences, min(length, self._context_length), len(self.groups))
-        pools = [self._backend.kv_pool(group, blocks, batch.max_length) for group in self.groups]
+        batch = Batch(rows, sequences, min(length, self._context_length), len(self.layout.pools))
+        sizes = zip(self.layout.pools, self.layout.pool_blocks(blocks), strict=True)
+        pools = [self._backend.kv_pool(pool, size, batch.max_length) for pool, size in sizes]
         return pools, batch, self._model.bind(batch, pools, self._allowed)
+
+    def pools_of(self, group: int) -> list[KVPool]:
+        """Return the pools whose block ids are those of one of the scheduler's cache groups."""
+        return [p for p, own in zip(self.pools, self.layout.groups, strict=True) if own == group]
 
     def make_room(self, rows: int, sequences: int) -> None:
         old = self.batch
         if sequences > len(old.spans) or rows > len(old.tokens):
             sizes = max(rows, len(old.tokens)), max(sequences, len(old.spans))
-            batch = Batch(*sizes, old.max_length, len(self.groups))
+            batch = Batch(*sizes, old.max_length, len(self.pools))
             self.batch, self.runner = batch, self._model.bind(batch, self.pools, self._allowed)
 
 
@@ -73,19 +87,18 @@ class SelfDraft(LoadedModel):
     ) -> None:
         narrow = settings.model_copy(update={"precision": "int4", "arithmetic": "auto"})
         super().__init__(manifest, manifest.vocab_size, narrow, backend)
-        self.block_bytes = 0
-        self.groups = target.groups
+        self.layout = replace(target.layout, block_bytes=0, sliding=[])
         self._target = target
 
-    def init_kv_cache(self, blocks: int, rows: int, sequences: int, length: int) -> None:
+    def init_kv_cache(self, blocks: list[int], rows: int, sequences: int, length: int) -> None:
         self.pools = self._target.pools
-        self.batch = Batch(rows, sequences, self._target.batch.max_length, len(self.groups))
+        self.batch = Batch(rows, sequences, self._target.batch.max_length, len(self.pools))
         self.runner = self._model.bind(self.batch, self.pools, self._allowed)
         warm_up(self.batch, self.runner)
 
 
 class LoadedModels:
-    """A worker's model and perhaps its draft model, whose blocks have the same ids."""
+    """A worker's model and perhaps its draft model, whose keys and values use group 0's ids."""
 
     def __init__(
         self, spawn: Spawn, settings: EngineSettings, backend: Backend, speculation: str
@@ -100,11 +113,13 @@ class LoadedModels:
         self.models = [each for each in (self.main, self.draft) if each]
 
         sequences, rows = self._sizes(spawn.limits)
+        sliding = self.main.layout.sliding
+        trial = [1] * (1 + len(sliding))
         with _must_fit(*STEP_MEMORY):
             free = backend.free_memory(
-                lambda: [each.allocate(1, rows, sequences, length) for each in self.models]
+                lambda: [each.allocate(trial, rows, sequences, length) for each in self.models]
             )
-        self.block_bytes = sum(each.block_bytes for each in self.models)
+        self.block_bytes = sum(each.layout.block_bytes for each in self.models)
         self.size = size_pool(
             settings,
             sequences,
@@ -114,10 +129,13 @@ class LoadedModels:
             HOST_PREFIX_CACHE_MB if backend.pool_on_host else None,
             neighbours=-(-spawn.workers // backend.device_count),
             promised=spawn.max_model_len is not None,
+            sliding=sliding,
+            rows=rows,
         )
+        blocks = [self.size.blocks, *(group.blocks for group in self.size.sliding)]
         with _must_fit("the KV pool", "lower kv_cache_fraction or kv_cache_tokens"):
             for each in self.models:
-                each.init_kv_cache(self.size.blocks, rows, sequences, self.size.max_model_len)
+                each.init_kv_cache(blocks, rows, sequences, self.size.max_model_len)
 
     def limit_steps(self, limits: BatchLimits) -> Capacity:
         """Grow the batches if these limits need it. No run may be under way."""
@@ -131,19 +149,14 @@ class LoadedModels:
         if self.speculation == "self":
             return SelfDraft(self.main, manifest, settings, self._backend)
         if self.speculation == "draft" and manifest.draft:
-            return LoadedModel(manifest.draft, manifest.vocab_size, settings, self._backend)
+            return LoadedModel(
+                manifest.draft, manifest.vocab_size, settings, self._backend, CacheLayout.of_draft
+            )
         return None
 
     def _sizes(self, limits: BatchLimits) -> tuple[int, int]:
         sequences = limits.max_batch_size or self._backend.max_batch_size
         return sequences, limits.max_batch_tokens or max(self._backend.max_batch_tokens, sequences)
-
-
-@dataclass(frozen=True)
-class PoolSize:
-    blocks: int
-    prefix_blocks: int
-    max_model_len: int
 
 
 def requested_length(settings: EngineSettings, context_length: int) -> int:
@@ -152,42 +165,6 @@ def requested_length(settings: EngineSettings, context_length: int) -> int:
         message = f"max_model_len is {length}, but the model's context is {context_length}"
         raise SettingsError(message)
     return length
-
-
-def size_pool(
-    settings: EngineSettings,
-    sequences: int,
-    length: int,
-    block_bytes: int,
-    free_bytes: int,
-    default_prefix_mb: int | None,
-    neighbours: int = 1,
-    promised: bool = False,
-) -> PoolSize:
-    """Size one of `neighbours` pools that share the memory. A `promised` length is not lowered."""
-    if settings.kv_cache_tokens is None:
-        per_sequence = -(-length // BLOCK_SIZE)
-        least = min(per_sequence, free_bytes // block_bytes) if promised else 0
-        share = int(settings.kv_cache_fraction * free_bytes / neighbours) // block_bytes
-        blocks = min(sequences * per_sequence, max(share, least))
-    else:
-        blocks = -(-settings.kv_cache_tokens // BLOCK_SIZE)
-        if (need := blocks * block_bytes) > free_bytes:
-            raise SettingsError(
-                f"kv_cache_tokens = {settings.kv_cache_tokens} needs {need >> 20} MB, "
-                f"but {free_bytes >> 20} MB are available"
-            )
-    tokens = blocks * BLOCK_SIZE
-    if tokens < length:
-        if settings.max_model_len or promised or not blocks:
-            raise SettingsError(
-                f"the KV pool holds {tokens} tokens, fewer than max_model_len ({length}); "
-                "lower that, or raise kv_cache_tokens or kv_cache_fraction"
-            )
-        log.warning("max_model_len lowered to fit the KV pool", was=length, now=tokens)
-    megabytes = default_prefix_mb if settings.prefix_cache_mb is None else settings.prefix_cache_mb
-    prefix_blocks = blocks if megabytes is None else min(blocks, (megabytes << 20) // block_bytes)
-    return PoolSize(blocks, prefix_blocks, min(length, tokens))
 
 
 def warm_up(batch: Batch, runner: Runner) -> None:

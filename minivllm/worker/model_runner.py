@@ -1,15 +1,16 @@
 """Run a worker's steps, and go on in smaller parts when one runs out of memory."""
 
 import contextlib
+import itertools
 import time
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from minivllm.errors import RequestError
 from minivllm.kernels import device_memory
+from minivllm.kernels.batch import BLOCK_SIZE
 from minivllm.kernels.interface import MAX_RUNS, Backend, Run
 from minivllm.utils.logs import log
 from minivllm.wire import messages as m
@@ -48,15 +49,15 @@ class ModelRunner:
     proposer: Proposer | None
 
     def __post_init__(self) -> None:
-        self.blocks_used = 0  # no block with this id or a higher one has been touched
+        self.blocks_used = Counter[int]()  # by cache group: no id from this one on has been touched
         self.progress = 0  # counts the host's work on steps, for the heartbeat
         self.pending: deque[tuple[PendingStep, m.ModelRunnerOutput]] = deque()
         self.results: list[m.Message] = []  # for the scheduler; the worker adds its own answers
         self._drafted = False  # in the last step, so its sequences' lengths are not yet known
         self._sequences: dict[str, SequenceState] = {}
 
-    def mark_used(self, blocks: list[int]) -> None:
-        self.blocks_used = max(self.blocks_used, max(blocks, default=-1) + 1)
+    def mark_used(self, group: int, block: int) -> None:
+        self.blocks_used[group] = max(self.blocks_used[group], block + 1)
 
     def execute_model(self, step: m.SchedulerOutput) -> None:
         """Start a step. On a GPU this returns while it, and perhaps the one before, still runs."""
@@ -123,11 +124,16 @@ class ModelRunner:
         for sequence_id in step.forget:
             del self._sequences[sequence_id]
         for new in step.new:
-            self._sequences[new.id] = SequenceState(new, self.grammars, self.manifest.pooling)
+            self._sequences[new.id] = SequenceState(
+                new, self.grammars, self.manifest.pooling, self.loaded.layout.groups
+            )
         for sequence_id, blocks in step.blocks.items():
-            sequence = self._sequences[sequence_id]
-            sequence.block_table = np.concatenate([sequence.block_table, blocks], dtype=np.int32)
-            self.mark_used(blocks)
+            self._sequences[sequence_id].tables.append(blocks)
+            self.mark_used(0, max(blocks))
+        for sequence_id, entries in step.entries.items():
+            self._sequences[sequence_id].tables.place(entries)
+            for group, _, block in entries:
+                self.mark_used(group, block)
 
     def _update_processors(self, step: m.SchedulerOutput, output: m.ModelRunnerOutput) -> None:
         """Penalties and grammars need the last sample on the host, so a GPU does wait for these."""
@@ -179,25 +185,27 @@ class ModelRunner:
         return None
 
     def _run_in_parts(self, chunks: list[m.Prefill], output: m.ModelRunnerOutput) -> None:
-        """Try again, then in halves. A request fails only if one token of it cannot run alone."""
+        """Try again, then in parts. A request fails only if one token of it cannot run alone."""
         chunks = self._not_failed(chunks)
         if pending := self._try_run(chunks, [], {}, output):
             pending.collect(output)
         elif sum(chunk.length for chunk in chunks) > 1:
-            for half in _halves(chunks):
-                self._run_in_parts(half, output)
+            for part in self._split(chunks):
+                self._run_in_parts(part, output)
         elif chunks:
             error = RequestError(NO_MEMORY, "out_of_memory", status=503)
             self._sequences[chunks[0].id].fail(error, output)
 
+    def _split(self, chunks: list[m.Prefill]) -> list[list[m.Prefill]]:
+        if len(chunks) > 1:
+            return [chunks[: len(chunks) // 2], chunks[len(chunks) // 2 :]]
+        [whole] = chunks
+        end = whole.start + whole.length
+        cuts = [whole.start + whole.length // 2]
+        if self._sequences[whole.id].tables.fill_gaps(whole, self.loaded.scratch_blocks):
+            cuts = [at for at in range(whole.start + 1, end) if at % BLOCK_SIZE == 0]
+        bounds = itertools.pairwise([whole.start, *cuts, end])
+        return [[m.Prefill(whole.id, start, stop - start)] for start, stop in bounds]
+
     def _not_failed(self, chunks: list[m.Prefill]) -> list[m.Prefill]:
         return [chunk for chunk in chunks if not self._sequences[chunk.id].failed]
-
-
-def _halves(chunks: list[m.Prefill]) -> tuple[list[m.Prefill], list[m.Prefill]]:
-    if len(chunks) > 1:
-        return chunks[: len(chunks) // 2], chunks[len(chunks) // 2 :]
-    [whole] = chunks
-    half = whole.length // 2
-    rest = m.Prefill(whole.id, whole.start + half, whole.length - half)
-    return [m.Prefill(whole.id, whole.start, half)], [rest]

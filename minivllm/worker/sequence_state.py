@@ -1,15 +1,14 @@
 """A sequence as the worker knows it: what it adds to a batch, and takes from the outcome."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-
-import numpy as np
 
 from minivllm.errors import RequestError
 from minivllm.kernels.batch import Batch, LogitsAdjustment, LogprobsRequest, pending_sample
 from minivllm.kernels.interface import Outcome
 from minivllm.kernels.noise import stream_key
 from minivllm.wire import messages as m
+from minivllm.worker.block_tables import BlockTables
 from minivllm.worker.pooler import Pooler
 from minivllm.worker.sampling.grammars import Grammars
 from minivllm.worker.sampling.logits_processor import LogitsProcessor, needs_tokens
@@ -22,10 +21,16 @@ Collector = Callable[[Outcome, m.ModelRunnerOutput], None]  # copies one sequenc
 class SequenceState:
     """A worker's state for one sequence. The scheduler can rebuild all of it on another worker."""
 
-    def __init__(self, new: m.NewSequence, grammars: Grammars, pooling: list[str]) -> None:
+    def __init__(
+        self,
+        new: m.NewSequence,
+        grammars: Grammars,
+        pooling: list[str],
+        groups: Sequence[int] = (0,),
+    ) -> None:
         self.id = new.id
         self.tokens = list(new.tokens)  # a sample still on the device is a `pending_sample`
-        self.block_table = np.zeros(0, np.int32)
+        self.tables = BlockTables(groups)
         self.failed = False
         self.needs_tokens = needs_tokens(new.sampling)
         self.processor = None
@@ -39,13 +44,13 @@ class SequenceState:
 
     def add_decode(self, batch: Batch) -> int:
         """Add the last token to the batch, and return the index of its sample."""
-        batch.add_decode(self.tokens[-1], len(self.tokens) - 1, self.block_table)
+        batch.add_decode(self.tokens[-1], len(self.tokens) - 1, self.tables.by_pool)
         return self.add_sample(batch, self.adjustment())
 
     def add_prefill(self, batch: Batch, start: int, length: int) -> list[Collector]:
         """Add a chunk to the batch, and return the collector of its pooling or prompt logprobs."""
         end = start + length
-        batch.add_prefill(self.tokens[start:end], start, self.block_table)
+        batch.add_prefill(self.tokens[start:end], start, self.tables.by_pool)
         wanted = range(max(start, self._new.output_start), end)
         if self._pooler and wanted:
             return [partial(self._pool, batch.add_pooled(len(wanted)), end == len(self.tokens))]

@@ -75,14 +75,15 @@ class Worker:
                 self.grammars.discard(request_id)
             case m.Share(workers):
                 self._share_cores(workers)
-            case m.GiveBack(blocks):
-                self._give_back(blocks)
+            case m.GiveBack(blocks, group):
+                self._give_back(blocks, group)
             case m.WorkerCall(command=m.BatchLimits()):
                 self.model_runner.collect()
                 self.model_runner.results.append(self._call(message))
             case m.WorkerCall(command=command):
                 if isinstance(command, m.LoadBlocks):  # or `idle` would write over them
-                    self.model_runner.mark_used([block for _, block in command.blocks])
+                    for key, block in command.blocks:
+                        self.model_runner.mark_used(m.split_block_key(key)[1], block)
                 defer(lambda: self._call(message))
             case _:
                 raise TypeError(f"a worker cannot handle {type(message).__name__}")
@@ -95,8 +96,10 @@ class Worker:
 
     def idle(self) -> bool:
         """Do a little of the work that a later step would have to do. False if there is none."""
-        paused = time.monotonic() < self._prefault_from
-        return not paused and self.loaded.main.pools[0].prefault(self.model_runner.blocks_used)
+        if time.monotonic() < self._prefault_from:
+            return False
+        pools = zip(self.loaded.main.pools, self.loaded.main.layout.groups, strict=True)
+        return any(pool.prefault(self.model_runner.blocks_used[group]) for pool, group in pools)
 
     def _choose_proposer(self) -> Proposer | None:
         if draft := self.loaded.draft:
@@ -113,11 +116,11 @@ class Worker:
         target = weight_bytes(replace(model, draft=None), precision)
         return m.DraftCost(self.backend.cheap_rows, draft / target)
 
-    def _give_back(self, blocks: list[int]) -> None:
+    def _give_back(self, blocks: list[int], group: int) -> None:
         for each in self.loaded.models:
-            for pool in each.pools:
+            for pool in each.pools_of(group):
                 pool.give_back(blocks)
-        if self._proposer:
+        if self._proposer and not group:
             self._proposer.forget(blocks)
         self._prefault_from = time.monotonic() + PREFAULT_PAUSE
 
@@ -130,7 +133,7 @@ class Worker:
             if isinstance(call.command, m.BatchLimits):
                 result.capacity = self.loaded.limit_steps(call.command)
             elif isinstance(call.command, m.CheckSnapshot):
-                result.hash_inputs, result.must_recompute = self._snapshots.check(call.command.name)
+                result.block_keys, result.must_recompute = self._snapshots.check(call.command.name)
             elif isinstance(call.command, m.SaveBlocks):
                 self._snapshots.save(call.command)
             else:
@@ -144,8 +147,9 @@ class Worker:
     def _open_snapshots(self, model: m.Manifest, store: SnapshotStore) -> Snapshots:
         loaded = self.loaded.main
         made_by = (fingerprint(model), loaded.precision, loaded.numerics)
-        header = Header(model.name, *made_by, BLOCK_SIZE, loaded.block_bytes)
-        return Snapshots(store, header, loaded.pools[0].block, model.vocab_size)
+        sliding = [group.block_bytes for group in loaded.layout.sliding]
+        header = Header(model.name, *made_by, BLOCK_SIZE, loaded.layout.block_bytes, sliding)
+        return Snapshots(store, header, loaded.pools_of, model.vocab_size)
 
     def _describe(self, spawn: m.Spawn) -> m.WorkerReady:
         size = self.loaded.size
@@ -166,4 +170,6 @@ class Worker:
             draft_cost=self._draft_cost(spawn.manifest) if self._proposer else None,
             numerics=self.loaded.main.numerics,
             pool_on_host=self.backend.pool_on_host,
+            sliding=size.sliding,
+            prefix_bytes=size.prefix_bytes,
         )

@@ -7,6 +7,7 @@ import pytest
 from minivllm.control.recompute import choose_chains
 from minivllm.scheduler.cache.hashing import NO_PARENT, hash_block
 from tests.support.simulator import assert_no_block_is_held, expected_tokens, tokenized_request
+from tests.support.sliding import recurrent, window
 from tests.support.world import FOREIGN, World
 
 pytestmark = pytest.mark.usefixtures("no_logs")
@@ -51,6 +52,21 @@ def test_every_worker_computes_each_block_once_and_later_prompts_hit():
     world.submit(*(tokenized_request(str(n), PROMPTS[n // 2]) for n in range(6)))
     assert_clean(world)
     assert [world.started[f"{n}/0"][1] for n in range(6)] == [20, 20, 12, 12, 16, 16]
+
+
+@pytest.mark.parametrize("name", [FOREIGN, "restored"])
+def test_checkpoints_come_back_where_they_were(name):
+    world = World(blocks=64, sliding=[window(2, 30), recurrent(30)])
+    world.submit(tokenized_request("old", PROMPTS[0], 20))
+    world.finish()
+    world.change("save", name=name)
+    world.change("model", model="first")
+    assert world.change("load", name=name).content["tokens"] == 40
+    assert world.change("load", name=name).content["recomputed_tokens"] == 0
+    later = [PROMPTS[0], PROMPTS[0] + world.tokens["old/0"]]
+    world.submit(*(tokenized_request(str(n), prompt) for n, prompt in enumerate(later)))
+    assert_clean(world)
+    assert [world.started[f"{n}/0"][1] for n in range(2)] == [20, 40]
 
 
 def test_a_small_pool_gets_what_fits():

@@ -13,6 +13,7 @@ from tests.support.simulator import (
     expected_tokens,
     sequence_request,
 )
+from tests.support.sliding import recurrent, window
 from tests.support.world import FOREIGN, POISON, World
 
 SEEDS_EACH = 500
@@ -41,7 +42,11 @@ class Schedule:
         self.requests = {}
         self.aborted = set()
         self.outages = 0
-        self.world = world = World(seed, 12 + seed % 30, workers=1 + seed % 3, queue_aging_s=0.05)
+        groups = [window(2, 4 + seed % 11), recurrent(3 + seed % 13)]
+        sliding = [[], [], groups[:1], groups[1:], groups][seed // 3 % 5]
+        self.world = world = World(
+            seed, 12 + seed % 30, sliding=sliding, workers=1 + seed % 3, queue_aging_s=0.05
+        )
         events = {self.arrive: 40, self.abort: 8, self.kill: 7, self.freeze: 2, self.resize: 4}
         events |= {self.swap: 3, self.configure: 4, self.snapshot: 3, self.squeeze: 2}
         events |= {self.break_loading: 0.5, self.pause: 3}

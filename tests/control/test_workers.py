@@ -199,7 +199,7 @@ def test_under_pressure_batches_shrink_and_the_cache_goes_back_and_then_they_rec
     place(world, tokenized_request("b", [1] * 20, n=3))
     worker.spare = 1 << 40
     world.wait(10)
-    assert (scheduler.limits.max_num_seqs, scheduler.cache.pool.max_idle) == (8, 32)
+    assert (scheduler.limits.max_num_seqs, scheduler.cache.pool.prefix_cache.max_bytes) == (8, 3200)
     assert_whole(world, "b")
 
 

@@ -10,6 +10,7 @@ from tests.support.simulator import (
     expected_tokens,
     sequence_request,
 )
+from tests.support.sliding import recurrent, window
 
 # Few distinct beginnings, so that prompts often share blocks.
 PROMPTS = st.builds(
@@ -24,6 +25,13 @@ ACTIONS = st.one_of(
     st.tuples(st.just("schedule")),
     st.tuples(st.just("finish"), st.integers(1, 6)),
 )
+# Each has from the fewest blocks that a worker starts with.
+GROUPS = st.one_of(
+    st.builds(
+        lambda reach, more: window(reach, reach + 2 + more), st.integers(0, 4), st.integers(0, 9)
+    ),
+    st.builds(recurrent, st.integers(3, 12)),
+)
 ENGINES = st.builds(
     Simulator,
     blocks=st.integers(2, 24),
@@ -31,8 +39,9 @@ ENGINES = st.builds(
     selective=st.booleans(),
     tokens=st.integers(1, 24),
     depth=st.integers(1, 3),
-    max_idle=st.sampled_from([0, 2, None]),
+    max_idle=st.sampled_from([0, 2, 25, None]),
     right=st.sampled_from([None, lambda *_: True, lambda _, position: position % 4]),
+    sliding=st.lists(GROUPS, max_size=3),
 )
 
 
@@ -62,7 +71,7 @@ def drive(sim, actions):
     return requests, aborted
 
 
-@settings(max_examples=600)
+@settings(max_examples=900)
 @given(ENGINES, st.lists(ACTIONS, min_size=8, max_size=50))
 def test_any_arrivals_aborts_and_pool(sim, actions):
     requests, aborted = drive(sim, actions)

@@ -9,7 +9,7 @@ import transformers
 from minivllm import LLM, SamplingParams
 from minivllm.frontend.gateway import Gateway
 from minivllm.settings import Settings
-from minivllm.wire.messages import Admin, Stats
+from minivllm.wire.messages import Admin, Exited, HangUp, ModelRunnerOutput, Stats
 from tests.support.tiny import SMOL, ids
 
 EXACT = {"arithmetic": "float32", "kv_dtype": "fp32"}  # for 16-bit weights on the CPU
@@ -46,6 +46,22 @@ def change(llm, action, **fields):
         ring._turn()
     del ring._deliver
     return answers[0]
+
+
+def lose_worker(llm, after_steps):
+    """Report the worker as dead in place of a step's result. The ring then makes a new one."""
+    ring, name = llm._ring, llm._ring.worker.name
+    deliver = ring._deliver
+
+    def spy(receiver, message):
+        late = isinstance(message, ModelRunnerOutput) and message.step > after_steps
+        if late and message.worker == name:
+            ring._for_worker.clear()
+            message = Exited(name, "it was killed")
+        if not isinstance(message, HangUp):
+            deliver(receiver, message)
+
+    ring._deliver = spy
 
 
 def scheduler_of(llm):

@@ -5,16 +5,17 @@ from collections import Counter, deque
 from types import SimpleNamespace
 
 from minivllm.scheduler.batch import Limits
-from minivllm.scheduler.cache.block_pool import BlockPool
-from minivllm.scheduler.cache.full_attention import FullAttentionManager
+from minivllm.scheduler.cache.block_pool import BlockPool, PrefixCache
+from minivllm.scheduler.cache.coordinator import make_cache_manager
 from minivllm.scheduler.grammar_gate import GrammarGate
 from minivllm.scheduler.queue import WaitingQueue
 from minivllm.scheduler.scheduler import Scheduler
 from minivllm.scheduler.speculation.policy import SpeculationPolicy
 from minivllm.scheduler.tracker import RequestTracker
 from minivllm.wire import messages as m
+from tests.support.sliding import BLOCK, SlidingPool
 
-BLOCK = 4
+BLOCK_BYTES = 100
 END = 0
 AGING = 10
 
@@ -53,18 +54,24 @@ def expected_logprobs(request, salt=""):
 
 
 def assert_no_block_is_held(cache):
-    assert not (cache.pool.ref_counts or cache._producers)
-    assert sorted([*cache.pool.free, *cache.pool.idle]) == list(range(cache.pool.num_blocks))
+    assert not getattr(cache, "full", cache)._producers
+    assert not any(group.tables for group in getattr(cache, "sliding", ()))
+    pools = cache.pool.prefix_cache.pools
+    for pool in pools:
+        assert not pool.ref_counts
+        assert sorted([*pool.free, *pool.idle]) == list(range(pool.num_blocks))
+    assert sum(len(p.idle) * p.block_bytes for p in pools) <= cache.pool.prefix_cache.max_bytes
 
 
 class PretendWorker:
-    def __init__(self, name="worker", salt="", right=None):
+    def __init__(self, name="worker", salt="", right=None, sliding=()):
         """`right(sequence_id, position)` says whether the draft token at that position is right."""
         self.name = name
         self.salt = salt
         self.right = right
         self.step_seconds = lambda drafted: 1 + drafted / 10
         self.pool = {}  # tokens, by (block, offset)
+        self.sliding = [SlidingPool(group) for group in sliding]
         self.tokens, self.tables, self.admitted = {}, {}, {}  # by sequence id
         self.computed = Counter()  # (sequence_id, position): how often
 
@@ -76,8 +83,14 @@ class PretendWorker:
             self.admitted[new.id] = new
             self.tokens[new.id] = list(new.tokens)
             self.tables[new.id] = []
+            for pool in self.sliding:
+                pool.tables[new.id] = {}
         for sequence_id, blocks in step.blocks.items():
             self.tables[sequence_id] += blocks
+        for sequence_id, entries in step.entries.items():
+            for group, index, block in entries:
+                assert index < len(self.tables[sequence_id])
+                self.sliding[group - 1].tables[sequence_id][index] = block
         spans = [
             (sequence_id, len(self.tokens[sequence_id]) - 1, 1) for sequence_id in step.decodes
         ]
@@ -86,6 +99,8 @@ class PretendWorker:
             for at in range(start, start + length):
                 self.pool[self._slot(sequence_id, at)] = self.tokens[sequence_id][at]
                 self.computed[sequence_id, at] += 1
+        for pool in self.sliding:
+            self._slide(pool, spans)
         result = m.ModelRunnerOutput(self.name, step.number)
         self.samples = 0
         for sequence_id, start, length in spans:
@@ -96,6 +111,14 @@ class PretendWorker:
         result.seconds = self.step_seconds(sum(result.drafted.values()))
         return result
 
+    def _slide(self, pool, spans):
+        """All write before any reads, which shows a block that two of them were given."""
+        for sequence_id, start, length in spans:
+            for at in range(start, start + length):
+                pool.write(sequence_id, at, self.tokens[sequence_id][: at + 1], may_skip=True)
+        for sequence_id, start, _ in spans:
+            pool.read(sequence_id, start, self.tokens[sequence_id])
+
     def _propose(self, sequence_id, room, result):
         """A rejected draft token leaves rubbish in its slot and in all that follow."""
         tokens = self.tokens[sequence_id]
@@ -104,6 +127,8 @@ class PretendWorker:
         for at in range(first, first + count):
             right = at == len(tokens) - 1 and tokens[at] != END and self.right(sequence_id, at)
             self.pool[self._slot(sequence_id, at)] = tokens[at] if right else None
+            for pool in self.sliding:
+                pool.write(sequence_id, at, tokens[: at + 1] if right else None)
             if right:
                 self._output(sequence_id, at, result)
             else:
@@ -127,6 +152,9 @@ class PretendWorker:
             result.tokens.setdefault(sequence_id, []).append(token)
             self.tokens[sequence_id].append(token)
 
+    def slots(self, group):
+        return self.sliding[group - 1].slots if group else self.pool
+
     def _slot(self, sequence_id, position):
         return self.tables[sequence_id][position // BLOCK], position % BLOCK
 
@@ -144,14 +172,19 @@ class Simulator:
         right=None,
         cost=0,
         selective=False,
+        sliding=(),
     ):
-        self.pool = BlockPool(blocks, BLOCK, blocks if max_idle is None else max_idle)
-        self.cache = FullAttentionManager(self.pool)
+        """`max_idle` is the prefix cache's size, in blocks of group 0."""
+        prefix_cache = PrefixCache(1 << 30 if max_idle is None else max_idle * BLOCK_BYTES)
+        self.pool = BlockPool(blocks, BLOCK, BLOCK_BYTES, prefix_cache)
+        self.cache = make_cache_manager(self.pool, sliding)
         self.tracker = RequestTracker()
         limits = Limits(min(size, tokens), tokens, samples, depth, window)
         gate = GrammarGate(send=None)
         self.scheduler = Scheduler(self.cache, limits, WaitingQueue(AGING), self.tracker, gate)
-        self.worker = PretendWorker(right=right)
+        self.worker = PretendWorker(right=right, sliding=sliding)
+        for pretend, pool in zip(self.worker.sliding, prefix_cache.pools[1:], strict=True):
+            pretend.in_use = pool.ref_counts
         self.now = 0.0
         if right:
             self.scheduler.speculation = SpeculationPolicy(

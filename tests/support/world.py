@@ -21,11 +21,12 @@ class Process:
 
     pool_on_host = True
 
-    def __init__(self, spawn, blocks):
+    def __init__(self, spawn, blocks, sliding):
         self.spawn = spawn
         self.name = spawn.child
         self.blocks = blocks
-        self.model = PretendWorker(spawn.child, spawn.manifest.name, lambda _, at: at % 3)
+        self.sliding = list(sliding)
+        self.model = PretendWorker(spawn.child, spawn.manifest.name, lambda _, at: at % 3, sliding)
         self.inbox, self.sent = deque(), deque()
         self.loaded = self.frozen = self.dead = False
         self.grammars = set()
@@ -57,6 +58,8 @@ class Process:
             draft_cost=[None, m.DraftCost(8, 0), m.DraftCost(8, 0, True)][self.spawn.worker_id % 3],
             numerics=self.numerics,
             pool_on_host=self.pool_on_host,
+            sliding=self.sliding,
+            prefix_bytes=400 * self.blocks if self.sliding else None,
         )
         self.sent.append(ready)
 
@@ -77,8 +80,10 @@ class Process:
                 self.neighbours = workers
             case m.Discard(request):
                 self.grammars.remove(request)
-            case m.GiveBack(blocks):
-                self.model.pool = {k: v for k, v in self.model.pool.items() if k[0] not in blocks}
+            case m.GiveBack(blocks, group):
+                slots = self.model.slots(group)
+                for slot in [slot for slot in slots if slot[0] in blocks]:
+                    del slots[slot]
             case m.WorkerCall(ticket, command):
                 self.sent.append(m.CallResult(self.name, ticket, **self._call(command, snapshots)))
 
@@ -95,13 +100,15 @@ class Process:
         self.sent.append(result)
 
     def _call(self, command, snapshots):
-        pool = self.model.pool
+        def pool(key):
+            return self.model.slots(m.split_block_key(key)[1])
+
         model = self.spawn.manifest.name
         if isinstance(command, m.BatchLimits):
             return {"capacity": self.capacity(command)}
         if isinstance(command, m.SaveBlocks):
             partial = snapshots["partial"] = {} if command.first else snapshots["partial"]
-            partial |= {r: [pool[at, slot] for slot in range(BLOCK)] for r, at in command.blocks}
+            partial |= {k: [pool(k)[at, slot] for slot in range(BLOCK)] for k, at in command.blocks}
             if command.last:
                 snapshots[model, command.name] = partial
             return {}
@@ -109,17 +116,18 @@ class Process:
             return {"failure": m.RequestFailed("", "none", "snapshot_not_found", None, 404)}
         saved = snapshots[model, command.name]
         assert command.name != FOREIGN or isinstance(command, m.CheckSnapshot)
-        for hash_input, at in getattr(command, "blocks", ()):
-            pool |= {(at, slot): value for slot, value in enumerate(saved[hash_input])}
-        return {"hash_inputs": list(saved), "must_recompute": command.name == FOREIGN}
+        for key, at in getattr(command, "blocks", ()):
+            pool(key).update({(at, slot): value for slot, value in enumerate(saved[key])})
+        return {"block_keys": list(saved), "must_recompute": command.name == FOREIGN}
 
 
 class World:
-    def __init__(self, seed=0, blocks=32, nodes=(), **settings):
+    def __init__(self, seed=0, blocks=32, nodes=(), sliding=(), **settings):
         """`nodes` has the host and the numerics of each worker in turn, as if on Ray."""
         self.nodes = deque(nodes)
         self.random = random.Random(seed)
         self.blocks = blocks
+        self.sliding = sliding
         self.now = 100.0
         self.stage = SchedulerStage(Settings(**{"model": "first", "batch_window_ms": 0} | settings))
         self.processes = {}
@@ -242,7 +250,7 @@ class World:
                 self.from_executor.append(m.Prepared(manifest, 1 << (50 if name == "huge" else 20)))
             case m.Spawn(child):
                 assert child not in self.processes
-                self.processes[child] = Process(message, self.blocks)
+                self.processes[child] = Process(message, self.blocks, self.sliding)
                 self.spawned_at.append(self.now)
                 if self.nodes:
                     host, self.processes[child].numerics = self.nodes.popleft()

@@ -2,7 +2,8 @@ import pytest
 
 from minivllm import SettingsError
 from minivllm.settings import EngineSettings
-from minivllm.worker.loading import PoolSize, size_pool
+from minivllm.wire.messages import SlidingGroup
+from minivllm.worker.pool_size import PoolSize, size_pool
 
 MB = 1 << 20
 
@@ -37,3 +38,41 @@ def test_workers_divide_the_memory_but_each_keeps_a_promised_context():
 
     assert among(2, False) == among(2, True) == PoolSize(200, 0, 3200)
     assert (among(8, False), among(8, True)) == (PoolSize(50, 0, 1600), PoolSize(100, 0, 3200))
+
+
+WINDOW = SlidingGroup("window", 8, 1, 5 * MB)
+STATE = SlidingGroup("recurrent", 1, 1, 100 * MB)
+
+
+def split(free_mb, groups, block_bytes=MB, **settings):
+    """Each group's blocks, and the longest sequence, for a context of 1000 blocks."""
+    settings = EngineSettings(kv_cache_fraction=1, **settings)
+    arguments = (32, 32_000, block_bytes, free_mb * MB, 2000)
+    size = size_pool(settings, *arguments, sliding=groups, rows=128)
+    sliding = sum(group.blocks * group.block_bytes for group in size.sliding)
+    assert size.prefix_bytes <= size.blocks * max(1, block_bytes) + sliding <= (free_mb + 1) * MB
+    return [size.blocks, *(group.blocks for group in size.sliding)], size.max_model_len
+
+
+def test_with_memory_to_spare_sliding_groups_get_a_full_batch_its_chunks_and_the_prefix_cache():
+    assert split(10**6, [WINDOW, STATE]) == ([32_000, 320 + 8 + 200, 96 + 4 + 10], 32_000)
+
+
+def test_a_window_lets_a_context_fit_that_would_need_three_times_the_memory():
+    assert split(2000, [WINDOW]) == ([1000, 200], 32_000)
+    assert split(100, [WINDOW], block_bytes=0) == ([32_000, 20], 32_000)
+
+
+def test_a_small_machine_runs_fewer_sequences_at_once():
+    assert split(1400, [STATE]) == ([700, 7], 700 * 32)
+    assert split(1400, [STATE], max_model_len=32_000) == ([1000, 4], 32_000)
+    assert split(400, [STATE]) == ([100, 3], 100 * 32)
+    with pytest.raises(SettingsError, match="holds 28800 tokens"):
+        split(1200, [STATE], max_model_len=32_000)
+
+
+def test_kv_cache_tokens_counts_the_tokens_whatever_the_groups():
+    assert split(10**6, [WINDOW, STATE], kv_cache_tokens=64) == ([2, 2, 2], 64)
+    assert split(1400, [STATE], kv_cache_tokens=32_000) == ([1000, 4], 32_000)
+    with pytest.raises(SettingsError, match="needs 1300 MB, but 1200 MB"):
+        split(1200, [STATE], kv_cache_tokens=32_000)

@@ -1,4 +1,5 @@
 import os
+import shutil
 import struct
 from dataclasses import replace
 
@@ -57,8 +58,9 @@ def test_any_damage_is_refused_and_leaves_the_cache_alone(tiny_llama, saved):
     for content in damaged:
         saved.with_name("damaged.kv").write_bytes(content)
         assert change(llm, "load", name="damaged").code == "snapshot_damaged"
-    saved.with_name("damaged.kv").write_bytes(whole.replace(b"-kv 1", b"-kv 2", 1))
-    assert "has version 2" in change(llm, "load", name="damaged").message
+    for version in (2, 3):
+        saved.with_name("damaged.kv").write_bytes(whole.replace(b"-kv 1", b"-kv %d" % version, 1))
+        assert f"has version {version}" in change(llm, "load", name="damaged").message
     assert llm.generate(PROMPT, greedy(1))[0].cached_tokens == 0
 
 
@@ -115,3 +117,23 @@ def test_version_1_still_opens():
         (bytes(16), *range(3, 35)),
         (hash_block(hash_inputs[0]), *range(35, 67)),
     ]
+
+
+@pytest.mark.parametrize(("name", "recomputed"), [("v1-window", 160), ("v2", 0)])
+def test_both_versions_open_whole_for_a_model_with_a_window(tmp_path, saved, name, recomputed):
+    """Each has the reference backend's cache after the prompt below. Release 1 wrote the first."""
+    model = shutil.copytree(ROOT / "tests/samples/release-1/model", tmp_path / "model")
+    tiny.edit_json(model / "config.json", model_type="mistral", sliding_window=19)
+    shutil.copy(ROOT / f"tests/samples/snapshot-{name}.kv", saved.parent)
+    warm, cold = (LLM(model, backend="reference") for _ in range(2))
+    counts = change(warm, "load", name=f"snapshot-{name}").content
+    assert (counts["tokens"], counts["recomputed_tokens"]) == (160, recomputed)
+    prompt = list(range(3, 173))
+    for length in (70, 170):
+        [ours], [right] = (llm.generate(prompt[:length], greedy(4)) for llm in (warm, cold))
+        assert (ours.cached_tokens, ours.token_ids) == (length // 32 * 32, right.token_ids)
+
+
+def test_a_block_of_no_cache_group_is_refused(tiny_llama, saved):
+    saved.with_name("bad.kv").write_bytes(saved.read_bytes()[:-5] + b"G\1")
+    assert "of no cache group" in change(LLM(tiny_llama), "load", name="bad").message

@@ -133,6 +133,7 @@ def test_a_self_draft_reads_no_prompt_and_leaves_nothing_in_the_cache(model, mon
     assert rows == {1} and figures(llm)["acceptance_rate"] > 0.25  # chance is 1 in 400
     ours, right = (each.generate(PROMPTS[2] + tokens, params)[0] for each in (llm, plain))
     assert (ours.cached_tokens, ours.logprobs) == (96, right.logprobs)
+    assert copy.pools is llm._ring.worker.loaded.main.pools
     assert llm._ring.worker.ready.block_bytes == plain._ring.worker.ready.block_bytes
 
 

@@ -19,32 +19,37 @@ class FullAttentionManager:
         return self._block_size * len(list(hits))
 
     def prefix_producer(self, sequence: Sequence) -> Sequence | None:
-        misses = self._reusable_hashes(sequence)[len(self._cached_prefix(sequence)) :]
+        misses = self._reusable_hashes(sequence)[len(self.cached_prefix(sequence)) :]
         return self._producers.get(misses[0]) if misses else None
 
-    def blocks_needed(self, sequence: Sequence) -> int:
-        shared = sum(block in self.pool.ref_counts for block in self._cached_prefix(sequence))
-        return -(-len(sequence.tokens) // self._block_size) - shared
+    def fits(self, sequences: list[Sequence], spare: int) -> bool:
+        return sum(map(self._blocks_needed, sequences)) + spare <= self.pool.available
 
     def allocate(self, sequence: Sequence) -> int:
-        hits = self._cached_prefix(sequence)
+        hits = self.cached_prefix(sequence)
         self.pool.add_ref(hits)
         sequence.blocks = list(hits)
         sequence.new_blocks = list(hits)
         sequence.num_cached_blocks = len(hits)
-        sequence.num_slots = len(hits) * self._block_size
         self.allocate_slots(sequence, len(sequence.tokens))
         for block_hash in block_hashes(sequence, self._block_size)[len(hits) :]:
             self._producers.setdefault(block_hash, sequence)
         return len(hits) * self._block_size
 
+    def chunk_length(self, sequence: Sequence, most: int) -> int:
+        return most  # a prefill has all its blocks from the start
+
     def allocate_slots(self, sequence: Sequence, length: int) -> bool:
-        while sequence.num_slots < length:
+        grown = self.grow(sequence, length)
+        sequence.num_slots = len(sequence.blocks) * self._block_size
+        return grown
+
+    def grow(self, sequence: Sequence, length: int) -> bool:
+        while len(sequence.blocks) * self._block_size < length:
             if not self.pool.available:
                 return False
             sequence.blocks.append(block := self.pool.allocate())
             sequence.new_blocks.append(block)
-            sequence.num_slots += self._block_size
         return True
 
     def cache_full_blocks(self, sequence: Sequence) -> None:
@@ -55,15 +60,23 @@ class FullAttentionManager:
             sequence.num_cached_blocks += 1
 
     def free(self, sequence: Sequence) -> None:
+        self.pool.release(self.finish(sequence))
+
+    def finish(self, sequence: Sequence) -> list[int]:
+        """Take a sequence's blocks from it, for the caller to release."""
         for block_hash in block_hashes(sequence, self._block_size)[sequence.num_cached_blocks :]:
             if self._producers.get(block_hash) is sequence:
                 del self._producers[block_hash]
-        self.pool.release(sequence.blocks)
-        sequence.blocks = []
+        blocks, sequence.blocks = sequence.blocks, []
+        return blocks
+
+    def cached_prefix(self, sequence: Sequence) -> list[int]:
+        cached = self.pool.by_hash
+        return [cached[h] for h in takewhile(cached.__contains__, self._reusable_hashes(sequence))]
+
+    def _blocks_needed(self, sequence: Sequence) -> int:
+        shared = sum(block in self.pool.ref_counts for block in self.cached_prefix(sequence))
+        return -(-len(sequence.tokens) // self._block_size) - shared
 
     def _reusable_hashes(self, sequence: Sequence) -> list[bytes]:
         return block_hashes(sequence, self._block_size)[: sequence.output_start // self._block_size]
-
-    def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        cached = self.pool.by_hash
-        return [cached[h] for h in takewhile(cached.__contains__, self._reusable_hashes(sequence))]

@@ -1,9 +1,23 @@
 """The messages between the scheduler and the executor, and the scheduler and each worker."""
 
+from typing import Literal
+
 from msgspec import field
 
 from minivllm.wire.messages.parts import Grammar, Logprobs, Manifest, Message, Sampling
 from minivllm.wire.messages.ring import RequestFailed
+
+TableEntry = tuple[int, int, int]  # a cache group, an index in its block table, and a block
+
+
+def make_block_key(hash_input: bytes, group: int) -> bytes:
+    """Name a block in a snapshot: its hash input, and past group 0 one more byte for its group."""
+    return hash_input + bytes([group]) if group else hash_input
+
+
+def split_block_key(key: bytes) -> tuple[bytes, int]:
+    return (key[:-1], key[-1]) if len(key) % 4 else (key, 0)  # a hash input is whole int32s
+
 
 # To the scheduler
 
@@ -45,10 +59,19 @@ class DraftCost(Message, tag="Guessing"):
     selective: bool = False  # the proposer knows its chances, and so chooses the lengths itself
 
 
+class SlidingGroup(Message, tag="SlidingGroup"):
+    """A cache group whose layers read only a sequence's last blocks."""
+
+    kind: Literal["window", "recurrent"]
+    reach: int  # how many blocks before its own a row may read
+    blocks: int
+    block_bytes: int
+
+
 class WorkerReady(Message, tag="WorkerReady"):
     worker: str
     pid: int
-    blocks: int
+    blocks: int  # of cache group 0, which has a block for every token
     block_size: int
     block_bytes: int
     prefix_blocks: int  # how many may stay cached with no user
@@ -61,6 +84,8 @@ class WorkerReady(Message, tag="WorkerReady"):
     draft_cost: DraftCost | None = field(default=None, name="guessing")
     numerics: str = ""  # what decides the bits of its results, besides the model
     pool_on_host: bool = False  # the KV pool is in the host's memory, and not on a GPU
+    sliding: list[SlidingGroup] = []  # cache groups 1 and up
+    prefix_bytes: int | None = None  # with those: for all groups, in place of `prefix_blocks`
 
 
 class ModelRunnerOutput(Message, tag="StepResult"):
@@ -97,7 +122,7 @@ class CallResult(Message, tag="Done"):
     ticket: int
     failure: RequestFailed | None = field(default=None, name="refused")
     capacity: Capacity | None = None  # after `BatchLimits`
-    hash_inputs: list[bytes] = field(default_factory=list, name="recipes")  # after `CheckSnapshot`
+    block_keys: list[bytes] = field(default_factory=list, name="recipes")  # after `CheckSnapshot`
     must_recompute: bool = (
         False  # that snapshot's keys and values are not this worker's, to the bit
     )
@@ -180,14 +205,16 @@ class GiveBack(Message, tag="GiveBack"):
     """Return the memory of these unused blocks to the system."""
 
     blocks: list[int]
+    group: int = 0
 
 
 class SaveBlocks(Message, tag="SaveBlocks"):
     name: str
-    blocks: list[tuple[bytes, int]]  # each block's hash input, and its id
+    blocks: list[tuple[bytes, int]]  # each block's key, and its id
     partial: str  # names the file until it is whole
     first: bool  # of the workers that add to the snapshot in turn
     last: bool
+    earlier: int = 0  # how many blocks the workers before this one added
 
 
 class CheckSnapshot(Message, tag="CheckSnapshot"):
@@ -239,10 +266,11 @@ class SchedulerOutput(Message, tag="Step"):
     number: int
     forget: list[str]
     new: list[NewSequence]
-    blocks: dict[str, list[int]]  # to append to each block table
+    blocks: dict[str, list[int]]  # to append to each block table of cache group 0
     decodes: list[str]
     prefills: list[Prefill]
     max_drafts: dict[str, int] = field(default_factory=dict, name="guesses")  # for some decodes
     # For a selective proposer: the step's cost by its number of draft tokens, and the setting.
     draft_costs: list[float] = []
     min_acceptance: float = 0
+    entries: dict[str, list[TableEntry]] = {}  # for the other groups' tables, after `blocks`

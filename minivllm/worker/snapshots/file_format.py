@@ -7,6 +7,10 @@
 
 Numbers are little-endian. A hash input is the previous block's hash (16 bytes), then the block's
 tokens as int32, so the file also holds all that is needed to compute its contents again.
+
+A model with windows or recurrent layers has version 2. Its header also has `sliding`, the bytes of
+a block of each cache group from 1 on. Such a block is "G", the group's number (1 byte), its hash
+input, its contents, and the CRC-32 of its key (the hash input, then the number) and contents.
 """
 
 import json
@@ -14,12 +18,13 @@ import re
 import struct
 import zlib
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import BinaryIO
 
 from minivllm.errors import RequestError
+from minivllm.wire.messages import make_block_key, split_block_key
 
-VERSION = 1
+VERSIONS = (1, 2)
 MAX_HEADER = 1 << 16
 MAX_BLOCK_BYTES = 1 << 31
 _uint32 = struct.Struct("<I").pack
@@ -32,7 +37,12 @@ class Header:
     precision: str
     numerics: str  # whatever else decides the bits of the keys and values
     block_size: int
-    block_bytes: int
+    block_bytes: int  # of cache group 0; none if no layer has full attention
+    sliding: list[int] = field(default_factory=list)
+
+    @property
+    def version(self) -> int:
+        return 2 if self.sliding else 1
 
     @property
     def hash_input_bytes(self) -> int:
@@ -40,47 +50,56 @@ class Header:
 
 
 def encode_header(header: Header) -> bytes:
-    text = json.dumps(asdict(header)).encode()
-    return b"minivllm-kv %d\n" % VERSION + _uint32(len(text)) + text + _uint32(zlib.crc32(text))
+    fields = {name: value for name, value in asdict(header).items() if value != []}
+    text = json.dumps(fields).encode()
+    start = b"minivllm-kv %d\n" % header.version
+    return start + _uint32(len(text)) + text + _uint32(zlib.crc32(text))
 
 
-def encode_block(hash_input: bytes, content: memoryview) -> bytes:
-    checksum = zlib.crc32(content, zlib.crc32(hash_input))
-    return b"".join([b"B", hash_input, content, _uint32(checksum)])
+def encode_block(key: bytes, content: bytes) -> bytes:
+    hash_input, group = split_block_key(key)
+    checksum = zlib.crc32(content, zlib.crc32(key))
+    return b"".join([b"G%c" % group if group else b"B", hash_input, content, _uint32(checksum)])
 
 
-def encode_footer(header: Header, size: int) -> bytes:
-    """Return the end of a file that has `size` bytes so far."""
-    record_bytes = 1 + header.hash_input_bytes + header.block_bytes + 4
-    return b"E" + _uint32((size - len(encode_header(header))) // record_bytes)
+def encode_footer(blocks: int) -> bytes:
+    return b"E" + _uint32(blocks)
 
 
 def read_header(file: BinaryIO) -> Header:
     if not (start := re.fullmatch(rb"minivllm-kv (\d+)\n", file.readline(32))):
         raise _damaged("it does not begin as a snapshot does")
-    if int(start[1]) != VERSION:
-        message = f"the snapshot has version {int(start[1])}; this minivllm reads version {VERSION}"
+    if (version := int(start[1])) not in VERSIONS:
+        message = f"the snapshot has version {version}; this minivllm reads up to {VERSIONS[-1]}"
         raise RequestError(message, "snapshot_mismatch", "name", 409)
     text = _read(file, min(MAX_HEADER, int.from_bytes(_read(file, 4), "little")))
     if _read(file, 4) != _uint32(zlib.crc32(text)):
         raise _damaged("its header fails its checksum")
     try:
         header = Header(**json.loads(text))
+        sizes = [header.block_bytes, *header.sliding]
     except (ValueError, TypeError, RecursionError):
         raise _damaged("its header cannot be read") from None
-    if not (isinstance(header.block_bytes, int) and 0 < header.block_bytes <= MAX_BLOCK_BYTES):
+    if header.version != version:
+        raise _damaged(f"it has version {version}, and a header of version {header.version}")
+    if not (all(isinstance(n, int) and 0 <= n <= MAX_BLOCK_BYTES for n in sizes) and any(sizes)):
         raise _damaged("its header has no valid block size")
     return header
 
 
 def read_blocks(file: BinaryIO, header: Header) -> Iterator[tuple[bytes, bytearray]]:
+    """Yield each block's key and contents."""
+    sizes = [header.block_bytes, *header.sliding]
     count = 0
-    while (mark := _read(file, 1)) == b"B":
-        hash_input = _read(file, header.hash_input_bytes)
-        content = _read(file, header.block_bytes)
-        if _read(file, 4) != _uint32(zlib.crc32(content, zlib.crc32(hash_input))):
+    while (mark := _read(file, 1)) in (b"B", b"G"):
+        group = _read(file, 1)[0] if mark == b"G" else 0
+        if group >= len(sizes):
+            raise _damaged(f"block {count} is of no cache group")
+        key = make_block_key(bytes(_read(file, header.hash_input_bytes)), group)
+        content = _read(file, sizes[group])
+        if _read(file, 4) != _uint32(zlib.crc32(content, zlib.crc32(key))):
             raise _damaged(f"block {count} fails its checksum")
-        yield bytes(hash_input), content
+        yield key, content
         count += 1
     if mark != b"E" or file.read(5) != _uint32(count):
         raise _damaged(f"what follows its first {count} blocks is not right")

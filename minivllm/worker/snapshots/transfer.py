@@ -8,7 +8,8 @@ from typing import BinaryIO
 import torch
 
 from minivllm.errors import RequestError
-from minivllm.wire.messages import LoadBlocks, SaveBlocks
+from minivllm.kernels.interface import KVPool
+from minivllm.wire.messages import LoadBlocks, SaveBlocks, make_block_key, split_block_key
 from minivllm.worker.snapshots import file_format
 from minivllm.worker.snapshots.file_format import Header
 from minivllm.worker.snapshots.store import SnapshotStore, open_on
@@ -18,16 +19,19 @@ from minivllm.worker.snapshots.store import SnapshotStore, open_on
 class Snapshots:
     store: SnapshotStore
     header: Header
-    pool_block: Callable[[int], torch.Tensor]  # a view of one block's keys and values
+    pools_of: Callable[[int], list[KVPool]]  # a cache group; a block has a part in each
     vocabulary: int
 
     def check(self, name: str) -> tuple[list[bytes], bool]:
-        """Return a snapshot's hash inputs, and whether its blocks must be computed again."""
+        """Return the keys of a snapshot's blocks, and whether those must be computed again."""
         with self._open(name) as (file, saved):
-            hash_inputs = [hash_input for hash_input, _ in file_format.read_blocks(file, saved)]
-        for hash_input in hash_inputs:
-            file_format.check_tokens(hash_input, self.vocabulary)
-        return hash_inputs, not self._same_bits(saved)
+            keys = [key for key, _ in file_format.read_blocks(file, saved)]
+        for key in keys:
+            file_format.check_tokens(split_block_key(key)[0], self.vocabulary)
+        if saved.version < self.header.version:  # each of its blocks held every layer
+            groups = range(1 + len(self.header.sliding))
+            keys = [make_block_key(key, group) for key in keys for group in groups]
+        return keys, not self._same_bits(saved)
 
     def save(self, command: SaveBlocks) -> None:
         partial = f".{command.partial}.partial"
@@ -35,8 +39,8 @@ class Snapshots:
             try:
                 self._append(partial, command)
                 if command.last:
-                    size = self.store("size", partial) or 0
-                    self.store("append", partial, file_format.encode_footer(self.header, size))
+                    footer = file_format.encode_footer(command.earlier + len(command.blocks))
+                    self.store("append", partial, footer)
                     self.store("publish", partial, file)
             except BaseException:
                 with contextlib.suppress(OSError):
@@ -48,10 +52,9 @@ class Snapshots:
             return
         with self._open(command.name) as (file, saved):
             blocks = file_format.read_blocks(file, saved)
-            for hash_input, content in blocks if self._same_bits(saved) else ():
-                if hash_input in targets:
-                    block = self.pool_block(targets.pop(hash_input))
-                    block.copy_(torch.frombuffer(content, dtype=block.dtype).view(block.shape))
+            for key, content in blocks if self._same_bits(saved) else ():
+                if key in targets:
+                    _fill(self._parts(key, targets.pop(key)), content)
         if targets:
             message = "the snapshot changed while it was read"
             raise RequestError(message, "snapshot_damaged", status=409)
@@ -60,10 +63,13 @@ class Snapshots:
         if command.first:
             self.store("begin", partial)
             self.store("append", partial, file_format.encode_header(self.header))
-        for hash_input, block in command.blocks:
-            content = self.pool_block(block).contiguous().cpu().flatten().view(torch.uint8)
-            record = file_format.encode_block(hash_input, content.numpy().data)
-            self.store("append", partial, record)
+        for key, block in command.blocks:
+            parts = [part.contiguous().cpu().flatten() for part in self._parts(key, block)]
+            content = b"".join(part.view(torch.uint8).numpy().data for part in parts)
+            self.store("append", partial, file_format.encode_block(key, content))
+
+    def _parts(self, key: bytes, block: int) -> list[torch.Tensor]:
+        return [pool.block(block) for pool in self.pools_of(split_block_key(key)[1])]
 
     def _same_bits(self, saved: Header) -> bool:
         return replace(saved, model=self.header.model) == self.header
@@ -79,6 +85,14 @@ class Snapshots:
                 if cause := _mismatch(saved, self.header):
                     raise RequestError(f"the snapshot {cause}", "snapshot_mismatch", "name", 409)
                 yield file, saved
+
+
+def _fill(parts: list[torch.Tensor], content: bytearray) -> None:
+    offset = 0
+    for part in parts:
+        values = torch.frombuffer(content, dtype=part.dtype, count=part.numel(), offset=offset)
+        part.copy_(values.view(part.shape))
+        offset += part.nbytes
 
 
 @contextlib.contextmanager

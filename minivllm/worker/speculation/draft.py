@@ -1,17 +1,22 @@
 """Propose with a draft model, which samples with the sequence's own noise and so tends to agree.
 
-Its keys and values have a pool of their own, under the same block ids. It reads a sequence only
-when asked for draft tokens, so that it costs nothing while speculation is paused.
+It reads a sequence only when asked for draft tokens, so that it costs nothing while speculation is
+paused. Its keys and values have pools of their own, under the ids of cache group 0, which a
+sequence keeps to its end. Its recurrent state, if it has any, is in a `StateSlot`.
 """
 
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from minivllm.kernels.batch import BLOCK_SIZE
 from minivllm.wire.messages import SchedulerOutput
+from minivllm.worker.cache_layout import DRAFT_SLOTS, PRIVATE
 from minivllm.worker.loading import LoadedModel
 from minivllm.worker.sequence_state import SequenceState
 from minivllm.worker.speculation.proposal import DraftProposal
+from minivllm.worker.speculation.state_slot import StateSlot
 
 
 @dataclass
@@ -21,6 +26,7 @@ class DraftState:
     num_computed: int = 0  # from the sequence's own tokens
     unverified: list[int] = field(default_factory=list)  # draft tokens computed after those
     block_hashes: list[int] = field(default_factory=list)
+    slot: StateSlot | None = None
 
     def block_hash(self, index: int, tokens: list[int]) -> int:
         while (count := len(self.block_hashes)) <= index:
@@ -32,13 +38,14 @@ class DraftState:
 class DraftModelProposer:
     def __init__(self, draft: LoadedModel) -> None:
         self._draft = draft
+        self._recurrent = PRIVATE in draft.layout.groups
         self._states: WeakKeyDictionary[SequenceState, DraftState] = WeakKeyDictionary()
         self._contents: dict[int, int] = {}  # the hash of each full block in the draft's pool
 
     def propose(self, proposals: list[DraftProposal], step: SchedulerOutput) -> None:
         batch = self._draft.batch
         fitting = [p for p in proposals if len(p.sequence.tokens) + p.limit <= batch.max_length]
-        active = self._catch_up(fitting)
+        active = self._catch_up([each for each in fitting if self._follow(each.sequence)])
         while active:
             batch.clear()
             for proposal in active:
@@ -53,6 +60,16 @@ class DraftModelProposer:
     def forget(self, blocks: list[int]) -> None:
         for block in blocks:
             self._contents.pop(block, None)
+
+    def _follow(self, sequence: SequenceState) -> bool:
+        """Give a sequence its `DraftState`. Return False if that needs a slot, and none is free."""
+        state = self._states.setdefault(sequence, DraftState())
+        if self._recurrent and not state.slot:
+            taken = {each.slot.number for each in self._states.values() if each.slot}
+            if len(taken) == DRAFT_SLOTS:
+                return False
+            state.slot = StateSlot(min(set(range(DRAFT_SLOTS)) - taken))
+        return True
 
     def _catch_up(self, proposals: list[DraftProposal]) -> list[DraftProposal]:
         """Compute what the draft model lacks, and return the proposals that want a second token.
@@ -81,7 +98,7 @@ class DraftModelProposer:
 
     def _resume(self, sequence: SequenceState) -> DraftState:
         """Count as computed the accepted draft tokens, and blocks that another sequence filled."""
-        state = self._states.setdefault(sequence, DraftState())
+        state = self._states[sequence]
         last = len(sequence.tokens) - 1  # always computed again, for its logits
         for token in state.unverified:
             if state.num_computed >= last or token != sequence.tokens[state.num_computed]:
@@ -89,8 +106,10 @@ class DraftModelProposer:
             state.num_computed += 1
         state.num_computed = min(state.num_computed, last)
         state.unverified = []
+        if state.slot:  # another sequence's keys and values come without its recurrent state
+            return state
         for index in range(max(0, len(state.block_hashes) - 1), last // BLOCK_SIZE):
-            block = sequence.block_table.item(index)
+            block = sequence.tables.full.item(index)
             block_hash = state.block_hash(index, sequence.tokens)
             end = (index + 1) * BLOCK_SIZE
             if end > state.num_computed and self._contents.get(block) != block_hash:
@@ -100,8 +119,12 @@ class DraftModelProposer:
         return state
 
     def _add_tokens(self, proposal: DraftProposal, tokens: list[int], start: int) -> None:
-        table = proposal.sequence.block_table[: (start + len(tokens) - 1) // BLOCK_SIZE + 1]
+        sequence, end = proposal.sequence, start + len(tokens)
+        table = sequence.tables.full[: (end - 1) // BLOCK_SIZE + 1]
         self.forget(table[start // BLOCK_SIZE :].tolist())
+        if slot := self._states[sequence].slot:
+            own = slot.table(start, end, len(sequence.tokens) - 1)
+            table = np.stack([own if g == PRIVATE else table for g in self._draft.layout.groups])
         size = self._draft.vocabulary  # the two vocabularies may be padded to different sizes
         self._draft.batch.add_prefill([token % size for token in tokens], start, table)
 

@@ -43,7 +43,7 @@ class DraftProposal:
     def add_to(self, batch: Batch) -> Collector:
         known = self.sequence.tokens
         first_sample = batch.sample_count
-        batch.add_prefill([known[-1], *self.tokens], len(known) - 1, self.sequence.block_table)
+        batch.add_prefill([known[-1], *self.tokens], len(known) - 1, self.sequence.tables.by_pool)
         for index, adjustment in enumerate(self.adjustments):
             self.sequence.add_sample(batch, adjustment, back=len(self.tokens) - index)
         return partial(self._verify, first_sample)
@@ -62,4 +62,4 @@ class Proposer(Protocol):
         """Append draft tokens, perhaps none, to each proposal."""
 
     def forget(self, blocks: list[int]) -> None:
-        """Note that these blocks have lost their contents."""
+        """Note that these blocks of cache group 0 have lost their contents."""

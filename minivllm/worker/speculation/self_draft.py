@@ -22,7 +22,7 @@ class SelfDraftProposer:
                 sequence = proposal.sequence
                 token = (proposal.tokens or sequence.tokens)[-1]
                 position = len(sequence.tokens) + len(proposal.tokens) - 1
-                batch.add_decode(token, position, sequence.block_table)
+                batch.add_decode(token, position, sequence.tables.by_pool)
                 sequence.add_sample(batch, proposal.adjustments[-1], draft=True)
             sampled = self._copy.runner.start().wait().tokens
             active = [p for p, token in zip(active, sampled, strict=True) if p.append(token)]
