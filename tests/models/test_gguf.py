@@ -58,8 +58,10 @@ def q4_k_m(wide):
 def test_no_value_changes(kind, monkeypatch):
     monkeypatch.setattr(tensors, "CHUNK", 1000)
     rows = encode(np.random.default_rng(0).normal(0, 0.1, (37, 512)).astype(np.float32), kind)
-    matrix = tensors.to_matrix(kind, rows, torch.float16)
-    floats = matrix.floats() if kind in CODECS else matrix.float()
+    if kind in CODECS:
+        floats = tensors.to_codes(kind, rows, torch.float16).floats()
+    else:
+        floats = tensors.to_floats(kind, rows).float()
     assert torch.equal(floats, torch.from_numpy(gguf.dequantize(rows, kind)))
 
 

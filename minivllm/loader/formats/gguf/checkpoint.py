@@ -5,7 +5,7 @@ import hashlib
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from gguf import GGMLQuantizationType as Kind
@@ -17,6 +17,8 @@ from minivllm.loader.formats.gguf.header import StoredTensor, read_header
 FLOAT_PRECISIONS = {Kind.F32: "fp32", Kind.F16: "fp16", Kind.BF16: "bf16"}
 ROPE_FACTORS = "rope_freqs.weight"
 REQUIRED: Any = object()
+Count = Annotated[int, msgspec.Meta(gt=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
 class Checkpoint:
@@ -48,6 +50,9 @@ class Checkpoint:
         if name not in self.tensors:
             raise ModelError(f"{self.path} lacks the tensor {name}")
         return self.tensors[name]
+
+    def unsupported(self, feature: str) -> ModelError:
+        return ModelError(f"{self.path} has {feature}, which we do not run from GGUF")
 
     def config_digest(self) -> str:
         """Hash all that the config and the tokenizer are made from."""

@@ -40,6 +40,11 @@ class StoredTensor(NamedTuple):
         weights, size = GGML_QUANT_SIZES[self.kind]
         return math.prod(self.shape) // weights * size
 
+    def part(self, index: int) -> "StoredTensor":
+        """Return one of the tensors that this one stacks."""
+        offset = self.offset + index * (self.size // self.shape[0])
+        return self._replace(shape=self.shape[1:], offset=offset)
+
     def read(self) -> NDArray[np.uint8]:
         """Return a row of bytes for each output. They are not mapped, so none stay resident."""
         return np.fromfile(self.file, np.uint8, self.size, offset=self.offset).reshape(

@@ -8,24 +8,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minivllm.errors import ModelError
-from minivllm.loader.formats.gguf.architectures import Count, Positive, attention_heads, unsupported
-from minivllm.loader.formats.gguf.checkpoint import ROPE_FACTORS, Checkpoint
+from minivllm.loader.formats.gguf.checkpoint import ROPE_FACTORS, Checkpoint, Count, Positive
 
 DEFAULT_THETA = 10_000.0
 Frequencies = NDArray[Any]
+RopeFields = tuple[list[float], float]  # those of a `Rope`
 
 
-def read_rope(checkpoint: Checkpoint) -> tuple[list[float], float]:
-    """Return the fields of a `Rope`."""
-    head = attention_heads(checkpoint).size
-    size = checkpoint.get(".rope.dimension_count", Count, head)
-    if size % 2 or size > head or (size < head and checkpoint.architecture != "phi2"):
-        raise unsupported(checkpoint, f"rope over {size} of a head's {head} values")
+def read_rope(checkpoint: Checkpoint, size: int) -> RopeFields:
+    """Return the rope over `size` values of each head."""
     kind = checkpoint.get(".rope.scaling.type", str, "linear")
     if kind not in ("none", "linear", "yarn"):
-        raise unsupported(checkpoint, f"the rope scaling {kind!r}")
+        raise checkpoint.unsupported(f"the rope scaling {kind!r}")
     if checkpoint.get(".rope.scaling.attn_factor", float, 1) != 1:
-        raise unsupported(checkpoint, "a rope.scaling.attn_factor")
+        raise checkpoint.unsupported("a rope.scaling.attn_factor")
     theta = checkpoint.get(".rope.freq_base", Positive, DEFAULT_THETA)
     frequencies = plain_frequencies(theta, size) / _stored_factors(checkpoint, size)
     factor = checkpoint.get(".rope.scale_linear", float, 0)  # its name in older files

@@ -1,10 +1,9 @@
-"""The `WeightSource` for a GGUF file. It undoes what llama.cpp's converter did to each tensor."""
+"""The `WeightSource` for a GGUF file. Its architecture names each tensor, and reads it."""
 
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-import gguf
 import torch
 from torch import Tensor
 
@@ -12,29 +11,21 @@ from minivllm.errors import ModelError, SettingsError
 from minivllm.kernels.interface import FLOATS
 from minivllm.kernels.quantized import Matrix
 from minivllm.kernels.rounding import BITS, quantize
-from minivllm.loader.formats.gguf.architectures import ARCHITECTURES, attention_heads
-from minivllm.loader.formats.gguf.blocks import WIDENED, Bytes
-from minivllm.loader.formats.gguf.checkpoint import Checkpoint, held_bytes
-from minivllm.loader.formats.gguf.tensors import is_finite, to_floats, to_matrix
+from minivllm.layers.weights import Projection
+from minivllm.loader.formats.gguf.architectures import architecture_of
+from minivllm.loader.formats.gguf.blocks import WIDENED
+from minivllm.loader.formats.gguf.checkpoint import FLOAT_PRECISIONS, Checkpoint, held_bytes
+from minivllm.loader.formats.gguf.header import StoredTensor
+from minivllm.loader.formats.gguf.rows import Rows
+from minivllm.loader.formats.gguf.tensors import is_finite, join, to_codes, to_floats
 from minivllm.utils.logs import log
-
-PROJECTION = re.compile(r"\.attn_([qkv])\.")
-
-
-class Rows(NamedTuple):
-    name: str
-    kind: gguf.GGMLQuantizationType
-    shape: tuple[int, ...]
-    data: Bytes
 
 
 class GGUFSource:
     def __init__(self, files: Sequence[str], precision: str, arithmetic: str) -> None:
         self._checkpoint = checkpoint = Checkpoint(files)
-        self._architecture = ARCHITECTURES[checkpoint.architecture]
-        self._heads = attention_heads(checkpoint)
-        layers = checkpoint.get(".block_count", int)
-        self._names = gguf.get_tensor_name_map(self._architecture.id, layers)
+        self._architecture = architecture_of(checkpoint)
+        self._activations = FLOATS[self._architecture.activations]
         self._precision = checkpoint.precision if precision == "auto" else precision
         self._dtype = FLOATS.get(precision)
         self._bits = BITS.get(precision)
@@ -52,26 +43,73 @@ class GGUFSource:
             return [quantize(torch.cat(list(map(self._floats, parts))), self._bits, outputs[-1])]
         return list(map(self._matrix, parts))
 
+    def experts(
+        self, prefix: str, projection: Projection, count: int, outputs: int, inputs: int
+    ) -> tuple[Matrix, Tensor | None]:
+        """One expert is read at a time, so that only the result is ever whole in memory."""
+        stacks = self._stacks(prefix, projection)
+        rows = outputs // len(stacks)
+        for stack in stacks:
+            self._check_shape([stack], stack.shape == (count, rows, inputs), (count, rows, inputs))
+        convert = self._floats if self._bits else self._matrix
+        if not self._dtype and len({stack.kind for stack in stacks}) > 1:
+            convert = self._of_one_kind(stacks)
+        parts = (Rows.read(stack.part(expert)) for expert in range(count) for stack in stacks)
+        weight = join(map(convert, parts), count * outputs)
+        if self._bits and isinstance(weight, Tensor):
+            weight = quantize(weight, self._bits)
+        return weight, self._expert_biases(stacks)
+
     def table(self, name: str, rows: int, width: int) -> Matrix:
         [part] = self._read([name], (rows, width))
         return quantize(self._floats(part), 8) if self._bits else self._matrix(part)
 
     def vector(self, names: Sequence[str], size: int) -> Tensor:
-        if names[0].endswith(".bias") and not self._has(self._stored_name(names[0])):
+        if names[0].endswith(".bias") and not self._architecture.has(names[0]):
             return torch.zeros(size)  # llama.cpp lets a layer have only some of its biases
-        vector = torch.cat([self._floats(part).flatten() for part in self._read(names, (size,))])
-        is_norm = names[0].endswith("norm.weight")
-        return vector.float() - self._architecture.norm_offset if is_norm else vector
+        return torch.cat([self._floats(part).flatten() for part in self._read(names, (size,))])
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        return self._shaped(self._architecture.read(name), shape)
 
     def precision_of(self, name: str) -> str:
         return self._precision
 
+    def _stacks(self, prefix: str, projection: Projection) -> list[StoredTensor]:
+        """Return a layer's experts: one tensor, or two if the file keeps gate and up apart."""
+        layer = re.findall(r"\d+", prefix)[0]
+        whole = f"blk.{layer}.ffn_{projection}_exps.weight"
+        if whole in self._checkpoint.tensors:
+            return [self._checkpoint.tensors[whole]]
+        names = (f"blk.{layer}.ffn_{part}_exps.weight" for part in projection.split("_"))
+        return list(map(self._checkpoint.tensor, names))
+
+    def _expert_biases(self, stacks: list[StoredTensor]) -> Tensor | None:
+        names = [stack.name.removesuffix("weight") + "bias" for stack in stacks]
+        if self._checkpoint.tensors.keys().isdisjoint(names):
+            return None
+        parts = map(self._architecture.stored, names)
+        return torch.cat([self._shaped(part, stacks[0].shape[:2]) for part in parts], 1).flatten()
+
+    def _of_one_kind(self, stacks: list[StoredTensor]) -> Callable[[Rows], Matrix]:
+        """The kernels fuse a gate with its values, so the two must be stored alike."""
+        if self._bits:
+            return lambda part: self._floats(part).float()
+        names = [stack.name for stack in stacks]
+        log.warning("two tensors differ in type, so both are held at 8 bits", tensors=names)
+        return lambda part: replace(quantize(self._floats(part), 8), dtype=self._activations)
+
     def _matrix(self, part: Rows) -> Matrix:
-        if not self._dtype:
-            dtype = FLOATS[self._architecture.activations]
-            return self._checked(part, to_matrix(part.kind, part.data, dtype))
-        converted = self._floats(part).to(self._dtype)
-        if not is_finite(converted):
+        if self._dtype or part.kind in FLOAT_PRECISIONS:
+            return self._converted(part)
+        codes = to_codes(part.kind, part.data, self._activations)
+        self._check_finite(part, codes)
+        return codes if part.order is None else replace(codes, order=torch.from_numpy(part.order))
+
+    def _converted(self, part: Rows) -> Tensor:
+        floats = self._floats(part)
+        converted = floats.to(self._dtype or floats.dtype)
+        if converted is not floats and not is_finite(converted):
             raise ModelError(
                 f"{part.name} has values too large for {self._dtype}; use bf16 or fp32"
             )
@@ -79,56 +117,33 @@ class GGUFSource:
 
     def _floats(self, part: Rows) -> Tensor:
         floats = to_floats(part.kind, part.data)
-        self._checked(part, floats)
-        return floats
+        self._check_finite(part, floats)
+        return floats if part.order is None else floats[:, torch.from_numpy(part.order).argsort()]
 
-    def _checked(self, part: Rows, matrix: Matrix) -> Matrix:
-        if not is_finite(matrix):
-            cause = f"the tensor {part.name} has values that are not finite"
-            raise ModelError(f"{self._checkpoint.path} is corrupt: {cause}")
-        return matrix
+    def _shaped(self, part: Rows, shape: tuple[int, ...]) -> Tensor:
+        found, wanted = ([size for size in each if size != 1] for each in (part.shape, shape))
+        self._check_shape([part], found == wanted, shape)
+        return self._floats(part).reshape(shape)
 
     def _read(self, names: Sequence[str], shape: tuple[int, ...]) -> list[Rows]:
-        parts = [self._rows(self._stored_name(name)) for name in names]
+        parts = list(map(self._architecture.read, names))
         alike = all(part.shape[1:] == shape[1:] for part in parts)
-        if not alike or sum(part.shape[0] for part in parts) != shape[0]:
+        self._check_shape(parts, alike and sum(part.shape[0] for part in parts) == shape[0], shape)
+        return parts
+
+    def _check_shape(
+        self, parts: Sequence[Rows | StoredTensor], matches: bool, shape: tuple[int, ...]
+    ) -> None:
+        if not matches:
             found = " + ".join(f"{part.name} {list(part.shape)}" for part in parts)
             raise ModelError(
                 f"{self._checkpoint.path} has {found}, but its metadata implies {list(shape)}"
             )
-        return parts
 
-    def _stored_name(self, name: str) -> str:
-        spellings = (prefix + name for prefix in ("model.", "transformer.", ""))
-        found = (self._names.get_name(each, (".weight", ".bias")) for each in spellings)
-        return next(filter(None, found))
-
-    def _has(self, name: str) -> bool:
-        return not self._checkpoint.tensors.keys().isdisjoint((name, _fused(name)))
-
-    def _rows(self, name: str) -> Rows:
-        fused = name not in self._checkpoint.tensors and self._has(name)
-        tensor = self._checkpoint.tensor(_fused(name) if fused else name)
-        data = tensor.read()
-        if projection := PROJECTION.search(name):
-            data = self._projection(data, projection[1], fused)
-        return Rows(tensor.name, tensor.kind, (len(data), *tensor.shape[1:]), data)
-
-    def _projection(self, data: Bytes, which: str, fused: bool) -> Bytes:
-        """Return the rows of Q, K or V, in transformers' order."""
-        heads, kv_heads, size = self._heads
-        if fused:
-            queries = heads * size
-            values = queries + kv_heads * size
-            data = {"q": data[:queries], "k": data[queries:values], "v": data[values:]}[which]
-        if self._architecture.interleaved_rope and which != "v" and len(data) % size == 0:
-            pairs = data.reshape(-1, size // 2, 2, data.shape[1])
-            return pairs.swapaxes(1, 2).reshape(data.shape)
-        return data
-
-
-def _fused(name: str) -> str:
-    return PROJECTION.sub(".attn_qkv.", name)
+    def _check_finite(self, part: Rows, matrix: Matrix) -> None:
+        if not is_finite(matrix):
+            cause = f"the tensor {part.name} has values that are not finite"
+            raise ModelError(f"{self._checkpoint.path} is corrupt: {cause}")
 
 
 def _check_settings(checkpoint: Checkpoint, precision: str, arithmetic: str) -> None:

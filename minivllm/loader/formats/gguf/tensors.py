@@ -1,6 +1,6 @@
 """Turn the bytes of a GGUF tensor's rows into floats, or into codes with scales."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Kind
 from torch import Tensor
 
 from minivllm.kernels.interface import FLOATS
-from minivllm.kernels.quantized import Matrix, Quantized
+from minivllm.kernels.quantized import BY_OUTPUT, Matrix, Quantized
 from minivllm.kernels.rounding import quantize
 from minivllm.loader.formats.gguf.blocks import CODECS, Bytes, Parts
 from minivllm.loader.formats.gguf.checkpoint import FLOAT_PRECISIONS
@@ -25,10 +25,8 @@ def to_floats(kind: Kind, rows: Bytes) -> Tensor:
     return _in_chunks(rows, lambda chunk: {"floats": quants.dequantize(chunk, kind)})["floats"]
 
 
-def to_matrix(kind: Kind, rows: Bytes, dtype: torch.dtype) -> Matrix:
+def to_codes(kind: Kind, rows: Bytes, dtype: torch.dtype) -> Quantized:
     """Keep the codes if the kernels have their type, and else round to 8 bits."""
-    if kind in FLOAT_PRECISIONS:
-        return to_floats(kind, rows)
     if kind not in CODECS:
         return replace(quantize(to_floats(kind, rows), 8), dtype=dtype)
     codec = CODECS[kind]
@@ -39,6 +37,25 @@ def to_matrix(kind: Kind, rows: Bytes, dtype: torch.dtype) -> Matrix:
         fields["scales"] = fields["scales"].view(torch.bfloat16)
     inputs = rows.shape[1] // size * weights
     return Quantized(codec.bits, inputs, dtype, zero=codec.zero, table=codec.table, **fields)
+
+
+def join(parts: Iterable[Matrix], rows: int) -> Matrix:
+    """Put matrices of one kind one under another, holding only one of them at a time."""
+    whole: dict[str, Tensor] = {}
+    at = 0
+    for part in parts:
+        for name, field in _by_output(part).items():
+            if not at:
+                whole[name] = field.new_empty(rows, field.shape[1])
+            whole[name][at : at + len(part)] = field
+        at += len(part)
+    return whole["floats"] if isinstance(part, Tensor) else replace(part, **whole)  # type: ignore[arg-type]
+
+
+def _by_output(matrix: Matrix) -> dict[str, Tensor]:
+    if isinstance(matrix, Tensor):
+        return {"floats": matrix}
+    return {name: field for name in BY_OUTPUT if (field := getattr(matrix, name)) is not None}
 
 
 def is_finite(matrix: Matrix) -> bool:

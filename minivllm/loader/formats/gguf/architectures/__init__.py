@@ -1,0 +1,53 @@
+"""The GGUF architectures that we run, and the checks that need no more than a file's header."""
+
+import re
+
+from minivllm.errors import ModelError
+from minivllm.loader.formats.gguf.architectures import gemma3, gpt2, granite, llama, phi, qwen
+from minivllm.loader.formats.gguf.architectures.base import COMMON, Architecture
+from minivllm.loader.formats.gguf.blocks import CODECS, WIDENED
+from minivllm.loader.formats.gguf.checkpoint import FLOAT_PRECISIONS, Checkpoint, Count
+
+# By a file's `general.architecture`.
+ARCHITECTURES: dict[str, type[Architecture]] = {
+    "gpt2": gpt2.GPT2,
+    "llama": llama.Llama,
+    "qwen2": qwen.Qwen2,
+    "qwen3": qwen.Qwen3,
+    "granite": granite.Granite,
+    "granitemoe": granite.Granite,
+    "phi2": phi.Phi2,
+    "gemma3": gemma3.Gemma3,
+}
+
+
+def architecture_of(checkpoint: Checkpoint) -> Architecture:
+    return ARCHITECTURES[checkpoint.architecture](checkpoint)
+
+
+def check_architecture(file: str, name: str) -> None:
+    if name not in ARCHITECTURES:
+        raise ModelError(
+            f"{file} has the architecture {name!r}; from GGUF we run {', '.join(ARCHITECTURES)}"
+        )
+
+
+def check_supported(checkpoint: Checkpoint) -> None:
+    """Refuse a file with anything that we would not use, since its answers would be wrong."""
+    path = checkpoint.path
+    if (kind := checkpoint.get("general.type", str, "model")) != "model":
+        raise ModelError(f"{path} is not a model: its GGUF type is {kind!r}")
+    check_architecture(str(path), name := checkpoint.architecture)
+    known = re.compile("|".join((COMMON, *ARCHITECTURES[name].tensors)))
+    layers = checkpoint.get(".block_count", Count)
+    for tensor in checkpoint.tensors.values():
+        layer = re.match(r"blk\.(\d{1,9})\.", tensor.name)
+        start = layer.end() if layer and int(layer[1]) < layers else 0
+        if not known.fullmatch(tensor.name, start):
+            raise ModelError(f"{path} has the tensor {tensor.name}, which our {name} does not use")
+        readable = {*FLOAT_PRECISIONS, *CODECS, *WIDENED} if tensor.shape[1:] else FLOAT_PRECISIONS
+        if tensor.kind not in readable:
+            cause = (
+                f"the tensor {tensor.name} has the type {tensor.kind.name}, which we do not read"
+            )
+            raise ModelError(f"{path}: {cause}")

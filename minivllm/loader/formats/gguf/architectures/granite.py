@@ -1,0 +1,31 @@
+"""Granite, with or without experts."""
+
+from minivllm.loader.formats.gguf.architectures.base import EXPERTS, Fields
+from minivllm.loader.formats.gguf.architectures.llama import Llama, LlamaLike
+from minivllm.loader.formats.gguf.checkpoint import Positive
+
+
+class Granite(LlamaLike):
+    model_type = "granite"
+    tensors = (*Llama.tensors, EXPERTS)
+    interleaved_rope = True
+
+    def config(self) -> Fields:
+        if not self.get(".rope.scaling.finetuned", bool, True):  # Granite's switch for rope
+            raise self.checkpoint.unsupported("attention without rope")
+        fields = super().config() | self.multipliers()
+        if not self.get(".expert_count", int, 0):
+            return fields
+        count, used = self.experts()
+        mixture = {"num_local_experts": count, "num_experts_per_tok": used}
+        return fields | mixture | {"architecture": "granitemoe"}
+
+    def multipliers(self) -> Fields:
+        """A scale that is absent or 0 has no effect."""
+        return {
+            "embedding_multiplier": self.get(".embedding_scale", float, 0) or 1,
+            "attention_multiplier": self.get(".attention.scale", float, 0)
+            or self.heads().size ** -0.5,
+            "residual_multiplier": self.get(".residual_scale", float, 0) or 1,
+            "logits_scaling": self.get(".logit_scale", Positive),
+        }
