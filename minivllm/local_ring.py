@@ -11,6 +11,7 @@ from typing import Any
 from minivllm.api.results import Choice
 from minivllm.control.stage import SchedulerStage
 from minivllm.errors import MinivllmError, ModelError, RequestError
+from minivllm.loader.budget import local_budget
 from minivllm.loader.prepare import prepare
 from minivllm.settings import EngineSettings, Settings
 from minivllm.tokenizer.detokenizer import DetokenizerStage
@@ -132,9 +133,9 @@ class LocalRing:
             case m.RequestFailed(request_id):
                 self._inboxes.get(request_id, deque()).append((request_id, 0, message.error()))
             case m.Prepare(_, instance, model, revision):
-                manifest = prepare(
-                    instance, model, revision, self._settings.state_dir, self._settings.draft_model
-                )
+                settings = self._settings
+                draft, budget = settings.draft_model, local_budget(settings)
+                manifest = prepare(instance, model, revision, settings.state_dir, draft, budget)
                 self._mail.append((m.SCHEDULER, m.Prepared(manifest, weight_bytes=0)))
             case m.Spawn():
                 store = FolderStore(self._settings.state_dir)

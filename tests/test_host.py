@@ -50,3 +50,4 @@ def test_threads_follow_the_quota(machine, groups, files, cores):
 )
 def test_memory_follows_the_limit(machine, groups, files):
     assert host.available_memory(machine(groups, files)) == 4000
+    assert host.total_memory(machine(groups, files)) == 5000

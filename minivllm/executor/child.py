@@ -58,11 +58,18 @@ def _fail(child: str, error: BaseException) -> NoReturn:
 
 def _prepare(launch: m.Prepare, settings: Settings) -> None:
     transport = _open_transport(launch, settings)
+    from minivllm.loader.budget import local_budget
     from minivllm.loader.prepare import prepare
     from minivllm.loader.sizes import weight_bytes
 
+    budget = local_budget(settings) if settings.one_machine else None  # else each node checks
     manifest = prepare(
-        launch.instance, launch.model, launch.revision, settings.state_dir, settings.draft_model
+        launch.instance,
+        launch.model,
+        launch.revision,
+        settings.state_dir,
+        settings.draft_model,
+        budget,
     )
     copy = weight_bytes(manifest, "int4") if settings.speculation == "self" else 0
     size = weight_bytes(manifest, settings.precision) + copy
@@ -76,10 +83,11 @@ def _run_remotely(spawn: m.Spawn, settings: Settings) -> NoReturn:
     _die_with_parent()
     transport = WorkerEnd(spawn, lambda error: _fail(spawn.child, error))
     os.write(TO_PARENT, ADDRESS + as_line(transport.address))
+    from minivllm.loader.budget import local_budget
     from minivllm.loader.prepare import fetch_here
 
     try:
-        spawn.manifest = fetch_here(spawn.manifest, settings.state_dir)
+        spawn.manifest = fetch_here(spawn.manifest, settings.state_dir, local_budget(settings))
     except ModelError as error:
         raise ModelError(f"on the Ray node {spawn.host}, {error}") from None
     _run(spawn, settings, transport, RemoteStore(transport.to_store))

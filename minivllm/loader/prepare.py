@@ -6,27 +6,30 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from minivllm.errors import ModelError
 from minivllm.loader import pooling
+from minivllm.loader.budget import Budget, OtherFiles
 from minivllm.loader.digests import file_digest, fingerprint
 from minivllm.loader.files import Files, fetch_present, read_json
 from minivllm.loader.formats.gguf.files import fetch_checkpoint
 from minivllm.loader.formats.gguf.naming import choose_file, split_name
 from minivllm.loader.formats.quantization_config import read_quantization
 from minivllm.loader.formats.safetensors_files import fetch_weights
+from minivllm.loader.sizes import Footprint, footprint_of
 from minivllm.loader.sources import Source, open_source
+from minivllm.loader.survey import other_gguf_files, survey_gguf, survey_safetensors
 from minivllm.utils.logs import log
 from minivllm.wire.messages import Manifest
 
-DESCRIPTION_VERSION = 3  # raise it when `describe` would return something else for the same files
+DESCRIPTION_VERSION = 4  # raise it when `describe` would return something else for the same files
 EXTRAS = (
     "generation_config.json",
     "tokenizer_config.json",
@@ -40,89 +43,142 @@ EXTRAS = (
 VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",))
 
 
+class Located(NamedTuple):
+    """A model that has been found. Its weights may have yet to be downloaded."""
+
+    name: str
+    source: Source
+    survey: Callable[[], Footprint]
+    # Returns the manifest's fields that depend on the format. A draft model is given its target.
+    fetch: Callable[[Manifest | None], dict[str, Any]]
+    other_files: OtherFiles | None = None
+
+
 def prepare(
-    instance: int, model: str, revision: str | None, state_dir: Path, draft: str | None = None
+    instance: int,
+    model: str,
+    revision: str | None,
+    state_dir: Path,
+    draft: str | None = None,
+    budget: Budget | None = None,
 ) -> Manifest:
-    manifest = _prepare(instance, model, revision, state_dir)
-    if draft:
-        manifest.draft = _prepare(instance, draft, None, state_dir, drafts_for=manifest)
+    """With a `budget`, a model that cannot fit is refused before any weights are downloaded."""
+    main = _locate(model, revision, state_dir)
+    drafter = _locate(draft, None, state_dir) if draft else None
+    footprints = [_survey(each) for each in (main, drafter) if each]
+    if budget:
+        budget.check(model, footprints, main.other_files)
+    manifest = _fetch(instance, main, state_dir)
+    manifest.draft = drafter and _fetch(instance, drafter, state_dir, drafts_for=manifest)
+    if budget and not all(each.exact for each in footprints):
+        budget.check(model, [footprint_of(each) for each in (manifest, manifest.draft) if each])
     return manifest
 
 
-def fetch_here(model: Manifest, state_dir: Path) -> Manifest:
+def fetch_here(model: Manifest, state_dir: Path, budget: Budget | None = None) -> Manifest:
     """Give a manifest that another machine made the paths of this machine's copy of the model."""
+    if budget:
+        both = filter(None, (model, model.draft))
+        budget.check(model.name, [_footprint_anywhere(each, state_dir) for each in both])
     model = replace(model, draft=model.draft and fetch_here(model.draft, state_dir))
-    if all(os.access(path, os.R_OK) for path in (*model.weight_files, model.tokenizer_file)):
+    if _is_here(model):
         return model
-    own = _prepare(model.instance, model.origin, model.commit, state_dir)
+    own = _fetch(model.instance, _locate(model.origin, model.commit, state_dir), state_dir)
     if (fingerprint(own), own.vocabulary_digest) != (fingerprint(model), model.vocabulary_digest):
         raise ModelError(f"the files of {model.origin} differ from the server's")
     return replace(model, weight_files=own.weight_files, tokenizer_file=own.tokenizer_file)
 
 
-def _prepare(
-    instance: int,
-    model: str,
-    revision: str | None,
-    state_dir: Path,
-    drafts_for: Manifest | None = None,
-) -> Manifest:
-    caveat = ""
+def _is_here(model: Manifest) -> bool:
+    return all(os.access(path, os.R_OK) for path in (*model.weight_files, model.tokenizer_file))
+
+
+def _footprint_anywhere(model: Manifest, state_dir: Path) -> Footprint:
+    if _is_here(model):
+        return footprint_of(model)
+    return _survey(_locate(model.origin, model.commit, state_dir))
+
+
+@contextlib.contextmanager
+def _explained(model: str, caveat: str = "") -> Iterator[None]:
     try:
-        place, wanted = split_name(model)
-        source = open_source(place, revision, state_dir)
-        caveat = source.caveat
-        if name := choose_file(place, source.names(), wanted):
-            fields = _gguf_fields(source, name, model, state_dir, drafts_for)
-        else:
-            fields = _safetensors_fields(source, model, state_dir, drafts_for)
-        weights = fields.pop("weight_files")
-        digests = [file_digest(path, state_dir) for path in weights]
+        yield
     except ModelError as error:
         raise ModelError(f"{error}{caveat}") from None
     except OSError as error:
         raise ModelError(f"cannot prepare {model}: {error}") from None
+
+
+def _locate(model: str, revision: str | None, state_dir: Path) -> Located:
+    with _explained(model):
+        place, wanted = split_name(model)
+        source = open_source(place, revision, state_dir)
+    with _explained(model, source.caveat):
+        if name := choose_file(place, source.names(), wanted):
+            return _locate_gguf(source, name, model, state_dir)
+        return _locate_safetensors(source, model, state_dir)
+
+
+def _survey(model: Located) -> Footprint:
+    with _explained(model.name, model.source.caveat):
+        return model.survey()
+
+
+def _fetch(
+    instance: int, model: Located, state_dir: Path, drafts_for: Manifest | None = None
+) -> Manifest:
+    with _explained(model.name, model.source.caveat):
+        fields = model.fetch(drafts_for)
+        weights = fields.pop("weight_files")
+        digests = [file_digest(path, state_dir) for path in weights]
     return Manifest(
         instance=instance,
-        name=model,
+        name=model.name,
         weight_files=[str(path) for path in weights],
         weight_digests=digests,
-        commit=source.commit,
+        commit=model.source.commit,
         **fields,
     )
 
 
-def _safetensors_fields(
-    source: Source, model: str, state_dir: Path, drafts_for: Manifest | None
-) -> dict[str, Any]:
+def _locate_safetensors(source: Source, model: str, state_dir: Path) -> Located:
     """Small files come first, so that a model we cannot run is refused before its weights come."""
     files = _config(source, model) | _vocabulary(source, model) | fetch_present(source, EXTRAS)
     hashes = (hashlib.sha256(p.name.encode() + p.read_bytes()).digest() for p in files.values())
     description = _described(b"".join(hashes), partial(_describe_folder, files), state_dir)
-    if drafts_for:
-        _check_draft(model, description, drafts_for)
-    decoder = description["decoder"]
-    return description | {
-        "quantization": read_quantization(source, model, files["config.json"], decoder),
-        "weight_files": fetch_weights(source, model),
-        "config_digest": file_digest(files["config.json"], state_dir),
-        "origin": source.origin,
-    }
+    config, decoder = files["config.json"], description["decoder"]
+    scheme = read_quantization(source, model, config, decoder)
+
+    def fetch(drafts_for: Manifest | None) -> dict[str, Any]:
+        if drafts_for:
+            _check_draft(model, description, drafts_for)
+        return description | {
+            "quantization": scheme,
+            "weight_files": fetch_weights(source, model),
+            "config_digest": file_digest(config, state_dir),
+            "origin": source.origin,
+        }
+
+    survey = partial(survey_safetensors, source, read_json(config), decoder, scheme)
+    return Located(model, source, survey, fetch)
 
 
-def _gguf_fields(
-    source: Source, name: str, model: str, state_dir: Path, drafts_for: Manifest | None
-) -> dict[str, Any]:
-    checkpoint = fetch_checkpoint(source, name)
-    digest = checkpoint.config_digest()
-    description = _described(digest.encode(), partial(_describe_gguf, checkpoint.files), state_dir)
-    if drafts_for:
-        _check_draft(model, description, drafts_for)
-    return description | {
-        "weight_files": checkpoint.files,
-        "config_digest": digest,
-        "origin": source.address(name),
-    }
+def _locate_gguf(source: Source, name: str, model: str, state_dir: Path) -> Located:
+    def fetch(drafts_for: Manifest | None) -> dict[str, Any]:
+        checkpoint = fetch_checkpoint(source, name)
+        digest = checkpoint.config_digest()
+        describe = partial(_describe_gguf, checkpoint.files)
+        description = _described(digest.encode(), describe, state_dir)
+        if drafts_for:
+            _check_draft(model, description, drafts_for)
+        return description | {
+            "weight_files": checkpoint.files,
+            "config_digest": digest,
+            "origin": source.address(name),
+        }
+
+    survey = partial(survey_gguf, source, name)
+    return Located(model, source, survey, fetch, partial(other_gguf_files, source, name))
 
 
 def _check_draft(draft: str, description: dict[str, Any], target: Manifest) -> None:

@@ -10,6 +10,7 @@ import os
 import resource
 import shlex
 import socket
+import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -50,6 +51,29 @@ def available_memory(root: Path = ROOT) -> int:
             stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
             limits.append(limit - int(stats.get("anon", stats.get("total_rss", 0))))
     return max(0, int(min(limits)))
+
+
+def total_memory(root: Path = ROOT) -> int:
+    limits = [psutil.virtual_memory().total]
+    for group in _cgroups(root, "memory"):
+        limits += _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
+    return int(min(limits))
+
+
+def has_gpu(root: Path = ROOT) -> bool:
+    """Whether NVIDIA's driver is there and not hidden, which is known without importing torch."""
+    drivers = ("dev/nvidia[0-9]*", "usr/lib/wsl/lib/libcuda.so*")
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden and any(any(root.glob(pattern)) for pattern in drivers)
+
+
+def gpu_memory() -> int | None:
+    """Return the memory of the largest GPU, if nvidia-smi gives that of each."""
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
+        megabytes = subprocess.run(query, capture_output=True, check=True, timeout=10).stdout
+        return max(map(int, megabytes.split())) << 20
+    return None
 
 
 def collect_less_often() -> None:

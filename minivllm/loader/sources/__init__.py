@@ -30,8 +30,14 @@ class Source(Protocol):
     def names(self) -> Collection[str]:
         """Return the names of the files, as far as they can be listed."""
 
-    def peek(self, name: str) -> bytes:
+    def cached(self, name: str) -> Path | None:
+        """Return the file if it is on local disk already. It is not checked."""
+
+    def peek(self, name: str, count: int) -> bytes:
         """Return the first bytes of a file that `fetch` would have to download, if they come."""
+
+    def size(self, name: str) -> int | None:
+        """Return a file's length, if that can be known without a download."""
 
     def address(self, name: str) -> str:
         """Return the `model` setting that names this one file."""
@@ -53,8 +59,15 @@ class FolderSource:
             return os.listdir(self.origin)
         return ()
 
-    def peek(self, name: str) -> bytes:
+    def cached(self, name: str) -> Path | None:
+        return self.fetch(name)
+
+    def peek(self, name: str, count: int) -> bytes:
         return b""
+
+    def size(self, name: str) -> int | None:
+        path = self.fetch(name)
+        return path.stat().st_size if path else None
 
     def address(self, name: str) -> str:
         return str(Path(self.origin, name))

@@ -28,8 +28,9 @@ class HubSource:
         self._revision = revision or "main"
         self._api = hub.HfApi(os.environ.get("HF_ENDPOINT"))
         self._checked = state_dir / "checked"
-        self._listing: set[str] | None = None  # None: the hub gave none, so use the cache alone
-        has_config = self._cached("config.json")
+        # Each file's length by its name. None: the hub gave no listing, so use the cache alone.
+        self._listing: dict[str, int | None] | None = None
+        has_config = self.cached("config.json")
         if not has_config and not any(each.endswith(".gguf") for each in self._cached_names()):
             self._listing = with_retries(name, self._list)
             return
@@ -41,7 +42,7 @@ class HubSource:
 
     def fetch(self, name: str) -> Path | None:
         if self._listing is None:
-            path = self._cached(name)
+            path = self.cached(name)
             if path and not self._intact(path):
                 raise ModelError(
                     f"{path} is damaged; start once with the hub in reach to replace it"
@@ -56,22 +57,34 @@ class HubSource:
             return self._listing
         return self._cached_names()
 
-    def peek(self, name: str) -> bytes:
-        if self._listing is None or self._cached(name):
+    def cached(self, name: str) -> Path | None:
+        try:
+            path = hub.try_to_load_from_cache(self._name, name, revision=self._revision)
+        except errors.HFValidationError as error:
+            raise ModelError(f"{self._name} is not a valid hub name: {error}") from None
+        return Path(path) if isinstance(path, str) else None
+
+    def peek(self, name: str, count: int) -> bytes:
+        if name not in (self._listing or ()):
             return b""
         endpoint = self._api.endpoint
         url = hub.hf_hub_url(self._name, name, revision=self._revision, endpoint=endpoint)
-        return first_bytes(hub.get_session(), url, build_hf_headers())
+        return first_bytes(hub.get_session(), url, build_hf_headers(), count)
+
+    def size(self, name: str) -> int | None:
+        return (self._listing or {}).get(name)
 
     def address(self, name: str) -> str:
         return f"{self._name}:{name}"
 
-    def _list(self) -> set[str]:
+    def _list(self) -> dict[str, int | None]:
         try:
-            info = self._api.model_info(self._name, revision=self._revision, timeout=LIST_TIMEOUT)
+            info = self._api.model_info(
+                self._name, revision=self._revision, timeout=LIST_TIMEOUT, files_metadata=True
+            )
         except Exception as error:
             raise self._explain(error) from None
-        return {file.rfilename for file in info.siblings or []}
+        return {file.rfilename: file.size for file in info.siblings or []}
 
     def _download(self, name: str) -> Path:
         download = partial(self._api.hf_hub_download, self._name, name, tqdm_class=Progress)
@@ -92,13 +105,6 @@ class HubSource:
         self.commit = self._revision = path.relative_to(snapshots).parts[0]
         return path
 
-    def _cached(self, name: str) -> Path | None:
-        try:
-            path = hub.try_to_load_from_cache(self._name, name, revision=self._revision)
-        except errors.HFValidationError as error:
-            raise ModelError(f"{self._name} is not a valid hub name: {error}") from None
-        return Path(path) if isinstance(path, str) else None
-
     def _cached_names(self) -> set[str]:
         repo = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=self._name, repo_type="model"))
         found = (
@@ -106,7 +112,7 @@ class HubSource:
             for snapshot in repo.glob("snapshots/*")
             for path in snapshot.rglob("*")
         )
-        return set(filter(self._cached, found))
+        return set(filter(self.cached, found))
 
     def _intact(self, path: Path) -> bool:
         """Check a file by the hash that names it: SHA-256 for large files, else git's SHA-1."""

@@ -11,7 +11,6 @@ from minivllm.errors import ModelError
 from minivllm.utils.logs import log
 
 PAUSES = (0.5, 2.0, 5.0)  # seconds before each retry
-PEEK_BYTES = 4096
 PEEK_TIMEOUT = 5  # seconds
 Result = TypeVar("Result")
 
@@ -37,12 +36,12 @@ def with_retries(what: str, attempt: Callable[[], Result]) -> Result:
         raise ModelError(f"cannot download {what}: {error.last_attempt.exception()}") from None
 
 
-def first_bytes(client: Any, url: str, headers: dict[str, str]) -> bytes:
+def first_bytes(client: Any, url: str, headers: dict[str, str], count: int) -> bytes:
     """Read the start of a file with an httpx client. The real download reports any failure."""
-    headers = headers | {"Range": f"bytes=0-{PEEK_BYTES - 1}"}
+    headers = headers | {"Range": f"bytes=0-{count - 1}"}
     options = {"headers": headers, "follow_redirects": True, "timeout": PEEK_TIMEOUT}
     with contextlib.suppress(Exception), client.stream("GET", url, **options) as reply:
-        return bytes(next(reply.raise_for_status().iter_bytes(PEEK_BYTES)))
+        return bytes(next(reply.raise_for_status().iter_bytes(count)))
     return b""
 
 

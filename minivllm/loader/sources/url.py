@@ -11,7 +11,13 @@ import httpx2
 from filelock import FileLock
 
 from minivllm.errors import ModelError
-from minivllm.loader.sources.transfer import Progress, TransientError, first_bytes, with_retries
+from minivllm.loader.sources.transfer import (
+    PEEK_TIMEOUT,
+    Progress,
+    TransientError,
+    first_bytes,
+    with_retries,
+)
 from minivllm.utils.http_client import tls_context
 
 TIMEOUT = 30  # seconds of silence
@@ -41,16 +47,26 @@ class UrlSource:
     def names(self) -> Collection[str]:
         return ()
 
-    def peek(self, name: str) -> bytes:
-        kept = (self._folder / name).exists()
-        return b"" if kept else first_bytes(_client(), self.address(name), {})
+    def cached(self, name: str) -> Path | None:
+        path = self._folder / name
+        return path if path.is_file() else None
+
+    def peek(self, name: str, count: int) -> bytes:
+        absent = _absence_mark(self._folder / name).exists()
+        return b"" if absent else first_bytes(_client(), self.address(name), {}, count)
+
+    def size(self, name: str) -> int | None:
+        with contextlib.suppress(OSError, ValueError, httpx2.HTTPError, httpx2.InvalidURL):
+            reply = _client().head(self.address(name), timeout=PEEK_TIMEOUT).raise_for_status()
+            return int(reply.headers.get("content-length", ""))
+        return None
 
     def address(self, name: str) -> str:
         return f"{self.origin}/{quote(name)}"
 
     def _look_for(self, name: str, path: Path) -> None:
         url = self.address(name)
-        if (absent := path.with_name(f".{path.name}.absent")).exists():
+        if (absent := _absence_mark(path)).exists():
             # The file may have been added since, but a cached model must start offline.
             with contextlib.suppress(TransientError, ModelError):
                 _download(url, path, timeout=2)
@@ -66,6 +82,10 @@ class _Transport(httpx2.BaseTransport):
         proxy = None if proxy_bypass(url.netloc.decode()) else getproxies().get(url.scheme)
         proxy = proxy and (proxy if "://" in proxy else f"http://{proxy}")
         return httpx2.HTTPTransport(tls_context(), proxy=proxy).handle_request(request)
+
+
+def _absence_mark(path: Path) -> Path:
+    return path.with_name(f".{path.name}.absent")
 
 
 def _client() -> httpx2.Client:

@@ -3,10 +3,10 @@
 `gguf.GGUFReader` takes 11 s and 500 MB for a vocabulary of 150,000 tokens, and checks no sizes.
 """
 
+import contextlib
 import hashlib
 import math
 import mmap
-import re
 import struct
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,9 +23,6 @@ DEFAULT_ALIGNMENT = 32
 MAX_DIMENSIONS = 4
 SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # by type id
 LENGTH = struct.Struct("<Q")
-ARCHITECTURE = re.compile(
-    rb"(?s)general\.architecture\x08\0{3}(.)\0{7}"
-)  # a string's type and length
 
 
 class StoredTensor(NamedTuple):
@@ -64,31 +61,39 @@ def is_gguf(path: Path) -> bool:
         return path.suffix.lower() == ".gguf" or file.read(len(MAGIC)) == MAGIC
 
 
-def find_architecture(start: bytes) -> str | None:
-    """Return the architecture, if it is named in these first bytes of a file."""
-    if not start.startswith(MAGIC) or not (found := ARCHITECTURE.search(start)):
-        return None
-    name = start[found.end() :][: ord(found[1])]
-    return name.decode(errors="replace") if len(name) == ord(found[1]) else None
-
-
 def read_header(path: Path, vocabulary: bool) -> Header:
     """Without `vocabulary`, the tokenizer's long arrays are skipped."""
     with path.open("rb") as file:
-        if file.read(len(MAGIC)) != MAGIC:
-            raise ModelError(
-                f"{path} is not a GGUF file: it does not begin with {MAGIC.decode()}. "
-                "For a safetensors model, name its folder"
-            )
+        _check_magic(path, file.read(len(MAGIC)))
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             try:
-                return _Parser(path, data, vocabulary).header()
+                header = _Parser(path, data, vocabulary).header()
             except (struct.error, OverflowError):
                 raise ModelError(f"{path} is cut short or corrupt: its header has no end") from None
+            size = len(data)
+    if header.tensors and (end := header.tensors[-1].offset + header.tensors[-1].size) > size:
+        raise ModelError(f"{path} is cut short: it has {size:,} of {end:,} bytes")
+    return header
+
+
+def parse_start(path: Path, start: bytes) -> Header | None:
+    """Parse a file's first bytes. Return None if they end before its header does."""
+    _check_magic(path, start)
+    with contextlib.suppress(struct.error, OverflowError):
+        return _Parser(path, start, vocabulary=False).header()
+    return None
+
+
+def _check_magic(path: Path, start: bytes) -> None:
+    if not start.startswith(MAGIC):
+        raise ModelError(
+            f"{path} is not a GGUF file: it does not begin with {MAGIC.decode()}. "
+            "For a safetensors model, name its folder"
+        )
 
 
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap, vocabulary: bool) -> None:
+    def __init__(self, path: Path, data: mmap.mmap | bytes, vocabulary: bool) -> None:
         self._path = path
         self._data = data
         self._vocabulary = vocabulary
@@ -148,10 +153,6 @@ class _Parser:
             if start + tensor.offset != end + -end % alignment:
                 raise self._corrupt(f"the tensor {tensor.name} does not follow the one before it")
             end = start + tensor.offset + tensor.size
-        if tensors and end > len(self._data):
-            raise ModelError(
-                f"{self._path} is cut short: it has {len(self._data):,} of {end:,} bytes"
-            )
         return [tensor._replace(offset=start + tensor.offset) for tensor in tensors]
 
     def _name(self) -> str:

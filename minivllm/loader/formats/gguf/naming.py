@@ -20,6 +20,7 @@ URL_FILE = re.compile(r"(?i)(https?://[^?#]+)/(?!.*%2F)([^/?#]+\.gguf)")
 TAGGED = re.compile(rf"(?i)(?:{HUB})?(\w[\w.-]*/\w[\w.-]*):(.+)")
 TAG = re.compile(r"(?i)(?<![a-z\d])((?:UD-)?(?:[IT]?Q\d|B?FP?(?:16|32)|(?:MX|NV)FP4)\w*)")
 NOT_MODELS = re.compile(r"(?i)(^|[/.-])mmproj|imatrix\.gguf$")  # image encoders, calibration data
+WIDENED_TAG = re.compile(r"(UD-)?(IQ[123]|Q2|TQ|NVFP4)")  # in memory, these are as large as Q8_0
 
 
 def split_name(model: str) -> tuple[str, str]:
@@ -51,6 +52,21 @@ def choose_file(place: str, names: Collection[str], wanted: str) -> str | None:
     name = files[0] if len(files) == 1 else _only(place, files, DEFAULT_TAG)
     log.info("chose a GGUF file", file=name, choices=_choices(files))
     return name
+
+
+def other_precisions(names: Collection[str], name: str) -> list[str]:
+    """Return the files of the same model as `name` that might take less memory."""
+    return [
+        other
+        for other in _models(names)
+        if _without_tag(other) == _without_tag(name)
+        and _tag(other) != _tag(name)
+        and not WIDENED_TAG.match(_tag(other))
+    ]
+
+
+def _without_tag(name: str) -> str:
+    return re.sub(r"[\W_]", "", TAG.sub("", PART.sub("", Path(name).name))).lower()
 
 
 def _models(names: Collection[str]) -> list[str]:
