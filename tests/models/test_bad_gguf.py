@@ -31,7 +31,9 @@ DAMAGE = {
     "does not follow": lambda data: data.replace(NORM_TYPE + b"\0", NORM_TYPE + b"\1"),
 }
 UNSUPPORTED = {
-    "is a llama with experts": {"metadata": {"llama.expert_count": 8}},
+    "sends a token to 9 of 8 experts": {
+        "metadata": {"llama.expert_count": 8, "llama.expert_used_count": 9}
+    },
     "its GGUF type is 'adapter'": {"metadata": {"general.type": "adapter"}},
     "lacks the key llama.block_count": {"metadata": {"llama.block_count": None}},
     "unusable llama.attention.head_count": {"metadata": {"llama.attention.head_count": 0}},

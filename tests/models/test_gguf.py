@@ -186,6 +186,7 @@ def test_the_template_with_one_bos_the_defaults_and_a_schema(bos, tiny_llama, tm
 def test_describing_a_file_does_not_import_torch(q4_k_m, tmp_path):
     code = (
         "import pathlib, sys; from minivllm.loader.prepare import prepare;"
-        "prepare(1, sys.argv[1], None, pathlib.Path(sys.argv[2])); sys.exit('torch' in sys.modules)"
+        "prepare(1, sys.argv[1], None, pathlib.Path(sys.argv[2])); "
+        "sys.exit('torch' in sys.modules or 'transformers' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, q4_k_m[0], tmp_path], check=True)

@@ -103,3 +103,24 @@ def test_end_tokens_by_role_and_by_name_and_visible_markers(read):
     tokenizer = vocabulary.tokenizer()
     assert tokenizer.encode("<think>ab<turn><|im_end|>").ids == [6, 2, 7, 5]
     assert tokenizer.decode([6, 2, 7, 5]) == "<think>ab"
+
+
+def test_gemma_4_merges_over_space_marks_and_always_has_a_bos(read):
+    tokens = ["<bos>", "<turn|>", "</s>", "<0xC3>", "<0xA9>", "▁", "a", "b", "\n", "▁a", "\n\n"]
+    kinds = [*[TokenType.CONTROL] * 2, TokenType.NORMAL, *[TokenType.BYTE] * 2]
+    keys = {"tokens": tokens, "merges": ["▁ a", "\n \n"], "token_type": list(map(int, kinds))}
+    vocabulary = read(model="gemma4", bos_token_id=0, add_bos_token=False, **keys)
+    tokenizer = vocabulary.tokenizer()
+    assert (ids := tokenizer.encode("b a\n\né<turn|>").ids) == [0, 7, 9, 10, 3, 4, 1]
+    assert tokenizer.decode([*ids, 2]) == "b a\n\né</s>"
+    assert vocabulary.end_tokens() == [1]
+
+
+def test_a_gpt_oss_reply_goes_on_past_the_end_of_a_message(read):
+    tokens = [*TINY_BYTES["tokens"], "<|end|>", "<|channel|>", "<|call|>", "<|return|>"]
+    kinds = [*[int(TokenType.NORMAL)] * 5, *[int(TokenType.CONTROL)] * 4]
+    keys = TINY_BYTES | {"tokens": tokens, "token_type": kinds, "pre": "gpt-4o"}
+    vocabulary = read(**keys, eos_token_id=8, eot_token_id=5)
+    assert vocabulary.end_tokens() == [8, 7]
+    assert vocabulary.tokenizer().decode([6, 2, 5, 8]) == "<|channel|>ab<|end|>"
+    assert read(**keys | {"tokens": tokens[:7]}).end_tokens() == [5]  # as in Phi-3

@@ -16,6 +16,7 @@ from minivllm.loader.formats.gguf.header import StoredTensor, read_header
 
 FLOAT_PRECISIONS = {Kind.F32: "fp32", Kind.F16: "fp16", Kind.BF16: "bf16"}
 ROPE_FACTORS = "rope_freqs.weight"
+LONG_FACTORS, SHORT_FACTORS = "rope_factors_long.weight", "rope_factors_short.weight"
 REQUIRED: Any = object()
 Count = Annotated[int, msgspec.Meta(gt=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
@@ -56,8 +57,9 @@ class Checkpoint:
 
     def config_digest(self) -> str:
         """Hash all that the config and the tokenizer are made from."""
-        factors = self.tensors.get(ROPE_FACTORS)
-        data = " ".join(self._digests).encode() + (factors.read().tobytes() if factors else b"")
+        found = map(self.tensors.get, (ROPE_FACTORS, LONG_FACTORS, SHORT_FACTORS))
+        factors = b"".join(tensor.read().tobytes() for tensor in found if tensor)
+        data = " ".join(self._digests).encode() + factors
         return hashlib.sha256(data).hexdigest()
 
     @property

@@ -37,7 +37,7 @@ _BY_NAMES = {
         PreTokenizer((GPT2,))
     ),
     "smollm starcoder refact command-r codeshell exaone minerva-7b": PreTokenizer((DIGIT, GPT2)),
-    "llama3 llama-v3 llama-bpe falcon3 midm-2.0": PreTokenizer((LLAMA3,), True, True),
+    "llama3 llama-v3 llama-bpe falcon3 midm-2.0 lfm2": PreTokenizer((LLAMA3,), True, True),
     "dbrx smaug-bpe": PreTokenizer((LLAMA3,)),
     "qwen2 deepseek-r1-qwen stablelm2 megrez kormo": PreTokenizer((QWEN2,)),
     "qwen35": PreTokenizer((f"{QWEN35}|{SPACES}",)),

@@ -25,6 +25,11 @@ class Rows(NamedTuple):
     def read(tensor: StoredTensor) -> "Rows":
         return Rows(tensor.name, tensor.kind, tensor.shape, tensor.read())
 
+    @staticmethod
+    def of_floats(name: str, values: Floats) -> "Rows":
+        data = np.ascontiguousarray(values, np.float32).reshape(len(values), -1).view(np.uint8)
+        return Rows(name, Kind.F32, values.shape, data)
+
     def take(self, rows: slice | NDArray[Any]) -> "Rows":
         """Select or reorder rows. Each has its own scales, so codes stay as they are."""
         data = self.data[rows]
@@ -38,5 +43,4 @@ class Rows(NamedTuple):
         """Change the values, in float32. It is for small tensors, since it drops their codes."""
         with np.errstate(all="ignore"):  # the source refuses values that are not finite
             values = change(gguf.dequantize(self.data, self.kind).reshape(self.shape))
-        data = np.ascontiguousarray(values, np.float32).reshape(len(values), -1).view(np.uint8)
-        return self._replace(kind=Kind.F32, shape=values.shape, data=data)
+        return Rows.of_floats(self.name, values)._replace(order=self.order)

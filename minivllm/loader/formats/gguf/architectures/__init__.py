@@ -3,7 +3,18 @@
 import re
 
 from minivllm.errors import ModelError
-from minivllm.loader.formats.gguf.architectures import gemma3, gpt2, granite, llama, phi, qwen
+from minivllm.loader.formats.gguf.architectures import (
+    gemma3,
+    gemma4,
+    gpt2,
+    gpt_oss,
+    granite,
+    llama,
+    phi,
+    phi3,
+    qwen,
+    smollm3,
+)
 from minivllm.loader.formats.gguf.architectures.base import COMMON, Architecture
 from minivllm.loader.formats.gguf.blocks import CODECS, WIDENED
 from minivllm.loader.formats.gguf.checkpoint import FLOAT_PRECISIONS, Checkpoint, Count
@@ -14,10 +25,15 @@ ARCHITECTURES: dict[str, type[Architecture]] = {
     "llama": llama.Llama,
     "qwen2": qwen.Qwen2,
     "qwen3": qwen.Qwen3,
+    "qwen3moe": qwen.Qwen3Moe,
+    "gpt-oss": gpt_oss.GptOss,
+    "smollm3": smollm3.SmolLM3,
     "granite": granite.Granite,
     "granitemoe": granite.Granite,
     "phi2": phi.Phi2,
+    "phi3": phi3.Phi3,
     "gemma3": gemma3.Gemma3,
+    "gemma4": gemma4.Gemma4,
 }
 
 

@@ -1,14 +1,15 @@
 """Granite, with or without experts."""
 
-from minivllm.loader.formats.gguf.architectures.base import EXPERTS, Fields
+from minivllm.loader.formats.gguf.architectures.base import Fields
 from minivllm.loader.formats.gguf.architectures.llama import Llama, LlamaLike
 from minivllm.loader.formats.gguf.checkpoint import Positive
 
 
 class Granite(LlamaLike):
     model_type = "granite"
-    tensors = (*Llama.tensors, EXPERTS)
+    tensors = Llama.tensors
     interleaved_rope = True
+    activations = "bf16"  # its multipliers make them large
 
     def config(self) -> Fields:
         if not self.get(".rope.scaling.finetuned", bool, True):  # Granite's switch for rope

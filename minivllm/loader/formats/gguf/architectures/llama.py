@@ -1,8 +1,14 @@
-"""Llama. Mistral's files have this architecture too."""
+"""Llama. Mistral's and Mixtral's files have this architecture too, and no windows."""
 
 import re
 
-from minivllm.loader.formats.gguf.architectures.base import BIASES, GATED, Architecture, Fields
+from minivllm.loader.formats.gguf.architectures.base import (
+    BIASES,
+    EXPERTS,
+    GATED,
+    Architecture,
+    Fields,
+)
 from minivllm.loader.formats.gguf.checkpoint import Positive
 
 
@@ -22,5 +28,12 @@ class LlamaLike(Architecture):
 
 class Llama(LlamaLike):
     model_type = "llama"
-    tensors = (GATED, BIASES, r"ffn_gate\.bias|rope_freqs\.weight")
+    tensors = (GATED, BIASES, EXPERTS, r"ffn_gate\.bias|rope_freqs\.weight")
     interleaved_rope = True
+
+    def config(self) -> Fields:
+        if not self.get(".expert_count", int, 0):
+            return super().config()
+        count, used = self.experts()
+        mixture = {"num_local_experts": count, "num_experts_per_tok": used}
+        return super().config() | mixture | {"architecture": "mixtral"}

@@ -1,6 +1,12 @@
-"""Qwen2 and Qwen3. As in llama.cpp, no layer has a window."""
+"""Qwen2, and Qwen3 with or without experts. As in llama.cpp, no layer has a window."""
 
-from minivllm.loader.formats.gguf.architectures.base import GATED, QK_NORMS, QKV_BIASES, Fields
+from minivllm.loader.formats.gguf.architectures.base import (
+    EXPERTS,
+    GATED,
+    QK_NORMS,
+    QKV_BIASES,
+    Fields,
+)
 from minivllm.loader.formats.gguf.architectures.llama import LlamaLike
 
 
@@ -15,3 +21,22 @@ class Qwen2(LlamaLike):
 class Qwen3(Qwen2):
     model_type = "qwen3"
     tensors = (GATED, QK_NORMS)
+
+
+class Qwen3Moe(Qwen3):
+    model_type = "qwen3_moe"
+    tensors = (*Qwen3.tensors, EXPERTS)
+
+    def config(self) -> Fields:
+        count, used = self.experts()
+        tensors = self.checkpoint.tensors
+        dense = [i for i in range(self.layers) if f"blk.{i}.ffn_down.weight" in tensors]
+        sparse = next((i for i in range(self.layers) if i not in dense), 0)
+        return super().config() | {
+            "num_experts": count,
+            "num_experts_per_tok": used,
+            "intermediate_size": self.inner_size(dense[0] if dense else 0),
+            "moe_intermediate_size": self.inner_size(sparse),
+            "norm_topk_prob": self.get(".expert_weights_norm", bool, True),
+            "dense_layers": dense,
+        }
