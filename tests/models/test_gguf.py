@@ -58,8 +58,10 @@ def q4_k_m(wide):
 def test_no_value_changes(kind, monkeypatch):
     monkeypatch.setattr(tensors, "CHUNK", 1000)
     rows = encode(np.random.default_rng(0).normal(0, 0.1, (37, 512)).astype(np.float32), kind)
-    matrix = tensors.to_matrix(kind, rows, torch.float16)
-    floats = matrix.floats() if kind in CODECS else matrix.float()
+    if kind in CODECS:
+        floats = tensors.to_codes(kind, rows, torch.float16).floats()
+    else:
+        floats = tensors.to_floats(kind, rows).float()
     assert torch.equal(floats, torch.from_numpy(gguf.dequantize(rows, kind)))
 
 
@@ -184,6 +186,7 @@ def test_the_template_with_one_bos_the_defaults_and_a_schema(bos, tiny_llama, tm
 def test_describing_a_file_does_not_import_torch(q4_k_m, tmp_path):
     code = (
         "import pathlib, sys; from minivllm.loader.prepare import prepare;"
-        "prepare(1, sys.argv[1], None, pathlib.Path(sys.argv[2])); sys.exit('torch' in sys.modules)"
+        "prepare(1, sys.argv[1], None, pathlib.Path(sys.argv[2])); "
+        "sys.exit('torch' in sys.modules or 'transformers' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, q4_k_m[0], tmp_path], check=True)

@@ -5,7 +5,7 @@ import hashlib
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from gguf import GGMLQuantizationType as Kind
@@ -16,7 +16,10 @@ from minivllm.loader.formats.gguf.header import StoredTensor, read_header
 
 FLOAT_PRECISIONS = {Kind.F32: "fp32", Kind.F16: "fp16", Kind.BF16: "bf16"}
 ROPE_FACTORS = "rope_freqs.weight"
+LONG_FACTORS, SHORT_FACTORS = "rope_factors_long.weight", "rope_factors_short.weight"
 REQUIRED: Any = object()
+Count = Annotated[int, msgspec.Meta(gt=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
 class Checkpoint:
@@ -49,10 +52,14 @@ class Checkpoint:
             raise ModelError(f"{self.path} lacks the tensor {name}")
         return self.tensors[name]
 
+    def unsupported(self, feature: str) -> ModelError:
+        return ModelError(f"{self.path} has {feature}, which we do not run from GGUF")
+
     def config_digest(self) -> str:
         """Hash all that the config and the tokenizer are made from."""
-        factors = self.tensors.get(ROPE_FACTORS)
-        data = " ".join(self._digests).encode() + (factors.read().tobytes() if factors else b"")
+        found = map(self.tensors.get, (ROPE_FACTORS, LONG_FACTORS, SHORT_FACTORS))
+        factors = b"".join(tensor.read().tobytes() for tensor in found if tensor)
+        data = " ".join(self._digests).encode() + factors
         return hashlib.sha256(data).hexdigest()
 
     @property
