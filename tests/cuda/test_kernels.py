@@ -1,36 +1,27 @@
-"""Every kernel against the reference backend, which gets the same rounded inputs."""
+"""Norms, products and the sampler against the reference backend, given the same rounded inputs."""
 
 import functools
 
-import numpy as np
 import pytest
 import torch
 
 from minivllm import LLM
-from minivllm.kernels.batch import BLOCK_SIZE, Batch
-from minivllm.kernels.cache_spec import AttentionSpec, Rope
-from minivllm.kernels.reference.backend import ReferenceBackend
 from minivllm.kernels.rounding import quantize
 from tests.support import tiny
 from tests.support.codes import KINDS, random_codes
-from tests.support.cuda import ON_GPU, cuda_backend, each_dtype, exact_interpreter
+from tests.support.cuda import (
+    ON_GPU,
+    REFERENCE,
+    assert_agrees,
+    cuda_backend,
+    each_dtype,
+    exact_interpreter,
+    random,
+    run_rows,
+)
 from tests.support.engine import generate_with_logits, greedy, logprob_error
-from tests.support.kernels import apply, linear_weight, random_logits, sample
+from tests.support.kernels import linear_weight, random_logits, sample
 from tests.support.quantized_checkpoints import LLAMA, put_in, read_sample
-
-REFERENCE = ReferenceBackend(torch.device("cpu"))
-TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
-
-
-def random(dtype, *shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed + sum(shape))).to(dtype)
-
-
-def assert_agrees(compute, dtype, deterministic=False):
-    """Row by row, so that one wrong row of many shows."""
-    ours, right = compute(cuda_backend(deterministic)), compute(REFERENCE)
-    assert ours.shape == right.shape
-    assert ((ours - right).norm(dim=1) / right.norm(dim=1)).max() < TOLERANCE[dtype]
 
 
 @each_dtype
@@ -39,12 +30,37 @@ def assert_agrees(compute, dtype, deterministic=False):
 )
 def test_norms(dtype, width, centred):
     def compute(backend):
-        table, bias = (
-            linear_weight(backend, random(dtype, 3, width) + 1),
-            random(dtype, width, seed=1),
-        )
-        norm = backend.ops.load_norm(random(dtype, width), bias if centred else None, 0.1, centred)
-        return apply(backend, table, 3, width, lambda rows: backend.ops.norm(rows, norm))
+        bias = random(dtype, width, seed=1) if centred else None
+        norm = backend.ops.load_norm(random(dtype, width), bias, 0.1, centred)
+        return run_rows(backend, random(dtype, 3, width) + 1, lambda x: backend.ops.norm(x, norm))
+
+    assert_agrees(compute, dtype)
+
+
+ON_VIEWS = {
+    "scale": lambda ops, x, y: ops.scale(x, 0.3, ops.scale(y, -2)),
+    "gate": lambda ops, x, y: ops.gate(ops.gate(x, y), y, "silu"),
+    "one gate": lambda ops, x, y: ops.gate(x, ops.columns(y, 4, 1), "sigmoid", ops.scale(y, 1)),
+    "soft_cap": lambda ops, x, y: ops.concat([ops.soft_cap(x, 1.5), y]),
+    "norm": lambda ops, x, y: ops.norm(x, ops.load_norm(torch.arange(39.0), None, 0.1, False)),
+    "norm_heads": lambda ops, x, y: ops.concat(
+        [ops.norm_heads(x, ops.load_norm(torch.arange(20.0), None, 0.1, False), 10), y]
+    ),
+    "float32 weights": lambda ops, x, y: ops.linear(
+        x, ops.load_linear(ops.pack_linear(random(torch.float32, 9, 39), torch.ones(9), False))
+    ),
+}
+
+
+@each_dtype
+@pytest.mark.parametrize("name", ON_VIEWS)
+def test_ops_on_views_of_columns(dtype, name):
+    def compute(backend):
+        def operation(rows):
+            x, y = (backend.ops.columns(rows, start, 39) for start in (1, 40))
+            return ON_VIEWS[name](backend.ops, x, y)
+
+        return run_rows(backend, 2 * random(dtype, 3, 80), operation)
 
     assert_agrees(compute, dtype)
 
@@ -63,13 +79,12 @@ def test_products_with_activation_bias_and_residual(
                 backend, random(dtype, outputs, inputs) / inputs**0.5, bias, gated=gated
             )
 
-        table = linear_weight(backend, 3 * random(dtype, rows, hidden))
         up, down = matrix(wide * (1 + gated), hidden, gated), matrix(hidden, wide)
 
         def mlp(x):
             return backend.ops.linear(backend.ops.linear(x, up, activation), down, residual=x)
 
-        return apply(backend, table, rows, hidden, mlp)
+        return run_rows(backend, 3 * random(dtype, rows, hidden), mlp)
 
     assert_agrees(compute, dtype, deterministic)
 
@@ -83,13 +98,12 @@ def test_products_with_quantized_weights(dtype, bits, rows, hidden, wide):
             weight = quantize(random(dtype, outputs, inputs) / inputs**0.5, bits)
             return linear_weight(backend, weight, random(dtype, outputs), gated=gated)
 
-        table = linear_weight(backend, quantize(random(dtype, rows, hidden), 8))
         up, down = matrix(2 * wide, hidden, True), matrix(hidden, wide)
 
         def mlp(x):
             return backend.ops.linear(backend.ops.linear(x, up, "silu"), down, residual=x)
 
-        return apply(backend, table, rows, hidden, mlp)
+        return run_rows(backend, quantize(random(dtype, rows, hidden), 8), mlp)
 
     assert_agrees(compute, dtype)
 
@@ -98,12 +112,11 @@ def test_products_with_quantized_weights(dtype, bits, rows, hidden, wide):
 def test_a_quantized_row_has_the_same_bits_in_any_batch(dtype, monkeypatch):
     exact_interpreter(monkeypatch)
     backend = cuda_backend(deterministic=True)
-    table, matrix = (
-        linear_weight(backend, quantize(random(dtype, rows, 150), bits))
-        for rows, bits in ((70, 8), (9, 4))
-    )
+    table = quantize(random(dtype, 70, 150), 8)
+    matrix = linear_weight(backend, quantize(random(dtype, 9, 150), 4))
     few, many = (
-        apply(backend, table, n, 9, lambda x: backend.ops.linear(x, matrix)) for n in (2, 70)
+        run_rows(backend, table.rows(slice(n)), lambda x: backend.ops.linear(x, matrix))
+        for n in (2, 70)
     )
     assert torch.equal(few, many[:2])
 
@@ -117,9 +130,8 @@ def test_products_with_every_kind_of_codes(dtype, kind):
     """The depth ends inside a block and inside a tile. On a GPU, each tile size is tried."""
 
     def compute(rows, backend):
-        table = linear_weight(backend, random(dtype, rows, 300))
         matrix = linear_weight(backend, random_codes(kind, 37, 300, dtype))
-        return apply(backend, table, rows, 37, lambda x: backend.ops.linear(x, matrix))
+        return run_rows(backend, random(dtype, rows, 300), lambda x: backend.ops.linear(x, matrix))
 
     for rows in (2, 67, 130) if ON_GPU else (2,):
         assert_agrees(functools.partial(compute, rows), dtype)
@@ -128,7 +140,7 @@ def test_products_with_every_kind_of_codes(dtype, kind):
 @each_kind
 def test_an_embedding_of_any_kind_gives_the_dequantized_rows(kind):
     backend, table = cuda_backend(), random_codes(kind, 3, 1100)
-    found = apply(backend, linear_weight(backend, table), 3, 1100, lambda rows: rows).float()
+    found = run_rows(backend, table, lambda rows: rows).float()
     torch.testing.assert_close(found, table.floats(), rtol=0, atol=1e-6 * ON_GPU)  # it may fuse
 
 
@@ -145,10 +157,10 @@ def test_codes_keep_their_size(kind):
 def test_a_row_of_codes_has_the_same_bits_in_any_batch(kind, monkeypatch):
     exact_interpreter(monkeypatch)
     backend = cuda_backend(deterministic=True)
-    table = linear_weight(backend, random(torch.float16, 20, 300))
-    matrix = linear_weight(backend, random_codes(kind, 9, 300))
+    table = random(torch.float16, 20, 300)
+    matrix = linear_weight(backend, random_codes(kind, 9, 300, torch.float16))
     few, many = (
-        apply(backend, table, n, 9, lambda x: backend.ops.linear(x, matrix)) for n in (2, 20)
+        run_rows(backend, table[:n], lambda x: backend.ops.linear(x, matrix)) for n in (2, 20)
     )
     assert torch.equal(few, many[:2])
 
@@ -158,66 +170,6 @@ def test_a_checkpoint_of_codes_and_floats_runs_from_its_packed_file(tmp_path):
     llm = LLM(tmp_path, device="cuda", max_batch_size=1, max_batch_tokens=4)
     (result,) = generate_with_logits(llm, [tiny.ids(3)], greedy(2))
     assert logprob_error(reference, tiny.ids(3), *result) < 0.002
-
-
-# Each step gives a number of tokens to each of four sequences.
-STEPS = [(70, 31, 1, 0), (1, 1, 9, 2), (1, 1, 60, 5), (1, 0, 0, 0), (1, 1, 1, 1)]
-if ON_GPU:
-    STEPS += [(500, 1, 1, 9)] * 5 + [(1, 1, 1, 1), (1, 0, 0, 0)]
-
-
-@each_dtype
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "size", "turned", "window", "softcap", "deterministic"),
-    [
-        (2, 2, 13, 0, 0, 0, False),
-        (6, 2, 64, 64, 0, 0, False),
-        (20, 1, 80, 32, 0, 2, False),
-        (4, 1, 128, 128, 0, 0, False),
-        (4, 1, 128, 128, 0, 0, True),
-        (2, 1, 256, 256, 5, 0, True),
-        (2, 1, 256, 256, 21, 0, False),
-    ],
-)
-def test_rope_cache_and_attention(
-    dtype, heads, kv_heads, size, turned, window, softcap, deterministic
-):
-    if not ON_GPU and dtype == torch.float16 and size != 64:
-        pytest.skip("the interpreter is slow, and float32 checks these shapes more closely")
-    length = sum(step[0] for step in STEPS)
-    rope = Rope(tuple(random(torch.float32, turned // 2).tolist()), 1) if turned else None
-    specs = [
-        AttentionSpec(layer, heads, kv_heads, size, size**-0.5, window, softcap, rope)
-        for layer in range(2)
-    ]
-    blocks = -(-length // BLOCK_SIZE)
-    tables = np.random.default_rng(0).permutation(4 * blocks).astype(np.int32).reshape(4, -1)
-    rows = max(map(sum, STEPS))
-
-    def compute(backend):
-        table = linear_weight(backend, random(dtype, 997, (heads + 2 * kv_heads) * size))
-
-        def forward(inputs):
-            ops = backend.ops
-            mixed = ops.attention(inputs, ops.embed(inputs, table), specs[1])
-            return mixed, ops.select_logit_rows(inputs, ops.select_hidden(inputs, mixed))
-
-        batch, pool = Batch(rows, rows, length), backend.kv_pool(specs, 4 * blocks, length)
-        runner = backend.bind(forward, batch, pool, torch.ones(heads * size, dtype=torch.bool))
-        known, results, tokens = np.zeros(4, int), [], np.random.default_rng(0)
-        for counts in STEPS:
-            batch.clear()
-            for count, start, blocks_of in zip(counts, known, tables, strict=True):
-                if count:
-                    batch.add_prefill(tokens.integers(997, size=count), start, blocks_of)
-            batch.selected[:] = batch.samples["selected"] = range(rows)
-            batch.selected_count = batch.sample_count = batch.row_count
-            runner.start().wait()
-            results.append(runner.logits())
-            known += counts
-        return torch.cat(results)
-
-    assert_agrees(compute, dtype, deterministic)
 
 
 @each_dtype

@@ -25,7 +25,9 @@ def test_tiles_cover_each_row_once_and_fit_the_grid(lengths, group, padding, det
     spans = np.array([(row, n, 0) for row, n in zip(firsts, lengths, strict=False)], SPAN)
     tiling = Tiling(AttentionSpec(0, 2 * group, 2, 64, 1), len(lengths), 132, deterministic)
     rows, owners = firsts[-1] + padding, []
-    for grid, tiles in zip(tiling.grids(rows), tiling.cut(spans, rows, 1), strict=True):
+    for grid, tiles in zip(
+        tiling.grids(rows), tiling.cut(spans, rows, np.arange(len(spans))), strict=True
+    ):
         assert len(tiles) <= grid.tiles
         for first, count, table in tiles:
             assert count * group <= grid.queries and first + count <= grid.rows

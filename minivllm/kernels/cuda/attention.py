@@ -14,28 +14,34 @@ from torch import Tensor
 
 from minivllm.kernels.batch import BLOCK_SIZE
 from minivllm.kernels.cache_spec import AttentionSpec
-from minivllm.kernels.cuda.inputs import CudaBatch
+from minivllm.kernels.cuda.inputs import LayerCache
 from minivllm.kernels.cuda.tiling import Grid
 
 CHUNK_BYTES = 16 << 10  # of keys read at once; with values and prefetching, it fits an RTX 3060
 PAGE = tl.constexpr(BLOCK_SIZE)
-LOG2_E = math.log2(math.e)  # scores are in base 2
+LOG2_E = tl.constexpr(math.log2(math.e))  # scores are in base 2
 
 
-def attend(batch: CudaBatch, qkv: Tensor, spec: AttentionSpec) -> Tensor:
+def attend(cache: LayerCache, qkv: Tensor, spec: AttentionSpec, sinks: Tensor | None) -> Tensor:
     """The pool must hold this step's keys and values already."""
-    out = qkv.new_empty(batch.inputs.rows, spec.heads * spec.head_size)
-    for name, grid in (("decode", batch.inputs.decode), ("prefill", batch.inputs.prefill)):
+    out = qkv.new_empty(len(qkv), spec.heads * spec.head_size)
+    for name, grid in zip(("decode", "prefill"), cache.grids, strict=True):
         if grid.tiles:
-            _launch(batch, name, grid, qkv, spec, out)
+            _launch(cache, name, grid, qkv, spec, sinks, out)
     return out
 
 
 def _launch(
-    batch: CudaBatch, name: str, grid: Grid, qkv: Tensor, spec: AttentionSpec, out: Tensor
+    cache: LayerCache,
+    name: str,
+    grid: Grid,
+    qkv: Tensor,
+    spec: AttentionSpec,
+    sinks: Tensor | None,
+    out: Tensor,
 ) -> None:
-    parts = batch.inputs.parts
-    keys, values = batch.pool.layers[spec.layer]  # each is [block, KV head, slot, head_size]
+    parts = cache.parts
+    keys, values = cache.pool.layers[cache.place]  # each is [block, KV head, slot, head_size]
     width = max(16, triton.next_power_of_2(spec.head_size))
     sizes = {"HEADS": spec.heads, "SIZE": spec.head_size, "WIDTH": width}
     sums = scales = out
@@ -48,10 +54,10 @@ def _launch(
     heavy = grid.queries * width * qkv.itemsize**2 > 2 * CHUNK_BYTES
     step = [parts[key] for key in (f"count_{name}_tiles", f"{name}_tiles", "positions", "tables")]
     _attend[grid.tiles, spec.kv_heads, grid.splits](
-        *(qkv, qkv.stride(0), keys, values, sums, scales, *step),
-        LOG2_E * spec.scale,
+        *(qkv, qkv.stride(0), keys, values, sinks, sums, scales, *step),
+        LOG2_E.value * spec.scale,
         WINDOW=spec.window,
-        CAP=LOG2_E * spec.softcap,
+        CAP=LOG2_E.value * spec.softcap,
         **sizes,
         KV_HEADS=spec.kv_heads,
         QUERIES=grid.queries,
@@ -71,6 +77,7 @@ def _attend(
     qkv_stride: tl.constexpr,
     keys: tl.tensor,
     values: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     scales: tl.tensor,
     tile_count: tl.tensor,
@@ -102,6 +109,9 @@ def _attend(
 
     top = tl.full([QUERIES], -1e30, tl.float32)  # finite, for a split in which a query sees no key
     total = tl.zeros([QUERIES], tl.float32)
+    if sinks is not None:  # a sink is a key with no value, which the first split has seen already
+        top = tl.where(split == 0, tl.maximum(tl.load(sinks + head) * LOG2_E, top), top)
+        total += tl.where(split == 0, 1.0, 0.0)
     acc = tl.zeros([QUERIES, WIDTH], tl.float32)
     splits = tl.num_programs(2)
     origin = split * CHUNK
@@ -110,6 +120,8 @@ def _attend(
     for begin in range(origin, start + tokens, splits * CHUNK):
         seen = begin + tl.arange(0, CHUNK)
         stored = seen < start + tokens  # later slots hold stale bits
+        if WINDOW:  # and earlier blocks may have been freed
+            stored &= seen > start - WINDOW
         block = tl.load(table + seen // PAGE, stored, other=0).to(tl.int64)
         at = (((block * KV_HEADS + kv_head) * PAGE + seen % PAGE) * SIZE)[:, None] + column
         k = tl.load(keys + at, stored[:, None] & (column < SIZE), other=0)

@@ -8,7 +8,7 @@ from torch import Tensor
 from minivllm.errors import SettingsError
 from minivllm.kernels import device_memory
 from minivllm.kernels.batch import BLOCK_SIZE, Batch
-from minivllm.kernels.cache_spec import AttentionSpec, values_per_token
+from minivllm.kernels.cache_spec import AttentionSpec, CacheGroup
 from minivllm.kernels.cuda.gpu import Device
 from minivllm.kernels.cuda.inputs import CudaBatch, Inputs
 from minivllm.kernels.cuda.ops import CudaOps
@@ -65,34 +65,38 @@ class CudaBackend:
     def spare_memory(self) -> None:
         return None
 
-    def block_bytes(self, specs: Sequence[AttentionSpec]) -> int:
-        return self.ops.dtype.itemsize * values_per_token(specs) * BLOCK_SIZE
+    def block_bytes(self, group: CacheGroup) -> int:
+        states = torch.float32.itemsize * sum(spec.floats for spec in group.states)
+        return self.ops.dtype.itemsize * group.values_per_token * BLOCK_SIZE + states
 
-    def kv_pool(self, specs: Sequence[AttentionSpec], blocks: int, max_length: int) -> TorchKVPool:
+    def kv_pool(self, group: CacheGroup, blocks: int, max_length: int) -> TorchKVPool:
+        if not (specs := group.attention):
+            return TorchKVPool.of_states(group, blocks, self.place)
         size = (len(specs), 2, blocks, specs[0].kv_heads, BLOCK_SIZE, specs[0].head_size)
         whole = torch.empty(size, dtype=self.ops.dtype, device=self.place)
-        return TorchKVPool(specs, whole, max_length)
+        return TorchKVPool(group, whole, max_length)
 
     def bind(
         self,
         forward: Forward,
         batch: Batch,
-        pool: TorchKVPool,
+        pools: Sequence[TorchKVPool],
         allowed: Tensor,
         graphs: bool = True,
     ) -> CudaRunner:
         def run(inputs: Inputs) -> tuple[Tensor, Tensor]:
-            return forward(CudaBatch(inputs, pool))
+            return forward(CudaBatch(inputs, pools))
 
         ops = self.ops
-        tiling = Tiling(pool.specs[0], len(batch.spans), ops.device.sm_count, ops.deterministic)
-        return CudaRunner(ops.device, run, batch, tiling, allowed, ops.dtype, graphs)
+        limits = len(batch.spans), ops.device.sm_count, ops.deterministic
+        tilings = [Tiling(p.group.attention[0], *limits) for p in pools if p.group.attention]
+        return CudaRunner(ops.device, run, batch, tilings, allowed, ops.dtype, graphs)
 
     def torch_dtype(self, wanted: torch.dtype | None, stored: torch.dtype) -> torch.dtype:
         return self.ops.adopt(wanted or stored)
 
     def bind_torch(
-        self, layers: TorchLayers, batch: Batch, pool: TorchKVPool, allowed: Tensor
+        self, layers: TorchLayers, batch: Batch, pools: Sequence[TorchKVPool], allowed: Tensor
     ) -> CudaRunner:
         """Bind without graphs: torch layers may wait for the device or branch on its results."""
 
@@ -103,4 +107,4 @@ class CudaBackend:
             hidden, logits = layers.forward(TorchStep(attend, *step.inputs.indices()))
             return hidden, logits.to(self.ops.dtype).contiguous()
 
-        return self.bind(forward, batch, pool, allowed, graphs=False)
+        return self.bind(forward, batch, pools, allowed, graphs=False)

@@ -3,6 +3,7 @@
 One copy to the device refills them all, at the fixed addresses that a CUDA graph needs.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from minivllm.kernels.batch import BLOCK_SIZE, Batch
+from minivllm.kernels.cache_spec import CacheSpec, locate
 from minivllm.kernels.cuda.tiling import Grid, Tiling
 from minivllm.kernels.torch_pool import TorchKVPool
 
@@ -19,7 +21,10 @@ ALIGNMENT = 4  # words
 PER_SAMPLE = ("inverse_temperature", "top_k", "top_p", "log_min_p", "key")
 FLOAT_PARTS = ("inverse_temperature", "top_p", "log_min_p")
 TYPES = dict.fromkeys(FLOAT_PARTS, torch.float32) | {"key": torch.int64}  # the rest are int32
-COUNTS = ("rows", "samples", "decode_rows", "decode_tiles", "prefill_tiles")
+TILE_COUNTS = ("count_decode_rows", "count_decode_tiles", "count_prefill_tiles")
+
+Parts = dict[str, Tensor]
+Values = dict[str, Any]  # arrays and numbers, by the name of their part
 
 
 @dataclass(frozen=True)
@@ -29,9 +34,10 @@ class Inputs:
     rows: int
     selected: int
     samples: int
-    decode: Grid
-    prefill: Grid
-    parts: dict[str, Tensor]
+    sequences: int
+    grids: Sequence[tuple[Grid, ...]]  # for each cache group of attention
+    parts: Parts
+    group_parts: Sequence[Parts]  # each cache group's own, with the common ones
     sampled: Tensor  # the previous step's tokens, until this step's replace them
 
     def indices(self) -> tuple[Tensor, ...]:
@@ -44,9 +50,24 @@ class Inputs:
         return torch.where(tokens < 0, earlier, tokens), positions, selected, logit_rows
 
 
+class LayerCache(NamedTuple):
+    """A layer's place in a pool, and the step as that pool's cache group sees it."""
+
+    pool: TorchKVPool
+    place: int
+    parts: Parts
+    grids: tuple[Grid, ...]
+
+
 class CudaBatch(NamedTuple):
     inputs: Inputs
-    pool: TorchKVPool
+    pools: Sequence[TorchKVPool]
+
+    def cache(self, spec: CacheSpec) -> LayerCache:
+        group, place = locate([pool.group for pool in self.pools], spec)
+        pool = self.pools[group]
+        grids = self.inputs.grids[group] if pool.group.attention else ()
+        return LayerCache(pool, place, self.inputs.group_parts[group], grids)
 
 
 class InputBuffer:
@@ -54,45 +75,77 @@ class InputBuffer:
 
     def __init__(self, words: Tensor, batch: Batch) -> None:
         self.words = words
-        self.parts: dict[str, Tensor] = {}
-        start = 0
-        for name, size in _sizes(batch).items():
-            self.parts[name] = words[start : start + size].view(TYPES.get(name, torch.int32))
-            start += size
+        sizes = _sizes(batch)
+        pieces = words.split([sum(each.values()) for each in sizes])
+        *own, self.parts = map(_named, pieces, sizes)
+        self.group_parts = [self.parts | each for each in own]
 
     @staticmethod
     def size(batch: Batch) -> int:
-        return sum(_sizes(batch).values())
+        return sum(sum(each.values()) for each in _sizes(batch))
 
-    def fill(self, batch: Batch, tiling: Tiling, bucket: int) -> int:
-        """Write the batch into a host copy, and return how many words the device needs."""
-        rows = batch.row_count
-        samples = batch.samples[: batch.sample_count]
-        positions = batch.positions[:rows]
-        tables = batch.tables[: batch.span_count, : positions.max() // BLOCK_SIZE + 1]
-        blocks = tables[batch.owners[:rows], positions // BLOCK_SIZE]
-        decode, prefill = tiling.cut(batch.spans[: batch.span_count], bucket, tables.shape[1])
-        counts = (rows, len(samples), decode[:, 1].sum(), len(decode), len(prefill))
-        inverse = 1 / np.maximum(samples["temperature"], 1e-30)
-        values = {
-            **{f"count_{name}": np.array([n]) for name, n in zip(COUNTS, counts, strict=True)},
-            "tokens": batch.tokens[:rows],
-            "positions": positions,
-            "blocks": blocks,
-            "selected": _zero_filled(batch.selected[: batch.selected_count], len(batch.selected)),
-            "logit_rows": _zero_filled(samples["selected"], len(batch.samples)),
-            "inverse_temperature": np.where(samples["temperature"] > 0, inverse, 0),
-            "top_k": samples["top_k"],
-            "top_p": samples["top_p"],
-            "log_min_p": np.log(np.maximum(samples["min_p"], 1e-38)),
-            "key": samples["key"].astype(np.int64),
-            "decode_tiles": decode,
-            "prefill_tiles": prefill,
-            "tables": tables,
-        }
-        for name, value in values.items():
-            self.parts[name].numpy()[: value.size] = value.ravel()
+    def fill(self, batch: Batch, tilings: Sequence[Tiling], bucket: int) -> int:
+        """Write the batch into a host copy, and return how many words the device needs.
+
+        `tilings` are those of the cache groups of attention, which come first.
+        """
+        spans = batch.spans[: batch.span_count]
+        owners = batch.owners[: batch.row_count]
+        indices = batch.positions[: batch.row_count] // BLOCK_SIZE
+        tables = batch.tables[:, : len(spans), : indices.max() + 1]
+        for group, (parts, table) in enumerate(zip(self.group_parts, tables, strict=True)):
+            if group < len(tilings):
+                offsets = group * table.size + table.shape[1] * np.arange(len(spans))
+                values = _tile_values(*tilings[group].cut(spans, bucket, offsets))
+            else:
+                values = _span_values(spans, owners)
+                values["previous_blocks"] = table[owners, indices - 1]
+            _write(parts, values | {"blocks": table[owners, indices]})
+        tables = tables[: len(tilings)]
+        _write(self.parts, _common_values(batch) | {"tables": tables})
         return len(self.words) - len(self.parts["tables"]) + tables.size
+
+
+def _named(words: Tensor, sizes: dict[str, int]) -> Parts:
+    pieces = zip(sizes, words.split(list(sizes.values())), strict=True)
+    return {name: piece.view(TYPES.get(name, torch.int32)) for name, piece in pieces}
+
+
+def _write(parts: Parts, values: Values) -> None:
+    for name, value in values.items():
+        parts[name].numpy()[: np.size(value)] = np.ravel(value)
+
+
+def _common_values(batch: Batch) -> Values:
+    rows = batch.row_count
+    samples = batch.samples[: batch.sample_count]
+    inverse = 1 / np.maximum(samples["temperature"], 1e-30)
+    return {
+        "count_rows": rows,
+        "count_samples": len(samples),
+        "tokens": batch.tokens[:rows],
+        "positions": batch.positions[:rows],
+        "selected": _zero_filled(batch.selected[: batch.selected_count], len(batch.selected)),
+        "logit_rows": _zero_filled(samples["selected"], len(batch.samples)),
+        "inverse_temperature": np.where(samples["temperature"] > 0, inverse, 0),
+        "top_k": samples["top_k"],
+        "top_p": samples["top_p"],
+        "log_min_p": np.log(np.maximum(samples["min_p"], 1e-38)),
+        "key": samples["key"].astype(np.int64),
+    }
+
+
+def _tile_values(decode: NDArray[np.int64], prefill: NDArray[np.int64]) -> Values:
+    counts = zip(TILE_COUNTS, (decode[:, 1].sum(), len(decode), len(prefill)), strict=True)
+    return {"decode_tiles": decode, "prefill_tiles": prefill, **dict(counts)}
+
+
+def _span_values(spans: NDArray[np.void], owners: NDArray[np.int32]) -> Values:
+    return {
+        "count_spans": len(spans),
+        "spans": np.stack([spans["row"], spans["length"]], axis=1),
+        "span_offsets": np.arange(len(owners)) - spans["row"][owners],  # each row's, in its span
+    }
 
 
 def _zero_filled(indices: NDArray[Any], size: int) -> NDArray[Any]:
@@ -100,15 +153,24 @@ def _zero_filled(indices: NDArray[Any], size: int) -> NDArray[Any]:
     return np.concatenate([indices, np.zeros(size - len(indices), indices.dtype)])
 
 
-def _sizes(batch: Batch) -> dict[str, int]:
-    """Return each part's size in words. Block tables come last, as a step uses few of them."""
+def _sizes(batch: Batch) -> list[dict[str, int]]:
+    """Return the words of each part: for each cache group, and then the common ones.
+
+    Block tables come last, as a step uses few of them.
+    """
     rows, samples = len(batch.tokens), len(batch.samples)
-    sizes = {
-        **{f"count_{name}": 1 for name in COUNTS},
-        **dict.fromkeys(("tokens", "positions", "blocks", "selected"), rows),
+    group = {
+        **dict.fromkeys((*TILE_COUNTS, "count_spans"), 1),
+        **dict.fromkeys(("blocks", "previous_blocks", "span_offsets"), rows),
+        **dict.fromkeys(("decode_tiles", "prefill_tiles"), 3 * rows),
+        "spans": 2 * len(batch.spans),
+    }
+    common = {
+        **dict.fromkeys(("count_rows", "count_samples"), 1),
+        **dict.fromkeys(("tokens", "positions", "selected"), rows),
         **dict.fromkeys(("logit_rows", *PER_SAMPLE), samples),
         "key": 2 * samples,
-        **dict.fromkeys(("decode_tiles", "prefill_tiles"), 3 * rows),
         "tables": batch.tables.size,
     }
-    return {name: size + -size % ALIGNMENT for name, size in sizes.items()}
+    every = [*[group] * len(batch.tables), common]
+    return [{name: size + -size % ALIGNMENT for name, size in each.items()} for each in every]

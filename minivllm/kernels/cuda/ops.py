@@ -1,4 +1,4 @@
-"""The ops on a GPU, each a launch or two. Activations, keys and values have the weights' width."""
+"""The ops on a GPU, each a few launches. Activations, keys and values have the weights' width."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,23 +8,33 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from minivllm.errors import SettingsError
-from minivllm.kernels.cache_spec import AttentionSpec
-from minivllm.kernels.cuda import attention, product, quantized_product, rope, rowwise
+from minivllm.kernels.cache_spec import AttentionSpec, ConvSpec, RecurrentSpec
+from minivllm.kernels.cuda import (
+    attention,
+    convolution,
+    elementwise,
+    linear_attention,
+    product,
+    quantized_product,
+    rope,
+    rowwise,
+)
 from minivllm.kernels.cuda.gpu import Device
 from minivllm.kernels.cuda.inputs import CudaBatch
 from minivllm.kernels.cuda.quantized_weight import QuantizedWeight, tensor_fields, tensor_from
+from minivllm.kernels.cuda.routing import RowGroups, route
 from minivllm.kernels.cuda.rowwise import Norm
 from minivllm.kernels.cuda.runner import OUTPUT_ALIGNMENT
-from minivllm.kernels.ops import Activation
+from minivllm.kernels.ops import Activation, ExpertsSpec
 from minivllm.kernels.quantized import Quantized
 from minivllm.kernels.weight_file import Fields
 
 
 @dataclass(frozen=True)
 class Linear:
-    weight: Tensor | QuantizedWeight  # padded with rows of zeros to OUTPUT_ALIGNMENT, as `bias` is
+    weight: Tensor | QuantizedWeight  # if dense, padded with zeros to OUTPUT_ALIGNMENT, like `bias`
     bias: Tensor | None
-    outputs: int
+    outputs: int  # of each expert
     gated: bool
 
 
@@ -40,19 +50,22 @@ class CudaOps:
             raise SettingsError(f"{self.device.name} has no bf16; set precision to fp16 or fp32")
         return self.dtype
 
-    def pack_linear(self, weight: Tensor | Quantized, bias: Tensor | None, gated: bool) -> Fields:
-        outputs = len(weight)
-        extra = -outputs % OUTPUT_ALIGNMENT
+    def pack_linear(
+        self, weight: Tensor | Quantized, bias: Tensor | None, gated: bool, experts: int = 1
+    ) -> Fields:
+        outputs = len(weight) // experts
+        extra = -outputs % OUTPUT_ALIGNMENT if experts == 1 else 0
         if isinstance(weight, Quantized):
             packed = QuantizedWeight.pack(weight, extra)
         else:
             packed = tensor_fields("floats", pad(weight, (0, 0, 0, extra)) if extra else weight)
-            packed["rows"] = outputs + extra
+            packed["rows"] = len(weight) + extra
         packed["bias"] = None if bias is None else pad(bias, (0, extra)).float().numpy()
         dtype = str(weight.dtype).removeprefix("torch.")
         return packed | {"outputs": outputs, "gated": gated, "dtype": dtype}
 
     def load_linear(self, packed: Fields) -> Linear:
+        """Floats of another width, such as a GGUF file's routers, take the activations'."""
         dtype = self.adopt(getattr(torch, packed["dtype"]))
         place = self.device.place
         weight: Tensor | QuantizedWeight
@@ -67,6 +80,9 @@ class CudaOps:
         shift = None if bias is None else bias.to(self.device.place, torch.float32)
         return weight.to(self.device.place, torch.float32), shift, eps, centred
 
+    def load_vector(self, values: Tensor) -> Tensor:
+        return values.to(self.device.place, torch.float32).contiguous().flatten()
+
     def embed(
         self, batch: CudaBatch, tokens: Linear, positions: Linear | None = None, scale: float = 1
     ) -> Tensor:
@@ -77,8 +93,8 @@ class CudaOps:
         out = x.new_empty(x.shape) if residual is None else residual
         return rowwise.normalize(x, weight, out, x.shape[1], accumulate=residual is not None)
 
-    def qk_norm(self, qkv: Tensor, weight: Norm, spec: AttentionSpec) -> Tensor:
-        return rowwise.normalize(qkv, weight, qkv, spec.head_size)
+    def norm_heads(self, x: Tensor, weight: Norm, head_size: int) -> Tensor:
+        return rowwise.normalize(x, weight, x, head_size)
 
     def linear(
         self,
@@ -87,19 +103,64 @@ class CudaOps:
         activation: Activation | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        plain = not (activation or weight.gated)
-        if plain and residual is not None:  # the product adds the residual itself
-            return self._multiply(x, weight, residual)
-        y = self._multiply(x, weight, None)[:, : weight.outputs]
-        y = y if plain else rowwise.activate(y, activation, weight.gated)
-        return y if residual is None else residual.add_(y)
+        return self._project(x, weight, RowGroups(len(x)), activation, residual)
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), dim=1)
 
-    def attention(self, batch: CudaBatch, qkv: Tensor, spec: AttentionSpec) -> Tensor:
-        rope.rotate_and_store(batch, qkv, spec)
-        return attention.attend(batch, qkv, spec)
+    def columns(self, x: Tensor, start: int, width: int) -> Tensor:
+        return x[:, start : start + width]
+
+    def scale(self, x: Tensor, factor: float, residual: Tensor | None = None) -> Tensor:
+        return elementwise.activate(x, None, residual=residual, factor=factor)
+
+    def gate(
+        self,
+        x: Tensor,
+        gate: Tensor,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        return elementwise.activate(gate, activation, x, residual)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return elementwise.soft_cap(x, cap)
+
+    def attention(
+        self, batch: CudaBatch, qkv: Tensor, spec: AttentionSpec, sinks: Tensor | None = None
+    ) -> Tensor:
+        cache = batch.cache(spec)
+        rope.rotate_and_store(cache, qkv, spec)
+        return attention.attend(cache, qkv, spec, sinks)
+
+    def experts(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        weights: tuple[Linear, Linear],
+        spec: ExpertsSpec,
+        scales: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        up, down = weights
+        groups, shares = route(logits, spec, scales)
+        inner = self._project(x, up, groups, spec.activation)
+        return elementwise.weighted_sum(self._project(inner, down, groups), shares, residual)
+
+    def causal_conv(
+        self,
+        batch: CudaBatch,
+        x: Tensor,
+        weight: Tensor,
+        spec: ConvSpec,
+        activation: Activation | None = None,
+    ) -> Tensor:
+        return convolution.convolve(batch, x, weight, spec, activation)
+
+    def linear_attention(
+        self, batch: CudaBatch, qkv: Tensor, gates: Tensor, weight: Tensor, spec: RecurrentSpec
+    ) -> Tensor:
+        return linear_attention.attend(batch, qkv, gates, weight, spec)
 
     def select_hidden(self, batch: CudaBatch, x: Tensor) -> Tensor:
         return x.index_select(0, batch.inputs.parts["selected"][: batch.inputs.selected])
@@ -107,14 +168,32 @@ class CudaOps:
     def select_logit_rows(self, batch: CudaBatch, selected: Tensor) -> Tensor:
         return selected.index_select(0, batch.inputs.parts["logit_rows"][: batch.inputs.samples])
 
-    def _multiply(self, x: Tensor, linear: Linear, residual: Tensor | None) -> Tensor:
+    def _project(
+        self,
+        x: Tensor,
+        linear: Linear,
+        groups: RowGroups,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        if not (activation or linear.gated):  # the product adds the residual itself
+            return self._multiply(x, linear, groups, residual)[:, : linear.outputs]
+        y = self._multiply(x, linear, groups, None)[:, : linear.outputs]
+        half = linear.outputs // 2
+        y, values = (y[:, :half], y[:, half:]) if linear.gated else (y, None)
+        return elementwise.activate(y, activation, values, residual)
+
+    def _multiply(
+        self, x: Tensor, linear: Linear, groups: RowGroups, residual: Tensor | None
+    ) -> Tensor:
         weight, bias = linear.weight, linear.bias
         if isinstance(weight, QuantizedWeight):
             return quantized_product.multiply(
-                x, weight, bias, residual, self.deterministic, self.device.architecture
+                x, weight, bias, residual, groups, self.deterministic, self.device.architecture
             )
         if residual is not None:
             weight = weight[: linear.outputs]
             bias = None if bias is None else bias[: linear.outputs]
-        multiply = product.in_fixed_order if self.deterministic else product.by_cublas
-        return multiply(x, weight, bias, residual)
+        if self.deterministic or groups.members is not None:
+            return product.in_fixed_order(x, weight, bias, residual, groups, self.deterministic)
+        return product.by_cublas(x, weight, bias, residual)

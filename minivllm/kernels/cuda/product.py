@@ -8,7 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from minivllm.kernels.cuda.routing import RowGroups, find_tile
+
 TILE = tl.constexpr(64)  # rows and columns of the output
+FEW_ROWS = 16  # a tile's rows, for experts that have no more on average
 DEPTH_BYTES = 128
 
 
@@ -19,11 +22,22 @@ def by_cublas(x: Tensor, weight: Tensor, bias: Tensor | None, add_to: Tensor | N
     return add_to if bias is None else add_to.add_(bias)
 
 
-def in_fixed_order(x: Tensor, weight: Tensor, bias: Tensor | None, add_to: Tensor | None) -> Tensor:
-    out = x.new_empty(len(x), len(weight)) if add_to is None else add_to
-    _product[triton.cdiv(len(x), TILE.value), triton.cdiv(len(weight), TILE.value)](
-        *(x, x.stride(0), weight, bias, out, out.stride(0), len(x)),
-        OUTPUTS=len(weight),
+def in_fixed_order(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    add_to: Tensor | None,
+    groups: RowGroups,
+    deterministic: bool,
+) -> Tensor:
+    """If `deterministic`, one compiled kernel serves every batch."""
+    outputs = len(weight) // groups.experts
+    out = x.new_empty(groups.pairs, outputs) if add_to is None else add_to
+    rows = FEW_ROWS if groups.mean_size <= FEW_ROWS and not deterministic else TILE.value
+    _product[groups.tiles(rows), triton.cdiv(outputs, TILE.value)](
+        *(x, x.stride(0), weight, bias, out, out.stride(0), *groups.arguments(x)),
+        ROWS=rows,
+        OUTPUTS=outputs,
         INPUTS=weight.shape[1],
         DEPTH=DEPTH_BYTES // x.itemsize,
         ACCUMULATE=add_to is not None,
@@ -41,22 +55,32 @@ def _product(
     out: tl.tensor,
     out_stride: tl.constexpr,
     rows: int,
+    counts: tl.tensor,
+    members: tl.tensor,
+    EXPERTS: tl.constexpr,
+    EXPERTS_WIDTH: tl.constexpr,
+    PAIRS_PER_INPUT: tl.constexpr,
+    ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
     ACCUMULATE: tl.constexpr,
 ) -> None:
-    row = (tl.program_id(0) * TILE + tl.arange(0, TILE)).to(tl.int64)[:, None]
+    expert, pair, real_pair = find_tile(rows, counts, members, EXPERTS, EXPERTS_WIDTH, ROWS)
+    if expert >= EXPERTS:
+        return
+    row, real_row = pair[:, None], real_pair[:, None]
     column = (tl.program_id(1) * TILE + tl.arange(0, TILE)).to(tl.int64)[None, :]
-    sums = tl.zeros([TILE, TILE], tl.float32)
+    output, real = expert * OUTPUTS + column, column < OUTPUTS
+    inputs = x + row // PAIRS_PER_INPUT * x_stride
+    sums = tl.zeros([ROWS, TILE], tl.float32)
     for begin in range(0, INPUTS, DEPTH):
         across = (begin + tl.arange(0, DEPTH))[None, :]
         down = (begin + tl.arange(0, DEPTH))[:, None]
-        a = tl.load(x + row * x_stride + across, (row < rows) & (across < INPUTS), other=0)
-        b = tl.load(weight + column * INPUTS + down, (column < OUTPUTS) & (down < INPUTS), other=0)
+        a = tl.load(inputs + across, real_row & (across < INPUTS), other=0)
+        b = tl.load(weight + output * INPUTS + down, real & (down < INPUTS), other=0)
         sums = tl.dot(a, b, sums, input_precision="ieee")
-    address = out + row * out_stride + column
-    write_sums(sums, bias, column, column < OUTPUTS, address, row < rows, ACCUMULATE)
+    write_sums(sums, bias, output, real, out + row * out_stride + column, real_row, ACCUMULATE)
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from torch import Tensor
 from minivllm.kernels import quantized
 from minivllm.kernels.cuda.product import write_sums
 from minivllm.kernels.cuda.quantized_weight import Planes, QuantizedWeight, dequantize
+from minivllm.kernels.cuda.routing import RowGroups, find_tile
 
 GROUP = tl.constexpr(quantized.GROUP)
 ROTATED_GROUPS = tl.constexpr(16)  # for each program
@@ -20,19 +21,20 @@ def multiply(
     weight: QuantizedWeight,
     bias: Tensor | None,
     add_to: Tensor | None,
+    groups: RowGroups,
     deterministic: bool,
     architecture: int,
 ) -> Tensor:
     """Sums run in order of depth. If `deterministic`, one compiled kernel serves every batch."""
     x = _arranged(x, weight)
-    out = x.new_empty(len(x), len(weight)) if add_to is None else add_to
-    most = 128 if deterministic else next(rows for rows in TILES if len(x) <= rows)
+    out = x.new_empty(groups.pairs, len(weight) // groups.experts) if add_to is None else add_to
+    most = 128 if deterministic else next(rows for rows in TILES if groups.mean_size <= rows)
     rows, columns, depth_bytes, warps = TILES[most]
     # ptxas before 13.3 can miscompile a pipelined WGMMA whose first operand is in registers
     # (triton-lang/triton#9433). Only sm_90 has WGMMA, and float32 does not use it.
     uses_wgmma = architecture // 10 == 9 and columns >= WGMMA_ROWS and x.itemsize == 2
-    _quantized_product[triton.cdiv(len(x), rows), triton.cdiv(out.shape[1], columns)](
-        *(x, x.stride(0), weight.planes, bias, out, out.stride(0), len(x)),
+    _quantized_product[groups.tiles(rows), triton.cdiv(out.shape[1], columns)](
+        *(x, x.stride(0), weight.planes, bias, out, out.stride(0), *groups.arguments(x)),
         LAYOUT=weight.layout,
         OUTPUTS=out.shape[1],
         INPUTS=x.shape[1],
@@ -90,6 +92,11 @@ def _quantized_product(
     out: tl.tensor,
     out_stride: tl.constexpr,
     rows: int,
+    counts: tl.tensor,
+    members: tl.tensor,
+    EXPERTS: tl.constexpr,
+    EXPERTS_WIDTH: tl.constexpr,
+    PAIRS_PER_INPUT: tl.constexpr,
     LAYOUT: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -99,13 +106,17 @@ def _quantized_product(
     ACCUMULATE: tl.constexpr,
 ) -> None:
     """Compute the transpose, as a tensor core takes only its first operand from registers."""
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[None, :]
+    expert, pair, real_pair = find_tile(rows, counts, members, EXPERTS, EXPERTS_WIDTH, ROWS)
+    if expert >= EXPERTS:
+        return
+    row, real_row = pair[None, :], real_pair[None, :]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[:, None]
+    output, real = expert * OUTPUTS + column, column < OUTPUTS
+    starts = x + row // PAIRS_PER_INPUT * x_stride
     sums = tl.zeros([COLUMNS, ROWS], tl.float32)
-    real = column < OUTPUTS
     for chunk in range((INPUTS + DEPTH - 1) // DEPTH):
-        weight = dequantize(planes, LAYOUT, column, real, chunk, DEPTH)
+        weight = dequantize(planes, LAYOUT, output, real, chunk, DEPTH)
         down = (chunk * DEPTH + tl.arange(0, DEPTH))[:, None]
-        inputs = tl.load(x + row * x_stride + down, (row < rows) & (down < INPUTS), other=0)
+        inputs = tl.load(starts + down, real_row & (down < INPUTS), other=0)
         sums = tl.dot(weight.to(inputs.dtype), inputs, sums, input_precision="ieee")
-    write_sums(sums, bias, column, real, out + row * out_stride + column, row < rows, ACCUMULATE)
+    write_sums(sums, bias, output, real, out + row * out_stride + column, real_row, ACCUMULATE)

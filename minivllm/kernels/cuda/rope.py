@@ -1,6 +1,7 @@
 """RoPE fused with the write to the KV cache (vLLM's `rotary_embedding` and `reshape_and_cache`).
 
 Queries are rotated in place. Keys are rotated on their way to the cache, and values only copied.
+A layer that shares an earlier one's cache has only queries.
 """
 
 import triton
@@ -9,22 +10,21 @@ from torch import Tensor
 
 from minivllm.kernels.cache_spec import AttentionSpec
 from minivllm.kernels.cuda.attention import PAGE
-from minivllm.kernels.cuda.inputs import CudaBatch
+from minivllm.kernels.cuda.inputs import LayerCache
 
 HEADS_PER_PROGRAM = 16
 
 
-def rotate_and_store(batch: CudaBatch, qkv: Tensor, spec: AttentionSpec) -> None:
-    inputs, pool = batch
-    keys, values = pool.layers[spec.layer]
-    rope = pool.ropes.get(spec.rope)
-    parts = inputs.parts
-    groups = triton.cdiv(spec.heads + 2 * spec.kv_heads, HEADS_PER_PROGRAM)
-    _rotate_and_store[inputs.rows, groups](
+def rotate_and_store(cache: LayerCache, qkv: Tensor, spec: AttentionSpec) -> None:
+    keys, values = cache.pool.layers[cache.place]
+    rope = cache.pool.ropes[spec.rope] if spec.rope else None
+    parts = cache.parts
+    kv_heads = 0 if spec.shared else spec.kv_heads
+    _rotate_and_store[len(qkv), triton.cdiv(spec.heads + 2 * kv_heads, HEADS_PER_PROGRAM)](
         *(qkv, qkv.stride(0), keys, values, rope),
         *(parts["count_rows"], parts["positions"], parts["blocks"]),
         HEADS=spec.heads,
-        KV_HEADS=spec.kv_heads,
+        KV_HEADS=kv_heads,
         SIZE=spec.head_size,
         ROTARY=0 if rope is None else rope.shape[1],
         HALF_WIDTH=triton.next_power_of_2(triton.cdiv(spec.head_size, 2)),

@@ -1,6 +1,4 @@
-"""Embedding lookup, RMS and layer norm, and activations in Triton. They compute in float32."""
-
-import math
+"""Embedding lookup, and RMS and layer norm, in Triton. They compute in float32."""
 
 import torch
 import triton
@@ -9,12 +7,10 @@ from torch import Tensor
 
 from minivllm.kernels.cuda.inputs import Inputs
 from minivllm.kernels.cuda.quantized_weight import QuantizedWeight, dequantize
-from minivllm.kernels.ops import Activation
 
 Norm = tuple[Tensor, Tensor | None, float, bool]  # weight, bias, epsilon, and whether centred
 
 COLUMNS = tl.constexpr(1024)  # for each program, where a row needs no sum
-GELU_SCALE = tl.constexpr(2 * math.sqrt(2 / math.pi))
 
 
 def embed(
@@ -24,19 +20,20 @@ def embed(
     scale: float,
     dtype: torch.dtype,
 ) -> Tensor:
+    """Padding rows are NaN. They stay so through every layer, and no expert is read for them."""
     width = by_token.inputs if isinstance(by_token, QuantizedWeight) else by_token.shape[1]
     out = inputs.sampled.new_empty(inputs.rows, width, dtype=dtype)
-    _add_rows(out, by_token, inputs.parts["tokens"], inputs.sampled, scale, accumulate=False)
+    _add_rows(out, by_token, inputs, "tokens", scale, accumulate=False)
     if by_position is not None:
-        _add_rows(out, by_position, inputs.parts["positions"], inputs.sampled, 1, accumulate=True)
+        _add_rows(out, by_position, inputs, "positions", 1, accumulate=True)
     return out
 
 
 def _add_rows(
     out: Tensor,
     table: Tensor | QuantizedWeight,
-    ids: Tensor,
-    sampled: Tensor,
+    inputs: Inputs,
+    ids: str,
     scale: float,
     accumulate: bool,
 ) -> None:
@@ -45,13 +42,15 @@ def _add_rows(
         assert table.gains is None, "only a projection's inputs can be rotated"
         stored = (table.planes, table.order, table.layout)
     rows, width = out.shape
+    step = (inputs.parts["count_rows"], inputs.parts[ids], inputs.sampled)
     _embed[rows, triton.cdiv(width, COLUMNS.value)](
-        ids, sampled, out, *stored, width, float(scale), accumulate
+        *step, out, *stored, width, float(scale), accumulate
     )
 
 
 @triton.jit
 def _embed(
+    row_count: tl.tensor,
     ids: tl.tensor,
     sampled: tl.tensor,
     out: tl.tensor,
@@ -66,6 +65,9 @@ def _embed(
     row = tl.program_id(0).to(tl.int64)
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     real = column < SIZE
+    if row >= tl.load(row_count):
+        tl.store(out + row * SIZE + column, tl.full([1, COLUMNS], float("nan"), tl.float32), real)
+        return
     token = tl.load(ids + row)
     if token < 0:  # the host does not have it yet
         token = tl.load(sampled + (-1 - token))
@@ -124,32 +126,3 @@ def _normalize(
         x += tl.load(out + row * out_stride + column, real).to(tl.float32)
         tl.debug_barrier()  # no thread may write before all have read
     tl.store(out + row * out_stride + column, x, real)
-
-
-def activate(x: Tensor, activation: Activation | None, gated: bool) -> Tensor:
-    """Apply the activation. A gated row has its gates first, then the values that they multiply."""
-    out = x.new_empty(len(x), x.shape[1] // 2 if gated else x.shape[1])
-    grid = (len(x), triton.cdiv(out.shape[1], COLUMNS.value))
-    _activate[grid](x, x.stride(0), out, out.shape[1], activation, gated)
-    return out
-
-
-@triton.jit
-def _activate(
-    rows: tl.tensor,
-    stride: tl.constexpr,
-    out: tl.tensor,
-    SIZE: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr,
-) -> None:
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    x = tl.load(rows + row * stride + column, column < SIZE).to(tl.float32)
-    if ACTIVATION is not None:  # both are x times a sigmoid
-        z = x
-        if ACTIVATION == "gelu_tanh":
-            z = (x + 0.044715 * x * x * x) * GELU_SCALE
-        x /= 1 + tl.exp(-tl.maximum(z, -60))
-    if GATED:
-        x *= tl.load(rows + row * stride + SIZE + column, column < SIZE).to(tl.float32)
-    tl.store(out + row * SIZE + column, x, column < SIZE)

@@ -3,7 +3,7 @@
 import bisect
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -43,7 +43,7 @@ class CudaRunner:
         device: Device,
         forward: Callable[[Inputs], tuple[Tensor, Tensor]],
         batch: Batch,
-        tiling: Tiling,
+        tilings: Sequence[Tiling],
         allowed: Tensor,
         dtype: torch.dtype,
         graphs: bool = True,
@@ -51,7 +51,7 @@ class CudaRunner:
         self._device = device
         self._forward = forward
         self._batch = batch
-        self._tiling = tiling
+        self._tilings = tilings
         self._progress = 0
         samples = len(batch.samples)
         place = device.place
@@ -79,7 +79,7 @@ class CudaRunner:
         pools = batch.pools
         index = bisect.bisect_left(self._buckets, real)
         rows = self._buckets[index] if index < len(self._buckets) else real
-        used = slot.inputs.fill(batch, self._tiling, rows)
+        used = slot.inputs.fill(batch, self._tilings, rows)
         vocabulary = self._logits.shape[1]
         adjust = AdjustLogits(batch.adjustments, vocabulary) if batch.adjustments else None
         gather = GatherLogprobs(batch.logprob_requests)
@@ -117,8 +117,10 @@ class CudaRunner:
     def _padded_inputs(self, rows: int, counts: tuple[int, int] | None = None) -> Inputs:
         """`counts` are the selected rows and the samples; by default, the most for `rows`."""
         selected, samples = counts or (min(rows, len(self._sampled)),) * 2
-        grids = self._tiling.grids(rows)
-        return Inputs(rows, selected, samples, *grids, self._inputs.parts, self._sampled)
+        sequences = min(rows, len(self._batch.spans))
+        grids = [tiling.grids(rows) for tiling in self._tilings]
+        parts = self._inputs.parts, self._inputs.group_parts
+        return Inputs(rows, selected, samples, sequences, grids, *parts, self._sampled)
 
     def _compute(self, rows: int, counts: tuple[int, int] | None = None) -> Tensor:
         """Launch the model and the sampler. For capture, this must not read the batch or wait."""

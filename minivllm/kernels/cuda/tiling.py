@@ -12,8 +12,10 @@ import triton
 from numpy.typing import NDArray
 
 from minivllm.kernels.cache_spec import AttentionSpec
+from minivllm.kernels.interface import FLOATS
 
 DECODE_TILE, PREFILL_TILE = 16, 64  # queries in a tile; a tensor core takes no fewer than 16
+QUERY_BYTES = 32 << 10  # the most in a prefill tile: large heads must fit in shared memory
 SMALL_STEP = 64  # rows; in a step this small, prompts need splitting as much as decodes do
 MAX_SPLITS = 32
 FIXED_SPLITS = 4  # if deterministic
@@ -50,18 +52,20 @@ class Tiling:
             return Grid(self._queries(size), tiles, covered, splits)
 
         splits = self._splits(decode_rows)
-        return grid(DECODE_TILE, decode_rows, splits), grid(PREFILL_TILE, prefill_rows, 1)
+        return grid(DECODE_TILE, decode_rows, splits), grid(self._prefill_tile, prefill_rows, 1)
 
     def cut(
-        self, spans: NDArray[np.void], rows: int, table_width: int
+        self, spans: NDArray[np.void], rows: int, tables: NDArray[np.int64]
     ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Return the decode and the prefill tiles, as (first row, tokens, block table's offset)."""
+        """Return the decode and the prefill tiles, as (first row, tokens, block table's offset).
+
+        `tables` has that offset for each span.
+        """
         decodes = len(spans)
         if not self._only_decode_tiles(rows):  # the decodes, which come first
             decodes = int(np.logical_and.accumulate(spans["length"] == 1).sum())
-        tables = table_width * np.arange(len(spans))
         decode = _tiles(spans[:decodes], tables[:decodes], self._tokens(DECODE_TILE))
-        prefill = _tiles(spans[decodes:], tables[decodes:], self._tokens(PREFILL_TILE))
+        prefill = _tiles(spans[decodes:], tables[decodes:], self._tokens(self._prefill_tile))
         return decode, prefill[::-1]  # longest first
 
     def _only_decode_tiles(self, rows: int) -> bool:
@@ -78,6 +82,11 @@ class Tiling:
 
     def _tokens(self, size: int) -> int:
         return self._queries(size) // self._group
+
+    @property
+    def _prefill_tile(self) -> int:
+        head_bytes = triton.next_power_of_2(self.spec.head_size) * FLOATS[self.spec.dtype].itemsize
+        return int(min(PREFILL_TILE, max(DECODE_TILE, QUERY_BYTES // head_bytes)))
 
     @property
     def _group(self) -> int:

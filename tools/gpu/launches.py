@@ -1,0 +1,177 @@
+"""Launch every kernel at the shapes of real models, for a compiler. No value is computed."""
+
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from minivllm.kernels.batch import Batch
+from minivllm.kernels.cache_spec import AttentionSpec, ConvSpec, RecurrentSpec, Rope, cache_groups
+from minivllm.kernels.cuda.backend import CudaBackend
+from minivllm.kernels.cuda.gpu import Interpreter, Work
+from minivllm.kernels.cuda.inputs import CudaBatch
+from minivllm.kernels.cuda.ops import CudaOps, Linear
+from minivllm.kernels.cuda.runner import OUTPUT_ALIGNMENT
+from minivllm.kernels.interface import FLOATS
+from minivllm.kernels.ops import ExpertsSpec
+from minivllm.kernels.rounding import quantize
+from minivllm.worker.loading import warm_up
+from tests.support.codes import KINDS, random_codes
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+ROWS = 80  # enough for prefill tiles, and for decode tiles that are not split
+
+
+class Compiler(Interpreter):
+    sm_count = 132
+    has_bf16 = True
+
+    def capture(self, works: list[Work]) -> list[Work]:
+        works[0]()
+        works[-1]()
+        return works
+
+
+@dataclass(frozen=True)
+class Mixture:
+    hidden: int
+    inner: int
+    spec: ExpertsSpec
+    kind: str | None  # of codes
+    bias: bool = False
+
+
+def _attention(heads: int, kv_heads: int, size: int, turned: int, **more: Any) -> AttentionSpec:
+    rope = Rope((1.0,) * (turned // 2), 1) if turned else None
+    return AttentionSpec(0, heads, kv_heads, size, 0.1, rope=rope, **more)
+
+
+ATTENTION = {
+    "gpt2": _attention(12, 12, 64, 0),
+    "llama-3-8b": _attention(32, 8, 128, 128),
+    "gpt-oss-20b": _attention(64, 8, 64, 64, window=128),
+    "qwen3.5-35b-a3b": _attention(16, 2, 256, 64),
+    "gemma-2-9b": _attention(16, 8, 256, 256, window=4096, softcap=50.0),
+    "gemma-4-26b-a4b": _attention(16, 2, 512, 128),
+}
+MIXTURES = {
+    "qwen3-30b-a3b": Mixture(2048, 768, ExpertsSpec(128, 8, "silu"), "Q4_K"),
+    "gpt-oss-20b": Mixture(2880, 2880, ExpertsSpec(32, 4, "swiglu_oai"), "MXFP4", bias=True),
+    "qwen3.5-35b-a3b": Mixture(2048, 512, ExpertsSpec(256, 8, "silu"), None),
+    "granite-4.0-h-tiny": Mixture(1536, 512, ExpertsSpec(64, 6, "silu"), None),
+}
+RECURRENT = {
+    "qwen3.5-35b-a3b": RecurrentSpec(0, "delta", 32, 16, 128, 128),
+    "granite-4.0-h-tiny": RecurrentSpec(0, "ssm", 48, 1, 128, 64),
+}
+
+
+def load(ops: CudaOps, weight: Any, bias: Tensor | None = None, gated: bool = False) -> Linear:
+    return ops.load_linear(ops.pack_linear(weight, bias, gated))
+
+
+def _step(dtype: torch.dtype, spec: Any, layer: Any, vocabulary: int = 128_256) -> None:
+    """Run `layer(ops, batch)` as a step of one row, and as one of many."""
+    backend = CudaBackend(Compiler(), deterministic=False)
+    backend.ops.adopt(dtype)
+
+    def forward(batch: CudaBatch) -> tuple[Tensor, Tensor]:
+        layer(backend.ops, batch)
+        padded = vocabulary + -vocabulary % OUTPUT_ALIGNMENT
+        logits = torch.empty(batch.inputs.samples, padded, dtype=dtype)[:, :vocabulary]
+        return logits, logits
+
+    pools = [backend.kv_pool(group, 1, 1) for group in cache_groups(spec)]
+    batch = Batch(ROWS, ROWS, 1)
+    warm_up(batch, backend.bind(forward, batch, pools, torch.ones(vocabulary, dtype=torch.bool)))
+
+
+def launch_attention(dtype: torch.dtype, model: str) -> None:
+    spec = replace(ATTENTION[model], dtype=next(k for k, v in FLOATS.items() if v == dtype))
+    sinks = torch.ones(spec.heads) if model == "gpt-oss-20b" else None
+
+    def layer(ops: CudaOps, batch: CudaBatch) -> None:
+        width = (spec.heads + 2 * spec.kv_heads) * spec.head_size
+        ops.attention(batch, torch.empty(batch.inputs.rows, width, dtype=dtype), spec, sinks)
+
+    _step(dtype, [spec], layer, 50_257 if model == "gpt2" else 128_256)
+
+
+def launch_recurrent(dtype: torch.dtype, model: str) -> None:
+    spec = RECURRENT[model]
+    conv = ConvSpec(0, 2 * spec.key_heads * spec.key_size + spec.heads * spec.value_size, 4)
+
+    def layer(ops: CudaOps, batch: CudaBatch) -> None:
+        x = torch.empty(batch.inputs.rows, conv.channels + 2 * spec.heads, dtype=dtype)
+        qkv = ops.causal_conv(batch, x[:, : conv.channels], torch.ones(1), conv, "silu")
+        y = ops.linear_attention(batch, qkv, x[:, conv.channels :], torch.ones(1), spec)
+        ops.gate(y, x[:, : y.shape[1]], "silu")
+
+    _step(dtype, [conv, spec], layer)
+
+
+def launch_mixture(dtype: torch.dtype, model: str) -> None:
+    """A decode, and a step that gives each expert 64 rows."""
+    ops, mixture = CudaOps(Compiler(), deterministic=False), MIXTURES[model]
+    spec = mixture.spec
+
+    def weight(outputs: int, inputs: int, gated: bool) -> Linear:
+        """One row stands for all of them."""
+        row = random_codes(mixture.kind, 1, inputs, dtype) if mixture.kind else None
+        bias = torch.ones(1) if mixture.bias else None
+        one = load(ops, torch.empty(1, inputs, dtype=dtype) if row is None else row, bias, gated)
+        held: Any = one.weight
+        if row is None:
+            held = held[:1].expand(spec.count * outputs, -1)
+        else:
+            codes = held.planes.codes[:1].expand(spec.count * outputs, -1)
+            held = replace(held, planes=held.planes._replace(codes=codes))
+        return replace(one, weight=held, outputs=outputs)
+
+    up = weight(2 * mixture.inner, mixture.hidden, True)
+    down = weight(mixture.hidden, mixture.inner, False)
+    for rows in (1, 64 * spec.count // spec.top_k):
+        x, logits = (torch.empty(rows, n, dtype=dtype) for n in (mixture.hidden, spec.count))
+        ops.experts(x, logits, (up, down), spec, residual=x)
+
+
+def _one_token() -> Any:
+    ids = torch.zeros(1, dtype=torch.int32)
+    parts = dict.fromkeys(("count_rows", "tokens", "positions"), ids)
+    return mock.Mock(inputs=mock.Mock(rows=1, sampled=ids, parts=parts))
+
+
+def launch_dense(dtype: torch.dtype, like_gpt2: bool) -> None:
+    ops = CudaOps(Compiler(), deterministic=True)
+    hidden = 768 if like_gpt2 else 4096
+    bias = torch.ones(hidden) if like_gpt2 else None
+    square = torch.empty(hidden, hidden, dtype=dtype)
+    up, down = load(ops, square, bias, gated=not like_gpt2), load(ops, square, bias)
+    x = ops.embed(_one_token(), down, down if like_gpt2 else None)
+    norm = ops.load_norm(torch.ones(hidden), bias, 1e-5, centred=like_gpt2)
+    ops.norm(x, norm, residual=None if like_gpt2 else x)
+    ops.linear(x, up, "gelu_tanh" if like_gpt2 else "silu")
+    ops.linear(x, down, residual=x)
+    if not like_gpt2:
+        ops.norm_heads(x, norm, 256)
+        ops.gate(ops.soft_cap(x, 30), x[:, :1], "sigmoid", residual=x)
+
+
+def launch_quantized(dtype: torch.dtype) -> None:
+    """Every tile at 4 bits, and at 8 the one that needs the most shared memory.
+
+    The kinds that checkpoints have are shared out among the dtypes and the tiles, to save time.
+    """
+    ops = CudaOps(Compiler(), deterministic=False)
+    weight = torch.ones(128, 4096, dtype=dtype)
+    int8, int4 = (load(ops, quantize(weight, bits), weight[:, 0]) for bits in (8, 4))
+    kinds = list(KINDS)[DTYPES.index(dtype) :: len(DTYPES)]
+    others = [load(ops, random_codes(kind, *weight.shape, dtype)) for kind in kinds]
+    launches = [(1, int4), (64, int4), (256, int4), (256, int8)]
+    for rows, matrix in (*launches, *zip(itertools.cycle([64, 256, 1]), others)):
+        ops.linear(weight.new_empty(rows, 4096), matrix, residual=weight.new_empty(rows, 128))
+    for table in others:
+        ops.embed(_one_token(), table, int8)
