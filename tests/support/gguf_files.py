@@ -174,7 +174,9 @@ def _weights(model, architecture):
     scalars = [(name, each) for name, each in model.named_buffers() if "layer_scalar" in name]
     for name, parameter in (*model.named_parameters(), *scalars):
         weight = parameter.data.numpy()
-        layer = "blk.{}.".format(*re.findall(r"\d+", name), )
+        layer = "blk.{}.".format(
+            *re.findall(r"\d+", name),
+        )
         if ".experts." in name:
             for stored, part in _experts(name, weight, architecture).items():
                 yield layer + stored, part

@@ -155,14 +155,14 @@ class CpuOps:
     ) -> Hidden:
         up, down = weights
         mix: Fields = {"experts": spec.count, "band_rows": band_rows(max(x.width, down["inputs"]))}
-        route = {"function": self._compiled(experts.route), "normalize": spec.normalize}
+        route: Fields = {"function": self._compiled(experts.route), "normalize": spec.normalize}
         factors = 0 if scales is None else scales
         logits.record(records.ROUTE, scales=factors, top_k=spec.top_k, **route, **mix)
         inner = self._product(_prepared(x, up, spec.top_k, **mix), up, spec.activation, None, **mix)
         results = self._product(_prepared(inner, down, **mix), down, None, None, **mix)
-        combine = {"function": self._compiled(experts.combine), "accumulate": residual is not None}
+        combine: Fields = {"function": self._compiled(experts.combine), "top_k": spec.top_k}
         out = residual or x.like(x.width)
-        return results.record(records.COMBINE, out, top_k=spec.top_k, **combine)
+        return results.record(records.COMBINE, out, accumulate=residual is not None, **combine)
 
     def causal_conv(
         self,
@@ -172,7 +172,9 @@ class CpuOps:
         spec: ConvSpec,
         activation: Activation | None = None,
     ) -> Hidden:
-        fields = _cache_fields(batch, spec) | {"function": self._compiled(recurrent.convolve)}
+        fields: Fields = _cache_fields(batch, spec) | {
+            "function": self._compiled(recurrent.convolve)
+        }
         fields |= {"splits": -(-x.width // CONV_CHANNELS), "activation": ACTIVATIONS[activation]}
         return x.record(records.CONVOLVE, x.like(x.width), weight=weight, taps=spec.taps, **fields)
 
@@ -202,8 +204,8 @@ class CpuOps:
         residual: Hidden | None,
         **more: Any,
     ) -> Hidden:
-        fields = {"accumulate": residual is not None, "activation": ACTIVATIONS[activation]}
-        fields |= self._op_fields(weight, multiply_kernel)
+        fields = self._op_fields(weight, multiply_kernel)
+        fields |= {"accumulate": residual is not None, "activation": ACTIVATIONS[activation]}
         return x.record(records.LINEAR, residual or x.like(weight["outputs"]), **fields, **more)
 
     def _pointwise(self, x: Hidden, residual: Hidden | None, **fields: Any) -> Hidden:

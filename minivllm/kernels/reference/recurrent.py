@@ -25,7 +25,8 @@ def convolve(
     for row, block, slot in _kept_rows(len(x), start, table):
         kept[block, slot] = x[row]
     *taps, bias = weight.view(-1, spec.channels)
-    return sum((tap * inputs[at : at + len(x)] for at, tap in enumerate(taps)), bias)
+    result: Tensor = sum((tap * inputs[at : at + len(x)] for at, tap in enumerate(taps)), bias)
+    return result
 
 
 def recur(

@@ -91,7 +91,7 @@ def read_blocks(file: BinaryIO, header: Header) -> Iterator[tuple[bytes, bytearr
     """Yield each block's key and contents."""
     sizes = [header.block_bytes, *header.sliding]
     count = 0
-    while (mark := _read(file, 1)) in (b"B", b"G"):
+    while (mark := bytes(_read(file, 1))) in (b"B", b"G"):
         group = _read(file, 1)[0] if mark == b"G" else 0
         if group >= len(sizes):
             raise _damaged(f"block {count} is of no cache group")

@@ -51,7 +51,7 @@ class GGUFSource:
         rows = outputs // len(stacks)
         for stack in stacks:
             self._check_shape([stack], stack.shape == (count, rows, inputs), (count, rows, inputs))
-        convert = self._floats if self._bits else self._matrix
+        convert: Callable[[Rows], Matrix] = self._floats if self._bits else self._matrix
         if not self._dtype and len({stack.kind for stack in stacks}) > 1:
             convert = self._of_one_kind(stacks)
         parts = (Rows.read(stack.part(expert)) for expert in range(count) for stack in stacks)

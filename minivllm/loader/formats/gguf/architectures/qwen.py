@@ -1,5 +1,7 @@
 """Qwen2, and Qwen3 with or without experts. As in llama.cpp, no layer has a window."""
 
+from typing import ClassVar
+
 from minivllm.loader.formats.gguf.architectures.base import (
     EXPERTS,
     GATED,
@@ -12,7 +14,7 @@ from minivllm.loader.formats.gguf.architectures.llama import LlamaLike
 
 class Qwen2(LlamaLike):
     model_type = "qwen2"
-    tensors = (GATED, QKV_BIASES)
+    tensors: ClassVar[tuple[str, ...]] = (GATED, QKV_BIASES)
 
     def config(self) -> Fields:
         return super().config() | {"windows": [0] * self.layers}
@@ -20,7 +22,7 @@ class Qwen2(LlamaLike):
 
 class Qwen3(Qwen2):
     model_type = "qwen3"
-    tensors = (GATED, QK_NORMS)
+    tensors: ClassVar[tuple[str, ...]] = (GATED, QK_NORMS)
 
 
 class Qwen3Moe(Qwen3):
