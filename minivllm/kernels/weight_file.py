@@ -8,10 +8,11 @@ import hashlib
 import json
 import mmap
 import os
-import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -86,20 +87,15 @@ def _open_if_whole(path: Path) -> WeightFile | None:
 
 
 def _write(file: BinaryIO, packers: Packers) -> None:
-    writing = threading.Lock()
-
     def place(array: np.ndarray) -> list[Any]:
-        with writing:
-            start = file.seek(-file.tell() % ALIGNMENT, os.SEEK_CUR)
-            file.write(array.data)
+        start = file.seek(-file.tell() % ALIGNMENT, os.SEEK_CUR)
+        file.write(array.data)
         return [array.dtype.str, array.size, start]
 
     def keep(part: Fields) -> Fields:
         return {k: place(v) if isinstance(v, np.ndarray) else v for k, v in part.items()}
 
-    with ThreadPoolExecutor(PACKING_THREADS) as threads:
-        entries = threads.map(lambda pack: list(map(keep, pack())), packers.values())
-        index = dict(zip(packers, entries, strict=True))
+    index = {name: list(map(keep, parts)) for name, parts in _packed_in_order(packers)}
     file.seek(-file.tell() % HUGE_PAGE + mmap.PAGESIZE, os.SEEK_CUR)
     text = json.dumps(index).encode()
     file.write(text + len(text).to_bytes(8, "little"))
@@ -108,6 +104,16 @@ def _write(file: BinaryIO, packers: Packers) -> None:
     # Read back through the map, the file comes in huge pages where the system has them.
     if hasattr(os, "posix_fadvise"):
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _packed_in_order(packers: Packers) -> Iterator[tuple[str, list[Fields]]]:
+    """Pack a few ahead, and no more: `Executor.map` would hold a whole model for a slow disk."""
+    with ThreadPoolExecutor(PACKING_THREADS) as threads:
+        ahead: deque[Future[list[Fields]]] = deque()
+        packs = iter(packers.values())
+        for name in packers:
+            ahead += map(threads.submit, islice(packs, PACKING_THREADS + 1 - len(ahead)))
+            yield name, ahead.popleft().result()
 
 
 def _prune(folder: Path) -> None:

@@ -7,10 +7,10 @@ import sys
 import pytest
 import torch
 
-from minivllm import LLM, SamplingParams
 from minivllm.kernels.cpu.simd.vector import AVX512
 from tests.support import gguf_files, tiny
-from tests.support.engine import EXACT, generate_with_logits, scheduler_of
+from tests.support.engine import EXACT, scheduler_of
+from tests.support.invariance import Subject, unrelated
 from tests.support.server import ROOT
 
 LENGTHS = [1, 31, 32, 33, 63, 64, 65, 100]  # at and around block boundaries
@@ -22,34 +22,6 @@ MODELS = {
     "gpt2": ({"kind": "gpt2"}, {}),
     "gpt2 fp16": ({"kind": "gpt2", "dtype": torch.float16}, {}),
 }
-
-
-def unrelated(lengths):
-    return [tiny.ids(length, seed=length) for length in lengths]
-
-
-class Subject:
-    def __init__(self, model, prompts, tokens, **settings):
-        self.model, self.settings, self.prompts = model, settings, prompts
-        self.params = [
-            SamplingParams(max_tokens=tokens, seed=seed, top_p=0.95, ignore_eos=True)
-            for seed in range(len(prompts))
-        ]
-        llm = self.load(prefix_cache_mb=0)
-        pairs = zip(self.prompts, self.params, strict=True)
-        self.alone = [generate_with_logits(llm, [prompt], params)[0] for prompt, params in pairs]
-
-    def load(self, **settings):
-        return LLM(self.model, **self.settings, **settings)
-
-    def assert_same_together(self, llm):
-        results = generate_with_logits(llm, self.prompts, self.params)
-        for (expected, expected_logits), (completion, logits) in zip(
-            self.alone, results, strict=True
-        ):
-            assert completion.token_ids == expected.token_ids
-            assert torch.equal(logits.view(torch.int32), expected_logits.view(torch.int32))
-        return [completion for completion, _ in results]
 
 
 @pytest.fixture(scope="module", params=[*MODELS, "GGUF", "SmolLM2"])

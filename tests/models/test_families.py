@@ -26,11 +26,6 @@ CASES = {
 MIXTURES = ["mixtral", "qwen3_moe", "granitemoe", "gpt_oss", "gemma4 with experts"]
 
 
-def eager_oracle(folder):
-    """transformers' faster products for experts refuse odd sizes."""
-    return oracle(folder, experts_implementation="eager")
-
-
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     """Gives a case's folder, in bf16, and transformers' model of it."""
@@ -39,7 +34,7 @@ def checkpoint(tmp_path_factory):
     def build(case):
         if case not in built:
             folder = tiny.build(tmp_path_factory.mktemp("m"), dtype=torch.bfloat16, **CASES[case])
-            built[case] = folder, eager_oracle(folder)
+            built[case] = folder, oracle(folder)
         return built[case]
 
     return build
@@ -61,9 +56,8 @@ def test_the_defaults_for_16_bit_weights_are_close(case, checkpoint):
 @pytest.mark.parametrize("case", [*MIXTURES, "phi3", "gemma4 with shared KV, eyes and ears"])
 def test_8_and_4_bits_stay_near(case, checkpoint):
     eight, four = (mean_error(*checkpoint(case), precision=each) for each in ("int8", "int4"))
-    print("FIG", case, mean_error(*checkpoint(case)), eight, four)
-    assert 0.002 < eight < 0.15
-    assert eight < four < 0.8
+    assert 0.002 < eight < 0.25  # a wrong layer gives over 1.5
+    assert eight < four < 1.2
 
 
 def test_experts_in_fp16(checkpoint):

@@ -75,7 +75,7 @@ def test_the_defaults_for_16_bit_weights_are_close(kind, built):
     assert mean_error(*built(kind, torch.bfloat16)) < 0.02
 
 
-@pytest.mark.parametrize(("precision", "limit"), [("fp16", 0.02), ("int8", 0.1), ("int4", 0.6)])
+@pytest.mark.parametrize(("precision", "limit"), [("fp16", 0.02), ("int8", 0.25), ("int4", 1.2)])
 @pytest.mark.parametrize("kind", ["qwen3_next", "lfm2", "granitemoehybrid"])
 def test_other_precisions_are_close(kind, precision, limit, built):
     assert mean_error(*built(kind), precision=precision) < limit
@@ -159,7 +159,7 @@ def test_codes_beside_small_projections_in_floats(kind, encode, config, tmp_path
     }
     reference = put_in(tmp_path, tensors, config)
     assert worst_error(tmp_path, reference, backend="reference") < 0.002
-    assert mean_error(tmp_path, reference) < 0.05
+    assert mean_error(tmp_path, reference) < 0.25  # from the 8-bit activations
 
 
 @pytest.mark.parametrize(

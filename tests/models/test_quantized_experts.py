@@ -81,9 +81,10 @@ def test_separate_experts_keep_their_codes(kind, narrow, state_dir):
     assert mean_error(narrow, reference) < 0.05
 
 
-def test_experts_with_different_act_orders_are_held_at_8_bits(narrow, state_dir):
+def test_experts_that_differ_in_type_are_held_at_8_bits(narrow, state_dir):
     kinds = dict.fromkeys(experts("gate", "up"), "gptq-act-order")
-    reference = with_samples(narrow, kinds | {"experts.1.up_proj": "gptq-v1"})
+    del kinds["experts.1.up_proj"]
+    reference = with_samples(narrow, kinds)
     assert held(narrow, state_dir, "gate_up", 64, 64).bits == 8
     assert mean_error(narrow, reference) < 0.05
     assert worst_error(narrow, reference, precision="fp32") < 0.002

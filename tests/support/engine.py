@@ -99,7 +99,9 @@ def smol_oracle():
 
 
 def oracle(model, **options):
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **options)
+    """transformers' faster products for experts refuse odd sizes."""
+    options = {"dtype": torch.float32, "experts_implementation": "eager"} | options
+    return transformers.AutoModelForCausalLM.from_pretrained(model, **options)
 
 
 @torch.no_grad()

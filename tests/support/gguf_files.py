@@ -60,10 +60,10 @@ def convert(folder, path, kinds=None, metadata=None, tensors=None, **options):
 
     `metadata` and `tensors` replace the model's own, and a value of None removes one.
     """
-    model = oracle(folder, experts_implementation="eager")
+    model = oracle(folder)
     name = ARCHITECTURES.get(model.config.model_type, model.config.model_type)
-    sizes = _gemma4_sizes(model.config) if name == "gemma4" else _sizes(model.config)
-    own = {f"{name}.{key}": value for key, value in sizes.items()}
+    keys = _gemma4_sizes(model.config) if name == "gemma4" else sizes(model.config)
+    own = {f"{name}.{key}": value for key, value in keys.items()}
     tensors = _tensors(model, name, {"": Kind.F32} | (kinds or {})) | (tensors or {})
     write(path, name, own | vocabulary() | (metadata or {}), tensors, **options)
     return model
@@ -99,7 +99,7 @@ def vocabulary():
     }
 
 
-def _sizes(config):
+def sizes(config):
     ropes = getattr(config, "rope_parameters", {})
     rope = ropes.get("full_attention", ropes)
     head = getattr(config, "head_dim", None)
@@ -136,7 +136,7 @@ def _first(config, *names):
 
 def _gemma4_sizes(config):
     layers = [config.per_layer_config[index] for index in range(config.num_hidden_layers)]
-    return _sizes(config.per_layer_config["full_attention"]) | {
+    return sizes(config.per_layer_config["full_attention"]) | {
         "attention.head_count_kv": [layer.num_key_value_heads for layer in layers],
         "attention.key_length_swa": layers[0].head_dim,
         "attention.sliding_window_pattern": [k == "sliding_attention" for k in config.layer_types],
@@ -174,11 +174,9 @@ def _weights(model, architecture):
     scalars = [(name, each) for name, each in model.named_buffers() if "layer_scalar" in name]
     for name, parameter in (*model.named_parameters(), *scalars):
         weight = parameter.data.numpy()
-        layer = "blk.{}.".format(
-            *re.findall(r"\d+", name),
-        )
+        layer = re.sub(r"\D*(\d+).*", r"blk.\1.", name)
         if ".experts." in name:
-            for stored, part in _experts(name, weight, architecture).items():
+            for stored, part in experts(name, weight, architecture).items():
                 yield layer + stored, part
         elif own := [stored for end, stored in RENAMED.items() if name.endswith(end)]:
             yield layer + own[0], weight
@@ -187,7 +185,7 @@ def _weights(model, architecture):
             yield names.get_name(name, (".weight", ".bias")), weight.T if transposed else weight
 
 
-def _experts(name, weight, architecture):
+def experts(name, weight, architecture):
     end = "bias" if name.endswith("bias") else "weight"
     if architecture == "gpt-oss" and end == "weight":
         weight = weight.swapaxes(1, 2)

@@ -9,7 +9,7 @@ from torch import Tensor
 from minivllm.kernels.batch import Batch
 from minivllm.kernels.cache_spec import CacheGroup
 from minivllm.kernels.cpu.kv_pool import CpuKVPool, block_bytes
-from minivllm.kernels.cpu.recorder import CpuOps
+from minivllm.kernels.cpu.recorder import CpuOps, RecordedBatch
 from minivllm.kernels.cpu.runtime.compile_cache import enable_compile_cache
 from minivllm.kernels.cpu.runtime.recording import Call, Hidden
 from minivllm.kernels.cpu.runtime.runner import CpuRunner, Outputs, TorchRunner
@@ -21,7 +21,7 @@ from minivllm.utils import host
 
 NUMERICS_VERSION = 1  # raise it with any change to the bits or the layout of keys and values
 
-Forward = Callable[[Sequence[CpuKVPool]], Outputs]
+Forward = Callable[[RecordedBatch], Outputs]
 
 
 class CpuBackend:
@@ -68,7 +68,7 @@ class CpuBackend:
     def bind(
         self, forward: Forward, batch: Batch, pools: Sequence[CpuKVPool], allowed: Tensor
     ) -> CpuRunner:
-        return CpuRunner(forward(pools), batch, allowed, self._thread_pool)
+        return CpuRunner(forward(RecordedBatch(pools, [])), batch, allowed, self._thread_pool)
 
     def torch_dtype(self, wanted: torch.dtype | None, stored: torch.dtype) -> torch.dtype:
         self.step_patience = SILENT_STEP_PATIENCE  # torch's products count no progress
@@ -80,7 +80,7 @@ class CpuBackend:
         calls: list[Call] = []
         for spec in layers.attention:
             qkv = Hidden((spec.heads + 2 * spec.kv_heads) * spec.head_size, calls)
-            self.ops.attention(pools, qkv.record(records.GIVEN), spec)
+            self.ops.attention(RecordedBatch(pools, calls), qkv.record(records.GIVEN), spec)
         hidden = Hidden(layers.hidden_size, calls, records.SELECTED).record(records.GIVEN)
         logits = Hidden(len(allowed), calls, records.SAMPLES).record(records.GIVEN)
         return TorchRunner(layers, (hidden, logits), batch, allowed, self._thread_pool)

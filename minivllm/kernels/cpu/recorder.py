@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from minivllm.kernels.cpu.quantized.layout import X_WORDS, Layout
 from minivllm.kernels.cpu.quantized.linking import look_up_kernel, multiply_kernel
 from minivllm.kernels.cpu.quantized.packing import pack_quantized
 from minivllm.kernels.cpu.runtime.compile_cache import caching_in
-from minivllm.kernels.cpu.runtime.recording import Buffer, Hidden
+from minivllm.kernels.cpu.runtime.recording import Buffer, Call, Hidden
 from minivllm.kernels.cpu.simd import records
 from minivllm.kernels.cpu.simd.memory import Arena
 from minivllm.kernels.cpu.simd.specialize import compile_variant
@@ -37,12 +37,15 @@ ACTIVATIONS = {
 NOT_FOR_OP = ("inputs", "outputs", "layout", "order", "gains")  # of a packed weight's fields
 CONV_CHANNELS = 1024  # in a work item
 
-Pools = Sequence[CpuKVPool]
+
+class RecordedBatch(NamedTuple):
+    """A recorded pass serves every batch, so it takes nothing of one but the KV pools."""
+
+    pools: Sequence[CpuKVPool]
+    calls: list[Call]
 
 
 class CpuOps:
-    """A recorded pass serves every batch, so all that it takes of a `batch` is the KV pools."""
-
     def __init__(self, arithmetic: str, state_dir: Path) -> None:
         self.mapped_bytes = 0  # of weights that lie in a file
         self._arithmetic = arithmetic
@@ -75,10 +78,14 @@ class CpuOps:
         return pack_vector(self._arena, values.flatten())
 
     def embed(
-        self, batch: Pools, tokens: Fields, positions: Fields | None = None, scale: float = 1
+        self,
+        batch: RecordedBatch,
+        tokens: Fields,
+        positions: Fields | None = None,
+        scale: float = 1,
     ) -> Hidden:
         fields = self._op_fields(tokens, look_up_kernel)
-        x = Hidden(tokens["inputs"], calls=[]).record(records.EMBED, **fields, scale=scale)
+        x = Hidden(tokens["inputs"], batch.calls).record(records.EMBED, **fields, scale=scale)
         if positions:
             fields = self._op_fields(positions, look_up_kernel)
             x.record(records.EMBED, **fields, scale=1, by_position=True, accumulate=True)
@@ -127,11 +134,11 @@ class CpuOps:
         return x.record(records.POINTWISE, function=function, scale=1, softcap=cap)
 
     def attention(
-        self, batch: Pools, qkv: Hidden, spec: AttentionSpec, sinks: Buffer | None = None
+        self, batch: RecordedBatch, qkv: Hidden, spec: AttentionSpec, sinks: Buffer | None = None
     ) -> Hidden:
         names = ("heads", "kv_heads", "head_size", "scale", "window", "softcap")
         fields = {name: getattr(spec, name) for name in names} | _cache_fields(batch, spec)
-        pool = batch[fields["group"]]
+        pool = batch.pools[fields["group"]]
         page = page_layout(pool.group.attention[0])
         fields |= {"format": FORMATS[page.dtype], "values": page.values, "page_bytes": page.size}
         with caching_in(self._state_dir):
@@ -166,20 +173,19 @@ class CpuOps:
 
     def causal_conv(
         self,
-        batch: Pools,
+        batch: RecordedBatch,
         x: Hidden,
         weight: Buffer,
         spec: ConvSpec,
         activation: Activation | None = None,
     ) -> Hidden:
-        fields: Fields = _cache_fields(batch, spec) | {
-            "function": self._compiled(recurrent.convolve)
-        }
+        fields = _cache_fields(batch, spec)
+        fields["function"] = self._compiled(recurrent.convolve)
         fields |= {"splits": -(-x.width // CONV_CHANNELS), "activation": ACTIVATIONS[activation]}
         return x.record(records.CONVOLVE, x.like(x.width), weight=weight, taps=spec.taps, **fields)
 
     def linear_attention(
-        self, batch: Pools, qkv: Hidden, gates: Hidden, weight: Buffer, spec: RecurrentSpec
+        self, batch: RecordedBatch, qkv: Hidden, gates: Hidden, weight: Buffer, spec: RecurrentSpec
     ) -> Hidden:
         fields = _cache_fields(batch, spec) | {"function": self._compiled(recurrent.recur)}
         fields |= dict(zip(("column", "key_column", "value_column"), spec.columns, strict=True))
@@ -189,10 +195,10 @@ class CpuOps:
         delta = spec.rule == "delta"
         return qkv.record(records.RECUR, out, gates, weight=weight, delta=delta, **fields)
 
-    def select_hidden(self, batch: Pools, x: Hidden) -> Hidden:
+    def select_hidden(self, batch: RecordedBatch, x: Hidden) -> Hidden:
         return x.record(records.GATHER, Hidden(x.width, x.calls, records.SELECTED))
 
-    def select_logit_rows(self, batch: Pools, selected: Hidden) -> Hidden:
+    def select_logit_rows(self, batch: RecordedBatch, selected: Hidden) -> Hidden:
         out = Hidden(selected.width, selected.calls, records.SAMPLES)
         return selected.record(records.GATHER, out)
 
@@ -226,7 +232,8 @@ class CpuOps:
         return fields
 
 
-def _cache_fields(pools: Pools, spec: CacheSpec) -> Fields:
+def _cache_fields(batch: RecordedBatch, spec: CacheSpec) -> Fields:
+    pools = batch.pools
     group, place = locate([pool.group for pool in pools], spec)
     blocks = pools[group].blocks
     start = sum(layer_bytes(pools[group].group)[:place])

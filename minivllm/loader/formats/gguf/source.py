@@ -126,7 +126,8 @@ class GGUFSource:
         return self._floats(part).reshape(shape)
 
     def _read(self, names: Sequence[str], shape: tuple[int, ...]) -> list[Rows]:
-        parts = list(map(self._architecture.read, names))
+        file = self._architecture
+        parts = [file.read(part) for name in names for part in file.parts(name)]
         alike = all(part.shape[1:] == shape[1:] for part in parts)
         self._check_shape(parts, alike and sum(part.shape[0] for part in parts) == shape[0], shape)
         return parts

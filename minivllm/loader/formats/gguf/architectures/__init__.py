@@ -9,15 +9,18 @@ from minivllm.loader.formats.gguf.architectures import (
     gpt2,
     gpt_oss,
     granite,
+    granite_hybrid,
+    lfm2,
     llama,
     phi,
     phi3,
     qwen,
+    qwen3_5,
     smollm3,
 )
 from minivllm.loader.formats.gguf.architectures.base import COMMON, Architecture
 from minivllm.loader.formats.gguf.blocks import CODECS, WIDENED
-from minivllm.loader.formats.gguf.checkpoint import FLOAT_PRECISIONS, Checkpoint, Count
+from minivllm.loader.formats.gguf.checkpoint import FLOAT_PRECISIONS, Checkpoint
 
 # By a file's `general.architecture`.
 ARCHITECTURES: dict[str, type[Architecture]] = {
@@ -26,10 +29,15 @@ ARCHITECTURES: dict[str, type[Architecture]] = {
     "qwen2": qwen.Qwen2,
     "qwen3": qwen.Qwen3,
     "qwen3moe": qwen.Qwen3Moe,
+    "qwen3next": qwen3_5.Qwen3Next,
+    "qwen35": qwen3_5.Qwen35,
+    "qwen35moe": qwen3_5.Qwen35Moe,
+    "lfm2": lfm2.Lfm2,
     "gpt-oss": gpt_oss.GptOss,
     "smollm3": smollm3.SmolLM3,
     "granite": granite.Granite,
     "granitemoe": granite.Granite,
+    "granitehybrid": granite_hybrid.GraniteHybrid,
     "phi2": phi.Phi2,
     "phi3": phi3.Phi3,
     "gemma3": gemma3.Gemma3,
@@ -54,11 +62,15 @@ def check_supported(checkpoint: Checkpoint) -> None:
     if (kind := checkpoint.get("general.type", str, "model")) != "model":
         raise ModelError(f"{path} is not a model: its GGUF type is {kind!r}")
     check_architecture(str(path), name := checkpoint.architecture)
+    if checkpoint.get("prism.hadamard.version", int, 0):
+        raise checkpoint.unsupported("weights with a Hadamard transform folded in")
     known = re.compile("|".join((COMMON, *ARCHITECTURES[name].tensors)))
-    layers = checkpoint.get(".block_count", Count)
+    file = architecture_of(checkpoint)
     for tensor in checkpoint.tensors.values():
         layer = re.match(r"blk\.(\d{1,9})\.", tensor.name)
-        start = layer.end() if layer and int(layer[1]) < layers else 0
+        if layer and file.layers <= int(layer[1]) < file.blocks:
+            continue
+        start = layer.end() if layer and int(layer[1]) < file.layers else 0
         if not known.fullmatch(tensor.name, start):
             raise ModelError(f"{path} has the tensor {tensor.name}, which our {name} does not use")
         readable = {*FLOAT_PRECISIONS, *CODECS, *WIDENED} if tensor.shape[1:] else FLOAT_PRECISIONS

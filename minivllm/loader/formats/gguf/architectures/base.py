@@ -45,7 +45,11 @@ class Architecture:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         self.get = checkpoint.get
-        self.layers: int = checkpoint.get(".block_count", Count)
+        self.blocks: int = checkpoint.get(".block_count", Count)
+        # The last blocks may predict further tokens. We draft in other ways, and leave them out.
+        self.layers: int = self.blocks - checkpoint.get(".nextn_predict_layers", int, 0)
+        if not 0 < self.layers <= self.blocks:
+            raise ModelError(f"{checkpoint.path} has an unusable nextn_predict_layers")
 
     def config(self) -> Fields:
         """Return a manifest's `decoder`. A subclass adds the fields of its family's config."""
@@ -118,9 +122,13 @@ class Architecture:
         values = self.get(key, kind | list[kind], default)
         if not isinstance(values, list):
             return [values] * self.layers
-        if len(values) != self.get(".block_count", Count):
+        if len(values) != self.blocks:
             raise ModelError(f"{self.checkpoint.path} has {key[1:]} for {len(values)} layers")
         return values[: self.layers]
+
+    def parts(self, name: str) -> list[str]:
+        """Return the names to read for a matrix, which the converter may have cut into several."""
+        return [name]
 
     def stored_name(self, name: str) -> str:
         """Return the file's name for a tensor that a layer asks for by transformers' name."""
@@ -162,6 +170,7 @@ def _fused(name: str) -> str:
 
 
 def _share_of_qkv(which: str, heads: Heads) -> slice:
-    keys = heads.queries * heads.size
-    values = keys + heads.keys * heads.size
+    """Count from the end, since a gate may lie among the queries."""
+    values = -heads.keys * heads.size
+    keys = 2 * values
     return {"q": slice(keys), "k": slice(keys, values), "v": slice(values, None)}[which]
