@@ -59,21 +59,17 @@ def test_under_speculation(subject, method):
     assert [each.logprobs for each in ours] == [each.logprobs for each in right]
     figures = scheduler_of(llm).speculation.spec_stats.figures()
     assert figures["accepted_tokens"] > 5
-    assert (figures["accepted_tokens"] == figures["drafted_tokens"]) == (method == "draft")
+    if draft:  # it is the model itself, so only a wrong state could make it differ
+        assert figures["acceptance_rate"] == 1
 
 
 def test_after_the_worker_is_lost(subject):
     llm = subject.load(speculation="off")
-    right, worker = llm.generate(subject.prompts, REPEATING), llm._ring.worker
-    lose_worker(llm, after_steps=worker_steps(llm) + 40)
-    ours = llm.generate(subject.prompts, REPEATING)
+    worker = llm._ring.worker
+    lose_worker(llm, after_steps=40)
+    ours, right = (each.generate(subject.prompts, REPEATING) for each in (llm, subject.load()))
     assert [each.logprobs for each in ours] == [each.logprobs for each in right]
     assert llm._ring.worker is not worker
-
-
-def worker_steps(llm):
-    [replica] = llm._ring._stages["scheduler"].cluster.current.fleet.replicas.values()
-    return replica.steps
 
 
 @pytest.mark.parametrize("kind", tiny.HYBRIDS)

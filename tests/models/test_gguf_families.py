@@ -17,7 +17,7 @@ from tests.support.gguf_files import Q4_K_M, WIDE, convert
 NO_WINDOWS = {"use_sliding_window": False, "sliding_window": None}
 FAMILIES = {
     "mixtral": {"kind": "mixtral", "sliding_window": None},
-    "qwen3moe": {"kind": "qwen3_moe", "norm_topk_prob": True, **NO_WINDOWS},
+    "qwen3moe": {"kind": "qwen3_moe", "norm_topk_prob": True, "mlp_only_layers": [], **NO_WINDOWS},
     "granite": {"kind": "granite", "attention_bias": True, "mlp_bias": True},
     "granitemoe": {"kind": "granitemoe", "tie_word_embeddings": True},
     "gpt-oss": {"kind": "gpt_oss"},

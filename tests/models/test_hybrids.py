@@ -75,10 +75,14 @@ def test_the_defaults_for_16_bit_weights_are_close(kind, built):
     assert mean_error(*built(kind, torch.bfloat16)) < 0.02
 
 
-@pytest.mark.parametrize(("precision", "limit"), [("fp16", 0.02), ("int8", 0.25), ("int4", 1.2)])
-@pytest.mark.parametrize("kind", ["qwen3_next", "lfm2", "granitemoehybrid"])
-def test_other_precisions_are_close(kind, precision, limit, built):
-    assert mean_error(*built(kind), precision=precision) < limit
+@pytest.mark.parametrize(
+    ("kind", "limit"), [("qwen3_next", 0.3), ("lfm2", 0.04), ("granitemoehybrid", 0.01)]
+)
+def test_other_precisions_are_close(kind, limit, built):
+    """A random delta net magnifies errors, since it normalizes results that are nearly 0."""
+    model = built(kind, deviation=0.1)
+    errors = [mean_error(*model, precision=each) for each in ("fp16", "int8", "int4")]
+    assert errors[0] < 0.02 and errors[1] < limit and errors[1] < errors[2] < 5 * limit
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "granitemoehybrid"])

@@ -9,6 +9,7 @@ import re
 import shutil
 import struct
 import threading
+import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import gguf
@@ -54,7 +55,7 @@ class Handler(BaseHTTPRequestHandler):
         if not path.is_file():
             return self.reply(404, **{"X-Error-Code": "EntryNotFound"})
         size = path.stat().st_size
-        headers = {"ETag": f'"{path.parent.name}-{path.name}"', "X-Repo-Commit": "a" * 40}
+        headers = {"ETag": f'"{zlib.crc32(bytes(path))}"', "X-Repo-Commit": "a" * 40}
         if self.command == "HEAD":
             return self.reply(200, **headers, **{"Content-Length": size})
         wanted = re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", ""))
@@ -101,6 +102,7 @@ def publish(site, tiny_llama):
     def publish(name, *shards, base=tiny_llama):
         """Each shard has the shapes of bf16 tensors, by their names."""
         folder = shutil.copytree(base, site.root / name, ignore=lambda *_: ["model.safetensors"])
+        tiny.edit_json(folder / "config.json", dtype="bfloat16")
         names = [f"part-{number}.safetensors" for number in range(len(shards))]
         if len(shards) == 1:
             names = ["model.safetensors"]
@@ -261,7 +263,7 @@ def test_the_python_api_and_the_server_refuse(publish):
     folder = publish("huge", {STACK.format(0): (1 << 14, 1 << 14, 1 << 14)})
     with pytest.raises(ModelError, match=r"about 8192\.0 GB .* No precision would fit"):
         LLM(folder, device="cpu")
-    with Server("--model", folder, "--device", "cpu") as server:
+    with Server("--model", str(folder), "--device", "cpu") as server:
         assert server.process.wait(60) != 0
         assert "is too large" in server.log() and "Traceback" not in server.log()
 

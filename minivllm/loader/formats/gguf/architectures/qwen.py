@@ -31,14 +31,9 @@ class Qwen3Moe(Qwen3):
 
     def config(self) -> Fields:
         count, used = self.experts()
-        tensors = self.checkpoint.tensors
-        dense = [i for i in range(self.layers) if f"blk.{i}.ffn_down.weight" in tensors]
-        sparse = next((i for i in range(self.layers) if i not in dense), 0)
         return super().config() | {
             "num_experts": count,
             "num_experts_per_tok": used,
-            "intermediate_size": self.inner_size(dense[0] if dense else 0),
-            "moe_intermediate_size": self.inner_size(sparse),
+            "moe_intermediate_size": self.inner_size(0),
             "norm_topk_prob": self.get(".expert_weights_norm", bool, True),
-            "dense_layers": dense,
         }
