@@ -61,6 +61,9 @@ def with_gpu(report: Report, folder: str, shapes: list[str]) -> None:
     checks = [
         tests(file, only, 150) for file in ("test_kernels.py", "test_model.py") for only in kinds
     ]
+    checks += [
+        tests(f"test_{name}.py", limit=150) for name in ("attention", "experts", "recurrent")
+    ]
     models = [on_shape("model", shape, folder, 150) for shape in shapes]
     report.run([*models, *checks, tests("test_out_of_memory.py", limit=150)], os.cpu_count() or 1)
     timed = [on_shape("speed", shape, folder, 120) for shape in shapes]

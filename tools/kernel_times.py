@@ -42,8 +42,12 @@ STEPS = {
 KINDS = {
     "products": [records.LINEAR],
     "attention": [records.ATTEND],
+    "recurrent": [records.CONVOLVE, records.RECUR],
     "sampling": [records.SAMPLE],
-    "others": [records.EMBED, records.NORMALIZE, records.ROUND, records.STORE_KV, records.CONCAT],
+    "others": [
+        *(records.EMBED, records.NORMALIZE, records.ROUND, records.STORE_KV, records.CONCAT),
+        *(records.POINTWISE, records.ROUTE, records.COMBINE),
+    ],
 }
 WEIGHT_BYTES = {records.F32: 4, records.BF16: 2, records.F16: 2, records.INT16: 4}  # of a depth
 # Over float32's: VNNI does in one instruction what otherwise takes two.
@@ -96,13 +100,16 @@ def limits(threads: int) -> tuple[float, float]:
     return memory.nbytes / reading, threads * 10**7 * 12 * 2 * LANES / adding
 
 
-def fill(batch: Any, sequences: int, known: int, shared: int, rows: int) -> None:
+def fill(batch: Any, recurrent: bool, sequences: int, known: int, shared: int, rows: int) -> None:
     batch.clear()
     blocks = -(-(known + rows) // BLOCK_SIZE)
     for number in range(sequences):
         table = np.arange(blocks, dtype=np.int32)
         table[shared // BLOCK_SIZE :] += number * blocks
-        batch.add_prefill([500 + number] * rows, known, table)
+        tables = np.stack([table] * len(batch.tables))
+        if recurrent:  # a sequence has few such blocks, and none shared
+            tables[-1] = np.arange(blocks) % 6 + (6 if sequences == 1 else 2) * number
+        batch.add_prefill(range(500 + number, 500 + number + rows), known, tables)
         batch.add_sample(0.8 * (sequences > 8), 40, 0.95, number)
 
 
@@ -119,8 +126,11 @@ def work_of(
             inputs *= 2 if op["format"] == records.INT16 else 1
             weights = inputs * op["panels"] * PANEL
             each = op["block_bytes"] if quantized else PANEL * WEIGHT_BYTES[op["format"]]
-            size += op["panels"] * op["depth"] * each
             count = sequences * (rows if op["extent"] == records.TOKENS else 1)
+            share = op["fanout"] / op["experts"] if op["experts"] else 1
+            matrices = max(1, op["experts"]) * (1 - (1 - share) ** count)  # if routing is even
+            size += matrices * op["panels"] * op["depth"] * each
+            count *= op["fanout"]
             operations += 2 * weights * count / RATE_FACTOR.get(op["format"], 1)
         elif kind == "attention":
             size = token_bytes * (shared + sequences * (known + rows - shared))
@@ -135,19 +145,21 @@ def main() -> None:
         **dict(each.split("=", 1) for each in sys.argv[1:]), device="cpu", log_level="warning"
     )
     model = llm._ring.worker.loaded.main
-    model.pool.blocks[:256] = 0x30  # small numbers, in any dtype
+    for pool in model.pools:
+        pool.blocks[: 70 if pool.group.states else 256] = 0x30  # small numbers, in any dtype
+    token_bytes = model.layout.block_bytes / BLOCK_SIZE
     bandwidth, rate = limits(host.usable_cores())
     print(f"memory {bandwidth / 1e9:.1f} GB/s, float32 {rate / 1e9:.0f} GFLOP/s; ms (limit)")
     table = model.runner.table
     lines = []
     kinds = table["kind"].copy()
     for title, step in STEPS.items():
-        fill(model.batch, *step)
+        fill(model.batch, bool(model.pools[-1].group.states), *step)
         cells = [f"{1000 * seconds(model.runner.start):.2f}"]
         total = 0.0
         for kind, wanted in KINDS.items():
             table["kind"] = np.where(np.isin(kinds, wanted), kinds, records.GIVEN)
-            size, operations = work_of(table, kind, step, model.block_bytes / BLOCK_SIZE)
+            size, operations = work_of(table, kind, step, token_bytes)
             total += (limit := 1000 * max(size / bandwidth, operations / rate))
             cells.append(
                 f"{1000 * seconds(model.runner.start):.2f}" + f" ({limit:.2f})" * bool(limit)

@@ -28,6 +28,7 @@ SEEDED = [
     for count in (3, 6, 4)
 ]
 KINDS = ["llama", "gpt2", "gemma3_text", "phi", "gemma2"]  # the last is on transformers' layers
+LAYERED = ["gpt_oss", "gemma4_text", "qwen3_next", "lfm2", "granitemoehybrid"]
 TOLERANCE = {torch.float32: 0.002, torch.float16: 0.05, torch.bfloat16: 0.4}
 
 
@@ -68,6 +69,17 @@ def test_logprobs_match_transformers(kind, dtype, tmp_path, monkeypatch):
     results = generate_with_logits(on_cuda(tmp_path), PROMPTS, greedy(4 if ON_GPU else 2))
     for prompt, result in zip(PROMPTS, results, strict=True):
         assert logprob_error(reference, prompt, *result) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("kind", [*LAYERED, "mixtral", "qwen3_5_text"] if ON_GPU else LAYERED)
+def test_experts_windows_and_recurrent_layers_replay_with_no_wait_for_the_host(kind, tmp_path):
+    """The strict device refuses to capture an op whose result the host would read."""
+    reference = oracle(tiny.build(tmp_path, kind))
+    with strict_device():
+        llm = on_cuda(tmp_path, max_batch_size=2, max_batch_tokens=32)
+    prompts = PROMPTS[::2]
+    for prompt, result in zip(prompts, generate_with_logits(llm, prompts, greedy(2)), strict=True):
+        assert logprob_error(reference, prompt, *result) < 0.002
 
 
 def test_quantized_weights_come_from_their_file_the_second_time(tmp_path, monkeypatch):

@@ -32,7 +32,7 @@ def test_a_step_that_fails_half_way_is_run_again_in_parts(tiny_llama, monkeypatc
     monkeypatch.setattr("minivllm.kernels.cuda.runner.GRAPH_ROWS", 4)
     llm, prompts = load(tiny_llama), [tiny.ids(5), tiny.ids(22, seed=1)]
     failures = fail_when(
-        monkeypatch, "attention", lambda batch, _, spec: spec.layer and batch.inputs.rows > 12
+        monkeypatch, "attention", lambda batch, _, spec, __: spec.layer and batch.inputs.rows > 12
     )
     assert llm.generate(prompts, greedy(3))[1].token_ids == (
         LLM(tiny_llama, backend="reference").generate(prompts, greedy(3))[1].token_ids
