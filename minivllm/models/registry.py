@@ -54,6 +54,8 @@ FAMILIES: dict[str, tuple[type[ModelConfig], Callable[[Any, Weights], CausalLM]]
     "gemma3_text": (gemma3.Gemma3Config, gemma3.Gemma3),
     "gemma3": (gemma3.Gemma3Config, gemma3.Gemma3),
 }
+# The others once ran on transformers' layers, and a snapshot from those has other bits.
+FIRST_FAMILIES = ("gpt2", "llama", "mistral", "qwen2", "qwen3", "phi", "gemma3_text", "gemma3")
 
 
 def build_model(description: dict[str, Any], weights: Weights, length: int) -> CausalLM:
@@ -61,4 +63,6 @@ def build_model(description: dict[str, Any], weights: Weights, length: int) -> C
     config_type, model_type = FAMILIES[description["architecture"]]
     model = model_type(msgspec.convert(description, config_type).for_length(length), weights)
     model.layers[-1].mixer.is_last = True
+    if description["architecture"] not in FIRST_FAMILIES:
+        model.numerics += ", own layers"
     return model
