@@ -105,7 +105,7 @@ class ChangeQueue:
                 fleet.remove_workers(fleet.slots)
             raise
         cluster.current = deployment  # `Switch` comes back behind the old model's last request
-        yield from self._send_round_ring(m.Switch(manifest.name, loaded.max_model_len))
+        yield from self._send_round_ring(m.Switch(manifest.name, loaded.max_model_len, loaded.info))
 
     def _prepare(self, model: str, revision: str | None) -> Waiting[m.Prepared]:
         child = f"preparer.{(instance := next(self._instances))}"

@@ -26,6 +26,7 @@ LIVE_SETTINGS = (
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int8", "int4"]
 
 ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
 
 def _matching(pattern: str, description: str) -> AfterValidator:
@@ -54,6 +55,14 @@ class EngineSettings(BaseModel):
     )
     revision: str | None = Field(
         None, description="A hub model's branch, tag or commit. Unset: `main`."
+    )
+    chat_template: UserPath | None = Field(
+        None, description="A Jinja file to use in place of the model's chat template."
+    )
+    pooling: Annotated[Literal["auto", "mean", "last", "cls"], ANY_CASE] = Field(
+        "auto",
+        description="Which hidden states make an embedding. `auto` follows the model's files, and "
+        "is `mean` if they are silent.",
     )
     device: Annotated[Literal["auto", "cpu", "cuda"], ANY_CASE] = Field(
         "auto", description="`auto` is CUDA if there is a GPU, else the CPU."
@@ -148,7 +157,14 @@ class EngineSettings(BaseModel):
         description="KV and recurrent state that finished requests may keep, in each worker. "
         "Unset: 2048 on the CPU, the whole pool on a GPU.",
     )
-    state_dir: Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())] = Field(
+    disk_cache_mb: int = Field(
+        0,
+        ge=0,
+        le=10**9,
+        description="Room in `state_dir` for the prefix cache, so that it outlives the process. "
+        "The files hold users' prompts. 0 writes none.",
+    )
+    state_dir: UserPath = Field(
         default_factory=_default_state_dir,
         description="Compiled kernels, packed weights, prepared tokenizers, URL downloads and "
         "snapshots. All but `snapshots/` is made again if deleted. Unset: `minivllm` in the "
@@ -234,6 +250,11 @@ class Settings(NamedSettings):
         description="Names that the server answers to besides localhost, or `*`. A list in TOML, "
         "else with commas.",
     )
+    model_aliases: Annotated[tuple[str, ...], BeforeValidator(_split_names)] = Field(
+        (),
+        description="More names that a request may give for the model, where `*` stands for any "
+        "text. A list in TOML, else with commas.",
+    )
     workers: int = Field(1, ge=1, le=MAX_WORKERS, description="Processes that run the model.")
     launcher: Annotated[Literal["local", "ray"], ANY_CASE] = Field(
         "local", description="Where workers run: on this machine, or on a Ray cluster."
@@ -256,7 +277,10 @@ class Settings(NamedSettings):
         description="Under this many, the 503s end. Unset: half of queue_high.",
     )
     queue_timeout_s: float = Field(
-        30, gt=0, description="A request that has not started by then gets 408."
+        30,
+        gt=0,
+        description="A request that has not started by then gets 408. Unset: the time counts only "
+        "while the workers make no progress.",
     )
     queue_aging_s: float = Field(
         10,

@@ -68,12 +68,27 @@ class Manifest(Message, tag="Manifest"):
     quantization: Quantization | None = None
 
 
+class ModelInfo(Message, tag="ModelInfo"):
+    """What clients may ask about a model."""
+
+    architecture: str = ""
+    format: str = ""  # "gguf" or "safetensors"
+    quantization: str = ""  # such as "Q4_K_M", if it is known
+    size: int = 0  # bytes of its weight files
+    digest: str = ""  # SHA-256, in hex
+    hidden_size: int = 0
+    chat_template: str = ""
+    capabilities: list[str] = []  # of "completion", "tools", "thinking" and "embedding"
+
+
 # A request, as its sender wrote it
 
 
 class Schema(Message, tag="Schema"):
     text: str
     strict: bool  # else keywords that cannot be enforced are passed over
+    syntax: Literal["json", "regex", "choice", "grammar"] = "json"  # a choice is a JSON list
+    param: str = "response_format"  # the request's field that gave it
 
 
 class Tool(Message, tag="Tool"):
@@ -90,6 +105,9 @@ class Chat(Message, tag="Chat"):
     variables: str  # JSON: the template's other inputs
     parallel_calls: bool = True
     drop_oldest: bool = False
+    allowed_tools: list[str] | None = None  # all are shown, but only these may be called
+    continue_final: bool = False  # the reply goes on from the last message's content
+    thinking_budget: int | None = None  # tokens
 
     def text(self) -> str:
         return "\n".join(turn.get("content", "") for turn in json.loads(self.turns))
@@ -111,10 +129,13 @@ class SamplingOptions(Struct, omit_defaults=True):
     frequency_penalty: float | None = None
     logit_bias: list[tuple[int, float]] | None = None
     logprobs: int | None = None
+    allowed_token_ids: list[int] | None = None
+    repeat_last_n: int | None = None
 
 
 class PoolingOptions(Message, tag="PoolingOptions"):
     dimensions: int | None = None  # of the embedding; None keeps them all
+    truncate: bool = False  # an input that is too long is cut, and not refused
 
 
 # A request, in tokens
@@ -135,6 +156,8 @@ class Sampling(Message, tag="Sampling"):
     logit_bias: list[tuple[int, float]] = []
     guided: bool = False  # whether the request's grammar constrains the tokens
     logprobs: int | None = None  # how many of the likeliest tokens to report
+    allowed_token_ids: list[int] = []  # none stands for all
+    repeat_last_n: int = -1  # how many of the last tokens the repetition penalty sees; -1 is all
 
 
 class Calling(Message, tag="Calling"):
@@ -160,6 +183,9 @@ class SequenceRequest(Message, tag="Job"):
     dimensions: int = 0  # of the embedding; 0 asks for none
     dropped_messages: int = 0
     thinking: Thinking = "no"
+    cache_salt: str = ""  # as are the next two, the request's
+    skip_special_tokens: bool = True
+    include_stop: bool = False
 
     @property
     def prompt_logprobs(self) -> bool:
@@ -211,6 +237,7 @@ class FinishInfo(Message, tag="Ending"):
     cached_tokens: int
     dropped_messages: int = 0
     early: bool = False  # the text ended the choice; the scheduler sees none, so needs an abort
+    stop: str | None = None  # the stop string that ended it
 
 
 class Logprob(Message, tag="Logprob"):

@@ -24,6 +24,7 @@ class ModelLoaded(Message, tag="ModelLoaded"):
     manifest: parts.Manifest
     max_model_len: int
     error: str | None = None  # why a stage could not load the model
+    info: parts.ModelInfo = field(default_factory=parts.ModelInfo)  # the tokenizer fills it in
 
 
 class Switch(Message, tag="Switch"):
@@ -31,6 +32,7 @@ class Switch(Message, tag="Switch"):
 
     model: str
     max_model_len: int
+    info: parts.ModelInfo = field(default_factory=parts.ModelInfo)
 
 
 class RequestFailed(Message, tag="Refused"):
@@ -64,6 +66,7 @@ class Stats(Message, tag="Stats"):
     figures: dict[str, Any]
     histograms: dict[str, Counted] = {}
     restarts: list[tuple[int, int]] = []  # by worker, over all models
+    queue_limited: bool = False  # whether the operator has set `queue_timeout_s`
 
 
 # To the tokenizer
@@ -85,6 +88,11 @@ class Request(Message, tag="Request"):
     pooling: parts.PoolingOptions | None = None  # set to ask for embeddings in place of text
     priority: int = parts.NORMAL
     trace: str = ""  # a W3C traceparent, if the request is traced
+    cache_salt: str = ""  # prompts are cache hits only for requests with the same salt
+    add_special_tokens: bool | None = None  # a BOS and the like; None: unless a template runs
+    skip_special_tokens: bool = True
+    stop_token_ids: list[int] = []
+    include_stop: bool = False  # a stop string stays in the text
 
     @property
     def choices(self) -> int:
@@ -165,6 +173,20 @@ class Unload(Message, tag="Unload"):
 class Deltas(Message, tag="Deltas"):
     started: dict[str, int]  # sequence ids, each with the length of its prompt
     items: list[parts.OutputDelta] = field(name="pieces")
+    cached: dict[str, int] = {}  # for those that have started with a cache hit, its length
+
+
+class CacheMiss(Message, tag="CacheMiss"):
+    """Where a prompt left the closest earlier one of its caller. For the tap and the debug log."""
+
+    id: str
+    earlier_id: str
+    position: int  # of the first token that differs
+    prompt_tokens: int
+    cached_tokens: int
+    before: str  # the text that leads up to that token
+    text: str  # from that token on
+    earlier_text: str
 
 
 class Answer(Message, tag="Answer"):
