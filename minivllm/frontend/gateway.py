@@ -8,6 +8,8 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.structs import asdict
+
 from minivllm.api.results import Choice
 from minivllm.errors import RequestError, internal_error
 from minivllm.frontend.outcomes import Outcomes
@@ -174,6 +176,8 @@ class Gateway:
                     self.admission.set_marks(config["queue_high"], config["queue_low"])
                 if serving:
                     self.ready.set()
+            case m.CacheMiss():
+                log.debug("cache miss", **asdict(message))
             case m.ModelLoaded():
                 self.send(m.TOKENIZER, message)
             case m.Switch(model):
