@@ -1,6 +1,7 @@
 """The loaded models. Each shares its requests out among its workers, and outlives any of them."""
 
 import itertools
+import math
 from dataclasses import dataclass, field
 
 from minivllm.control.fleet import Fleet, FleetContext
@@ -23,6 +24,7 @@ class Deployment:
         self.fleet = Fleet(manifest, context, self.tracker, self._on_worker_lost)
         self.unrouted: dict[str, Sequence] = {}  # until a worker is there to take them
         self.past_evictions = 0  # of workers that are gone
+        self.progressed_at = -math.inf  # on any worker
         self._context = context
         self._turns = itertools.count()
 
@@ -48,9 +50,10 @@ class Deployment:
     def fail_stuck_requests(self, now: float) -> None:
         """Fail the requests that have queued too long, and all of them if no worker can start."""
         timeout = self._context.settings.queue_timeout_s
-        for request_id in self.tracker.unstarted_since(now - timeout):
-            message = f"the request did not start within the queue_timeout_s of {timeout:g}"
-            self.fail(request_id, RequestError(message, "queue_timeout", status=408))
+        if self._context.queue_limited or self.progressed_at <= now - timeout:
+            for request_id in self.tracker.unstarted_since(now - timeout):
+                message = f"the request did not start within the queue_timeout_s of {timeout:g}"
+                self.fail(request_id, RequestError(message, "queue_timeout", status=408))
         if self.unrouted and (cause := self.fleet.outage(now)):
             error = RequestError(f"no worker could be restarted: {cause}", "no_worker", status=503)
             for request_id in list(self.tracker.open):

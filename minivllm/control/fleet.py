@@ -50,6 +50,11 @@ class FleetContext:
     def batch_limits(self) -> m.BatchLimits:
         return m.BatchLimits(self.settings.max_batch_size, self.settings.max_batch_tokens)
 
+    @property
+    def queue_limited(self) -> bool:
+        """Whether the operator has set `queue_timeout_s`, which then holds even under progress."""
+        return "queue_timeout_s" in self.settings.model_fields_set
+
     def send(self, receiver: str, message: m.Message) -> None:
         self.outbox.append((receiver, message))
 

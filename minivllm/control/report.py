@@ -90,7 +90,8 @@ def stats(cluster: Cluster, current: Deployment, metrics: StepMetrics, now: floa
         "iteration_tokens": metrics.step_tokens.counted(),
     }
     figures = _figures(cluster, current) | rates
-    return Stats(bool(current.fleet.replicas), figures, histograms, list(cluster.restarts.items()))
+    restarts = list(cluster.restarts.items())
+    return Stats(bool(current.fleet.replicas), figures, histograms, restarts, cluster.queue_limited)
 
 
 def _figures(cluster: Cluster, current: Deployment) -> dict[str, Any]:

@@ -69,8 +69,11 @@ class SchedulerStage(Stage):
         deployment, replica = found
         match message:
             case m.ModelRunnerOutput():
+                deployment.progressed_at = now
                 self._metrics.record(replica.on_output(message, now), message, now)
             case m.Heartbeat():
+                if replica.scheduler.in_flight and message.progress != replica.heartbeat.progress:
+                    deployment.progressed_at = now
                 replica.on_heartbeat(message, now)
             case m.Compiled(failure=m.RequestFailed() as failure):
                 deployment.fail(message.request, failure.error())

@@ -56,7 +56,12 @@ class DetokenizerStage(Stage):
             deltas = [delta for delta in deltas if not self._has_failed(delta.sequence_id)]
             self._failed &= {m.split_sequence_id(each)[0] for each in self._writers}
         failures, self._failures = self._failures, []
-        batch = [m.Deltas(started, deltas)] if started or deltas else []
+        cached = {
+            each.request.id: each.cached_tokens
+            for each in outputs.started
+            if each.cached_tokens and each.request.id in started
+        }
+        batch = [m.Deltas(started, deltas, cached)] if started or deltas else []
         return [*batch, *failures, *outputs.failed]
 
     def _start(self, started: m.Started) -> list[m.OutputDelta]:
