@@ -74,14 +74,18 @@ class LLM:
         parallel_tool_calls: bool = True,
         truncation: Literal["auto", "disabled"] = "disabled",
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        thinking_token_budget: int | None = None,
     ) -> list[Completion]:
-        """Reply to one conversation or several, as `generate` does. Arguments are OpenAI's."""
+        """Reply to one conversation or several, as `generate` does. Arguments are as over HTTP."""
         shared = {
             "tools": list(tools),
             "tool_choice": tool_choice,
             "parallel_tool_calls": parallel_tool_calls,
             "truncation": truncation,
             "chat_template_kwargs": chat_template_kwargs,
+            "continue_final_message": continue_final_message,
+            "thinking_token_budget": thinking_token_budget,
         }
         conversations = _several(messages, Mapping)
         bodies = [ChatBody.check(shared | {"messages": each}) for each in conversations]

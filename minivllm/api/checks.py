@@ -1,10 +1,10 @@
 """The limits on a request, and the base of the models that check one."""
 
 import json
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, get_args
 
 import pydantic
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, ValidationError
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, PlainValidator, ValidationError
 
 from minivllm.errors import RequestError
 
@@ -20,6 +20,8 @@ MAX_TOOLS = 512
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
 MAX_BIASES = 4096
+MAX_ALLOWED_IDS = 1 << 18
+MAX_STOP_IDS = 1024
 MAX_SCHEMA_CHARACTERS = 1 << 19  # a response format's schema, or all tools together
 MAX_TOKENIZE = 1 << 21  # characters or ids
 INT32_MAX = 2**31 - 1
@@ -116,6 +118,25 @@ class Checked(pydantic.BaseModel):
             raise request_error(error) from None
 
 
+def by_type(union: Any, absent: str = "", other: type[Checked] | None = None) -> PlainValidator:
+    """Check an object with the member of `union` that has its `type`, or else with `other`.
+
+    pydantic's own tagged unions put the tag into an error's path, where the caller has no field.
+    """
+    members = get_args(union) or (union,)
+    kinds = {tag: m for m in members for tag in get_args(m.model_fields["type"].annotation)}
+
+    def check(given: Any) -> Any:
+        if not isinstance(given, dict):
+            raise ValueError("Input should be an object")
+        tag = given.get("type") or absent
+        if kind := (kinds.get(tag, other) if isinstance(tag, str) else None):
+            return kind.model_validate(given)
+        raise ValueError(f"the type {tag!r:.50} is not supported; use {', '.join(kinds)}")
+
+    return PlainValidator(check, json_schema_input_type=union)
+
+
 def request_error(error: ValidationError) -> RequestError:
     first = error.errors(include_input=False)[0]
     param, *inner = first["loc"]
@@ -126,12 +147,6 @@ def request_error(error: ValidationError) -> RequestError:
     if first["type"] == "model_type":
         why = "Input should be an object"
     return RequestError(f"{path[:200]}: {why}", "invalid_value", str(param))
-
-
-def check_model(name: str, served: list[str]) -> None:
-    if name.lower() not in map(str.lower, served):
-        message = f"the model {name[:200]!r} is not served here; use {served[0]!r}"
-        raise RequestError(message, "model_not_found", "model", 404)
 
 
 def invalid(param: str, why: str) -> RequestError:

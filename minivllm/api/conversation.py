@@ -1,19 +1,35 @@
-"""Messages and tools in OpenAI's form, and their form for a chat template."""
+"""Messages in OpenAI's form, into which every dialect turns its own, and their wire form."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from minivllm.api import checks
-from minivllm.api.checks import Checked, Json, JsonObject, Text, invalid, json_text
+from minivllm.api.checks import Checked, Json, Text, invalid, json_text
+from minivllm.api.tools import TOOL_LIST, Tool, ToolChoice, choose, describe
 from minivllm.errors import RequestError
 from minivllm.settings.table import ANY_CASE
 from minivllm.wire.messages import parts
+
+MESSAGE_LIST = Field(max_length=checks.MAX_MESSAGES, fail_fast=True)
+PART_LIST = Field(max_length=checks.MAX_PARTS, fail_fast=True)
+Role = Annotated[Literal["system", "developer", "user", "assistant", "tool"], ANY_CASE]
+
+
+def joined(texts: Iterable[str]) -> str:
+    """Join the text parts of a message. Every dialect does it alike."""
+    return "\n".join(texts)
 
 
 class TextPart(Checked):
     type: Literal["text"]
     text: Text
+
+
+class RefusalPart(Checked):
+    type: Literal["refusal"]
+    refusal: Text
 
 
 def _flattened(content: Any) -> Any:
@@ -22,28 +38,34 @@ def _flattened(content: Any) -> Any:
     if len(content) > checks.MAX_PARTS:
         raise ValueError(f"must have at most {checks.MAX_PARTS} parts")
     for part in content:
-        if not (isinstance(part, dict) and part.get("type") == "text"):
-            kind = part.get("type") if isinstance(part, dict) else None
-            raise ValueError(f"only parts of the type 'text' are supported, not {kind!r:.50}")
-        if not isinstance(part.get("text"), str):
-            raise ValueError("a part's text must be a string")
-    return "\n".join(part["text"] for part in content)
+        if (kind := part.get("type") if isinstance(part, dict) else None) not in (
+            "text",
+            "refusal",
+        ):
+            raise ValueError(f"only text and refusal parts are supported, not {kind!r:.50}")
+        if not isinstance(part.get(kind), str):
+            raise ValueError(f"a part's {kind} must be a string")
+    return joined(part[part["type"]] for part in content)
 
 
 def _parsed(arguments: Any) -> Any:
     """Parse a call's arguments for the template. Bad JSON, as after a cut reply, stays text."""
-    if isinstance(arguments, str):
-        try:
-            arguments = checks.parse_json(arguments or "{}")
-        except RequestError:
-            return checks.encodable(arguments)
-    json_text(arguments)
-    return arguments
+    try:
+        value = checks.parse_json(arguments or "{}") if isinstance(arguments, str) else arguments
+        json_text(value)
+    except (RequestError, ValueError):
+        if not isinstance(arguments, str):
+            raise
+        return checks.encodable(arguments)
+    return value
+
+
+Arguments = Annotated[Any, BeforeValidator(_parsed, json_schema_input_type=str | Json)]
 
 
 class CalledFunction(Checked):
     name: Text
-    arguments: Annotated[Any, BeforeValidator(_parsed, json_schema_input_type=str | Json)] = {}
+    arguments: Arguments = {}
 
 
 class PastCall(Checked):
@@ -51,22 +73,53 @@ class PastCall(Checked):
     type: Literal["function"] = "function"
     function: CalledFunction
 
+    @classmethod
+    def of(cls, call_id: str, name: str, arguments: Any) -> Self:
+        return cls(id=call_id, function=CalledFunction(name=name, arguments=arguments))
+
 
 class ChatMessage(Checked):
-    role: Annotated[Literal["system", "developer", "user", "assistant", "tool"], ANY_CASE]
+    role: Role
     content: Annotated[
-        Text, BeforeValidator(_flattened, json_schema_input_type=str | list[TextPart])
+        Text, BeforeValidator(_flattened, json_schema_input_type=str | list[TextPart | RefusalPart])
     ] = ""
     name: Text | None = None
-    tool_calls: Annotated[list[PastCall], Field(max_length=checks.MAX_TOOLS, fail_fast=True)] = []
+    tool_calls: Annotated[list[PastCall], TOOL_LIST] = []
     tool_call_id: Text | None = None
     reasoning_content: Text | None = None
+    reasoning: Text | None = Field(
+        default=None, description="Another name for `reasoning_content`."
+    )
+    refusal: Text | None = Field(
+        default=None, description="Stands for `content`, if there is none."
+    )
+    function_call: None = Field(default=None, description="Not supported: use `tool_calls`.")
 
     def for_template(self) -> Json:
         """Return the message without its absent fields, since templates test for keys."""
-        empty = None if self.tool_calls else {"tool_calls"}
-        turn = self.model_dump(exclude_none=True, exclude=empty)
-        return turn | {"role": "system"} if self.role == "developer" else turn
+        turn = {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": self.content or self.refusal or "",
+            "name": self.name,
+            "tool_calls": [call.model_dump(exclude_none=True) for call in self.tool_calls] or None,
+            "tool_call_id": self.tool_call_id,
+            "reasoning_content": self.reasoning_content or self.reasoning or None,
+        }
+        return {key: value for key, value in turn.items() if value is not None}
+
+
+def assistant_message(reasoning: list[str], texts: list[str], calls: list[PastCall]) -> ChatMessage:
+    """Make one turn from the blocks or items in which a dialect gives it."""
+    return ChatMessage.model_construct(
+        role="assistant",
+        content=joined(texts),
+        tool_calls=calls,
+        reasoning_content=joined(filter(None, reasoning)),
+    )
+
+
+def ends_with_a_prefill(messages: list[ChatMessage]) -> bool:
+    return any(last.role == "assistant" and not last.tool_calls for last in messages[-1:])
 
 
 def _with_content(message: ChatMessage) -> ChatMessage:
@@ -75,73 +128,19 @@ def _with_content(message: ChatMessage) -> ChatMessage:
     return message
 
 
-def _of_an_object(schema: Json) -> Json:
-    if schema.get("type", "object") != "object":
-        raise ValueError("must be the schema of an object")
-    return schema
-
-
-class Function(Checked):
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
-    description: Text | None = None
-    parameters: Annotated[JsonObject, AfterValidator(_of_an_object)] | None = None
-    strict: bool | None = None
-
-
-class Tool(Checked):
-    type: Literal["function"] = "function"
-    function: Function
-
-    def to_wire(self) -> parts.Tool:
-        parameters = json_text(self.function.parameters or {"properties": {}})
-        schema = parts.Schema(parameters, bool(self.function.strict))
-        return parts.Tool(self.function.name, json_text(self.model_dump(exclude_none=True)), schema)
-
-
-class Named(Checked):
-    name: Text
-
-
-class NamedTool(Checked):
-    type: Literal["function"] = "function"
-    function: Named
-
-
-def _tool_choice(given: Any) -> Any:
-    """Check `tool_choice` by hand, since a union would complain once for each of its members."""
-    if isinstance(given, str) and given.lower() in ("none", "auto", "required"):
-        return given.lower()
-    try:
-        return NamedTool.check(given)
-    except (RequestError, ValueError):
-        named = '{"type": "function", "function": {"name": ...}}'
-        raise ValueError(f"must be none, auto, required, or {named}") from None
-
-
-ToolChoice = Annotated[
-    Literal["none", "auto", "required"] | NamedTool, BeforeValidator(_tool_choice)
-]
 Messages = Annotated[
-    list[Annotated[ChatMessage, AfterValidator(_with_content)]],
-    Field(min_length=1, max_length=checks.MAX_MESSAGES, fail_fast=True),
+    list[Annotated[ChatMessage, AfterValidator(_with_content)]], MESSAGE_LIST, Field(min_length=1)
 ]
-Tools = Annotated[list[Tool], Field(max_length=checks.MAX_TOOLS, fail_fast=True)]
 
 
 def make_chat(
     messages: list[ChatMessage], tools: list[Tool], variables: Json, choice: ToolChoice = "auto"
 ) -> parts.Chat:
-    described = [tool.to_wire() for tool in tools]
-    names = [tool.name for tool in described]
-    if sum(len(tool.definition) for tool in described) > (limit := checks.MAX_SCHEMA_CHARACTERS):
-        raise invalid("tools", f"as JSON they have more than {limit} characters")
-    if len(set(names)) < len(names):
-        raise invalid("tools", "two have the same name")
+    if not 0 < len(messages) <= checks.MAX_MESSAGES:
+        raise invalid("messages", f"the conversation must have 1 to {checks.MAX_MESSAGES} messages")
     if taken := variables.keys() & {"messages", "tools", "self"}:
         raise invalid("chat_template_kwargs", f"it must not set {min(taken)}")
-    only = choice.function.name if isinstance(choice, NamedTool) else None
-    if (only is not None and only not in names) or (choice == "required" and not tools):
-        raise invalid("tool_choice", "it asks for a tool that tools does not have")
     turns = json_text([message.for_template() for message in messages])
-    mode = "required" if isinstance(choice, NamedTool) else choice
-    return parts.Chat(turns, described, mode, only, json_text(variables))
+    chat = parts.Chat(turns, describe(tools), "auto", None, json_text(variables))
+    choose(chat, choice)
+    return chat

@@ -1,14 +1,14 @@
 """What a caller may ask of a generation. Request bodies and the Python API share these rules."""
 
 import secrets
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator
 
 from minivllm.api import checks
-from minivllm.api.checks import INT32_MAX, WHOLE, Checked, JsonObject, encodable, invalid
-from minivllm.settings.table import ANY_CASE
+from minivllm.api.checks import INT32_MAX, WHOLE, Checked, encodable, invalid
+from minivllm.api.structured import ResponseFormat, StructuredOutputs
 from minivllm.wire.messages import MAX_TOP_LOGPROBS, Prompt, Request, SamplingOptions, Schema
 
 
@@ -58,28 +58,9 @@ Prompts = Annotated[
 ]
 
 
-class JsonSchemaFormat(Checked):
-    content: JsonObject = Field(alias="schema")
-    strict: bool = True
-
-
-class ResponseFormat(Checked):
-    model_config = ConfigDict(serialize_by_alias=True)
-
-    type: Annotated[Literal["text", "json_object", "json_schema"], ANY_CASE]
-    json_schema: JsonSchemaFormat | None = None
-
-    @pydantic.model_validator(mode="after")
-    def _complete(self) -> Self:
-        if (self.type == "json_schema") != (self.json_schema is not None):
-            why = "the type json_schema goes with a json_schema object, and no other does"
-            raise ValueError(why)
-        return self
-
-    def to_schema(self) -> Schema | None:
-        if given := self.json_schema:
-            return Schema(checks.json_text(given.content), given.strict)
-        return Schema('{"type": "object"}', True) if self.type == "json_object" else None
+TokenId = Annotated[int, Field(ge=0, le=INT32_MAX)]
+Penalty = Annotated[float, Field(ge=0.01, le=100)]
+Salt = Annotated[str, Field(max_length=1024), AfterValidator(encodable)]
 
 
 class SamplingFields(Checked):
@@ -96,7 +77,10 @@ class SamplingFields(Checked):
     top_k: Annotated[int, Field(ge=-1, le=INT32_MAX), WHOLE] | None = None
     top_p: float | None = Field(None, ge=0, le=1)
     min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    repetition_penalty: Penalty | None = None
+    repeat_last_n: Annotated[int, Field(ge=-1, le=INT32_MAX), WHOLE] | None = Field(
+        None, description="How many of the last tokens `repetition_penalty` sees. -1 is all."
+    )
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     logit_bias: Biases | None = None
@@ -104,12 +88,28 @@ class SamplingFields(Checked):
     stop: Stops | None = None
     ignore_eos: bool = False
     response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    allowed_token_ids: list[TokenId] | None = Field(
+        None, min_length=1, max_length=checks.MAX_ALLOWED_IDS, fail_fast=True
+    )
+    stop_token_ids: list[TokenId] = Field([], max_length=checks.MAX_STOP_IDS, fail_fast=True)
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    add_special_tokens: bool | None = Field(None, description="Unset: unless a template runs.")
+    cache_salt: Salt = Field("", description="Cache hits come only from requests with this salt.")
+
+    def schemas(self) -> list[Schema]:
+        """Return every constraint on the reply's text that the fields give."""
+        given = (self.response_format, self.structured_outputs)
+        return [schema for each in given if each for schema in each.schemas()]
 
     def to_request(
         self, request_id: str, prompts: list[Prompt], logprobs: int | None, echo: bool = False
     ) -> Request:
         if len(prompts) * self.n > checks.MAX_CHOICES:
             raise invalid("n", f"prompts times n must be at most {checks.MAX_CHOICES}")
+        if len(schemas := self.schemas()) > 1:
+            raise invalid(schemas[1].param, f"give it or {schemas[0].param}, not both")
         sampling = SamplingOptions(
             seed=secrets.randbits(53) if self.seed is None else self.seed,  # 53 bits survive JSON
             temperature=self.temperature,
@@ -121,6 +121,8 @@ class SamplingFields(Checked):
             frequency_penalty=self.frequency_penalty,
             logit_bias=list(self.logit_bias.items()) if self.logit_bias else None,
             logprobs=logprobs,
+            allowed_token_ids=self.allowed_token_ids,
+            repeat_last_n=self.repeat_last_n,
         )
         return Request(
             request_id,
@@ -131,7 +133,12 @@ class SamplingFields(Checked):
             stop=self.stop or [],
             ignore_eos=self.ignore_eos,
             echo=echo,
-            schema=self.response_format.to_schema() if self.response_format else None,
+            schema=schemas[0] if schemas else None,
+            cache_salt=self.cache_salt,
+            add_special_tokens=self.add_special_tokens,
+            skip_special_tokens=self.skip_special_tokens,
+            stop_token_ids=self.stop_token_ids,
+            include_stop=self.include_stop_str_in_output,
         )
 
 

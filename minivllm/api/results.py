@@ -2,6 +2,7 @@
 
 import hashlib
 import struct
+import time
 from dataclasses import dataclass, field
 
 from minivllm.api import shapes
@@ -30,22 +31,24 @@ def token_text(token_bytes: bytes) -> str:
 @dataclass
 class Choice:
     finish: FinishInfo = field(init=False)
-    texts: list[str] = field(default_factory=list)
+    deltas: list[OutputDelta] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
     embedding: bytes = b""
     reasoning: str = ""
+    began_at: float = 0.0  # when its first delta came, by the monotonic clock
 
     @property
     def text(self) -> str:
-        return "".join(self.texts)
+        return "".join([delta.text for delta in self.deltas])
 
     def vector(self) -> list[float]:
         return list(struct.unpack(f"<{len(self.embedding) // 4}f", self.embedding))
 
     def add(self, delta: OutputDelta) -> None:
-        self.texts.append(delta.text)
+        self.began_at = self.began_at or time.monotonic()
+        self.deltas.append(delta)
         self.reasoning += delta.reasoning
         if delta.token is not None:
             self.tokens.append(delta.token)

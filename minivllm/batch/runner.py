@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from minivllm.api.checks import Json, invalid, json_text
 from minivllm.api.dialects.base import Endpoint, ModelEndpoint
 from minivllm.api.endpoints import MODEL_ENDPOINTS, new_request_id
+from minivllm.api.served import Served
 from minivllm.batch.journal import Journal, encode_record
 from minivllm.batch.rows import Row, read_rows, route
 from minivllm.errors import MinivllmError, RequestError, internal_error
@@ -26,7 +27,7 @@ class BatchRunner:
         self._source = source
         self._journal = journal
         self._defaults = defaults
-        self._names = settings.names_of(settings.model)
+        self._served = Served(settings.names_of(settings.model))
         self._options = [settings.model, settings.revision, defaults]
         self._open: dict[str, tuple[Json, ModelEndpoint]] = {}  # by request id
         self.total = 0
@@ -49,7 +50,7 @@ class BatchRunner:
             try:
                 record["seed"] = None if request.pooling else request.sampling.seed
                 if isinstance(result, RequestError):
-                    raise result
+                    raise endpoint.in_own_terms(result)
                 body = endpoint.reply(result)
                 reply = {"status_code": 200, "request_id": request.id, "body": body}
                 line = encode_record(record | {"response": reply, "error": None})
@@ -76,7 +77,9 @@ class BatchRunner:
         content = row.content()
         record["custom_id"] = _custom_id(content)
         path, body = route(content, self._defaults)
-        endpoint = MODEL_ENDPOINTS[path](body, record["id"], self._names)
+        endpoint = MODEL_ENDPOINTS[path](body, record["id"], self._served)
+        if endpoint.answer is not None:
+            raise invalid("body", "it gives the model nothing to do")
         self._open[record["id"]] = (record, endpoint)
         return endpoint.request
 

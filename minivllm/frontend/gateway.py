@@ -11,7 +11,9 @@ from typing import Any
 from msgspec.structs import asdict
 
 from minivllm.api.results import Choice
+from minivllm.api.served import Served
 from minivllm.errors import RequestError, internal_error
+from minivllm.frontend.admission import Admission
 from minivllm.frontend.outcomes import Outcomes
 from minivllm.frontend.reply import Reply, size_of
 from minivllm.settings import Settings
@@ -25,37 +27,6 @@ LARGE_REPLY = 1 << 18  # bytes; a larger one is written out on a thread
 STALL_TIME = 5.0  # seconds that a client over its share may go without reading
 
 
-@dataclass
-class Admission:
-    """Refuses new requests while too many choices are waiting to start."""
-
-    high: int  # the depth at which shedding starts
-    low: int  # the depth below which shedding ends
-    depth: int = 0
-    refused: int = 0
-    shedding: bool = False
-
-    def set_marks(self, high: int, low: int) -> None:
-        if (high, low) != (self.high, self.low):
-            self.shedding = self.shedding and high <= self.high
-            self.high, self.low = high, low
-            self.count(0)
-
-    def count(self, change: int) -> None:
-        self.depth += change
-        if self.shedding and self.depth < max(1, self.low):
-            self.shedding = False
-            log.info("the queue has room again", depth=self.depth)
-        if not self.shedding and self.depth >= self.high:
-            self.shedding = True
-            log.warning("the queue is full, so new requests get 503", depth=self.depth)
-
-    def refusal(self) -> RequestError:
-        self.refused += 1
-        message = f"the server is overloaded, with {self.depth} requests waiting; try again"
-        return RequestError(message, "overloaded", status=503)
-
-
 @dataclass(eq=False)
 class Gateway:
     settings: Settings
@@ -64,8 +35,9 @@ class Gateway:
     outcomes: Outcomes = field(default_factory=lambda: Outcomes(None))
 
     def __post_init__(self) -> None:
-        self.model: m.Switch | None = None
-        self.names = self.settings.names_of(self.settings.model)
+        self.served = Served(
+            self.settings.names_of(self.settings.model), self.settings.model_aliases
+        )
         self.admission = Admission(self.settings.queue_high, self.settings.reopening_depth)
         self.replies: dict[str, Reply] = {}
         self.ready = asyncio.Event()  # set once, when every stage has the model
@@ -82,6 +54,10 @@ class Gateway:
             return "loading"
         fresh = self.clock() - self._stats_at < STATS_MAX_AGE
         return "ok" if fresh and self.latest.serving else "unresponsive"
+
+    def queue_is_patient(self) -> bool:
+        """Return whether a waiting request will start in the end, however long that takes."""
+        return self.status() == "ok" and not self.latest.queue_limited
 
     def stats(self) -> dict[str, Any]:
         figures = self.latest.figures
@@ -106,7 +82,7 @@ class Gateway:
         reply = Reply(request, self.clock())
         self.outcomes.begin(reply, route, headers)
         self.replies[request.id] = reply
-        self.admission.count(reply.queued)
+        self.admission.count(request.id, reply.queued)
         try:
             with catch_bugs(request.id):
                 self.send(m.SCHEDULER if admin else m.TOKENIZER, request)
@@ -117,12 +93,12 @@ class Gateway:
             raise
         finally:
             self.fail(reply, client_left())
-            self.admission.count(-reply.queued)
+            self.admission.count(request.id, 0)
             self.take(reply)
             del self.replies[request.id]
             for sequence_id in reply.started:
                 del self._started[sequence_id]
-            self.outcomes.end(reply, self.names[0], self.clock())
+            self.outcomes.end(reply, self.served.name, self.clock())
 
     def take(self, reply: Reply) -> list[tuple[int, m.OutputDelta]]:
         deltas, reply.deltas = reply.deltas, []
@@ -181,8 +157,7 @@ class Gateway:
             case m.ModelLoaded():
                 self.send(m.TOKENIZER, message)
             case m.Switch(model):
-                self.model = message
-                self.names = self.settings.names_of(model)
+                self.served = Served(self.settings.names_of(model), self.served.aliases, message)
                 self.send(m.TOKENIZER, message)
             case _:
                 raise TypeError(f"the frontend cannot handle {type(message).__name__}")
@@ -204,9 +179,10 @@ class Gateway:
                 self._started[sequence_id] = (reply, index)
                 reply.started.append(sequence_id)
                 reply.queued -= 1
-                self.admission.count(-1)
+                self.admission.count(request_id, reply.queued)
                 if not index % reply.n:
                     reply.prompt_tokens += prompt_tokens
+                    reply.cached_tokens += deltas.cached.get(sequence_id, 0)
                     self.outcomes.prompt_tokens += prompt_tokens
                 reply.wake()
         for delta in deltas.items:

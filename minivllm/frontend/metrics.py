@@ -103,7 +103,7 @@ class Metrics:
         kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
         family = kind(PREFIX + name, about, labels=["model_name", *labels])
         for given, value in values.items():
-            family.add_metric([self._gateway.names[0], *map(str, given)], float(value))
+            family.add_metric([self._gateway.served.name, *map(str, given)], float(value))
         return family
 
     def _histogram(self, name: str, counted: Counted) -> Metric:
@@ -111,5 +111,5 @@ class Metrics:
         family = HistogramMetricFamily(PREFIX + name, HISTOGRAMS[name], labels=["model_name"])
         limits = [*map(floatToGoString, bounds), "+Inf"]
         buckets = list(zip(limits, itertools.accumulate(counts), strict=True))
-        family.add_metric([self._gateway.names[0]], buckets, total)
+        family.add_metric([self._gateway.served.name], buckets, total)
         return family

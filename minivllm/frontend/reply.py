@@ -1,6 +1,7 @@
 """One request's results, buffered until its client takes them."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +22,7 @@ class Reply:
     arrived: float
     started: list[str] = field(default_factory=list)  # sequence ids
     prompt_tokens: int = 0  # of the prompts that have started
+    cached_tokens: int = 0  # likewise
     first_token_at: float | None = None
     token_at: dict[int, float] = field(default_factory=dict)  # each choice's latest
     span: Any = None  # if there is tracing
@@ -51,9 +53,9 @@ class Reply:
         self._changed = asyncio.Future()
         return self._changed
 
-    async def start(self) -> None:
-        """Wait until a choice has started. Raise the request's error if none ever does."""
-        while not (self.started or self.over):
+    async def start(self, enough: Callable[[], bool] = lambda: False) -> None:
+        """Wait until a choice has started, or `enough`. Raise the error of one that never does."""
+        while not (self.started or self.over or enough()):
             await self.change()
         if self.error and not self.started:
             raise self.error

@@ -17,6 +17,7 @@ import zmq
 from minivllm.errors import RequestError
 from minivllm.frontend.gateway import Gateway
 from minivllm.frontend.http.app import create_app
+from minivllm.frontend.http.protocol import Http1Protocol
 from minivllm.frontend.outcomes import Outcomes
 from minivllm.settings import Settings
 from minivllm.utils import host
@@ -104,6 +105,7 @@ class Frontend:
             create_app(self._gateway, self.settings, loopback, self._admin_key),
             interface="asgi3",
             lifespan="off",
+            http=Http1Protocol,
             ws="none",
             log_config=None,
             access_log=False,

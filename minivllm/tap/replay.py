@@ -12,7 +12,6 @@ import msgspec
 
 from minivllm.api.bodies import PRIORITIES
 from minivllm.api.checks import Json
-from minivllm.api.endpoints import MODEL_ENDPOINTS
 from minivllm.errors import MinivllmError, RequestError
 from minivllm.tap.listener import Tapped, View
 from minivllm.utils.http_client import Client, with_status
@@ -80,8 +79,9 @@ async def _compare(client: Client, recorded: Recorded) -> str:
     before = recorded.reply
     reply = Reply(list)
     if request.pooling:
-        body = {"input": request.prompts, "dimensions": request.pooling.dimensions}
-        await client.call("POST", "/embeddings", body | _priority(request))
+        body: Json = {"input": request.prompts, "dimensions": request.pooling.dimensions}
+        body |= {"truncate": request.pooling.truncate} | _shared(request)
+        await client.call("POST", "/embeddings", body)
         return "answered"
     whole = recorded.finished_choices == request.choices
     async with aclosing(client.events(*as_call(request))) as events:
@@ -100,34 +100,57 @@ async def _compare(client: Client, recorded: Recorded) -> str:
 
 def as_call(request: m.Request) -> tuple[str, Json]:
     """Return the path and the body that give this request again."""
-    body: Json = msgspec.to_builtins(request.sampling) | _priority(request)
+    body: Json = msgspec.to_builtins(request.sampling) | _shared(request)
     body |= {"n": request.n, "stop": request.stop, "ignore_eos": request.ignore_eos}
+    body["stop_token_ids"] = request.stop_token_ids
+    body["skip_special_tokens"] = request.skip_special_tokens
+    body["include_stop_str_in_output"] = request.include_stop
     body["logit_bias"] = dict(body.get("logit_bias", ()))
     if (top := body.get("logprobs")) is not None:
         body |= {"logprobs": True, "top_logprobs": top}
-    if schema := request.schema:
-        described = {"schema": json.loads(schema.text), "strict": schema.strict}
-        body["response_format"] = {"type": "json_schema", "json_schema": described}
+    if request.schema:
+        body |= _constraint(request.schema)
     body["max_tokens"] = request.max_tokens
+    body["n_predict"] = request.default_max_tokens or -1
     if isinstance(chat := request.prompts[0], m.Chat):
         return "/chat", body | _conversation(chat)
-    default = MODEL_ENDPOINTS["/generate"].default_max_tokens
-    if request.max_tokens is None and request.default_max_tokens != default:
-        body["max_tokens"] = request.default_max_tokens
     return "/generate", body | {"prompt": request.prompts, "echo": request.echo}
 
 
-def _priority(request: m.Request) -> Json:
-    return {"priority": next(name for name, at in PRIORITIES.items() if at == request.priority)}
+def _shared(request: m.Request) -> Json:
+    """Return the fields that embeddings have too."""
+    return {
+        "priority": next(name for name, at in PRIORITIES.items() if at == request.priority),
+        "cache_salt": request.cache_salt,
+        "add_special_tokens": request.add_special_tokens,
+    }
+
+
+def _constraint(schema: m.Schema) -> Json:
+    if schema.syntax == "json":
+        described = {"schema": json.loads(schema.text), "strict": schema.strict}
+        return {"response_format": {"type": "json_schema", "json_schema": described}}
+    given = json.loads(schema.text) if schema.syntax == "choice" else schema.text
+    return {"structured_outputs": {schema.syntax: given}}
 
 
 def _conversation(chat: m.Chat) -> Json:
-    named_tool = chat.only_tool and {"function": {"name": chat.only_tool}}
     return {
         "messages": json.loads(chat.turns),
         "tools": [json.loads(tool.definition) for tool in chat.tools],
-        "tool_choice": named_tool or chat.tool_choice,
+        "tool_choice": _tool_choice(chat),
         "parallel_tool_calls": chat.parallel_calls,
         "chat_template_kwargs": json.loads(chat.variables),
         "truncation": "auto" if chat.drop_oldest else "disabled",
+        "continue_final_message": chat.continue_final,
+        "thinking_token_budget": chat.thinking_budget,
     }
+
+
+def _tool_choice(chat: m.Chat) -> str | Json:
+    if chat.only_tool:
+        return {"function": {"name": chat.only_tool}}
+    if chat.allowed_tools is None:
+        return chat.tool_choice
+    tools = [{"function": {"name": name}} for name in chat.allowed_tools]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": chat.tool_choice, "tools": tools}}

@@ -8,12 +8,13 @@ from typing import Any, ClassVar
 from pydantic_core import to_json
 
 from minivllm.api import shapes
-from minivllm.api.checks import as_object, check_model
+from minivllm.api.checks import as_object
 from minivllm.api.results import Choice
+from minivllm.api.served import Served
+from minivllm.api.unsupported import Unsupported, refuse_unsupported
 from minivllm.errors import RequestError
 from minivllm.wire.messages import OutputDelta, Request, TokenizerInput
 
-Unsupported = dict[str, tuple[Any, ...]]  # fields, each with the values that ask for nothing
 _ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 
@@ -31,11 +32,23 @@ def sse_data(content: Mapping[str, Any]) -> bytes:
     return b"data: %b\n\n" % to_json(content, ensure_ascii=True)
 
 
+def sse_event(content: Mapping[str, Any]) -> bytes:
+    """Frame an event that is named by its `type`."""
+    return b"event: %b\n%b" % (content["type"].encode(), sse_data(content))
+
+
 class StreamWriter:
     """Writes one streamed reply, framing included. The defaults are server-sent events."""
 
     content_type = "text/event-stream; charset=utf-8"
-    keep_alive = b": waiting\n\n"
+
+    def start(self, prompt_tokens: int, cached_tokens: int) -> bytes:
+        """Return the first bytes. The counts are 0 if the request is still in the queue."""
+        return b""
+
+    def keep_alive(self) -> bytes:
+        """Return what the dialect's clients take for a sign of life."""
+        return b": waiting\n\n"
 
     def delta(self, index: int, delta: OutputDelta, prompt_tokens: int) -> bytes:
         """Return the events for a delta of choice `index`. `prompt_tokens` is the count so far."""
@@ -58,19 +71,41 @@ class Endpoint:
     reply_type: ClassVar[type]
     event_type: ClassVar[type | None] = None
     error_type: ClassVar[type] = shapes.Error
+    event_media: ClassVar[str] = "text/event-stream"
     unsupported: ClassVar[Unsupported] = {}
+    model_aliases: ClassVar[tuple[str, ...]] = ()
+    field_names: ClassVar[dict[str, str]] = {}  # for those that the core's errors call otherwise
 
-    def __init__(self, fields: Any, request_id: str, model_names: list[str]) -> None:
-        fields = as_object(fields)
-        for name, neutral in self.unsupported.items():
-            value = fields.get(name)
-            if value is not None and value is not False and value not in neutral:
-                raise RequestError(f"{name} is not supported here", "unsupported_parameter", name)
+    def __init__(self, fields: Any, request_id: str, served: Served) -> None:
+        refuse_unsupported(as_object(fields), self.unsupported)
         self.body = self.body_type.check(fields)
         if self.body.model:
-            check_model(self.body.model, model_names)
-        self.model = model_names[0]
-        self.request: TokenizerInput = self.body.message(request_id)
+            served.check(self.body.model, self.model_aliases)
+        self.model = served.name
+        self.answer = self._answer(served)
+        try:
+            if self.answer is None:
+                self.request: TokenizerInput = self._message(request_id)
+        except RequestError as error:
+            raise self.in_own_terms(error) from None
+
+    def _answer(self, served: Served) -> Mapping[str, Any] | None:
+        """Return the whole reply if it needs no other stage. There is then no `request`."""
+        return None
+
+    def _message(self, request_id: str) -> TokenizerInput:
+        message: TokenizerInput = self.body.message(request_id)
+        return message
+
+    def in_own_terms(self, error: RequestError) -> RequestError:
+        """Return an error of the core, with its field under this route's name for it."""
+        if error.param not in self.field_names:
+            return error
+        name = self.field_names[error.param]
+        message = str(error)
+        if message.startswith(f"{error.param}: "):
+            message = name + message.removeprefix(error.param)
+        return RequestError(message, error.code, name, error.status)
 
     def reply(self, result: Any) -> Mapping[str, Any]:
         """Return the JSON of a whole reply. Here `result` is the content of an `Answer`."""
@@ -95,9 +130,10 @@ class ModelEndpoint(Endpoint):
     request: Request
     default_max_tokens: ClassVar[int | None] = None
 
-    def __init__(self, fields: Any, request_id: str, model_names: list[str]) -> None:
-        super().__init__(fields, request_id, model_names)
-        self.request.default_max_tokens = self.default_max_tokens
+    def _message(self, request_id: str) -> Request:
+        request: Request = self.body.message(request_id)
+        request.default_max_tokens = request.default_max_tokens or self.default_max_tokens
+        return request
 
     def reply(self, result: list[Choice]) -> Mapping[str, Any]:
         raise NotImplementedError

@@ -4,6 +4,7 @@ from minivllm.api import bodies, shapes
 from minivllm.api.dialects import openai
 from minivllm.api.dialects.base import Endpoint, StreamWriter, sse_data
 from minivllm.api.results import Choice, StreamUsage
+from minivllm.api.unsupported import ANYWHERE
 from minivllm.wire.messages import OutputDelta
 
 
@@ -50,14 +51,14 @@ class Tokenize(Endpoint):
     summary = "Turn text or a conversation into ids."
     body_type = bodies.TokenizeBody
     reply_type = shapes.Tokenized
-    unsupported = openai.UNSUPPORTED
+    unsupported = ANYWHERE
 
 
 class Detokenize(Endpoint):
     summary = "Turn ids into text."
     body_type = bodies.DetokenizeBody
     reply_type = shapes.Detokenized
-    unsupported = openai.UNSUPPORTED
+    unsupported = ANYWHERE
 
 
 class TokenWriter(StreamWriter):

@@ -8,33 +8,12 @@ from pydantic_core import to_json
 
 from minivllm.api import bodies, shapes
 from minivllm.api.checks import Json
-from minivllm.api.dialects.base import ModelEndpoint, StreamWriter, Unsupported, sse_data
+from minivllm.api.dialects.base import ModelEndpoint, StreamWriter, sse_data
 from minivllm.api.results import Choice, StreamUsage, call_id, token_text, total_usage
+from minivllm.api.served import Served
+from minivllm.api.unsupported import ANYWHERE, IN_EMBEDDINGS, WITHOUT_A_TEMPLATE
 from minivllm.wire.messages import FinishInfo, FinishReason, Logprob, OutputDelta
 
-# Features of other servers that we lack.
-UNSUPPORTED: Unsupported = {
-    "best_of": (1,),
-    "suffix": ("",),
-    "prompt_logprobs": (),
-    "min_tokens": (0,),
-    "stop_token_ids": ([],),
-    "bad_words": ([],),
-    "functions": ([],),
-    "function_call": ("none",),
-    "modalities": (["text"],),
-    "reasoning_effort": ("none",),
-    "verbosity": ("medium",),
-    **dict.fromkeys(("audio", "moderation", "web_search_options", "use_beam_search"), ()),
-    **dict.fromkeys(("chat_template", "continue_final_message", "truncate_prompt_tokens"), ()),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
-    **dict.fromkeys(("structured_outputs", "grammar", "include_stop_str_in_output"), ()),
-}
-CHAT_ONLY: Unsupported = {
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "truncation": ("disabled",),
-}
 _MARK = "\0"  # stands for the text in a chunk's template
 
 
@@ -63,7 +42,7 @@ class Completions(Generation):
     body_type = bodies.CompletionBody
     reply_type: ClassVar[type] = shapes.Completion
     event_type: ClassVar[type] = shapes.Completion
-    unsupported = UNSUPPORTED | CHAT_ONLY
+    unsupported = ANYWHERE | WITHOUT_A_TEMPLATE
     default_max_tokens = 16
     chunk_object = "text_completion"
 
@@ -89,7 +68,7 @@ class ChatCompletions(Generation):
     body_type = bodies.ChatBody
     reply_type = shapes.ChatCompletion
     event_type: ClassVar[type] = shapes.ChatChunk
-    unsupported = UNSUPPORTED | {"echo": ()}
+    unsupported = ANYWHERE | {"echo": ()}
     chunk_object = "chat.completion.chunk"
 
     def reply(self, result: list[Choice]) -> shapes.ChatCompletion:
@@ -142,7 +121,7 @@ class Embeddings(ModelEndpoint):
     body: bodies.EmbeddingBody
     body_type = bodies.EmbeddingBody
     reply_type = shapes.Embeddings
-    unsupported = UNSUPPORTED
+    unsupported = ANYWHERE | IN_EMBEDDINGS
 
     def reply(self, result: list[Choice]) -> shapes.Embeddings:
         packed = self.body.encoding_format == "base64"
@@ -188,6 +167,20 @@ class ChunkWriter(StreamWriter):
 
     def _chunk(self, index: int, delta: OutputDelta, first: bool) -> Json:
         return {**self._head, **self._endpoint.chunk(index, delta, first)}
+
+
+def model_card(served: Served) -> shapes.ModelCard:
+    card = shapes.ModelCard(
+        id=served.name, object="model", created=served.since, owned_by="minivllm"
+    )
+    if served.loaded:
+        card["root"] = served.loaded.model
+        card["max_model_len"] = served.loaded.max_model_len
+    return card
+
+
+def list_models(served: Served) -> shapes.Models:
+    return {"object": "list", "data": [model_card(served)]}
 
 
 def tool_call_parts(delta: OutputDelta) -> list[shapes.ToolCallPart]:

@@ -19,7 +19,7 @@ from minivllm.api.results import StreamUsage
 from minivllm.errors import RequestError, SettingsError
 from minivllm.frontend.gateway import LARGE_REPLY, Gateway, catch_bugs, client_left
 from minivllm.frontend.grpc import convert
-from minivllm.frontend.http.app import check_key
+from minivllm.frontend.keys import check_key
 from minivllm.frontend.outcomes import Outcomes
 from minivllm.frontend.reply import Reply
 from minivllm.settings import Settings
@@ -52,7 +52,7 @@ class KeyCheck(grpc.aio.ServerInterceptor):  # type: ignore[misc]
     async def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
         try:
             if not details.method.startswith(f"/{health.SERVICE_NAME}/"):
-                check_key(dict(details.invocation_metadata).get("authorization", ""), self._key)
+                check_key(dict(details.invocation_metadata), self._key)
         except RequestError as error:
             self._outcomes.refuse(error)
             return grpc.stream_stream_rpc_method_handler(functools.partial(_abort, error))
@@ -112,7 +112,7 @@ class Method:
         try:
             with catch_bugs(request_id):
                 body = convert.to_body(request)
-                endpoint = MODEL_ENDPOINTS[self._path](body, request_id, self._gateway.names)
+                endpoint = MODEL_ENDPOINTS[self._path](body, request_id, self._gateway.served)
             metadata = dict(context.invocation_metadata())
             with self._gateway.exchange(endpoint.request, f"gRPC {self._path}", metadata) as reply:
                 yield endpoint, reply

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from minivllm.api.dialects.base import Endpoint, StreamWriter, encode_json
-from minivllm.api.endpoints import ENDPOINTS
+from minivllm.api.endpoints import dialect_of
 from minivllm.errors import RequestError
 from minivllm.frontend.gateway import LARGE_REPLY, Gateway, client_left
 from minivllm.frontend.reply import Reply
@@ -19,6 +19,8 @@ from minivllm.frontend.reply import Reply
 KEEP_ALIVE = 10.0  # seconds of silence before a keep-alive, so that proxies leave the stream open
 UNBUFFERED = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 JSON = "application/json"
+# Without a header the SDKs send these again, to kill more workers or to wait as long once more.
+NOT_TO_RETRY = ("request_failed", "queue_timeout")
 
 
 def json_response(content: Mapping[str, Any], status: int = 200) -> Response:
@@ -26,11 +28,12 @@ def json_response(content: Mapping[str, Any], status: int = 200) -> Response:
 
 
 def error_response(error: RequestError, scope: Scope) -> Response:
-    """Answer with an error, in the shape of the dialect that has the request's path."""
-    response = json_response(ENDPOINTS.get(scope["path"], Endpoint).error(error), error.status)
+    """Answer with an error, in the shape of the caller's dialect."""
+    dialect = dialect_of(scope["path"], Headers(scope=scope))
+    response = json_response(dialect.error(error), error.status)
     if error.status == 503:
         response.headers["retry-after"] = "1"
-    if error.code == "request_failed":  # or the openai SDK would send it to kill more workers
+    if error.code in NOT_TO_RETRY:
         response.headers["x-should-retry"] = "false"
     if error.status == 401:
         response.headers["www-authenticate"] = "Bearer"
@@ -52,17 +55,26 @@ class Exchange:
             with self.gateway.exchange(self.endpoint.request, route, Headers(scope=scope)) as reply:
                 watcher = asyncio.create_task(self._watch(reply, receive))
                 try:
-                    await reply.start()  # no status line before that, so a refusal is a real status
+                    await reply.start(lambda: self._waited_too_long(reply))
                     if streaming := self.writer:
                         return await self._stream(reply, streaming, scope, send)
                     await Response(await self._whole(reply), media_type=JSON)(scope, receive, send)
                 finally:
                     watcher.cancel()
-        except RequestError as error:
+        except RequestError as raised:
+            error = self.endpoint.in_own_terms(raised)
             if streaming:
                 await send({"type": "http.response.body", "body": streaming.error(error)})
             else:
                 await error_response(error, scope)(scope, receive, send)
+
+    def _waited_too_long(self, reply: Reply) -> bool:
+        """Return whether a stream's status line should go out before its request has started.
+
+        Until then a refusal is a real status. But a client gives up on a silent server.
+        """
+        late = self.gateway.clock() - reply.arrived >= KEEP_ALIVE
+        return late and self.writer is not None and self.gateway.queue_is_patient()
 
     async def _watch(self, reply: Reply, receive: Receive) -> None:
         """Wake the reply now and then, and fail it when its client leaves."""
@@ -85,6 +97,9 @@ class Exchange:
         headers = [(b"content-type", writer.content_type.encode()), *UNBUFFERED]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         send = scope["send_body"]
+        first = writer.start(reply.prompt_tokens, reply.cached_tokens)
+        if first := first + (b"" if reply.started else writer.keep_alive()):
+            await send({"type": "http.response.body", "body": first, "more_body": True})
         sent_at = time.monotonic()
         while True:
             deltas = self.gateway.take(reply)
@@ -93,7 +108,7 @@ class Exchange:
                 await send({"type": "http.response.body", "body": body + writer.end()})
                 return
             if body or time.monotonic() - sent_at >= KEEP_ALIVE:
-                body = body or writer.keep_alive
+                body = body or writer.keep_alive()
                 sent_at = time.monotonic()
                 await send({"type": "http.response.body", "body": body, "more_body": True})
             if not reply.deltas:  # some may have come while we sent

@@ -1,6 +1,5 @@
 """The HTTP routes."""
 
-import time
 from functools import cache, partial
 from typing import Any
 
@@ -12,16 +11,18 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from minivllm.api import shapes
 from minivllm.api.admin import ADMIN_ROUTES, accept_change
-from minivllm.api.checks import MAX_BODY_BYTES, check_model, parse_json
+from minivllm.api.checks import MAX_BODY_BYTES, parse_json
+from minivllm.api.dialects import anthropic, openai
 from minivllm.api.dialects.base import Endpoint
-from minivllm.api.endpoints import ENDPOINTS
+from minivllm.api.dialects.responses import CreateResponse
+from minivllm.api.endpoints import ENDPOINTS, LISTINGS, Listing, speaks_anthropic
 from minivllm.errors import RequestError, internal_error
 from minivllm.frontend import page
 from minivllm.frontend.gateway import Gateway, catch_bugs, client_left
 from minivllm.frontend.http import openapi
 from minivllm.frontend.http.responses import Exchange, error_response, json_response
+from minivllm.frontend.http.stored import StoredRoutes
 from minivllm.frontend.metrics import Metrics
 from minivllm.settings import Settings
 
@@ -34,6 +35,8 @@ def routed(gateway: Gateway, settings: Settings) -> ASGIApp:
             Route(route.path, partial(routes.change, action), methods=[route.method])
             for action, route in ADMIN_ROUTES.items()
         ),
+        *routes.stored.table(),
+        *(Route(at, partial(routes.listing, LISTINGS[at])) for at in LISTINGS),
         Route("/admin/stats", routes.stats),
         Route("/v1/models", routes.models),
         Route("/v1/models/{model:path}", routes.model),
@@ -51,7 +54,7 @@ class Routes:
     def __init__(self, gateway: Gateway, settings: Settings) -> None:
         self._gateway = gateway
         self._document = cache(lambda: openapi.document(settings.api_key is not None))
-        self._created = int(time.time())
+        self.stored = StoredRoutes(gateway)
 
     async def submit(self, kind: type[Endpoint], http: Request) -> ASGIApp:
         data = await read_body(http)
@@ -59,7 +62,15 @@ class Routes:
             raise self._gateway.admission.refusal()
         request_id = http.scope["request_id"]
         with catch_bugs(request_id):
-            endpoint = kind(parse_json(data), request_id, self._gateway.names)
+            arguments = (parse_json(data), request_id, self._gateway.served)
+            if kind is CreateResponse:
+                endpoint: Endpoint = CreateResponse(*arguments, self.stored.history(http))
+            else:
+                endpoint = kind(*arguments)
+            if endpoint.answer is not None:
+                return json_response(endpoint.answer)
+            if isinstance(endpoint, CreateResponse) and endpoint.body.background:
+                return self.stored.run_in_background(endpoint, http)
             writer = endpoint.stream(http.headers.get("accept", ""))
         return Exchange(self._gateway, endpoint, writer)
 
@@ -72,12 +83,18 @@ class Routes:
         except RequestError as error:  # which the gateway has logged
             return error_response(error, http.scope)
 
-    async def models(self, _: Request) -> Response:
-        return json_response(shapes.Models(object="list", data=[self._card()]))
+    async def listing(self, listing: Listing, _: Request) -> Response:
+        return json_response(listing.reply(self._gateway.served))
+
+    async def models(self, http: Request) -> Response:
+        dialect = anthropic if speaks_anthropic(http.headers) else openai
+        return json_response(dialect.list_models(self._gateway.served))
 
     async def model(self, http: Request) -> Response:
-        check_model(http.path_params["model"], self._gateway.names)
-        return json_response(self._card())
+        dialect = anthropic if speaks_anthropic(http.headers) else openai
+        aliases = anthropic.MODEL_ALIASES if dialect is anthropic else ()
+        self._gateway.served.check(http.path_params["model"], aliases)
+        return json_response(dialect.model_card(self._gateway.served))
 
     async def health(self, http: Request) -> Response:
         if (status := self._gateway.status()) != "ok":
@@ -109,14 +126,6 @@ class Routes:
 
     async def describe(self, _: Request) -> Response:
         return json_response(self._document())
-
-    def _card(self) -> shapes.ModelCard:
-        name = self._gateway.names[0]
-        card = shapes.ModelCard(id=name, object="model", created=self._created, owned_by="minivllm")
-        if loaded := self._gateway.model:
-            card["root"] = loaded.model
-            card["max_model_len"] = loaded.max_model_len
-        return card
 
 
 async def read_body(request: Request) -> bytearray:
