@@ -32,6 +32,12 @@ class Deployment:
     def schedulers(self) -> list[Scheduler]:
         return [slot.replica.scheduler for slot in self.fleet.slots if slot.replica]
 
+    @property
+    def storing(self) -> bool:
+        """Whether every request has ended, and the disk has yet to get what they computed."""
+        tiers = (replica.disk for replica in self.fleet.replicas.values())
+        return not self.tracker.open and any(disk and disk.busy for disk in tiers)
+
     def add_request(self, request: m.TokenizedRequest, now: float) -> None:
         self.unrouted |= self.tracker.add(request, now)
 
@@ -79,6 +85,8 @@ class Deployment:
             replica.scheduler.more_follow = more_follow
             while step := replica.scheduler.schedule(now):
                 replica.send(step)
+            if replica.disk:
+                replica.disk.flush()
 
     def _finish(self, sequence: Sequence) -> None:
         if not self.unrouted.pop(sequence.id, None):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from minivllm.control.deployment import Cluster
 from minivllm.control.replica import Replica, Waiting
-from minivllm.scheduler.cache.hashing import NO_PARENT, hash_block, split_hash_input
+from minivllm.scheduler.cache.hashing import ROOT_MARK, hash_block, split_hash_input
 from minivllm.wire import messages as m
 
 Chain = list[bytes]  # the hash inputs of a prompt's blocks, from its first
@@ -16,18 +16,20 @@ def choose_chains(hash_inputs: list[bytes], room: int, max_blocks: int) -> list[
     A block needs all those before it: they come with it, and it is left out if one is missing.
     """
     by_hash = {hash_block(each): each for each in hash_inputs}
-    depths = {NO_PARENT: 0}  # of the chosen blocks, by hash
+    outside = {split_hash_input(each)[0] for each in hash_inputs} - by_hash.keys()
+    roots = {each for each in outside if each.startswith(ROOT_MARK)}  # one for each salt
+    depths = dict.fromkeys(roots, 0)  # and of the chosen blocks, by hash
     for block_hash in by_hash:
         lacking = []
         while block_hash not in depths and block_hash in by_hash:
             lacking.append(block_hash)
             block_hash = split_hash_input(by_hash[block_hash])[0]
         if (depth := depths.get(block_hash)) is not None:
-            fitting = lacking[::-1][: min(room + 1 - len(depths), max_blocks - depth)]
+            fitting = lacking[::-1][: min(room + len(roots) - len(depths), max_blocks - depth)]
             depths |= {each: depth + 1 + index for index, each in enumerate(fitting)}
-    del depths[NO_PARENT]
-    parents = {split_hash_input(by_hash[each])[0] for each in depths}
-    return [list(_ancestry(each, by_hash))[::-1] for each in depths if each not in parents]
+    chosen = [each for each in depths if each not in roots]
+    parents = {split_hash_input(by_hash[each])[0] for each in chosen}
+    return [list(_ancestry(each, by_hash))[::-1] for each in chosen if each not in parents]
 
 
 def recompute(
@@ -49,22 +51,20 @@ def recompute(
             blocks.add_ref(cached)  # which counts as a use
             blocks.release(cached)
         else:
-            tokens = [token for each in chain for token in split_hash_input(each)[1]]
             sparsest = (m.make_block_key(each, groups[-1]) for each in chain)
             checkpoints = {boundary for boundary, key in enumerate(sparsest, 1) if key in saved}
-            yield from _prefill(replica, tokens, checkpoints, cluster.now)
+            yield from _prefill(replica, chain, checkpoints, cluster.now)
     return tracker.prompt_tokens - tracker.cached_tokens - before
 
 
 def _ancestry(block_hash: bytes, by_hash: dict[bytes, bytes]) -> Iterator[bytes]:
-    while block_hash != NO_PARENT:
+    while block_hash in by_hash:
         yield by_hash[block_hash]
         block_hash = split_hash_input(by_hash[block_hash])[0]
 
 
-def _prefill(
-    replica: Replica, tokens: list[int], checkpoints: set[int], now: float
-) -> Waiting[None]:
+def _prefill(replica: Replica, chain: Chain, checkpoints: set[int], now: float) -> Waiting[None]:
+    tokens = [token for each in chain for token in split_hash_input(each)[1]]
     scheduler = replica.scheduler
     tracker = scheduler.internal
     shared = m.SequenceRequest("", 0, [], 0, m.Sampling(0, 0, 1, 0), [], [])
@@ -72,6 +72,7 @@ def _prefill(
     request = m.TokenizedRequest(name, shared, [(tokens, 0, None)], n=1, priority=m.LOW)
     [sequence] = tracker.add(request, now).values()
     sequence.internal = True
+    sequence.root = split_hash_input(chain[0])[0]
     sequence.checkpoints = checkpoints
     scheduler.waiting.add(sequence)
     try:

@@ -6,6 +6,7 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import TypeVar
 
+from minivllm.control.disk_tier import DiskTier
 from minivllm.errors import RequestError
 from minivllm.scheduler.batch import Limits, ScheduledBatch
 from minivllm.scheduler.cache.block_pool import BlockPool, PrefixCache
@@ -81,6 +82,9 @@ class Replica:
         self.prefix_cache = PrefixCache(self._prefix_bytes)
         self.pool = BlockPool(ready.blocks, ready.block_size, ready.block_bytes, self.prefix_cache)
         self.scheduler = self._make_scheduler()
+        self.disk: DiskTier | None = None
+        if self.settings.disk_cache_mb:
+            self.disk = DiskTier(self.scheduler, ready.sliding, self.send)
         self._heartbeat_at = self._progress_at = self.ready_at
         self._calls: dict[int, PendingCall] = {}  # by ticket
         self._tickets = itertools.count()
@@ -112,7 +116,10 @@ class Replica:
         self._progress_at = now
         if output.short_of_memory:
             self.pressure.shortage_at = now
-        return self.scheduler.update_from_output(output, now)
+        batch = self.scheduler.update_from_output(output, now)
+        if self.disk:
+            self.disk.on_step(batch, output)
+        return batch
 
     def call(self, command: m.Command, now: float) -> PendingCall:
         self._calls[ticket := next(self._tickets)] = call = PendingCall(now)

@@ -2,6 +2,7 @@
 
 import logging
 from collections import deque
+from dataclasses import asdict
 from typing import Any
 
 from minivllm.control.deployment import Cluster, Deployment
@@ -108,7 +109,7 @@ def _figures(cluster: Cluster, current: Deployment) -> dict[str, Any]:
             for each in deployments
             for slot in (*each.fleet.slots, *each.fleet.stopping)
         ],
-        "cache": _cache(current),
+        "cache": _cache(current) | _disk(current, cluster.settings.disk_cache_mb),
         "speculation": current.tracker.spec_stats.figures(),
         "config": live_config(cluster),
     }
@@ -129,6 +130,11 @@ def _worker(slot: WorkerSlot, model: str) -> dict[str, Any]:
         "memory_pressure": replica.pressure.level if replica else 0,
         "gpu_memory": replica.heartbeat.gpu_memory if replica else None,
     }
+
+
+def _disk(deployment: Deployment, megabytes: int) -> dict[str, int]:
+    figures = asdict(deployment.tracker.disk_stats) | {"total_bytes": megabytes << 20}
+    return {f"disk_{name}": value for name, value in figures.items()}
 
 
 def _cache(deployment: Deployment) -> dict[str, Any]:

@@ -17,6 +17,7 @@ class SchedulerStage(Stage):
         self.cluster = Cluster(settings, detect_freezes=not in_process)
         self._changes = ChangeQueue(self.cluster)
         self._metrics = StepMetrics(log_batches=not in_process)
+        self._in_process = in_process
         self._more_follow = False
         self._statuses: object = None  # of the workers, as last reported
         self._reported_at = self._report_after = 0.0
@@ -24,7 +25,7 @@ class SchedulerStage(Stage):
     def handle(self, message: m.Message, now: float) -> list[m.Outgoing]:
         deployments = self.cluster.deployments
         match message:
-            case m.ModelRunnerOutput() | m.Heartbeat() | m.Compiled() | m.CallResult():
+            case _ if isinstance(message, m.FromWorker):
                 self._on_worker_message(message, now)
             case m.Admit(requests, more_follow):
                 self._more_follow = more_follow
@@ -81,12 +82,17 @@ class SchedulerStage(Stage):
                 replica.scheduler.grammars.on_compiled(message)
             case m.CallResult():
                 replica.on_call_result(message, now)
+            case _ if replica.disk:
+                if isinstance(message, m.DiskLoaded):
+                    deployment.progressed_at = now
+                replica.disk.on_message(message)
 
     def _serve(self, deployment: Deployment, now: float) -> None:
         deployment.fleet.check_health(now)
         deployment.fail_stuck_requests(now)
         deployment.dispatch(self._more_follow, now)
-        if outputs := deployment.tracker.take_outputs():
+        held = self._in_process and deployment.storing  # there, nothing runs once a call returns
+        if not held and (outputs := deployment.tracker.take_outputs()):
             self.cluster.send(m.DETOKENIZER, outputs)
             self._report_after = min(self._report_after, TICK)
         for scheduler in deployment.schedulers if self._more_follow else ():

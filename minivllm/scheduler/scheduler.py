@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from minivllm.scheduler.batch import Limits, ScheduledBatch
 from minivllm.scheduler.cache.interface import CacheManager
+from minivllm.scheduler.disk.gate import DiskGate
 from minivllm.scheduler.grammar_gate import GrammarGate
 from minivllm.scheduler.queue import WaitingQueue
 from minivllm.scheduler.sequence import Sequence
@@ -27,6 +28,7 @@ class Scheduler:
     tracker: RequestTracker
     grammars: GrammarGate
     speculation: SpeculationPolicy | None = None
+    disk: DiskGate | None = None
 
     def __post_init__(self) -> None:
         self.running: dict[str, Sequence] = {}  # in the order of their admission
@@ -95,6 +97,8 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         """Drop a sequence that has finished, or a waiting one that moves to another worker."""
         self.grammars.release(sequence)
+        if self.disk:
+            self.disk.release(sequence)
         if self.running.pop(sequence.id, None):
             self._forget.append(sequence.id)
             self._free_if_done(sequence)
@@ -165,11 +169,13 @@ class Scheduler:
             self._admit(batch, sequence, now)
 
     def _is_blocked(self, sequence: Sequence) -> bool:
-        """Whether a sequence must wait for its grammar, or for a prefix that another computes."""
+        """Whether a sequence must wait for its grammar, or for a prefix that is on its way."""
         if not self.grammars.is_ready(sequence):
             return True
         producer = self.cache.prefix_producer(sequence)
-        return producer is not None and producer.priority <= sequence.priority
+        if producer and producer.priority <= sequence.priority:
+            return True
+        return self.disk is not None and not self.disk.is_ready(sequence, self._can_allocate)
 
     def _can_allocate(self, sequence: Sequence) -> bool:
         """Leave a spare block for each running sequence, or the new one is soon preempted."""
@@ -179,6 +185,8 @@ class Scheduler:
         self.waiting.take(sequence, now)
         self.running[sequence.id] = sequence
         num_cached = self.cache.allocate(sequence)
+        if self.disk:
+            self.disk.release(sequence)
         batch.step.new.append(sequence.start_on_worker(num_cached))
         if not sequence.started:
             tracker = self.internal if sequence.internal else self.tracker

@@ -26,6 +26,7 @@ class Sequence:
         self.tokens = list(request.prompt)  # the prompt, then the sampled tokens
         self.max_length = len(request.prompt) + request.max_tokens
         self.block_hashes: list[bytes] = []  # filled on demand by cache/hashing.py
+        self.root: bytes | None = None  # of those hashes, if a snapshot gives it and not a salt
         self.num_logprobs = 0  # positions whose logprobs have been passed on
         self.most_computed = 0  # on any worker; passing this counts as progress
         self.crashes = self.crashes_alone = 0  # of workers running it, since its last progress

@@ -4,6 +4,7 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Iterator
 
+from minivllm.scheduler.disk.stats import DiskStats
 from minivllm.scheduler.sequence import Sequence
 from minivllm.scheduler.speculation.stats import SpecDecodeStats
 from minivllm.utils.histogram import SECONDS, Histogram
@@ -17,6 +18,7 @@ class RequestTracker:
         self.open: dict[str, dict[str, Sequence]] = {}  # by request id, then by sequence id
         self.outputs = Outputs()
         self.spec_stats = SpecDecodeStats()
+        self.disk_stats = DiskStats()
         self.prompt_tokens = self.cached_tokens = 0
         self.queue_times = Histogram(SECONDS)
         self._unstarted: OrderedDict[str, float] = OrderedDict()  # arrival times, by request id

@@ -7,10 +7,12 @@ from datetime import datetime
 from typing import Any
 
 from minivllm.tap.listener import Tapped, View
+from minivllm.tap.misses import describe_miss
 from minivllm.tap.selection import Selection
 from minivllm.utils.logs import printable
 from minivllm.utils.terminal import BOLD, FAINT, RED, Paint
 from minivllm.wire.codec import TAG
+from minivllm.wire.messages import CacheMiss
 
 SHOWN_ITEMS = 4  # of a list, or of a map by sequence
 SHOWN_CHARACTERS = 80
@@ -44,8 +46,13 @@ class Flow(View):
         if (key := (tapped.sender, tapped.receiver, tapped.type)) not in self._routes:
             self._routes[key] = self._route(*map(printable, key))
         clock = datetime.fromtimestamp(tapped.time).time().isoformat("milliseconds")
-        fields = printable(self._fields(tapped.body))
+        fields = printable(self._describe(tapped))
         sys.stdout.write(f"{self._paint(clock, FAINT)} {self._routes[key]} {fields}\n")
+
+    def _describe(self, tapped: Tapped) -> str:
+        if tapped.type == "CacheMiss" and isinstance(miss := tapped.message, CacheMiss):
+            return f"{miss.id}: {describe_miss(miss)}"
+        return self._fields(tapped.body)
 
     def _route(self, sender: str, receiver: str, kind: str) -> str:
         paint = self._paint

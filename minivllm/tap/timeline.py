@@ -4,6 +4,7 @@ from collections.abc import Callable
 from datetime import datetime
 
 from minivllm.tap.listener import Tapped, View
+from minivllm.tap.misses import describe_miss
 from minivllm.tracing.tracer import TYPES, Phase, RequestTimeline, RequestTracer
 from minivllm.utils.logs import printable
 from minivllm.utils.terminal import BOLD, FAINT, Paint
@@ -40,6 +41,8 @@ class Timelines(View):
         for process, (seconds, count) in timeline.hops.items():
             note = paint("for each token on its way back", FAINT)
             print(f"{_ms(seconds / count):>12}  {paint.process(f'{process:<11}', process)} {note}")
+        if timeline.miss:
+            print(f"{'cache miss':>12}  {printable(describe_miss(timeline.miss))}")
         print()
 
 

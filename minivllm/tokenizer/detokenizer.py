@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+from minivllm.tokenizer.cache_misses import RecentPrompts
 from minivllm.tokenizer.deltas import DeltaWriter
 from minivllm.tokenizer.faults import report_bug, try_loading
 from minivllm.tokenizer.token_bytes import TokenBytes
+from minivllm.utils.logs import log
 from minivllm.wire import codec
 from minivllm.wire import messages as m
 from minivllm.wire.loop import Defer, Stage
@@ -22,6 +24,7 @@ class DetokenizerStage(Stage):
         self._writers: dict[str, DeltaWriter | None] = {}  # by sequence; None after a bug
         self._failed: set[str] = set()  # requests that met a bug, until they are released
         self._failures: list[m.RequestFailed] = []  # not yet sent
+        self._recent = RecentPrompts()
 
     def handle(self, message: m.Message, now: float) -> list[m.Outgoing]:
         match message:
@@ -62,7 +65,15 @@ class DetokenizerStage(Stage):
             if each.cached_tokens and each.request.id in started
         }
         batch = [m.Deltas(started, deltas, cached)] if started or deltas else []
-        return [*batch, *failures, *outputs.failed]
+        misses = filter(None, map(self._explain, outputs.started))
+        return [*misses, *batch, *failures, *outputs.failed]
+
+    def _explain(self, started: m.Started) -> m.CacheMiss | None:
+        try:
+            return self._recent.explain(started, self._token_bytes[started.request.instance])
+        except Exception:  # the reply does not depend on it
+            log.exception("cannot explain a cache miss", sequence_id=started.request.id)
+            return None
 
     def _start(self, started: m.Started) -> list[m.OutputDelta]:
         request = started.request

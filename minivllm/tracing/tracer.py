@@ -11,7 +11,17 @@ from minivllm.wire.loop import Stage
 
 # "batch" is from joining a worker's batch until a step begins on its prompt.
 PhaseName = Literal["tokenize", "queue", "batch", "prefill", "decode"]
-TYPES = ("Request", "Admit", "Step", "StepResult", "Outputs", "Deltas", "Refused", "Abort")
+TYPES = (
+    "Request",
+    "Admit",
+    "Step",
+    "StepResult",
+    "Outputs",
+    "Deltas",
+    "Refused",
+    "Abort",
+    "CacheMiss",
+)
 MAX_CHOICES = 8  # that are followed, of one request
 MAX_REQUESTS = 20_000  # open requests, and as many ended ones
 RECENT_STEPS = 8  # for each worker; more than are ever in flight
@@ -50,6 +60,7 @@ class RequestTimeline:
     trace: str = ""
     end: float = 0
     first_token_at: float | None = None
+    miss: m.CacheMiss | None = None
     outcomes: set[str] = field(default_factory=set)
     unfinished: set[int] = field(default_factory=set)  # choices
     phases: list[Phase] = field(default_factory=list)
@@ -110,6 +121,8 @@ class RequestTracer:
                 self._on_outputs(message, time)
             case m.Deltas():
                 self._on_deltas(message, time)
+            case m.CacheMiss(request_id) if request_id in self.open:
+                self.open[request_id].miss = message
             case m.RequestFailed(request_id) if request_id in self.open:
                 self._end(self.open[request_id], message.code, time)
             case m.Abort(request_id, choices):

@@ -14,7 +14,7 @@ from minivllm.wire.transport import Sockets, has_frame
 from minivllm.worker.worker import Worker
 
 HEARTBEAT_INTERVAL = 0.5  # seconds
-SIDE_THREADS = 3  # for grammars and snapshots
+SIDE_THREADS = 5  # for grammars and snapshots, and for one load and one store of the disk cache
 
 
 def run_worker(

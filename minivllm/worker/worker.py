@@ -19,6 +19,8 @@ from minivllm.utils.logs import log
 from minivllm.wire import messages as m
 from minivllm.wire.loop import Defer
 from minivllm.worker.devices import choose_backend
+from minivllm.worker.disk.cache import DiskCache
+from minivllm.worker.disk.folder import BlockFolder
 from minivllm.worker.loading import LoadedModels
 from minivllm.worker.model_runner import ModelRunner
 from minivllm.worker.sampling.grammars import Grammars
@@ -49,6 +51,8 @@ class Worker:
             self.name, self.loaded.main, self.backend, self.grammars, spawn.manifest, self._proposer
         )
         self._snapshots = self._open_snapshots(spawn.manifest, store)
+        folder = BlockFolder(settings.state_dir / "prefix-cache", settings.disk_cache_mb << 20)
+        self._disk = DiskCache(self.name, folder, self._snapshots.header, self.loaded.main.pools_of)
         self._prefault_from = 0.0
         self.ready = self._describe(spawn)
         log.info(
@@ -77,6 +81,14 @@ class Worker:
                 self._share_cores(workers)
             case m.GiveBack(blocks, group):
                 self._give_back(blocks, group)
+            case m.DiskFind():
+                defer(lambda: self._disk.find(message))
+            case m.DiskLoad():
+                for (group, _), _, block in message.blocks:  # or `idle` would write over them
+                    self.model_runner.mark_used(group, block)
+                defer(lambda: self._disk.load(message))
+            case m.DiskStore():
+                defer(lambda: self._disk.store(message))
             case m.WorkerCall(command=m.BatchLimits()):
                 self.model_runner.collect()
                 self.model_runner.results.append(self._call(message))

@@ -95,6 +95,29 @@ def test_a_lost_worker_fails_the_load_and_a_second_one_completes_it():
     assert world.change("load", name=FOREIGN).content["tokens"] == 40
 
 
+@pytest.mark.parametrize("name", [FOREIGN, "restored"])
+def test_blocks_come_back_under_their_own_salt(name):
+    def submit(name, prompt, salt):
+        request = tokenized_request(name, prompt, 1)
+        request.shared.cache_salt = salt
+        world.submit(request)
+        world.finish()
+        return world.started[f"{name}/0"][1]
+
+    world = World()
+    assert [submit(f"old-{salt}", PROMPTS[0], salt) for salt in "ab"] == [0, 0]
+    world.change("save", name=name)
+    world.change("model", model="first")
+    assert world.change("load", name=name).content["tokens"] == 40
+    assert [submit(f"new-{salt}", PROMPTS[0], salt) for salt in ("a", "b", "c", "")] == [
+        20,
+        20,
+        0,
+        0,
+    ]
+    assert_clean(world)
+
+
 def test_a_swap_waits_for_the_load():
     world = saved_world(max_batch_tokens=2)
     name = start_loading(world)

@@ -18,6 +18,7 @@ from tests.support.world import FOREIGN, POISON, World
 
 SEEDS_EACH = 500
 EVENTS = 20
+DISK_FIGURES = ("disk_hit_tokens", "disk_failed_reads")
 pytestmark = pytest.mark.usefixtures("no_logs")
 
 
@@ -31,6 +32,7 @@ def random_request(name, pick):
     text = pick.choices([None, "good", "bad", "deadly"], [75, 21, 3, 1])[0]
     shared = sequence_request("", [], ends=[END] * pick.randint(0, 1), logprobs=pick.random() < 0.3)
     shared.sampling.guided = bool(text)
+    shared.cache_salt = pick.choice(["", "", "salt"])
     priority = pick.choice([m.HIGH, m.NORMAL, m.NORMAL, m.LOW])
     return m.TokenizedRequest(
         name, shared, prompts, pick.choice([1, 1, 3]), text and m.Grammar(text, ""), priority
@@ -44,12 +46,11 @@ class Schedule:
         self.outages = 0
         groups = [window(2, 4 + seed % 11), recurrent(3 + seed % 13)]
         sliding = [[], [], groups[:1], groups[1:], groups][seed // 3 % 5]
-        self.world = world = World(
-            seed, 12 + seed % 30, sliding=sliding, workers=1 + seed % 3, queue_aging_s=0.05
-        )
+        settings = {"workers": 1 + seed % 3, "queue_aging_s": 0.05, "disk_cache_mb": seed // 7 % 2}
+        self.world = world = World(seed, 12 + seed % 30, sliding=sliding, **settings)
         events = {self.arrive: 40, self.abort: 8, self.kill: 7, self.freeze: 2, self.resize: 4}
         events |= {self.swap: 3, self.configure: 4, self.snapshot: 3, self.squeeze: 2}
-        events |= {self.break_loading: 0.5, self.pause: 3}
+        events |= {self.break_loading: 0.5, self.pause: 3, self.spoil_disk: 3}
         for event in world.random.choices(list(events), events.values(), k=EVENTS):
             event(world.random)
             for _ in range(world.random.randint(0, 12)):
@@ -83,6 +84,11 @@ class Schedule:
     def squeeze(self, pick):
         for process in self.some_worker(pick):
             process.spare = pick.choice([0, 1 << 40])
+
+    def spoil_disk(self, pick):
+        for process in self.some_worker(pick):
+            process.disk.spoil(pick.randint(0, 4))
+            process.disk.load_seconds = pick.choice([0, 1000])
 
     def resize(self, pick):
         self.world.admin("workers", count=pick.randint(1, 4))
@@ -150,7 +156,8 @@ def check_errors(schedule):
 def check_nothing_is_left(world):
     def whole():
         slots = world.cluster.current.fleet.slots
-        calm = all(not (each.frozen or each.inbox or each.sent) for each in world.living)
+        calm = not any(p.frozen or p.inbox or p.sent or p.disk.pending for p in world.living)
+        calm = calm and not world.cluster.current.storing
         return calm and all(slot.replica and not slot.replica.pressure.level for slot in slots)
 
     world.run_until(lambda: whole() and not world.from_executor)
@@ -164,6 +171,7 @@ def check_nothing_is_left(world):
         assert not (scheduler.running or scheduler.in_flight or scheduler.grammars._entries)
         assert not (scheduler.internal.open or scheduler.internal.take_outputs())
         assert len(waiting) == waiting.tokens == waiting.max_tokens == 0
+        assert not (scheduler.disk and scheduler.disk.lookups)
         assert_no_block_is_held(scheduler.cache)
         size = world.cluster.settings.max_batch_size or 4
         assert scheduler.limits.max_num_seqs == min(size, scheduler.limits.batch_tokens)
@@ -186,11 +194,13 @@ def test_every_request_ends_once_and_rightly_and_nothing_leaks(first):
         seen.update(getattr(answer, "code", "changed") for answer in world.answers.values())
         contents = [getattr(answer, "content", {}) for answer in world.answers.values()]
         seen["recomputed"] += sum(each.get("recomputed_tokens", 0) for each in contents)
+        seen.update({name: world.stats.figures["cache"][name] for name in DISK_FIGURES})
         seen["preempted"] += world.stats.figures["preemptions"]
     assert all(
         seen[name]
         for name in (
             *("queue_timeout", "invalid_schema", "no_worker", "request_failed", "preempted"),
             *("changed", "load_failed", "insufficient_memory", "worker_lost", "recomputed"),
+            *DISK_FIGURES,
         )
     ), seen

@@ -100,6 +100,48 @@ def test_only_a_request_that_has_not_begun_times_out():
     assert_whole(world, "begun")
 
 
+def queue_behind_a_long_step(world):
+    """The step never returns, but the worker's count of progress rises for 40 s."""
+    world.submit(tokenized_request("long", [1], 20), tokenized_request("queued", [2]))
+    world.run_until(lambda: world.started)
+    [worker] = world.living
+    worker.handle = lambda *_: None
+    for _ in range(40):
+        worker.progress += 1
+        world.wait(1)
+
+
+def test_by_default_the_queues_time_counts_from_the_last_progress():
+    world = World(max_batch_size=1)
+    queue_behind_a_long_step(world)
+    assert not (world.errors or world.stats.queue_limited)
+    since = world.now
+    world.cluster.detect_freezes = False
+    world.run_until(lambda: world.errors)
+    assert world.errors["queued"].code == "queue_timeout" and 28 < world.now - since < 31
+
+
+def test_steps_that_return_are_progress():
+    world = World(max_batch_size=1)
+    world.submit(tokenized_request("long", [1], 45), tokenized_request("queued", [2]))
+    [worker] = world.living
+    while len(world.released) < 2:
+        steps = worker.progress
+        world.run_until(lambda steps=steps: worker.progress > steps or len(world.released) == 2)
+        world._pass(1, [worker])
+    assert world.started["queued/0"][0] - world.started["long/0"][0] > 30
+    assert_whole(world, "long", "queued")
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_a_queue_limit_that_the_operator_set_holds_despite_progress(live):
+    world = World(max_batch_size=1, **{} if live else {"queue_timeout_s": 30})
+    if live:
+        world.change("config", queue_timeout_s=30)
+    queue_behind_a_long_step(world)
+    assert world.errors["queued"].status == 408 and world.stats.queue_limited
+
+
 @pytest.mark.parametrize("heart", ["stops", "beats on"])
 def test_a_frozen_worker_is_cut_off_within_five_seconds_and_killed_before_it_is_replaced(heart):
     world = World()

@@ -23,6 +23,7 @@ ACTIONS = st.one_of(
     st.tuples(st.just("add"), PROMPTS, st.integers(0, 20), st.booleans(), st.booleans()),
     st.tuples(st.just("abort"), st.integers(0, 12)),
     st.tuples(st.just("schedule")),
+    st.tuples(st.just("disk"), st.integers(1, 6), st.sampled_from([0, 0, 0, 1])),
     st.tuples(st.just("finish"), st.integers(1, 6)),
 )
 # Each has from the fewest blocks that a worker starts with.
@@ -42,6 +43,7 @@ ENGINES = st.builds(
     max_idle=st.sampled_from([0, 2, 25, None]),
     right=st.sampled_from([None, lambda *_: True, lambda _, position: position % 4]),
     sliding=st.lists(GROUPS, max_size=3),
+    files=st.none() | st.builds(dict),
 )
 
 
@@ -63,6 +65,11 @@ def drive(sim, actions):
             sim.abort(str(arguments[0]))
         elif kind == "schedule":
             sim.schedule()
+        elif kind == "disk":
+            sim.disk.spoil(arguments[1])
+            for _ in range(arguments[0]):
+                sim.finish_disk_work()
+                sim.schedule()
         else:
             for _ in range(arguments[0]):
                 sim.schedule()

@@ -1,9 +1,11 @@
 """A scheduler driven by a pretend worker, whose tokens depend on what its pool really holds."""
 
+import random
 import zlib
 from collections import Counter, deque
 from types import SimpleNamespace
 
+from minivllm.control.disk_tier import DiskTier
 from minivllm.scheduler.batch import Limits
 from minivllm.scheduler.cache.block_pool import BlockPool, PrefixCache
 from minivllm.scheduler.cache.coordinator import make_cache_manager
@@ -159,6 +161,47 @@ class PretendWorker:
         return self.tables[sequence_id][position // BLOCK], position % BLOCK
 
 
+class PretendDisk:
+    """A worker's side threads. They finish in any order, and `files` may be shared, or lost."""
+
+    def __init__(self, worker, files, pick=None):
+        self.worker = worker
+        self.files = files  # by model and block name; None is a damaged one
+        self.pick = pick or random.Random(0)
+        self.pending = []
+        self.load_seconds = 0
+
+    def work(self):
+        match message := self.pending.pop(self.pick.randrange(len(self.pending))):
+            case m.DiskFind(ticket, names):
+                return m.DiskFound(self.worker.name, ticket, list(filter(self._has, names)))
+            case m.DiskLoad(blocks):
+                failed = [name for name, _, block in blocks if not self._load(name, block)]
+                size = BLOCK_BYTES * (len(blocks) - len(failed))
+                return m.DiskLoaded(self.worker.name, failed, size, self.load_seconds)
+        for name, _, block in message.blocks:
+            slots = self.worker.slots(name[0])
+            self.files[self.worker.salt, name] = [slots[block, at] for at in range(BLOCK)]
+        done = message.chain.index(message.blocks[-1][0]) + 1 if message.blocks else 0
+        missing = [name for name in message.chain[done:] if not self._has(name)]
+        return m.DiskStored(self.worker.name, missing, BLOCK_BYTES * len(message.blocks), 0)
+
+    def spoil(self, count):
+        for name in self.pick.sample(list(self.files), min(count, len(self.files))):
+            self.files[name] = None
+            if self.pick.random() < 0.5:
+                del self.files[name]
+
+    def _has(self, name):
+        return (self.worker.salt, name) in self.files
+
+    def _load(self, name, block):
+        if not (values := self.files.get((self.worker.salt, name))):
+            self.files.pop((self.worker.salt, name), None)
+        self.worker.slots(name[0]).update({(block, at): v for at, v in enumerate(values or ())})
+        return bool(values)
+
+
 class Simulator:
     def __init__(
         self,
@@ -173,8 +216,9 @@ class Simulator:
         cost=0,
         selective=False,
         sliding=(),
+        files=None,
     ):
-        """`max_idle` is the prefix cache's size, in blocks of group 0."""
+        """`max_idle` is the prefix cache's size, in blocks of group 0. `files` makes a disk."""
         prefix_cache = PrefixCache(1 << 30 if max_idle is None else max_idle * BLOCK_BYTES)
         self.pool = BlockPool(blocks, BLOCK, BLOCK_BYTES, prefix_cache)
         self.cache = make_cache_manager(self.pool, sliding)
@@ -190,6 +234,10 @@ class Simulator:
             self.scheduler.speculation = SpeculationPolicy(
                 m.DraftCost(8, cost, selective), 0.5, self.tracker.spec_stats
             )
+        self.disk = PretendDisk(self.worker, {} if files is None else files)
+        self.tier = None
+        if files is not None:
+            self.tier = DiskTier(self.scheduler, sliding, self.disk.pending.append)
         self.sent = deque()
         self.steps = []
         self.cached, self.outputs, self.logprobs = {}, {}, {}  # by sequence id
@@ -213,21 +261,31 @@ class Simulator:
         while step := self.scheduler.schedule(self.now):
             self.sent.append(step)
             self.steps.append(step)
+        if self.tier:
+            self.tier.flush()
         self._collect()
 
     def finish_step(self):
         if self.sent:
-            self.scheduler.update_from_output(self.worker.run(self.sent.popleft()), self.now)
+            output = self.worker.run(self.sent.popleft())
+            batch = self.scheduler.update_from_output(output, self.now)
+            if self.tier:
+                self.tier.on_step(batch, output)
             assert self.worker.samples <= self.scheduler.limits.max_samples
         self._collect()
 
+    def finish_disk_work(self):
+        if self.disk.pending:
+            self.tier.on_message(self.disk.work())
+
     def run(self):
-        self.schedule()
-        while self.sent:
-            assert len(self.steps) < 20_000, "no end"
-            self.finish_step()
+        for _ in range(20_000):
             self.schedule()
-        return self
+            if not (self.sent or self.disk.pending):
+                return self
+            self.finish_step()
+            self.finish_disk_work()
+        raise AssertionError("no end")
 
     def _collect(self):
         if outputs := self.tracker.take_outputs():

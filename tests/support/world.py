@@ -9,7 +9,7 @@ from msgspec.structs import astuple
 from minivllm.control.stage import SchedulerStage
 from minivllm.settings import Settings
 from minivllm.wire import messages as m
-from tests.support.simulator import BLOCK, PretendWorker
+from tests.support.simulator import BLOCK, PretendDisk, PretendWorker
 
 POISON = 99  # computing this token kills a worker
 CONTEXT = 48
@@ -21,12 +21,13 @@ class Process:
 
     pool_on_host = True
 
-    def __init__(self, spawn, blocks, sliding):
+    def __init__(self, spawn, blocks, sliding, files, pick):
         self.spawn = spawn
         self.name = spawn.child
         self.blocks = blocks
         self.sliding = list(sliding)
         self.model = PretendWorker(spawn.child, spawn.manifest.name, lambda _, at: at % 3, sliding)
+        self.disk = PretendDisk(self.model, files, pick)
         self.inbox, self.sent = deque(), deque()
         self.loaded = self.frozen = self.dead = False
         self.grammars = set()
@@ -84,6 +85,8 @@ class Process:
                 slots = self.model.slots(group)
                 for slot in [slot for slot in slots if slot[0] in blocks]:
                     del slots[slot]
+            case m.DiskFind() | m.DiskLoad() | m.DiskStore():
+                self.disk.pending.append(message)
             case m.WorkerCall(ticket, command):
                 self.sent.append(m.CallResult(self.name, ticket, **self._call(command, snapshots)))
 
@@ -132,7 +135,7 @@ class World:
         self.stage = SchedulerStage(Settings(**{"model": "first", "batch_window_ms": 0} | settings))
         self.processes = {}
         self.spawned_at = []
-        self.snapshots = {}
+        self.snapshots, self.files = {}, {}
         self.from_tokenizer, self.from_executor, self.to_frontend = deque(), deque(), deque()
         self.can_load = True
         self.model = self.staged = self.stats = None
@@ -199,6 +202,7 @@ class World:
         options = [(self._deliver, queue) for queue in queues if queue]
         running = [each for each in self.living if not each.frozen]
         options += [(self._work, each) for each in running if each.inbox or not each.loaded]
+        options += [(self._use_disk, each) for each in running if each.disk.pending]
         options += [(self._go_round, self.to_frontend)] * bool(self.to_frontend)
         if options:
             action, subject = self.random.choice(options)
@@ -241,6 +245,9 @@ class World:
         else:
             self.kill(process, "loading")
 
+    def _use_disk(self, process):
+        process.sent.append(process.disk.work())
+
     def _execute(self, message):
         match message:
             case m.Prepare(child, _, "missing"):
@@ -250,7 +257,9 @@ class World:
                 self.from_executor.append(m.Prepared(manifest, 1 << (50 if name == "huge" else 20)))
             case m.Spawn(child):
                 assert child not in self.processes
-                self.processes[child] = Process(message, self.blocks, self.sliding)
+                self.processes[child] = Process(
+                    message, self.blocks, self.sliding, self.files, self.random
+                )
                 self.spawned_at.append(self.now)
                 if self.nodes:
                     host, self.processes[child].numerics = self.nodes.popleft()

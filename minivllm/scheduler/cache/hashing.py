@@ -5,11 +5,17 @@ import struct
 
 from minivllm.scheduler.sequence import Sequence
 
-NO_PARENT = bytes(16)  # stands for the hash of the block before a sequence's first
+ROOT_MARK = bytes(4)  # begins a root, which stands for the hash of the block before the first
+NO_PARENT = bytes(16)  # the root without a salt
 
 
 def hash_block(hash_input: bytes) -> bytes:
     return hashlib.blake2b(hash_input, digest_size=16).digest()
+
+
+def root_hash(salt: str) -> bytes:
+    digest = hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=12).digest()
+    return ROOT_MARK + digest if salt else NO_PARENT
 
 
 def block_hashes(sequence: Sequence, block_size: int) -> list[bytes]:
@@ -20,8 +26,11 @@ def block_hashes(sequence: Sequence, block_size: int) -> list[bytes]:
 
 
 def block_hash_input(sequence: Sequence, index: int, block_size: int) -> bytes:
-    """Pack the previous block's hash, or zeros, and the tokens as int32. Snapshots store this."""
-    parent = sequence.block_hashes[index - 1] if index else NO_PARENT
+    """Pack the previous block's hash, or the root, and the tokens as int32. Files store this."""
+    if index:
+        parent = sequence.block_hashes[index - 1]
+    else:
+        parent = sequence.root or root_hash(sequence.request.cache_salt)
     tokens = sequence.tokens[index * block_size : (index + 1) * block_size]
     return struct.pack(f"<16s{block_size}i", parent, *tokens)
 

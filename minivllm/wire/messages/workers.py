@@ -8,6 +8,8 @@ from minivllm.wire.messages.parts import Grammar, Logprobs, Manifest, Message, S
 from minivllm.wire.messages.ring import RequestFailed
 
 TableEntry = tuple[int, int, int]  # a cache group, an index in its block table, and a block
+BlockName = tuple[int, bytes]  # a cache group, and a block hash
+DiskBlock = tuple[BlockName, bytes, int]  # with its key and its id
 
 
 def make_block_key(hash_input: bytes, group: int) -> bytes:
@@ -135,7 +137,28 @@ class Heartbeat(Message, tag="Heartbeat"):
     spare_bytes: int | None = None  # of the host's memory, if the KV pool is there
 
 
-FromWorker = ModelRunnerOutput | Heartbeat | Compiled | CallResult  # once it is ready
+class DiskFound(Message, tag="DiskFound"):
+    worker: str
+    ticket: int
+    names: list[BlockName]
+
+
+class DiskLoaded(Message, tag="DiskLoaded"):
+    worker: str
+    failed: list[BlockName]
+    size: int  # bytes read
+    seconds: float
+
+
+class DiskStored(Message, tag="DiskStored"):
+    worker: str
+    missing: list[BlockName]  # of the chain, past the blocks that were sent; none after a failure
+    size: int  # bytes written
+    used_bytes: int  # of the whole folder
+
+
+FromDisk = DiskFound | DiskLoaded | DiskStored
+FromWorker = ModelRunnerOutput | Heartbeat | Compiled | CallResult | FromDisk  # once it is ready
 
 
 class Exited(Message, tag="Exited"):
@@ -206,6 +229,27 @@ class GiveBack(Message, tag="GiveBack"):
 
     blocks: list[int]
     group: int = 0
+
+
+class DiskFind(Message, tag="DiskFind"):
+    """Say which of a prompt's blocks the disk has, as far as it has those of group 0."""
+
+    ticket: int
+    names: list[BlockName]
+
+
+class DiskLoad(Message, tag="DiskLoad"):
+    blocks: list[DiskBlock]
+
+
+class DiskStore(Message, tag="DiskStore"):
+    """Count the chain's files as used now, the first one last, and write these of its blocks."""
+
+    chain: list[BlockName]
+    blocks: list[DiskBlock]
+
+
+ToDisk = DiskFind | DiskLoad | DiskStore
 
 
 class SaveBlocks(Message, tag="SaveBlocks"):

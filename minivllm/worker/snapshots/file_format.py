@@ -6,20 +6,21 @@
     "E", and the number of blocks (4 bytes)
 
 Numbers are little-endian. A hash input is the previous block's hash (16 bytes), then the block's
-tokens as int32, so the file also holds all that is needed to compute its contents again.
+tokens as int32, so the file also holds all that is needed to compute its contents again. A first
+block has zeros for that hash, or with a cache salt 4 zeros and 12 bytes of the salt's digest.
 
 A model with windows or recurrent layers has version 2. Its header also has `sliding`, the bytes of
 a block of each cache group from 1 on. Such a block is "G", the group's number (1 byte), its hash
 input, its contents, and the CRC-32 of its key (the hash input, then the number) and contents.
 """
 
+import io
 import json
 import re
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import BinaryIO
 
 from minivllm.errors import RequestError
 from minivllm.wire.messages import make_block_key, split_block_key
@@ -28,6 +29,8 @@ VERSIONS = (1, 2)
 MAX_HEADER = 1 << 16
 MAX_BLOCK_BYTES = 1 << 31
 _uint32 = struct.Struct("<I").pack
+
+Bytes = bytes | memoryview
 
 
 @dataclass(frozen=True)
@@ -56,17 +59,24 @@ def encode_header(header: Header) -> bytes:
     return start + _uint32(len(text)) + text + _uint32(zlib.crc32(text))
 
 
-def encode_block(key: bytes, content: bytes) -> bytes:
+def encode_block(key: bytes, *contents: Bytes) -> bytes:
+    return b"".join(block_pieces(key, contents))
+
+
+def block_pieces(key: bytes, contents: Sequence[Bytes]) -> list[Bytes]:
+    """Return what to write for a block, without a copy of its contents."""
     hash_input, group = split_block_key(key)
-    checksum = zlib.crc32(content, zlib.crc32(key))
-    return b"".join([b"G%c" % group if group else b"B", hash_input, content, _uint32(checksum)])
+    checksum = zlib.crc32(key)
+    for content in contents:
+        checksum = zlib.crc32(content, checksum)
+    return [b"G%c" % group if group else b"B", hash_input, *contents, _uint32(checksum)]
 
 
 def encode_footer(blocks: int) -> bytes:
     return b"E" + _uint32(blocks)
 
 
-def read_header(file: BinaryIO) -> Header:
+def read_header(file: io.BufferedIOBase) -> Header:
     if not (start := re.fullmatch(rb"minivllm-kv (\d+)\n", file.readline(32))):
         raise _damaged("it does not begin as a snapshot does")
     if (version := int(start[1])) not in VERSIONS:
@@ -87,7 +97,7 @@ def read_header(file: BinaryIO) -> Header:
     return header
 
 
-def read_blocks(file: BinaryIO, header: Header) -> Iterator[tuple[bytes, bytearray]]:
+def read_blocks(file: io.BufferedIOBase, header: Header) -> Iterator[tuple[bytes, bytearray]]:
     """Yield each block's key and contents."""
     sizes = [header.block_bytes, *header.sliding]
     count = 0
@@ -110,10 +120,10 @@ def check_tokens(hash_input: bytes, vocabulary: int) -> None:
         raise _damaged("it has a token that the model lacks")
 
 
-def _read(file: BinaryIO, size: int) -> bytearray:
-    if len(data := file.read(size)) < size:
+def _read(file: io.BufferedIOBase, size: int) -> bytearray:
+    if file.readinto(data := bytearray(size)) < size:
         raise _damaged("it is cut short")
-    return bytearray(data)
+    return data
 
 
 def _damaged(cause: str) -> RequestError:

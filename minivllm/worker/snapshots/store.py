@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import Any, Protocol
 
 import msgpack
 import zmq
@@ -19,7 +19,7 @@ class SnapshotStore(Protocol):
         """Do one of `FolderStore`'s operations on the file `name`. A failure is an OSError."""
 
 
-def open_on(store: SnapshotStore, name: str) -> BinaryIO:
+def open_on(store: SnapshotStore, name: str) -> io.BufferedIOBase:
     return io.BufferedReader(_Reader(store, name), READ_AHEAD)
 
 

@@ -1,9 +1,9 @@
 """Copy blocks between the pool and a snapshot, on a thread, while the scheduler pins them."""
 
 import contextlib
+import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import BinaryIO
 
 import torch
 
@@ -54,7 +54,7 @@ class Snapshots:
             blocks = file_format.read_blocks(file, saved)
             for key, content in blocks if self._same_bits(saved) else ():
                 if key in targets:
-                    _fill(self._parts(key, targets.pop(key)), content)
+                    fill(self._parts(key, targets.pop(key)), content)
         if targets:
             message = "the snapshot changed while it was read"
             raise RequestError(message, "snapshot_damaged", status=409)
@@ -64,9 +64,8 @@ class Snapshots:
             self.store("begin", partial)
             self.store("append", partial, file_format.encode_header(self.header))
         for key, block in command.blocks:
-            parts = [part.contiguous().cpu().flatten() for part in self._parts(key, block)]
-            content = b"".join(part.view(torch.uint8).numpy().data for part in parts)
-            self.store("append", partial, file_format.encode_block(key, content))
+            contents = contents_of(self._parts(key, block))
+            self.store("append", partial, file_format.encode_block(key, *contents))
 
     def _parts(self, key: bytes, block: int) -> list[torch.Tensor]:
         return [pool.block(block) for pool in self.pools_of(split_block_key(key)[1])]
@@ -75,7 +74,7 @@ class Snapshots:
         return replace(saved, model=self.header.model) == self.header
 
     @contextlib.contextmanager
-    def _open(self, name: str) -> Iterator[tuple[BinaryIO, Header]]:
+    def _open(self, name: str) -> Iterator[tuple[io.BufferedIOBase, Header]]:
         with _reporting_failure(file_name := f"{name}.kv"):
             if self.store("size", file_name) is None:
                 message = f"there is no snapshot {name!r} in state_dir/snapshots"
@@ -87,7 +86,11 @@ class Snapshots:
                 yield file, saved
 
 
-def _fill(parts: list[torch.Tensor], content: bytearray) -> None:
+def contents_of(parts: list[torch.Tensor]) -> list[memoryview]:
+    return [part.contiguous().cpu().flatten().view(torch.uint8).numpy().data for part in parts]
+
+
+def fill(parts: list[torch.Tensor], content: bytearray) -> None:
     offset = 0
     for part in parts:
         values = torch.frombuffer(content, dtype=part.dtype, count=part.numel(), offset=offset)

@@ -1,0 +1,1 @@
+"""The prefix cache on disk, as a worker sees it: a folder with a file for each block."""
