@@ -39,7 +39,9 @@ class LocalRing:
         self._interrupted = False
         served = Settings.model_construct(**dict(settings) | NO_DEADLINES)
         self._stages: dict[str, Stage] = {
-            m.TOKENIZER: TokenizerStage(settings.max_output_tokens, self._inline(m.TOKENIZER)),
+            m.TOKENIZER: TokenizerStage(
+                settings.max_output_tokens, self._inline(m.TOKENIZER), settings.chat_template
+            ),
             m.SCHEDULER: SchedulerStage(served, in_process=True),
             m.DETOKENIZER: DetokenizerStage(self._inline(m.DETOKENIZER)),
         }
@@ -135,7 +137,9 @@ class LocalRing:
             case m.Prepare(_, instance, model, revision):
                 settings = self._settings
                 draft, budget = settings.draft_model, local_budget(settings)
-                manifest = prepare(instance, model, revision, settings.state_dir, draft, budget)
+                manifest = prepare(
+                    instance, model, revision, settings.state_dir, draft, budget, settings.pooling
+                )
                 self._mail.append((m.SCHEDULER, m.Prepared(manifest, weight_bytes=0)))
             case m.Spawn():
                 store = FolderStore(self._settings.state_dir)

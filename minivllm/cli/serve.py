@@ -23,6 +23,10 @@ KILL_AFTER = 5  # seconds from the first stage's exit until the others are kille
 def run(options: dict[str, Any]) -> int:
     settings = configure_process(Settings, options, warn=False)
     host.listen(settings.host, settings.port).close()  # one message now, not five processes' later
+    if settings.chat_template:
+        from minivllm.tokenizer.chat.model import read_template
+
+        read_template(settings.chat_template)
     if settings.launcher == "ray":
         host.require_extra("ray", "launcher = ray")
     if settings.grpc_port:

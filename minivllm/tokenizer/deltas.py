@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import Iterator
 
 from minivllm.tokenizer.incremental import IncrementalDetokenizer, Utf8Decoder
-from minivllm.tokenizer.parsers import TOOL_PARSERS
+from minivllm.tokenizer.parsers import make_parser
+from minivllm.tokenizer.parsers.base import Parsed, ReplyParser
 from minivllm.tokenizer.parsers.reasoning import ReasoningParser
-from minivllm.tokenizer.parsers.tool_calls import ToolCallParser
 from minivllm.tokenizer.token_bytes import TokenBytes
-from minivllm.wire.messages import CallPart, Logprob, Logprobs, OutputDelta, Started
+from minivllm.wire.messages import Logprob, Logprobs, OutputDelta, Started
 
 
 class DeltaWriter:
@@ -17,9 +17,11 @@ class DeltaWriter:
         self._id = request.id
         self._token_bytes = token_bytes
         self._detokenizer = IncrementalDetokenizer(started, token_bytes)
-        calling = request.calling
-        self._tool_parser = TOOL_PARSERS[calling.style](calling) if calling else None
-        self._reasoning = None if request.thinking == "no" else ReasoningParser(request.thinking)
+        self._parser = self._reasoning = None
+        if markup := request.markup:
+            self._parser = make_parser(markup, request.calling)
+            if request.thinking != "no":
+                self._reasoning = ReasoningParser(request.thinking, markup.think, markup.end_think)
         self._logprobs: deque[Logprobs] = deque()  # of tokens that have yet to come
         self._prompt_logprobs_left = len(request.prompt) - 1 if request.prompt_logprobs else 0
         self._prompt_offsets = self._find_prompt_offsets()
@@ -55,8 +57,10 @@ class DeltaWriter:
             reasoning, calls = "", None
             if self._reasoning:
                 reasoning, text = self._reasoning.parse(text, last=bool(detokenizer.finish))
-            if self._tool_parser:
-                text, calls = self._parse_calls(text, self._tool_parser)
+            if self._parser:
+                parsed = self._parse(text, self._parser)
+                reasoning += parsed.reasoning
+                text, calls = parsed.content, parsed.calls or None
             row = (self._id, token, text, detokenizer.finish, logprobs, calls, None, reasoning)
             deltas.append(tuple.__new__(OutputDelta, row))  # twice as fast as the constructor
         return deltas
@@ -65,16 +69,15 @@ class DeltaWriter:
         finish = self._detokenizer.end("length")
         return [OutputDelta(self._id, None, "", finish, embedding=embedding)]
 
-    def _parse_calls(self, text: str, parser: ToolCallParser) -> tuple[str, list[CallPart] | None]:
-        """Return the content and the parts of calls, and amend how the reply finishes."""
-        content, calls = parser.parse(text)
-        if parser.full:
+    def _parse(self, text: str, parser: ReplyParser) -> Parsed:
+        """Parse a token's text, and amend how the reply finishes."""
+        finish = self._detokenizer.finish
+        parsed = parser.parse(text, bool(finish), bool(finish and finish.reason == "length"))
+        if parser.full and not finish:
             self._detokenizer.end("tool_calls", early=True)
-        elif finish := self._detokenizer.finish:
-            content += parser.flush(truncated=finish.reason == "length")
-            if parser.count and finish.reason == "stop":
-                finish.reason = "tool_calls"
-        return content, calls or None
+        elif parser.count and finish and finish.reason == "stop":
+            finish.reason = "tool_calls"
+        return parsed
 
     def _logprob(self, token: int, logprobs: Logprobs | None, offset: int) -> Logprob:
         logprob, top_tokens, top_values = logprobs or (None, [], [])

@@ -9,8 +9,9 @@ from tokenizers import Tokenizer
 
 from minivllm.api.checks import invalid
 from minivllm.errors import RequestError
-from minivllm.tokenizer.chat import PLAIN_STOPS, ChatRenderer, truncate_turns, truncation_points
-from minivllm.tokenizer.grammar import after_reasoning, schema_grammar, tools_grammar
+from minivllm.tokenizer.chat.model import ChatModel, truncate_turns, truncation_points
+from minivllm.tokenizer.grammars.reply import ReplyGrammar
+from minivllm.tokenizer.model_info import model_info
 from minivllm.wire import messages as m
 
 MAX_REQUEST_TOKENS = 2**21  # of prompts, over all choices; each logprob of a prompt counts too
@@ -26,24 +27,22 @@ class Encoding(NamedTuple):
 class Encoder:
     """One model's tokenizer and chat template. Several threads may use it at once."""
 
-    def __init__(self, loaded: m.ModelLoaded, max_output_tokens: int | None) -> None:
+    def __init__(
+        self, loaded: m.ModelLoaded, max_output_tokens: int | None, template: str | None = None
+    ) -> None:
         self._model = loaded.manifest
         self._limit = loaded.max_model_len
         self._max_output = max_output_tokens or self._limit
         self._tokenizer = Tokenizer.from_file(self._model.tokenizer_file)
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
-        added = self._tokenizer.get_added_tokens_decoder()
-        self._added_tokens = {token.content: number for number, token in added.items()}
-        self._chat = ChatRenderer(self._model)
+        self._chat = ChatModel(self._model, self._tokenizer, template)
+        self.info = model_info(self._model, self._chat)
 
     def encode(self, request: m.Request) -> m.TokenizedRequest:
         shared = self._shared(request)
         prompts: list[tuple[list[int], int, str | None]] = []
-        param = "input" if request.pooling else "prompt"
-        if isinstance(chat := request.prompts[0], m.Chat):
-            param = "messages"
-            shared.calling = self._chat.calling(chat)
-            shared.stop = request.stop + PLAIN_STOPS * self._chat.plain
+        is_chat = isinstance(request.prompts[0], m.Chat)
+        param = "messages" if is_chat else "input" if request.pooling else "prompt"
         copies = request.n * (2 + (shared.sampling.logprobs or 0) if request.echo else 1)
         total = 0
         for prompt in request.prompts:
@@ -53,12 +52,10 @@ class Encoder:
             if (total := total + copies * len(tokens)) > MAX_REQUEST_TOKENS:
                 cause = f"over {MAX_REQUEST_TOKENS} tokens and logprobs in all; split the request"
                 raise invalid(param, cause)
-            if isinstance(prompt, m.Chat) and text:
-                shared.thinking = self._chat.thinking(text)
             if request.echo and not text:  # a character that the ids leave open comes in the reply
                 text = self._text(tokens).rstrip("\ufffd")
             prompts.append((tokens, max_tokens, text if request.echo else None))
-        grammar = self._grammar(request, shared)
+        grammar = self._grammar(request, shared, (text or "") if is_chat else None)
         shared.sampling.guided = grammar is not None
         return m.TokenizedRequest(
             request.id, shared, prompts, request.n, grammar, request.priority, request.trace
@@ -93,10 +90,18 @@ class Encoder:
 
     def _encode_prompt(self, prompt: m.Prompt, request: m.Request, param: str) -> Encoding:
         if isinstance(prompt, m.Chat):
-            return self._encode_chat(prompt, request.max_tokens)
-        if isinstance(prompt, str):
-            return self._encode_text(prompt, True, param)
-        return Encoding(prompt, None)
+            return self._encode_chat(prompt, request)
+        cut = request.pooling and request.pooling.truncate
+        if isinstance(prompt, list):
+            return Encoding(prompt[: self._limit] if cut else prompt, None)
+        special = request.add_special_tokens is not False
+        if not cut:
+            return self._encode_text(prompt, special, param)
+        [encoded] = self._tokenizer.encode_batch(
+            [prompt[: self._limit * self._longest_token]], False, False
+        )
+        encoded.truncate(self._limit - special * self._tokenizer.num_special_tokens_to_add(False))
+        return Encoding(self._tokenizer.post_process(encoded, None, special).ids, None)
 
     def _encode_text(self, text: str, special: bool, param: str) -> Encoding:
         # Refuse at once a text that could not fit however it were tokenized.
@@ -104,21 +109,26 @@ class Encoder:
             raise self._too_long(f"the prompt has at least {fewest} tokens", param)
         return Encoding(self._ids(text, special), text)
 
-    def _encode_chat(self, chat: m.Chat, max_tokens: int | None) -> Encoding:
+    def _encode_chat(self, chat: m.Chat, request: m.Request) -> Encoding:
         """Render and tokenize a chat. A BOS is added only if the model has no template."""
         turns = json.loads(chat.turns)
-        plain = self._chat.plain
-        room = self._limit - (max_tokens or min(REPLY_ROOM, self._limit // 4, self._max_output))
+        special = (
+            self._chat.plain if request.add_special_tokens is None else request.add_special_tokens
+        )
+        asked = request.max_tokens if (request.max_tokens or 0) < self._limit else None
+        room = self._limit - (asked or min(REPLY_ROOM, self._limit // 4, self._max_output))
 
         def fits(start: int) -> bool:
             text = self._chat.render(chat, truncate_turns(turns, start))
-            return len(text) // self._longest_token <= room and len(self._ids(text, plain)) <= room
+            return (
+                len(text) // self._longest_token <= room and len(self._ids(text, special)) <= room
+            )
 
         kept = turns
         if chat.drop_oldest and not fits(0):
             starts = truncation_points(turns)
             kept = truncate_turns(turns, starts[bisect.bisect(starts[:-1], False, key=fits)])
-        encoding = self._encode_text(self._chat.render(chat, kept), plain, "messages")
+        encoding = self._encode_text(self._chat.render(chat, kept), special, "messages")
         return encoding._replace(dropped_messages=len(turns) - len(kept))
 
     def _shared(self, request: m.Request) -> m.SequenceRequest:
@@ -135,24 +145,42 @@ class Encoder:
         sampling = m.Sampling(**model.sampling | msgspec.to_builtins(request.sampling))
         if sampling.logit_bias:
             self._check_ids([token for token, _ in sampling.logit_bias], "logit_bias")
+        for param, ids in (
+            ("allowed_token_ids", sampling.allowed_token_ids),
+            ("stop_token_ids", request.stop_token_ids),
+        ):
+            if ids:
+                self._check_ids(ids, param)
+        if sampling.allowed_token_ids and set(sampling.allowed_token_ids) <= set(
+            model.missing_tokens
+        ):
+            raise invalid("allowed_token_ids", "the tokenizer has none of them")
         if sampling.logprobs:
             sampling.logprobs = min(sampling.logprobs, model.vocab_size)
-        ends = [] if request.ignore_eos else model.eos_tokens
-        return m.SequenceRequest(
-            "", model.instance, [], 0, sampling, request.stop, ends, dimensions=dimensions
-        )
+        ends = ([] if request.ignore_eos else model.eos_tokens) + request.stop_token_ids
+        shared = m.SequenceRequest("", model.instance, [], 0, sampling, request.stop, ends)
+        shared.dimensions = dimensions
+        shared.cache_salt = request.cache_salt
+        shared.skip_special_tokens = request.skip_special_tokens
+        shared.include_stop = request.include_stop
+        return shared
 
-    def _grammar(self, request: m.Request, shared: m.SequenceRequest) -> m.Grammar | None:
-        if shared.calling and isinstance(chat := request.prompts[0], m.Chat):
-            grammar = tools_grammar(chat, shared.calling.style, request.schema, self._added_tokens)
+    def _grammar(
+        self, request: m.Request, shared: m.SequenceRequest, chat_prompt: str | None
+    ) -> m.Grammar | None:
+        if chat_prompt is not None:
+            text = self._chat.prepare(request, chat_prompt, shared)
         else:
-            grammar = schema_grammar(request.schema) if request.schema else None
-        if grammar and request.ignore_eos:
+            text = request.schema and ReplyGrammar(m.Markup(), {}, [], request.schema).text()
+        if not text:
+            return None
+        if request.ignore_eos:
             raise invalid("ignore_eos", "a reply that follows a schema must be able to end")
-        if grammar and shared.thinking != "no":
-            grammar = after_reasoning(grammar, shared.thinking == "begun", self._added_tokens)
-        param = "tools" if shared.calling else "response_format"
-        return m.Grammar(grammar, param) if grammar else None
+        if shared.sampling.allowed_token_ids:
+            raise invalid("allowed_token_ids", "it cannot be combined with a schema")
+        return m.Grammar(
+            text, "tools" if shared.calling or not request.schema else request.schema.param
+        )
 
     def _check_ids(self, tokens: list[int], param: str) -> None:
         if not tokens:
@@ -168,6 +196,8 @@ class Encoder:
             raise self._too_long(f"the prompt has {prompt} tokens{reply}", param)
         if asked is None:
             return min(room, self._max_output, request.default_max_tokens or room)
+        if param == "messages":  # agents ask for far more than a small context has
+            asked = min(asked, room)
         if asked > room:
             raise self._too_long(f"the prompt has {prompt} and max_tokens is {asked}", "max_tokens")
         if asked > self._max_output:

@@ -2,8 +2,6 @@
 
 import codecs
 
-from minivllm.tokenizer.parsers import TOOL_PARSERS
-from minivllm.tokenizer.parsers.reasoning import END_THINK, THINK
 from minivllm.tokenizer.token_bytes import TokenBytes
 from minivllm.wire.messages import FinishInfo, FinishReason, Started
 
@@ -17,8 +15,7 @@ class IncrementalDetokenizer:
         self._request = request = started.request
         self._cached = started.cached_tokens
         self._token_bytes = token_bytes
-        self._tags = TOOL_PARSERS[request.calling.style].tags if request.calling else ()
-        self._tags += (THINK, END_THINK) * (request.thinking != "no")
+        self._tags = request.markup.tags if request.markup else []
         self._count = 0
         self._fast_path = False  # whether whole characters can go straight out
         self._held = ""  # text that may turn out to begin a stop string
@@ -46,13 +43,14 @@ class IncrementalDetokenizer:
 
         if not (reason or stops):
             return text
-        if found := [at for stop in stops if (at := text.find(stop)) >= 0]:
-            self.end("stop_sequence", early=True)
-            return text[: min(found)]
+        if found := [(at, stop) for stop in stops if (at := text.find(stop)) >= 0]:
+            at, stop = min(found)
+            self.end("stop_sequence", early=True).stop = stop
+            return text[: at + len(stop) * self._request.include_stop]
         if reason:
             self.end(reason)
             return text
-        certain = _partial_stop_start(text, stops)
+        certain = partial_match_start(text, stops)
         self._held = text[certain:]
         return text[:certain]
 
@@ -67,14 +65,15 @@ class IncrementalDetokenizer:
         data = self._token_bytes.within(token)
         if not data:  # the parsers' tags may be special tokens
             name = self._token_bytes.display(token)
-            return name if name.decode() in self._tags else b""
+            shown = name.decode() in self._tags or not self._request.skip_special_tokens
+            return name if shown else b""
         if self._at_start:
             self._at_start = False
             return self._token_bytes.at_start(token)
         return data
 
 
-def _partial_stop_start(text: str, stops: list[str]) -> int:
+def partial_match_start(text: str, stops: list[str]) -> int:
     """Return the start of the longest suffix of `text` that is a prefix of a stop string."""
     earliest = len(text)
     for stop in stops:

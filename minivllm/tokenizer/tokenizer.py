@@ -1,6 +1,9 @@
 """The tokenizer stage: short prompts are encoded on its loop, and long ones on threads."""
 
+from pathlib import Path
+
 from minivllm.errors import RequestError
+from minivllm.tokenizer.chat.model import read_template
 from minivllm.tokenizer.encoder import Encoder
 from minivllm.tokenizer.faults import report_bug, try_loading
 from minivllm.wire import codec
@@ -8,6 +11,7 @@ from minivllm.wire import messages as m
 from minivllm.wire.loop import Defer, Stage
 
 INLINE_SIZE = 1000  # characters or ids; below this, a thread would cost more than the work
+# A schema or a tool counts as that much, since even a short one may be slow to check.
 
 Outcome = m.TokenizedRequest | m.Answer | m.RequestFailed
 
@@ -16,7 +20,10 @@ class TokenizerStage(Stage):
     _encoder: Encoder  # the frontend sends no request before a Switch has passed
     _next_encoder: Encoder  # loaded, and waiting for its Switch
 
-    def __init__(self, max_output_tokens: int | None, defer: Defer) -> None:
+    def __init__(
+        self, max_output_tokens: int | None, defer: Defer, chat_template: Path | None = None
+    ) -> None:
+        self._template = read_template(chat_template) if chat_template else None
         self._max_output_tokens = max_output_tokens
         self._defer = defer
         self._encoding: dict[str, bool] = {}  # requests on threads: True if for the scheduler
@@ -66,7 +73,8 @@ class TokenizerStage(Stage):
         return outgoing
 
     def _load(self, loaded: m.ModelLoaded) -> None:
-        self._next_encoder = Encoder(loaded, self._max_output_tokens)
+        self._next_encoder = Encoder(loaded, self._max_output_tokens, self._template)
+        loaded.info = self._next_encoder.info
 
     def _encode_on_thread(self, encoder: Encoder, request: m.TokenizerInput) -> m.Encoded:
         aborted = request.id not in self._encoding
@@ -101,12 +109,11 @@ def _encode(encoder: Encoder, request: m.TokenizerInput) -> Outcome:
 
 def _size(request: m.TokenizerInput) -> int:
     if isinstance(request, m.Request):
-        schema = request.schema.text if request.schema else ""
-        return sum(map(_length, request.prompts)) + len(schema)
+        return sum(map(_length, request.prompts)) + INLINE_SIZE * bool(request.schema)
     return _length(request.prompt if isinstance(request, m.Tokenize) else request.tokens)
 
 
 def _length(prompt: m.Prompt) -> int:
     if not isinstance(prompt, m.Chat):
         return len(prompt)
-    return len(prompt.turns + prompt.variables) + sum(len(tool.definition) for tool in prompt.tools)
+    return len(prompt.turns + prompt.variables) + INLINE_SIZE * bool(prompt.tools)

@@ -11,7 +11,7 @@ from minivllm.wire import messages as m
 from minivllm.worker.block_tables import BlockTables
 from minivllm.worker.pooler import Pooler
 from minivllm.worker.sampling.grammars import Grammars
-from minivllm.worker.sampling.logits_processor import LogitsProcessor, needs_tokens
+from minivllm.worker.sampling.logits_processor import LogitsProcessor, Matcher, needs_tokens
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
@@ -38,8 +38,11 @@ class SequenceState:
         self._request_id = m.split_sequence_id(new.id)[0]
         self._pooler = Pooler(pooling, new.dimensions) if new.dimensions else None
         self._noise_key = stream_key(new.sampling.seed, new.sampling.choice)
-        if self.needs_tokens or new.sampling.logit_bias:
-            matcher = grammars.new_matcher(self._request_id) if new.sampling.guided else None
+        allowed = new.sampling.allowed_token_ids
+        if self.needs_tokens or new.sampling.logit_bias or allowed:
+            matcher: Matcher = grammars.allowing(allowed) if allowed else None
+            if new.sampling.guided:
+                matcher = grammars.new_matcher(self._request_id)
             self.processor = LogitsProcessor(new.sampling, new.tokens[: new.prompt_length], matcher)
 
     def add_decode(self, batch: Batch) -> int:

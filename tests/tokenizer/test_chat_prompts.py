@@ -6,12 +6,15 @@ import pytest
 import transformers
 from msgspec.structs import replace
 
-from minivllm import RequestError
+from minivllm import LLM, RequestError
 from minivllm.api.bodies import ChatBody
+from minivllm.errors import SettingsError
 from minivllm.loader.prepare import prepare
+from minivllm.tokenizer.chat.model import read_template
 from minivllm.tokenizer.encoder import Encoder
 from minivllm.wire.messages import ModelLoaded
-from tests.support import scripted
+from tests.support import scripted, tiny
+from tests.support.engine import greedy
 from tests.support.scripted import WEATHER
 
 USER = {"role": "user", "content": "My dog"}
@@ -51,7 +54,7 @@ def test_one_bos_null_content_and_arguments_as_objects(model, template):
     )
     found = encode(model, sent, template, tools=[WEATHER])
     assert found.prompt == right["input_ids"] and found.prompt.count(1) == 1
-    assert found.calling.style == ("hermes" if template == scripted.HERMES else "llama3")
+    assert found.markup.calls.first == ["<tool_call>" * (template == scripted.HERMES)]
 
 
 def test_what_transformers_gives_a_template(model):
@@ -91,11 +94,50 @@ def test_a_template_with_no_system_role_or_tools_gets_them_as_a_users_words(mode
     assert "Tromsø" in call and results.count("<tool_response>") == 2
 
 
-def test_auto_is_refused_for_a_format_with_no_parser(model):
-    template = "[AVAILABLE_TOOLS]{{ tools }}"
-    with pytest.raises(RequestError, match="use required"):
-        encode(model, [USER], template, tools=[WEATHER])
-    assert encode(model, [USER], template, tools=[WEATHER], tool_choice="required").sampling.guided
+def test_a_template_that_shows_tools_but_no_calls_is_told_how_to_write_them(model):
+    template = "{{ tools }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    prompt = text(model, [USER], template, tools=[WEATHER])
+    assert prompt.count("in °C") == 1 and '<tool_call>\n{"name": ' in prompt
+
+
+def test_a_chat_runs_to_the_end_of_the_context_whatever_it_asks_for(model):
+    found = encode(model, [USER], length=100, max_tokens=32000)
+    assert len(found.prompt) + found.max_tokens == 100
+    assert not encode(model, [USER] * 3, max_tokens=32000, truncation="auto").dropped_messages
+    with pytest.raises(RequestError, match="the prompt has"):
+        encode(model, [USER], length=len(found.prompt), max_tokens=32000)
+
+
+def test_the_last_message_is_continued_as_transformers_does_it(model):
+    template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}[end]{% endfor %}"
+    turns = [USER, {"role": "assistant", "content": "My dog"}]
+    right = model[1].apply_chat_template(turns, chat_template=template, continue_final_message=True)
+    assert encode(model, turns, template, continue_final_message=True).prompt == right["input_ids"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_template_file_as_an_editor_saves_it(tmp_path, encoding):
+    source = "é{% for m in messages %}\n{{ m.content }}\n{% endfor %}"
+    (path := tmp_path / "chat.jinja").write_text(source, encoding, newline="\r\n")
+    assert read_template(path) == source
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"), [(None, "No such file"), ("\n{% for %}", "line 2"), ("", "never uses")]
+)
+def test_a_template_file_that_cannot_be_used(tmp_path, source, cause):
+    if source is not None:
+        (tmp_path / "chat.jinja").write_text(source)
+    with pytest.raises(SettingsError, match=cause):
+        read_template(tmp_path / "chat.jinja")
+
+
+def test_the_setting_takes_the_place_of_the_models_template(tiny_llama, tmp_path):
+    (tmp_path / "chat.jinja").write_text("{{ messages[0].content }} likes")
+    llm = LLM(tiny_llama, chat_template=tmp_path / "chat.jinja")
+    ids = tiny.tokenizer()("My dog likes", add_special_tokens=False).input_ids
+    [reply], [right] = llm.chat([USER], greedy(5)), llm.generate(ids, greedy(5))
+    assert (reply.prompt_tokens, reply.token_ids) == (right.prompt_tokens, right.token_ids)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from minivllm.loader.prepare import prepare
 from minivllm.tokenizer import tokenizer
 from minivllm.tokenizer.deltas import DeltaWriter
 from minivllm.tokenizer.detokenizer import DetokenizerStage
+from minivllm.tokenizer.chat.conventions import HERMES
 from minivllm.tokenizer.encoder import Encoder
 from minivllm.tokenizer.incremental import IncrementalDetokenizer
 from minivllm.tokenizer.parsers.reasoning import ReasoningParser
@@ -121,7 +122,8 @@ def test_an_interrupt_is_not_a_bug(loaded, monkeypatch):
 def started(*sequence_ids):
     """Sequences that use every part of the detokenizer, and end after three tokens."""
     sampling = m.Sampling(1, 0, 1, 0, logprobs=1)
-    extras = {"echo": "", "calling": m.Calling("hermes", ["f"], True), "thinking": "may"}
+    extras = {"echo": "", "calling": m.Calling("object", ["f"], True), "thinking": "may"}
+    extras["markup"] = m.Markup(think="<think>", end_think="</think>", calls=HERMES)
     return [
         m.Started(m.SequenceRequest(each, 1, [1], 3, sampling, [], [], **extras), 0)
         for each in sequence_ids

@@ -28,7 +28,7 @@ def split_whole(text, thinking):
 @given(PARTS, st.sampled_from(["may", "begun"]), st.integers(1, 9))
 def test_any_text_in_chunks_of_any_size(parts, thinking, size):
     text = "".join(parts)
-    parser = ReasoningParser(thinking)
+    parser = ReasoningParser(thinking, "<think>", "</think>")
     parsed = [parser.parse(text[at : at + size], False) for at in range(0, len(text), size)]
     parsed.append(parser.parse("", True))
     assert tuple(map("".join, zip(*parsed, strict=True))) == split_whole(text, thinking)

@@ -1,175 +1,151 @@
-"""What the tool-call formats share: a streaming parser for calls that are JSON objects."""
+"""Take the tool calls out of a reply's content, as it streams, in whatever format was learnt."""
 
 import json
-import re
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Any
 
-from minivllm.wire.messages import Calling, CallPart
+import regex
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"  # also written for any template that cannot show calls
-_HEAD = re.compile(
-    r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,'
-    r'\s*"(?:arguments|parameters)"\s*:\s*\{'
-)
-_FIRST_KEY = re.compile(r'\{\s*"(?:name|type|arguments|parameters)"\s*:')
+from minivllm.tokenizer.parsers import markers
+from minivllm.tokenizer.parsers.base import ReplyParser
+from minivllm.tokenizer.parsers.literals import as_json
+from minivllm.tokenizer.parsers.pairs import PairsReader
+from minivllm.tokenizer.parsers.scanner import Read
+from minivllm.wire.messages import CallFormat, Calling, Markup
 
-
-def lark_tag(tag: str, added_tokens: dict[str, int]) -> str:
-    """Return a grammar's terminal for `tag`: its own token if it has one, or else its text."""
-    return f"<[{added_tokens[tag]}]>" if tag in added_tokens else json.dumps(tag)
+_BRACE = r"(?=\s*+\{)"
+_MEMBER = regex.compile(r'\s*+,?\s*+"([^"\\]*)"\s*+:\s*+(?=\S)')
+_USUAL_KEYS = ("arguments", "parameters")  # models mix these up
 
 
-@dataclass
-class _JsonNesting:
-    depth: int = 0
-    in_string: bool = False
-    escaped: bool = False
+class ToolCallParser(ReplyParser):
+    """It also drops the markers round content, so a reply with no tools may need one too."""
 
-    def feed(self, character: str) -> None:
-        if self.escaped:
-            self.escaped = False
-        elif character == '"':
-            self.in_string = not self.in_string
-        elif self.in_string:
-            self.escaped = character == "\\"
-        else:
-            self.depth += (character in "{[") - (character in "}]")
+    def __init__(self, markup: Markup, calling: Calling | None) -> None:
+        super().__init__(calling)
+        self._markup = markup
+        self._form = form = markup.calls if calling else None
+        self._first = _longest_first(form.first if form else [])
+        self._anywhere = _longest_first(form.anywhere if form else [])
 
+    def _read_reply(self) -> Read[None]:
+        scanner = self._scanner
+        while not self.full:
+            if (yield from self._try_calls(self._first + self._anywhere)):
+                continue
+            if (
+                yield from scanner.take(*map(markers.pattern, _longest_first(self._markup.openers)))
+            ):
+                yield from scanner.skip_space()
+            if not (yield from self._read_content()):
+                return
 
-class ToolCallParser(ABC):
-    """Each state is a method that takes one character, so token boundaries make no difference."""
+    def _read_content(self) -> Read[bool]:
+        """Read content, and the calls or the closer that end it. False means the reply's end."""
+        scanner = self._scanner
+        closers = list(map(markers.pattern, self._markup.closers))
+        patterns = [*map(self._start, self._anywhere), *closers]
+        initials = "".join(
+            (each.strip() or "{")[0] for each in self._anywhere + self._markup.closers
+        )
+        while True:
+            found, space = yield from scanner.until(patterns, initials, self._add_content)
+            if not found:
+                self._add_content(space)
+                return False
+            if (yield from self._try_calls(self._anywhere)) or (yield from scanner.take(*closers)):
+                return True
+            self._add_content(space + scanner.text[scanner.at])
+            scanner.at += 1
 
-    arguments_key: str
-    tags: tuple[str, ...] = (OPEN, CLOSE)  # parsed even where they are special tokens
+    def _start(self, marker: str) -> markers.Pattern:
+        """Return the pattern of a start or of `between`, with as much of the call as is fixed."""
+        assert self._form
+        if self._form.layout == "object":  # a model may write a list where its template has none
+            return markers.pattern(marker, r"(?P<list>\s*+\[)?+" * bool(marker.strip()) + _BRACE)
+        return markers.pattern(marker + self._form.head, _BRACE * (self._form.layout == "json"))
 
-    def __init__(self, calling: Calling) -> None:
-        self.count = 0
-        self.full = False  # the only call that is allowed has been parsed
-        self._calling = calling
-        self._state: Callable[[str], None] = self._initial
-        self._held = ""  # text that may turn out to be a call, or the space round one
-        self._json_start = 0  # in `_held`
-        self._nesting = _JsonNesting()
-        self._content = ""
-        self._parts: list[CallPart] = []
-
-    @staticmethod
-    @abstractmethod
-    def matches(template: str) -> bool:
-        """Return whether the chat template with this source writes calls in this format."""
-
-    @staticmethod
-    @abstractmethod
-    def grammar_rules(parallel: bool, added_tokens: dict[str, int]) -> dict[str, str]:
-        """Return Lark rules built on `call`: `calls`, and a `start` that allows free text too."""
-
-    def parse(self, text: str) -> tuple[str, list[CallPart]]:
-        """Return the content and the parts of calls that are now certain."""
-        self._content, self._parts = "", []
-        for character in text:
-            if not self.full:
-                self._state(character)
-        return self._content, self._parts
-
-    def flush(self, truncated: bool) -> str:
-        """Return the text that is still held when the reply ends, unless it is a call's markup."""
-        return "" if self._state == self._after_call else self._held
-
-    def _is_call(self, name: str, has_arguments: bool) -> bool:
-        return True
-
-    def _initial(self, character: str) -> None:
-        """The state at the start of a reply, and after a call and its separators."""
-        self._text(character)
-
-    def _text(self, character: str) -> None:
-        self._content += character
-
-    def _before_json(self, character: str) -> None:
-        if character == "{":
-            self._json_start = len(self._held)
-            self._nesting = _JsonNesting()
-            self._state = self._head
-            self._head(character)
-        elif character.isspace():
-            self._held += character
-        else:
-            self._not_a_call()
-            self._text(character)
-
-    def _head(self, character: str) -> None:
-        self._held += character
-        self._nesting.feed(character)
-        outside = not self._nesting.in_string
-        if self._nesting.depth == 0:
-            self._parse_whole(self._held[self._json_start :])
-        elif outside and character == ":" and not _FIRST_KEY.match(self._held, self._json_start):
-            self._not_a_call()
-        elif outside and character == "{":
-            head = _HEAD.fullmatch(self._held, self._json_start)
-            if head and self._begin_call(head[1], "{", has_arguments=True):
-                self._state = self._arguments
-
-    def _arguments(self, character: str) -> None:
-        if not self._parts:
-            self._parts.append(CallPart(self.count - 1, None, ""))
-        self._parts[-1].arguments += character
-        self._nesting.feed(character)
-        if self._nesting.depth == 1:
-            self._state = self._tail
-
-    def _tail(self, character: str) -> None:
-        self._nesting.feed(character)
-        if self._nesting.depth == 0:
-            self._end_call()
-        elif character == "<" and not self._nesting.in_string:  # the last brace was left out
-            self._end_call()
-            self._after_call(character)
-
-    def _after_call(self, character: str) -> None:
-        """Skip space and separators, until another call or more text begins."""
-        held = (self._held + character) if self._held else character.strip()
-        self._held = "" if held in (CLOSE, ";") else held
-        if not any(tag.startswith(self._held) for tag in self.tags):
-            self._held = ""
-            self._state = self._initial
-            for each in held:
-                self._state(each)
-
-    def _parse_whole(self, text: str) -> None:
-        """Parse a call that could not be streamed: its name came last, or it has no arguments."""
-        try:
-            call = json.loads(text)
-            name = call["name"]
-            given = call.get("arguments", call.get("parameters", {}))
-            arguments = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
-            (name + arguments).encode()  # the name must be text, and neither a lone surrogate
-        except (ValueError, KeyError, TypeError, RecursionError):
-            return self._not_a_call()
-        if given is None:
-            self._not_a_call()
-        elif self._begin_call(name, arguments, "arguments" in call or "parameters" in call):
-            self._end_call()
-
-    def _begin_call(self, name: str, arguments: str, has_arguments: bool) -> bool:
-        if not self._is_call(name, has_arguments):
-            self._not_a_call()
+    def _try_calls(self, starts: list[str]) -> Read[bool]:
+        """Read a run of calls, or else go back and return False."""
+        scanner = self._scanner
+        if not (self._form and (found := (yield from scanner.peek(*map(self._start, starts))))):
             return False
-        self._parts.append(CallPart(self.count, name, arguments))
-        self.count += 1
-        self._held = ""
+        began = scanner.at
+        scanner.may_go_back = True
+        scanner.at += len(found[1][0])
+        tagged = markers.is_tagged(starts[found[0]])
+        if (yield from self._read_call(self._form, found[1], tagged)):
+            yield from self._read_more_calls(self._form, bool(found[1].groupdict().get("list")))
+            return True
+        scanner.may_go_back = False
+        if tagged and scanner.truncated:
+            scanner.at = len(scanner.text)
+            return True
+        scanner.at = began
+        return False
+
+    def _read_more_calls(self, form: CallFormat, in_list: bool) -> Read[None]:
+        scanner = self._scanner
+        assert self._calling
+        self.full = not self._calling.parallel
+        between = [","] if in_list else [] if form.between is None else [form.between]
+        while not self.full and (found := (yield from scanner.take(*map(self._start, between)))):
+            yield from self._read_call(form, found[1], tagged=True)
+        for atom in ["]"] * in_list + markers.atoms(form.end) + [";"]:  # any may be left out
+            yield from scanner.take(markers.pattern(atom))
+        yield from scanner.skip_space()
+
+    def _read_call(self, form: CallFormat, start: Any, tagged: bool) -> Read[bool]:
+        if form.layout == "object":
+            return (yield from self._read_object(form, tagged))
+        if not self._is_call(name := start["name"], tagged):
+            return False
+        self._begin_call(name)
+        if form.layout == "json":
+            yield from self._scanner.skip_space()
+            yield from self._scanner.literal(self._add_arguments)
+        else:
+            assert self._calling
+            types = self._calling.types.get(name, {})
+            yield from PairsReader(form, self._scanner, self._add_arguments).read(types)
         return True
 
-    def _end_call(self) -> None:
-        self._state = self._after_call
-        self.full = not self._calling.parallel
+    def _read_object(self, form: CallFormat, tagged: bool) -> Read[bool]:
+        """The members may come in any order. The arguments stream if the name came before them."""
+        scanner = self._scanner
+        yield from scanner.take(markers.pattern("{"))
+        members: dict[str, Any] = {}
+        count = self.count
+        while found := (yield from scanner.take(_MEMBER)):
+            key = "arguments" if found[1][1] in (form.arguments_key, *_USUAL_KEYS) else found[1][1]
+            if not (tagged or key in ("arguments", "type") or f'"{key}"' in form.head + form.tail):
+                break
+            name = members.get(form.name_key)
+            streams = key == "arguments" and scanner.text[scanner.at] == "{" and self.count == count
+            if streams and self._is_call(name, tagged):
+                self._begin_call(str(name))
+                yield from scanner.literal(self._add_arguments)
+            else:
+                pieces: list[str] = []
+                yield from scanner.literal(pieces.append)
+                members[key] = json.loads(as_json("".join(pieces), []))
+        closed = not found and (yield from scanner.take(markers.pattern("}")))
+        if self.count == count and closed:
+            self._add_whole(members.get(form.name_key), members.get("arguments"), tagged)
+        return self.count > count
 
-    def _not_a_call(self) -> None:
-        self._state = self._text
-        self._release(len(self._held))
+    def _add_whole(self, name: Any, arguments: Any, tagged: bool) -> None:
+        if self._is_call(name, tagged) and (tagged or arguments is not None):
+            self._begin_call(name)
+            is_text = isinstance(arguments, str)
+            self._add_arguments(
+                arguments if is_text else json.dumps(arguments or {}, ensure_ascii=False)
+            )
 
-    def _release(self, count: int) -> None:
-        self._content += self._held[:count]
-        self._held = self._held[count:]
+    def _is_call(self, name: Any, tagged: bool) -> bool:
+        """With no tag before it, only a tool's name tells a call from an answer."""
+        assert self._calling
+        return isinstance(name, str) and bool(name) and (tagged or name in self._calling.names)
+
+
+def _longest_first(starts: list[str]) -> list[str]:
+    return sorted(starts, key=lambda each: -len(each.strip()))

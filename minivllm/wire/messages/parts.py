@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from minivllm.wire.messages.markup import Markup
+
 FinishReason = Literal["stop", "length", "stop_sequence", "tool_calls"]
 Thinking = Literal["no", "may", "begun"]  # whether a reply begins with reasoning
 
@@ -163,9 +165,10 @@ class Sampling(Message, tag="Sampling"):
 class Calling(Message, tag="Calling"):
     """How to find tool calls in a reply."""
 
-    style: str  # how the model writes a call: a key of the tokenizer's `TOOL_PARSERS`
+    style: str  # the layout of its calls, or "harmony"; the request's `markup` has the rest
     names: list[str]
     parallel: bool
+    types: dict[str, dict[str, list[str]]] = {}  # for pairs: each tool's arguments' JSON types
 
 
 class SequenceRequest(Message, tag="Job"):
@@ -186,6 +189,7 @@ class SequenceRequest(Message, tag="Job"):
     cache_salt: str = ""  # as are the next two, the request's
     skip_special_tokens: bool = True
     include_stop: bool = False
+    markup: Markup | None = None  # None if the reply is all content
 
     @property
     def prompt_logprobs(self) -> bool:

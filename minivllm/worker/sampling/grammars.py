@@ -37,6 +37,19 @@ class GrammarMatcher:
         return np.frombuffer(mask, np.int32, self.mask_words)
 
 
+@dataclass(frozen=True)
+class FixedMask:
+    """Stands in for a `GrammarMatcher`, where the same tokens are allowed at every position."""
+
+    mask: NDArray[np.int32]
+
+    def copy(self) -> "FixedMask":
+        return self
+
+    def mask_after(self, tokens: list[int]) -> NDArray[np.int32]:
+        return self.mask
+
+
 class Grammars:
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
@@ -77,6 +90,11 @@ class Grammars:
 
     def new_matcher(self, request_id: str) -> GrammarMatcher:
         return self._by_request[request_id].result(timeout=0).copy()
+
+    def allowing(self, tokens: list[int]) -> FixedMask:
+        bits = np.zeros(-(-self._manifest.vocab_size // 32) * 32, bool)
+        bits[tokens] = True
+        return FixedMask(np.packbits(bits, bitorder="little").view(np.int32))
 
     def _build_uncached(self, text: str, param: str) -> GrammarMatcher:
         if isinstance(self.vocabulary, str):

@@ -1,13 +1,15 @@
 """One sequence's penalties, biases and grammar, kept up to date with its tokens."""
 
 import copy
+from collections import deque
 
 import numpy as np
-from numpy.typing import NDArray
 
 from minivllm.kernels.batch import LogitsAdjustment
 from minivllm.wire.messages import Sampling
-from minivllm.worker.sampling.grammars import GrammarMatcher
+from minivllm.worker.sampling.grammars import FixedMask, GrammarMatcher
+
+Matcher = GrammarMatcher | FixedMask | None
 
 
 def needs_tokens(params: Sampling) -> bool:
@@ -19,11 +21,12 @@ def needs_tokens(params: Sampling) -> bool:
 class LogitsProcessor:
     """Adjusts logits as a function of the tokens alone, so preemption changes nothing."""
 
-    def __init__(self, params: Sampling, prompt: list[int], matcher: GrammarMatcher | None) -> None:
+    def __init__(self, params: Sampling, prompt: list[int], matcher: Matcher) -> None:
         self._params = params
         self._matcher = matcher
         self._num_seen = len(prompt)
-        self._mask: NDArray[np.int32] | None = None
+        self._mask = matcher.mask if isinstance(matcher, FixedMask) else None
+        self._recent = deque(prompt, max(0, params.repeat_last_n))
         in_prompt = dict.fromkeys(prompt if params.repetition_penalty != 1 else (), 0.0)
         biases = in_prompt | dict(params.logit_bias)
         self._index = {token: index for index, token in enumerate(biases)}  # into the next three
@@ -38,6 +41,7 @@ class LogitsProcessor:
 
     def append(self, new: list[int]) -> None:
         self._num_seen += len(new)
+        self._recent += new
         if self._matcher and (new or self._mask is None):
             self._mask = self._matcher.mask_after(new)
         for token in new:
@@ -53,6 +57,7 @@ class LogitsProcessor:
         other._matcher = self._matcher and self._matcher.copy()
         other._index = dict(self._index)
         other._counts = self._counts.copy()
+        other._recent = self._recent.copy()
         return other
 
     def adjustment(self) -> LogitsAdjustment:
@@ -61,5 +66,7 @@ class LogitsProcessor:
         shifts = self._biases - params.frequency_penalty * self._counts
         shifts = shifts - params.presence_penalty * seen
         seen[: self._num_in_prompt] = True
+        if params.repeat_last_n >= 0:
+            seen = np.isin(self._tokens, self._recent)
         penalties = np.where(seen, params.repetition_penalty, 1).astype(np.float32)
         return LogitsAdjustment(self._tokens, penalties, shifts.astype(np.float32), self._mask)

@@ -11,13 +11,9 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from minivllm.errors import RequestError
-from minivllm.tokenizer.parsers import TOOL_PARSERS
-from minivllm.tokenizer.parsers.reasoning import END_THINK, THINK
 
 Json = dict[str, Any]
 MAX_CHARACTERS = 16 << 20
-PROBE = "zq_probe"
-_QUESTION: Json = {"role": "user", "content": "?"}
 
 
 class _GenerationTag(Extension):
@@ -30,39 +26,29 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Let a template keep a queue of strings, as some do for the ids of calls."""
+        strings = type(obj) is list and all(isinstance(each, str) for each in obj)
+        return (strings and attr in ("append", "pop")) or super().is_safe_attribute(
+            obj, attr, value
+        )
+
+
 def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-_SANDBOX = ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-)
-_SANDBOX.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+_SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
+_SANDBOX.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False, default=list)
 _SANDBOX.globals["raise_exception"] = _raise_exception
 _SANDBOX.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
 
 
 class ChatTemplate:
-    """A template does not declare what it supports, so each feature is probed by rendering it."""
-
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
-        self._source = source
+        self.source = source
         self._special_tokens = special_tokens
-        function = {"name": PROBE, "description": "", "parameters": {"properties": {}}}
-        called = {"id": "123456789", "function": {"name": PROBE, "arguments": {"a": 1}}}
-        caller = {"role": "assistant", "content": "", "tool_calls": [called | {"type": "function"}]}
-        tools = [{"type": "function", "function": function}]
-        self.supports_system = self._probe([{"role": "system", "content": PROBE}, _QUESTION])
-        self.supports_tools = self._probe([_QUESTION], tools=tools)
-        self.supports_tool_calls = self._probe([_QUESTION, caller])
-        self.supports_reasoning = THINK in source or END_THINK in source
-
-    @property
-    def call_style(self) -> str | None:
-        """The model's tool-call format, or None if no parser can read it."""
-        if not self.supports_tools:
-            return "hermes"  # which the prompt then asks for
-        return next((name for name, p in TOOL_PARSERS.items() if p.matches(self._source)), None)
 
     def render(self, messages: list[Json], **variables: Any) -> str:
         given = {"tools": None, "documents": None, "add_generation_prompt": True} | variables
@@ -79,12 +65,13 @@ class ChatTemplate:
             raise RequestError(message, "invalid_value", "messages") from None
         return text
 
+    def syntax_error(self) -> str | None:
+        try:
+            _SANDBOX.parse(self.source)
+        except jinja2.TemplateSyntaxError as error:
+            return f"line {error.lineno}: {error.message}"
+        return None
+
     @functools.cached_property
     def _compiled(self) -> jinja2.Template:
-        return _SANDBOX.from_string(self._source)
-
-    def _probe(self, messages: list[Json], **variables: Any) -> bool:
-        try:
-            return PROBE in self.render(messages, **variables)
-        except RequestError:
-            return False
+        return _SANDBOX.from_string(self.source)
