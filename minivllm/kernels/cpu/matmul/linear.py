@@ -18,10 +18,13 @@ from minivllm.kernels.cpu.simd import machine, records
 from minivllm.kernels.cpu.simd.activations import activate, swiglu_oai
 from minivllm.kernels.cpu.simd.machine import Pointer, advance, floats, kernel
 from minivllm.kernels.cpu.simd.records import Op
-from minivllm.kernels.cpu.simd.vector import LANES, Vector, load, store
+from minivllm.kernels.cpu.simd.vector import AVX512, LANES, Vector, load, store
 
 READ_AHEAD = 4096  # bytes
-GEMV_READ_AHEAD = 1024  # bytes, for one row of 8-bit arithmetic
+# Bytes, for quantized weights. The headers of long blocks break the stride that Zen 4's own
+# prefetcher follows, so there even one row needs the far distance: without it, the speed halves.
+FAR_AHEAD, NEAR_AHEAD = 7168 if AVX512 else 4096, 1024
+LONG_BLOCK = 2048  # bytes
 BAND_BYTES = 384 * 1024  # rows of input that stay in a core's L2 cache while the panels pass
 MIN_BAND_TILES = 4
 ITEM_BYTES = 512 * 1024  # weights per work item: long runs for the memory system
@@ -94,7 +97,8 @@ def prefetch_linear(op: Op, slot: Pointer) -> None:
     """Prefetch the start of an item's weights, which no earlier item has read ahead into."""
     item = _locate(op, slot)
     start = item.first_panel * _panel_bytes(op)
-    streams, ahead = (STREAMS, tile.STREAM_AHEAD) if _is_gemv(op, item) else (1, READ_AHEAD)
+    far = FAR_AHEAD if op.format == records.QUANTIZED else READ_AHEAD
+    streams, ahead = (STREAMS, tile.STREAM_AHEAD) if _is_gemv(op, item) else (1, far)
     for offset in range(0, ahead if item.rows else 0, tile.CACHE_LINE):
         for stream in range(streams):
             machine.prefetch(floats(op.weight), start + stream * _panel_bytes(op) + offset)
@@ -196,7 +200,8 @@ def _multiply_tile(
     x = advance(floats(op.x), row * op.x_stride)
     weights = op.weight + panel * _panel_bytes(op)
     if op.format == records.QUANTIZED:
-        ahead = GEMV_READ_AHEAD if height == 1 else READ_AHEAD
+        near = height == 1 and not (AVX512 and op.block_bytes > LONG_BLOCK)
+        ahead = NEAR_AHEAD if near else FAR_AHEAD
         operands = (
             height,
             machine.address_of(x),
