@@ -170,8 +170,10 @@ class Encoder:
     ) -> m.Grammar | None:
         if chat_prompt is not None:
             text = self._chat.prepare(request, chat_prompt, shared)
+        elif request.schema:
+            text = ReplyGrammar(m.Markup(), {}, [], request.schema).text()
         else:
-            text = request.schema and ReplyGrammar(m.Markup(), {}, [], request.schema).text()
+            return None
         if not text:
             return None
         if request.ignore_eos:

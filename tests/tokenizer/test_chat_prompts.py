@@ -91,7 +91,7 @@ def test_a_template_with_no_system_role_or_tools_gets_them_as_a_users_words(mode
     turns = [SYSTEM, USER, {"role": "assistant", "tool_calls": [CALLED]}, RESULT, RESULT]
     first, call, results, _ = text(model, turns, NO_SYSTEM, tools=[WEATHER]).split("|")
     assert first.startswith("Be brief.") and "in °C" in first and first.endswith("My dog")
-    assert "Tromsø" in call and results.count("<tool_response>") == 2
+    assert "Tromsø" in call and results.count("returned:\n3") == 2
 
 
 def test_a_template_that_shows_tools_but_no_calls_is_told_how_to_write_them(model):

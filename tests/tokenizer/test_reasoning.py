@@ -46,6 +46,7 @@ def thinker(request, tmp_path_factory):
     llm = LLM(folder)
     ids = scripted.transformers.AutoTokenizer.from_pretrained(folder).vocab
     llm.start = start
+    llm.one_token = len(closer) == 1
     llm.inside = {str(ids["\nNo <tool_call> yet."]): 20}
     return llm
 
@@ -74,6 +75,15 @@ def test_no_reasoning_effort_turns_thinking_off():
 def test_a_reply_that_is_cut_while_thinking(thinker):
     reply = ask(thinker, thinker.inside, variables={"suffix": "<think>\n"}, max_tokens=1)
     assert (reply.reasoning_content, reply.text) == ("No <tool_call> yet.", "")
+
+
+@pytest.mark.parametrize("budget", [0, 1])
+def test_a_budget_closes_the_reasoning_where_its_closer_is_a_token(thinker, budget):
+    fields = {"messages": QUESTION, "thinking_token_budget": budget, "logit_bias": thinker.inside}
+    fields |= {"temperature": 0, "max_tokens": 9, "chat_template_kwargs": {"suffix": "<think>\n"}}
+    [(_, [reply])] = thinker._ring.gather([ChatBody.check(fields).message("budget")])
+    limited = "No <tool_call> yet." * budget
+    assert reply.reasoning == (limited if thinker.one_token else "No <tool_call> yet. So.")
 
 
 def test_without_thinking_all_is_content(thinker):

@@ -150,7 +150,7 @@ def test_any_conversation_arrives_whole_and_in_order_and_the_next_turn_extends_i
 def test_long_ids_become_distinct_ones_that_still_pair_calls_with_results():
     *_, turns, _ = templates.conversations()
     prompt = model_of("short ids").ask(turns, tools=TOOLS)[0]
-    called, answered = (re.findall(r"[A-Z2-7]{9} ", prompt)[at : at + 2] for at in (0, 2))
+    called, answered = (re.findall(r"[A-Z2-7]{9}(?![A-Z2-7])", prompt)[at : at + 2] for at in (0, 2))
     assert called == answered and len(set(called)) == 2
 
 

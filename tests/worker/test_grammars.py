@@ -77,9 +77,9 @@ def test_200_generations_validate_or_end_in_length(llm):
 
 
 def test_only_a_schema_that_is_not_strict_may_have_keywords_passed_over(llm):
-    schema = {"type": "array", "maxItems": 1, "items": {"const": 1}, "uniqueItems": True}
+    schema = {"type": "array", "maxItems": 2, "items": TEXT, "uniqueItems": True}
     [result] = llm.generate("My", SamplingParams(response_format=shaped(schema, strict=False)))
-    assert result.text in ("[]", "[1]")
+    assert len(json.loads(result.text)) <= 2
     with pytest.raises(RequestError, match="uniqueItems"):
         llm.generate("My", SamplingParams(response_format=shaped(schema)))
     with pytest.raises(RequestError, match="ignore_eos"):

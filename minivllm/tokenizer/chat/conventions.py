@@ -30,7 +30,7 @@ PYTHONIC = CallFormat(
 )
 TOOLS_NOTE = "You can call these functions:\n<tools>\n{}\n</tools>"
 CALLS_NOTE = "Write each call like this:\n{}"
-RESULTS_NOTE = "Its result comes back to you in <tool_response> tags. Use it to answer the user."
+RESULTS_NOTE = "The user then gives you its result. Answer from that in plain words."
 
 
 def usual_format(source: str, tokens: Container[str]) -> CallFormat:
@@ -57,9 +57,9 @@ def calls_as_text(turns: Turns, form: CallFormat) -> Turns:
     return written
 
 
-def calls_note(form: CallFormat) -> str:
+def example_call(form: CallFormat) -> str:
     function = {"name": "function_name", "arguments": {"argument_name": "value"}}
-    return CALLS_NOTE.format(write_calls([{"id": "a1b2c3d4e", "function": function}], form).strip())
+    return write_calls([{"id": "a1b2c3d4e", "function": function}], form).strip()
 
 
 def with_note(turns: Turns, note: str) -> Turns:

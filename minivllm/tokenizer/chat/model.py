@@ -49,7 +49,8 @@ class ChatModel:
             if token.content in markers and (token.special or re.fullmatch("<.*>", token.content))
         }
         self.thinks = bool(self._default.markup.end_think or self._default.markup.harmony)
-        log.info("chat template", own=not self.plain, **self._for_tools.describe())
+        origin = "none" if self.plain else "the model" if source is None else "chat_template"
+        log.info("chat template", source=origin, **self._for_tools.describe())
 
     def render(self, chat: m.Chat, turns: Turns) -> str:
         return self._renderer(chat).render(chat, turns)

@@ -92,15 +92,15 @@ class ChatRenderer:
     def describe(self) -> dict[str, Any]:
         """Return what was learnt, for the log."""
         markup = self.markup
-        example = conventions.calls_note(self._calls).partition("\n")[2]
+        example = " ".join(conventions.example_call(self._calls).split())
         return {
             "tools": "shown by the template" if self.shows_tools else "put in the system message",
             "calls": "Harmony" if markup.harmony else example,
             "calls_from": "the template" if self.learnt_calls else "convention",
             "reasoning": "Harmony"
             if markup.harmony
-            else f"{markup.think} {markup.end_think}".strip(),
-            "rewrites": ",".join(self._shape.names()),
+            else f"{markup.think} {markup.end_think}".strip() or "none",
+            "rewrites": ",".join(self._shape.names()) or "none",
         }
 
     def _learn(self, ends: list[str]) -> None:
@@ -149,7 +149,7 @@ class ChatRenderer:
         listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
         note = joined(
             conventions.TOOLS_NOTE.format(listed) * bool(tools),
-            conventions.calls_note(self._calls),
+            conventions.CALLS_NOTE.format(conventions.example_call(self._calls)),
             conventions.RESULTS_NOTE * (results_as_user in shape.rewrites),
         )
         return conventions.with_note(turns, note)

@@ -16,7 +16,7 @@ from minivllm.tokenizer.chat.template import Json
 Turns = list[Json]
 Rewrite = Callable[[Turns], Turns]
 
-RESULT = "<tool_response>\nThe call to {name} returned:\n{content}\n</tool_response>"
+RESULT = "The function {name} returned:\n{content}"  # a small model would imitate a tag
 FILLERS = {"user": "Go on.", "assistant": "OK."}  # where a template demands a turn
 
 
@@ -178,7 +178,9 @@ def _short(call_id: str) -> str:
 
 
 def _as_user(results: Turns) -> Json:
-    texts = (RESULT.format(name=r.get("name", "a function"), content=r["content"]) for r in results)
+    texts = (
+        RESULT.format(name=r.get("name", "that was called"), content=r["content"]) for r in results
+    )
     return {"role": "user", "content": joined(*texts)}
 
 
