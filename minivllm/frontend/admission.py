@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from minivllm.errors import RequestError
 from minivllm.utils.logs import log
 
-SHARES = 4  # one request counts for at most this part of `high`, so that it leaves room for others
+SHARES = 4  # a list of prompts counts for at most this part of `high`, to leave room for others
 
 
 @dataclass
@@ -23,11 +23,11 @@ class Admission:
             self.high, self.low = high, low
             self._update()
 
-    def count(self, request_id: str, waiting: int) -> None:
-        """Note how many of a request's choices are now waiting."""
+    def count(self, request_id: str, waiting: int, n: int = 1) -> None:
+        """Note how many of a request's choices are now waiting. One prompt's `n` count in full."""
         self.depth -= self._counted.pop(request_id, 0)
         if waiting:
-            self._counted[request_id] = min(waiting, max(1, self.high // SHARES))
+            self._counted[request_id] = min(waiting, max(n, self.high // SHARES))
             self.depth += self._counted[request_id]
         self._update()
 

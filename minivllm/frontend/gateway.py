@@ -82,7 +82,7 @@ class Gateway:
         reply = Reply(request, self.clock())
         self.outcomes.begin(reply, route, headers)
         self.replies[request.id] = reply
-        self.admission.count(request.id, reply.queued)
+        self.admission.count(request.id, reply.queued, reply.n)
         try:
             with catch_bugs(request.id):
                 self.send(m.SCHEDULER if admin else m.TOKENIZER, request)
@@ -179,7 +179,7 @@ class Gateway:
                 self._started[sequence_id] = (reply, index)
                 reply.started.append(sequence_id)
                 reply.queued -= 1
-                self.admission.count(request_id, reply.queued)
+                self.admission.count(request_id, reply.queued, reply.n)
                 if not index % reply.n:
                     reply.prompt_tokens += prompt_tokens
                     reply.cached_tokens += deltas.cached.get(sequence_id, 0)

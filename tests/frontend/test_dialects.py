@@ -28,7 +28,9 @@ class SayBody(Checked):
 
 class Lines(StreamWriter):
     content_type = "text/plain"
-    keep_alive = b"ping\n"
+
+    def keep_alive(self):
+        return b"ping\n"
 
     def delta(self, index, delta, prompt_tokens):
         return delta.text.encode() + b"\n"

@@ -1,7 +1,7 @@
 import pytest
 
 from minivllm import RequestError
-from minivllm.frontend.http.app import BrowserGuard
+from minivllm.frontend.http.browsers import BrowserGuard
 from minivllm.settings import Settings
 
 

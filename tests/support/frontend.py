@@ -11,6 +11,8 @@ from minivllm.wire import messages as m
 
 class ScriptedFrontend:
     def __init__(self, **settings):
+        self.open = asyncio.Event()  # while it is clear, requests wait in the queue
+        self.open.set()
         self.settings = Settings(**settings)
         self.gateway = Gateway(self.settings, self._on_message)
         self.gateway.handle(m.Stats(True, {}))
@@ -21,11 +23,22 @@ class ScriptedFrontend:
 
     async def post(self, path, **fields):
         """Return the status, the content type and the body."""
-        incoming, sent = asyncio.Queue(), asyncio.Queue()
-        incoming.put_nowait({"type": "http.request", "body": json.dumps(fields).encode()})
-        scope = {"type": "http", "method": "POST", "path": path, "headers": []}
-        await self._app(scope, incoming.get, sent.put)
-        start, *parts = (sent.get_nowait() for _ in range(sent.qsize()))
+        return await self.call("POST", path, json.dumps(fields).encode())
+
+    async def call(self, method, target, body=b"", sent=None):
+        """`sent` is a queue in which to watch the reply as it is written."""
+        incoming, messages = asyncio.Queue(), []
+
+        async def send(message):
+            messages.append(message)
+            if sent:
+                sent.put_nowait(message)
+
+        incoming.put_nowait({"type": "http.request", "body": body})
+        path, _, query = target.partition("?")
+        scope = {"type": "http", "method": method, "path": path, "query_string": query.encode()}
+        await self._app(scope | {"headers": []}, incoming.get, send)
+        start, *parts = messages
         assert not parts[-1].get("more_body")
         body = b"".join(part["body"] for part in parts)
         return start["status"], dict(start["headers"])[b"content-type"], body
@@ -34,10 +47,12 @@ class ScriptedFrontend:
         if isinstance(message, m.Abort):
             self.aborts.append(message)
         else:
-            self.requests[message.prompts[0]] = message
+            prompt = message.prompts[0]
+            self.requests[prompt.text() if isinstance(prompt, m.Chat) else prompt] = message
             self._tasks.append(asyncio.create_task(self._generate(f"{message.id}/0")))
 
     async def _generate(self, sequence_id):
+        await self.open.wait()
         self.gateway.handle(m.Deltas({sequence_id: 1}, []))
         for text in "abc":
             await asyncio.sleep(0.01)

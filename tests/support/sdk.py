@@ -1,9 +1,13 @@
 """Hold a raw reply to the SDK's types and to our own OpenAPI document."""
 
+import functools
 import json
 
 import jsonschema
+import pydantic
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+_adapter = functools.cache(pydantic.TypeAdapter)
 
 
 def strictly(kind, text):
@@ -11,6 +15,11 @@ def strictly(kind, text):
     parsed = kind.model_validate_json(text, strict=True)
     assert json.loads(parsed.model_dump_json(exclude_unset=True)) == json.loads(text)
     return parsed
+
+
+def typed(kind, content):
+    """Parse a member of one of the SDKs' unions, with no coercion."""
+    return _adapter(kind).validate_json(json.dumps(content), strict=True)
 
 
 def chat(client, **fields):

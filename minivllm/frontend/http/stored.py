@@ -25,7 +25,7 @@ class BackgroundRun:
         self._gateway = gateway
         self._endpoint = endpoint
         self._exchange = contextlib.ExitStack()
-        exchange = gateway.exchange(endpoint.request, f"POST {http.url.path}", http.headers)
+        exchange = gateway.exchange(endpoint.request, f"POST {http.scope['path']}", http.headers)
         self._reply = self._exchange.enter_context(exchange)  # here, so a refusal is a real status
         self._changed = asyncio.Event()
         self._writer = EventWriter(endpoint.state)
