@@ -48,13 +48,13 @@ class Encoder:
         for prompt in request.prompts:
             tokens, text, shared.dropped_messages = self._encode_prompt(prompt, request, param)
             self._check_ids(tokens, param)
-            max_tokens = self._max_tokens(request, len(tokens), param)
+            shared.max_tokens = self._max_tokens(request, len(tokens), param)
             if (total := total + copies * len(tokens)) > MAX_REQUEST_TOKENS:
                 cause = f"over {MAX_REQUEST_TOKENS} tokens and logprobs in all; split the request"
                 raise invalid(param, cause)
             if request.echo and not text:  # a character that the ids leave open comes in the reply
                 text = self._text(tokens).rstrip("\ufffd")
-            prompts.append((tokens, max_tokens, text if request.echo else None))
+            prompts.append((tokens, shared.max_tokens, text if request.echo else None))
         grammar = self._grammar(request, shared, (text or "") if is_chat else None)
         shared.sampling.guided = grammar is not None
         return m.TokenizedRequest(

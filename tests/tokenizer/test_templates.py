@@ -81,6 +81,18 @@ def test_the_grammar_accepts_what_the_template_writes(name):
         assert not accepts([("forecast", wrong)])
 
 
+def test_a_tool_with_no_usable_schema_takes_any_arguments():
+    model, odd = model_of("keys"), templates.tool("odd", {})
+    odd["function"]["parameters"] = {"type": "object", "additionalProperties": True}
+    _, grammar, shared = model.ask([user("?")], tools=[odd], tool_choice="required")
+    reply = templates.written_reply(model, calls := [("odd", {"a": 1, "b": [2]})])
+    vocabulary = llguidance.LLTokenizer(model.tokenizer.to_str(), None, model.ends)
+    assert llguidance.LLMatcher(vocabulary, grammar).consume_tokens(
+        model.tokenizer.encode(reply).ids
+    )
+    assert model.read(shared, reply, 1)[2] == calls
+
+
 def test_a_strict_rule_that_pairs_cannot_keep_is_named():
     tool = templates.tool("f", {"a": {"type": "integer"}}, strict=True)
     tool["function"]["parameters"] |= {"minProperties": 1, "additionalProperties": False}
@@ -150,7 +162,9 @@ def test_any_conversation_arrives_whole_and_in_order_and_the_next_turn_extends_i
 def test_long_ids_become_distinct_ones_that_still_pair_calls_with_results():
     *_, turns, _ = templates.conversations()
     prompt = model_of("short ids").ask(turns, tools=TOOLS)[0]
-    called, answered = (re.findall(r"[A-Z2-7]{9}(?![A-Z2-7])", prompt)[at : at + 2] for at in (0, 2))
+    called, answered = (
+        re.findall(r"[A-Z2-7]{9}(?![A-Z2-7])", prompt)[at : at + 2] for at in (0, 2)
+    )
     assert called == answered and len(set(called)) == 2
 
 

@@ -71,7 +71,8 @@ class ChatModel:
         grammar.restricted = len(tools) < len(_shown_tools(chat))
         grammar.parallel = chat.parallel_calls and not chat.only_tool
         grammar.thinking = shared.thinking
-        grammar.thinking_budget = chat.thinking_budget
+        if chat.thinking_budget is not None and chat.thinking_budget + 1 < shared.max_tokens:
+            grammar.thinking_budget = chat.thinking_budget
         text = grammar.text()
         if tools:
             shared.calling = _calling(tools, markup.calls, chat.parallel_calls, guided=bool(text))

@@ -10,6 +10,7 @@ from minivllm.tokenizer.schemas import enforceable, json_rule
 from minivllm.wire.messages import CallFormat, Tool
 
 Json = dict[str, Any]
+ANY_KEY = "/[A-Za-z_][A-Za-z0-9_]{0,63}/"
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$defs", "$schema"}
 # What still holds when only the listed properties are written, and all that are required.
 _OF_LISTED = _NOTES | {"type", "properties", "required", "additionalProperties"}
@@ -47,6 +48,9 @@ def _pairs_rule(lark: Lark, tool: Tool, schema: Json, form: CallFormat) -> str:
     shared = {"$defs": schema["$defs"]} if "$defs" in schema else {}
     first_key, next_key = lark.marker(form.first_key), lark.marker(form.next_key)
     whole = rest = ""  # from each argument on: if it may be the first, and if it may not
+    if not properties and schema.get("additionalProperties", True) is True:
+        pair = _free_pair(lark, form)
+        return pair and f"({first_key} {pair} ({next_key} {pair})*)?"
     for key, each in reversed([pair for pair in properties.items() if pair[1] is not False]):
         pair = _pair_rule(lark, key, ({} if each is True else each) | shared, form)
         whole = lark.either([f"{first_key} {pair} {rest}", *[whole] * (key not in required)])
@@ -65,6 +69,12 @@ def _pair_rule(lark: Lark, key: str, schema: Json, form: CallFormat) -> str:
     if values:
         return lark.either(lark.marker(opener + each + closer) for each in values)
     return lark.rule(f"{lark.marker(opener)} {lark.up_to(closer)}")
+
+
+def _free_pair(lark: Lark, form: CallFormat) -> str:
+    """Return the rule for an argument of any name, or "" if its closer must repeat that."""
+    repeats_key = any("{key}" in each.closer for each in form.values)
+    return "" if repeats_key else f"{ANY_KEY} {_pair_rule(lark, '', {}, form)}"
 
 
 def _raw_values(schema: Any, form: CallFormat) -> list[str] | None:
