@@ -84,7 +84,7 @@ def test_one_budget_holds_all_groups_and_a_prefix_outlives_its_continuation():
     cached(sim, SYSTEM, 60)
     pools = sim.pool.prefix_cache.pools
     assert 2000 < sum(len(pool.idle) * pool.block_bytes for pool in pools) <= 3000
-    assert cached(sim, SYSTEM + sim.outputs["0"]) == 36
+    assert cached(sim, SYSTEM + sim.outputs["0"]) == 40  # 10 blocks and 2 checkpoints
 
 
 @pytest.mark.parametrize("group", [window(3, 5), recurrent(3)], ids=lambda group: group.kind)

@@ -94,7 +94,10 @@ def fill(parts: list[torch.Tensor], content: bytearray) -> None:
     offset = 0
     for part in parts:
         values = torch.frombuffer(content, dtype=part.dtype, count=part.numel(), offset=offset)
-        part.copy_(values.view(part.shape))
+        if part.is_cpu and part.is_contiguous():  # torch would start threads that fight the step's
+            part.view(-1).view(torch.uint8).numpy()[:] = values.view(torch.uint8).numpy()
+        else:
+            part.copy_(values.view(part.shape))
         offset += part.nbytes
 
 
