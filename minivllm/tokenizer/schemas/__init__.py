@@ -68,11 +68,10 @@ _cached_long = functools.lru_cache(CACHED_LONG)(_outcome)
 
 
 def _best_effort(text: str, strict: bool, is_tool: bool) -> Rewritten:
-    forgiving = is_tool and not strict
-    gaps = []
+    gaps: list[str] = []
     for skeleton in (False, True):
         try:
-            schema, more = _rewrite(text, is_tool, forgiving, skeleton)
+            schema, more = _rewrite(text, strict, is_tool, skeleton)
             return Rewritten(schema, gaps + more)
         except (TooComplex, RecursionError) as error:
             cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
@@ -80,29 +79,29 @@ def _best_effort(text: str, strict: bool, is_tool: bool) -> Rewritten:
             if strict:
                 raise Refused(f"cannot be enforced: {cause}") from None
         except Refused as refusal:
-            if not forgiving:
+            if strict or not is_tool:
                 raise
             return Rewritten(ANY_ARGUMENTS, [f"all of it (it {refusal})"])
     return Rewritten(ANY_ARGUMENTS if is_tool else {}, gaps)
 
 
-def _rewrite(text: str, is_tool: bool, forgiving: bool, skeleton: bool) -> Rewritten:
+def _rewrite(text: str, strict: bool, is_tool: bool, skeleton: bool) -> Rewritten:
     try:
         document = Document(json.loads(text))
     except ValueError as error:
         raise Refused(f"is not JSON: {error}") from None
     budget = Budget()
     reader = Reader(document, budget, skeleton)
-    writer = Writer(reader, budget)
+    writer = Writer(reader, budget, strict)
     branches = writer.read(term(document.root))
     written = writer.root(argument_branches(branches) if is_tool else branches)
-    if reader.invalid and not forgiving:
+    if reader.invalid and (strict or not is_tool):
         raise Refused(f"is not valid: {reader.invalid[0]}")
     if written is False:
         raise Refused(f"is unsatisfiable: no {'object' if is_tool else 'value'} fits it")
     schema = {} if written is True else written
-    if error := compile_error(schema):
-        raise TooComplex(error)
+    if objection := compile_error(schema):
+        raise TooComplex(objection)
     gaps = list(map(str, dict.fromkeys(reader.invalid + writer.gaps)))
     return Rewritten(with_listed_arguments(schema) if is_tool else schema, gaps)
 

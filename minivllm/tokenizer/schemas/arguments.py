@@ -16,12 +16,20 @@ def with_listed_arguments(schema: Json) -> Json:
     if not (options := schema.get("anyOf")):
         return {"properties": {}, "required": []} | schema
     names = dict.fromkeys(name for each in options for name in each.get("properties", ()))
+    shared = {name: _any_value(options, name) for name in names}
     listed = schema | {
         "type": "object",
-        "properties": {name: _any_value(options, name) for name in names},
+        "properties": shared,
         "required": [n for n in names if all(n in each.get("required", ()) for each in options)],
+        "anyOf": [_without(shared, each) for each in options],
     }
     return {"type": "object"} | schema if compile_error(listed) else listed
+
+
+def _without(shared: Json, option: Json) -> Json:
+    """Do not say twice what the root says: llguidance cannot intersect recursive schemas."""
+    own = option.get("properties", {})
+    return option | {"properties": {k: v == shared[k] or v for k, v in own.items()}}
 
 
 def _any_value(options: list[Json], name: str) -> Json | bool:

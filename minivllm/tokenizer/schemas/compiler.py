@@ -19,7 +19,7 @@ UNSATISFIABLE = "Unsatisfiable"
 
 MAX_STEPS = 100_000
 CHECK_STEPS = 50  # what a call of llguidance counts as, beside a step for every 20 characters
-MAX_CPU_SECONDS = 3  # for short patterns that llguidance is slow to compile
+MAX_CPU_SECONDS = 2  # for short patterns that llguidance is slow to compile
 
 
 class TooComplex(Exception):

@@ -82,7 +82,7 @@ def _string(branch: Branch, node: Node, schema: Json, budget: Budget) -> Branch:
     if len(source := schema.get("pattern", "")) > MAX_LENGTH:
         branch = branch.with_gap(Gap("pattern", node.pointer, f"over {MAX_LENGTH} characters"))
     elif source:
-        budget.spend(len(source) // 10)
+        budget.spend(len(source) // 5)
         for pattern in read_pattern(source):
             regex = pattern.regex()
             if regex is None or _refuses(regex, budget):
@@ -128,7 +128,7 @@ def _object(branch: Branch, node: Node, schema: Json, budget: Budget) -> Branch:
     others = term(node["additionalProperties"]) if "additionalProperties" in schema else None
     patterns: dict[str, Term] = {}
     for source, value in _by_name(node, schema, "patternProperties"):
-        budget.spend(len(source) // 10)
+        budget.spend(len(source) // 5)
         parts = read_pattern(source) if len(source) <= MAX_LENGTH else []
         if len(parts) == 1 and not _refuses(regex := "".join(parts[0].tokens), budget):
             patterns[regex] = union(patterns.get(regex, ()), value)

@@ -104,7 +104,8 @@ class ObjectWriter:
 
 def _one_regex(branch: Branch) -> str | None:
     regexes = [each.regex() for each in branch.patterns]
-    regexes += [UUID if name == "uuid" else None for name in branch.formats]
+    if not regexes:  # Zod gives a format only beside the pattern that defines it
+        regexes = [UUID if name == "uuid" else None for name in branch.formats]
     if bounds := counts(branch, "Length"):
         regexes.append(f"^{ANY}{{{branch.fewest},{bounds.get('maxLength', '')}}}$")
     return (regexes or ["^"])[0] if len(regexes) < 2 else None

@@ -24,29 +24,35 @@ class Reader:
         self._document = document
         self._budget = budget
         self._skeleton = skeleton
-        self._read: dict[Node, Branches] = {}
-        self._reading: set[Node] = set()
+        self._read: dict[Term, Branches] = {}
+        self._reading: set[Term] = set()
 
     def read(self, subschemas: Term) -> Branches:
+        subschemas = tuple(sorted(subschemas, key=lambda each: not each[1]))  # negations last
+        if subschemas in self._reading:
+            raise Cycle(subschemas[0][0].pointer)
+        if subschemas not in self._read:
+            self._budget.spend()
+            self._reading.add(subschemas)
+            try:
+                self._read[subschemas] = self._read_term(subschemas)
+            finally:
+                self._reading.remove(subschemas)
+        return self._read[subschemas]
+
+    def _node(self, node: Node) -> Branches:
+        return self.read(((node, True),))
+
+    def _read_term(self, subschemas: Term) -> Branches:
+        if len(subschemas) == 1 and subschemas[0][1]:
+            return self._read_node(subschemas[0][0])
         found: Branches = ANYTHING
-        for node, positive in sorted(subschemas, key=lambda each: not each[1]):
+        for node, positive in subschemas:
             step = self._and if positive else self._not
             found = _attempt(step, found, node, Gap("allOf" if positive else "not", node.pointer))
         return found
 
-    def _node(self, node: Node) -> Branches:
-        if node in self._reading:
-            raise Cycle(node.pointer)
-        if node not in self._read:
-            self._budget.spend()
-            self._reading.add(node)
-            try:
-                self._read[node] = self._read_uncached(node)
-            finally:
-                self._reading.remove(node)
-        return self._read[node]
-
-    def _read_uncached(self, node: Node) -> Branches:
+    def _read_node(self, node: Node) -> Branches:
         if isinstance(node.value, bool):
             return ANYTHING if node.value else ()
         schema = self._keywords(node)
@@ -128,7 +134,7 @@ class Reader:
         options = node[keyword].children()
         match node.value.get("discriminator"):
             case {"propertyName": str(name), **more}:
-                mapping = more["mapping"] if isinstance(more.get("mapping"), dict) else {}
+                mapping = given if isinstance(given := more.get("mapping"), dict) else {}
                 return [self._tagged(option, name, mapping) for option in options]
         return [self._node(option) for option in options]
 

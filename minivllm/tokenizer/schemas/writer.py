@@ -19,16 +19,19 @@ MAX_ARRAYS = 400  # that `uniqueItems` may be spelt out as
 
 
 class Writer:
-    def __init__(self, reader: Reader, budget: Budget) -> None:
+    def __init__(self, reader: Reader, budget: Budget, strict: bool) -> None:
         self.gaps: list[Gap] = []
         self._reader = reader
         self._budget = budget
+        self._strict = strict
         self._written: dict[Term, Json | bool | None] = {}  # None while it is being written
         self._defined: dict[Term, str] = {}
         self._undefined: list[Term] = []
 
     def root(self, branches: Branches) -> Json | bool:
-        schema = self._any_of(branches, "#", 0)
+        # The options of a union share their parts, so each part is defined and none is in place.
+        is_union = sum(each.kind == "object" for each in branches) > 1
+        schema = self._any_of(branches, "#", MAX_DEPTH if is_union else 0)
         definitions = {}
         while self._undefined:
             term = self._undefined.pop()
@@ -37,10 +40,15 @@ class Writer:
 
     def read(self, term: Term) -> Branches:
         try:
-            return self._reader.read(term)
+            branches = self._reader.read(term)
         except Cycle as cycle:
             cause = "it leads back to itself, so no text can satisfy it"
             return [each.with_gap(Gap("$ref", str(cycle), cause)) for each in ANYTHING]
+        if not self._strict:
+            return branches
+        # A property that must not be an integer, say, can be of any other type, but no fraction.
+        lax = {Gap("not", node.pointer) for node, positive in term if not positive}
+        return [each for each in branches if lax.isdisjoint(each.gaps)] or branches
 
     def _subschema(self, term: Term, depth: int) -> Json | bool:
         """A large subschema is written in place once. Later uses refer to a definition."""
