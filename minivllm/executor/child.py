@@ -70,6 +70,7 @@ def _prepare(launch: m.Prepare, settings: Settings) -> None:
         settings.state_dir,
         settings.draft_model,
         budget,
+        settings.pooling,
     )
     copy = weight_bytes(manifest, "int4") if settings.speculation == "self" else 0
     size = weight_bytes(manifest, settings.precision) + copy

@@ -35,23 +35,18 @@ def describe(folder: Path, tokenizer_file: Path) -> dict[str, Any]:
 
     path = folder / "generation_config.json"
     generation = json.loads(path.read_text()) if path.exists() else {}
-    ends: tuple[Any, ...] = (
-        generation.get("eos_token_id"),
-        getattr(config, "eos_token_id", None),
-        getattr(config.get_text_config(), "eos_token_id", None),
-        wrapper.eos_token_id,
-        [],
-    )
-    eos = next(tokens for tokens in ends if tokens is not None)
+    stated = json.loads((folder / "config.json").read_text())  # a class's default is no evidence
+    holders = (generation, stated, stated.get("text_config") or {})
+    ends = [*(each.get("eos_token_id") for each in holders), wrapper.eos_token_id]
     templates = wrapper.chat_template or {}
     # An embedding model may be saved with no head. Its embedding then stands in, never read.
     headless = not model.tie_word_embeddings and _saved_without_head(config)
     model.tie_word_embeddings |= headless
     decoder = {"architecture": config.model_type, **msgspec.to_builtins(model)}
     return {
-        **model_fields(decoder, tokenizer.get_vocab()),
+        **model_fields(decoder, tokenizer.get_vocab(), _yarn_length(config.get_text_config())),
         "cannot_generate": "its checkpoint is for embeddings, and has no head" if headless else "",
-        "eos_tokens": eos if isinstance(eos, list) else [eos],
+        "eos_tokens": _end_tokens(ends, model.vocab_size),
         "sampling": sampling_defaults(generation, "generation_config.json"),
         "chat_templates": {"default": templates} if isinstance(templates, str) else templates,
         "special_tokens": {
@@ -81,6 +76,23 @@ def _model_config(hf: Any) -> ModelConfig | TransformersConfig:
         return transformers_config(hf, reason)
     except ModelError:  # its cause, such as recurrent layers, is not what stops our own layers
         raise refusal(hf.model_type, reason) from None
+
+
+def _end_tokens(stated: list[Any], vocab_size: int) -> list[int]:
+    """Each source gives an id, a list or nothing. Placeholders, such as -1, are left out."""
+    tokens = [token for each in stated for token in (each if isinstance(each, list) else [each])]
+    if odd := [each for each in tokens if not isinstance(each, int | float | None)]:
+        raise ModelError(f"the model's eos_token_id is not usable: {odd[0]!r} is no token id")
+    ids = (int(each) for each in tokens if each is not None and 0 <= each < vocab_size)
+    return list(dict.fromkeys(ids))
+
+
+def _yarn_length(hf: Any) -> float:
+    """Return the context that YaRN gives, or 0. Each type of layer may have its own rope."""
+    given = getattr(hf, "rope_parameters", None) or {}
+    ropes = [each for each in (given, *given.values()) if isinstance(each, dict)]
+    yarns = [each for each in ropes if each.get("rope_type") == "yarn" and each.get("factor")]
+    return max((y["factor"] * y["original_max_position_embeddings"] for y in yarns), default=0)
 
 
 def _saved_without_head(config: Any) -> bool:

@@ -15,11 +15,14 @@ BUILT_IN_SAMPLING = {
 }
 
 
-def model_fields(decoder: dict[str, Any], vocabulary: dict[str, int]) -> dict[str, Any]:
+def model_fields(
+    decoder: dict[str, Any], vocabulary: dict[str, int], yarn_length: float
+) -> dict[str, Any]:
+    """Makers say to turn YaRN on by its factor alone, so the stated length may be the old one."""
     return {
         "decoder": decoder,
         "vocab_size": decoder["vocab_size"],
-        "context_length": decoder["max_position_embeddings"],
+        "context_length": max(decoder["max_position_embeddings"], int(yarn_length)),
         "missing_tokens": sorted(set(range(decoder["vocab_size"])) - set(vocabulary.values())),
         "vocabulary_digest": hashlib.sha256(repr(sorted(vocabulary.items())).encode()).hexdigest(),
     }

@@ -42,6 +42,8 @@ def load_model(manifest: Manifest, settings: EngineSettings, backend: Backend) -
         source = GGUFSource(manifest.weight_files, settings.precision, settings.arithmetic)
     else:
         source = open_safetensors(manifest, settings)
+        if manifest.decoder["tie_word_embeddings"]:
+            source.tie_head()
     weights = Weights(source, backend.ops, {})
     model = build_model(
         manifest.decoder, weights, settings.max_model_len or manifest.context_length

@@ -4,7 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-MODULES, CONFIG = "modules.json", "1_Pooling/config.json"
+from msgspec.structs import replace
+
+from minivllm.wire.messages import Manifest
+
+POOLING_FILES = MODULES, CONFIG = "modules.json", "1_Pooling/config.json"
 # Older files have a switch for each mode. Their vectors are joined in this order.
 SWITCHES = {
     "cls": "pooling_mode_cls_token",
@@ -18,13 +22,24 @@ SWITCHES = {
 
 def read_pooling(folder: Path) -> dict[str, Any]:
     """A manifest's pooling fields. Files that we cannot follow turn off only embeddings."""
+    modes = ["mean"]
     try:
         for module in _read(folder / MODULES, []):
             _check(module["type"].rpartition(".")[2], module["path"], folder)
+        modes = []  # from here on, a fault is one that the `pooling` setting can mend
         return {"pooling": _modes(_read(folder / CONFIG, {}))}
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         cause = f"its sentence-transformers files cannot be followed: {error}"
-        return {"pooling": [], "cannot_embed": cause}
+        return {"pooling": modes, "cannot_embed": cause}
+
+
+def override_pooling(manifest: Manifest, setting: str) -> Manifest:
+    """The setting stands in for a mode that we lack, but not for a module such as `Dense`."""
+    if setting == "auto":
+        return manifest
+    cause = manifest.cannot_embed if manifest.pooling else ""
+    mode = "lasttoken" if setting == "last" else setting
+    return replace(manifest, pooling=[mode], cannot_embed=cause)
 
 
 def _read(path: Path, default: Any) -> Any:

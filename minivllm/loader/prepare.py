@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from minivllm.errors import ModelError
-from minivllm.loader import pooling
 from minivllm.loader.budget import Budget, OtherFiles
 from minivllm.loader.digests import file_digest, fingerprint
 from minivllm.loader.files import Files, fetch_present, read_json
@@ -23,9 +22,12 @@ from minivllm.loader.formats.gguf.files import fetch_checkpoint
 from minivllm.loader.formats.gguf.naming import choose_file, split_name
 from minivllm.loader.formats.quantization_config import read_quantization
 from minivllm.loader.formats.safetensors_files import fetch_weights
+from minivllm.loader.pooling import POOLING_FILES, override_pooling
+from minivllm.loader.screening import check_adapter, check_config
 from minivllm.loader.sizes import Footprint, footprint_of
 from minivllm.loader.sources import Source, open_source
 from minivllm.loader.survey import other_gguf_files, survey_gguf, survey_safetensors
+from minivllm.loader.tied_head import has_own_head
 from minivllm.utils.logs import log
 from minivllm.wire.messages import Manifest
 
@@ -37,8 +39,7 @@ EXTRAS = (
     "added_tokens.json",
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
-    pooling.MODULES,
-    pooling.CONFIG,
+    *POOLING_FILES,
 )
 VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",))
 
@@ -61,6 +62,7 @@ def prepare(
     state_dir: Path,
     draft: str | None = None,
     budget: Budget | None = None,
+    pooling: str = "auto",
 ) -> Manifest:
     """With a `budget`, a model that cannot fit is refused before any weights are downloaded."""
     main = _locate(model, revision, state_dir)
@@ -72,7 +74,7 @@ def prepare(
     manifest.draft = drafter and _fetch(instance, drafter, state_dir, drafts_for=manifest)
     if budget and not all(each.exact for each in footprints):
         budget.check(model, [footprint_of(each) for each in (manifest, manifest.draft) if each])
-    return manifest
+    return override_pooling(manifest, pooling)
 
 
 def fetch_here(model: Manifest, state_dir: Path, budget: Budget | None = None) -> Manifest:
@@ -131,6 +133,9 @@ def _fetch(
         fields = model.fetch(drafts_for)
         weights = fields.pop("weight_files")
         digests = [file_digest(path, state_dir) for path in weights]
+        if fields["decoder"]["tie_word_embeddings"] and has_own_head(weights, digests, state_dir):
+            log.warning("config.json ties lm_head to the embedding, but it has its own weights")
+            fields["decoder"] = fields["decoder"] | {"tie_word_embeddings": False}
     return Manifest(
         instance=instance,
         name=model.name,
@@ -193,11 +198,13 @@ def _check_draft(draft: str, description: dict[str, Any], target: Manifest) -> N
 
 def _config(source: Source, model: str) -> Files:
     path = source.fetch("config.json")
+    check_adapter(source, model, has_config=path is not None)
     if path is None:
         raise ModelError(f"{model} has no config.json, so it is not a model folder")
     config = read_json(path)
     if not isinstance(config.get("model_type"), str):
         raise ModelError(f"the config.json of {model} names no model_type")
+    check_config(config)
     return {"config.json": path}
 
 
@@ -254,7 +261,7 @@ def _tidy_copies(files: Files, folder: Path) -> Path:
             with contextlib.suppress(UnicodeError):  # transformers reports a damaged template
                 data = data.decode(json.detect_encoding(data)).encode()
             (folder / name).write_bytes(data)
-        elif name.endswith(".json") and name not in (pooling.MODULES, pooling.CONFIG):
+        elif name.endswith(".json") and name not in POOLING_FILES:
             (folder / name).write_text(json.dumps(read_json(path)))
         else:
             shutil.copyfile(path, folder / name)

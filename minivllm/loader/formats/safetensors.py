@@ -46,6 +46,11 @@ class SafetensorsSource:
             module, _, part = _usual_name(each.name).rpartition(".")
             self._modules.setdefault(module, {})[part] = each
 
+    def tie_head(self) -> None:
+        """Of two tied tensors a checkpoint may keep either, so let the head be the embedding."""
+        for name in ("embed_tokens", "wte"):
+            self._modules.setdefault(name, self._modules.get("lm_head", {}))
+
     def matrix(
         self, names: Sequence[str], outputs: Sequence[int], inputs: int, transposed: bool
     ) -> list[Tensor | Quantized]:

@@ -1,6 +1,5 @@
 """Find a safetensors checkpoint's files and read their headers, without importing torch."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -10,11 +9,8 @@ from safetensors import SafetensorError, safe_open
 from minivllm.errors import ModelError
 from minivllm.loader.files import fetch_present, read_json
 from minivllm.loader.sources import Source
-from minivllm.wire.messages import Quantization
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-UNPACKED = (".weight", "_proj")  # the second is a stack of experts
-PACKED = (".qweight", "_packed")  # tensors of int32, each with several codes
 
 
 class Stored(NamedTuple):
@@ -54,12 +50,3 @@ def list_tensors(files: Sequence[str]) -> list[Stored]:
         except (SafetensorError, OSError) as error:
             raise ModelError(f"{path} is not a readable safetensors file: {error}") from None
     return tensors
-
-
-def weight_count(tensor: Stored, scheme: Quantization | None) -> int:
-    size = math.prod(tensor.shape)
-    if scheme is None or tensor.name.endswith(UNPACKED):
-        return size
-    if tensor.name.endswith("_blocks"):  # MXFP4 has two codes in a byte
-        return 2 * size
-    return size * 32 // scheme.bits if tensor.name.endswith(PACKED) else 0  # scales and the like

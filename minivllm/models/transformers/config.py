@@ -32,6 +32,8 @@ def transformers_config(config: Any, reason: str) -> TransformersConfig:
     kind = config.model_type
     text = config.get_text_config()
     classes: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if type(config) not in classes and hasattr(config, "vision_config"):
+        raise refusal(kind, "it is a vision model, and not one whose text model runs alone")
     if config.is_encoder_decoder or type(config) not in classes:
         raise refusal(kind, "it is not a decoder that generates text")
     try:

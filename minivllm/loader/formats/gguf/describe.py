@@ -7,6 +7,7 @@ from typing import Any
 from minivllm.loader.description import model_fields, sampling_defaults
 from minivllm.loader.formats.gguf.architectures import architecture_of
 from minivllm.loader.formats.gguf.checkpoint import Checkpoint
+from minivllm.loader.formats.gguf.rope import yarn_length
 from minivllm.loader.formats.gguf.vocabulary import Vocabulary
 
 POOLING = {0: "mean", 1: "mean", 2: "cls", 3: "lasttoken"}  # 0 is a model that names none
@@ -29,8 +30,9 @@ def describe(files: Sequence[Path], tokenizer_file: Path) -> dict[str, Any]:
     special_tokens = vocabulary.special_tokens()
     bos = special_tokens.get("bos_token", "")
     adds_bos = tokenizer.encode("a").tokens[:1] == [bos]
+    decoder = architecture_of(checkpoint).config()
     return {
-        **model_fields(architecture_of(checkpoint).config(), vocabulary.original_ids()),
+        **model_fields(decoder, vocabulary.original_ids(), yarn_length(checkpoint)),
         "cannot_generate": "",
         "eos_tokens": vocabulary.end_tokens(),
         "sampling": sampling_defaults(_sampling(checkpoint), f"the sampling of {checkpoint.path}"),

@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 
 from minivllm.errors import ModelError
-from minivllm.loader.formats.gguf.architectures import check_architecture, check_supported
+from minivllm.loader.formats.gguf.architectures import check_kind, check_supported
 from minivllm.loader.formats.gguf.checkpoint import Checkpoint
 from minivllm.loader.formats.gguf.header import Header, StoredTensor, parse_start, read_header
 from minivllm.loader.formats.gguf.naming import PART
@@ -29,7 +29,7 @@ def peek_tensors(source: Source, name: str) -> list[StoredTensor] | None:
     if header is None:
         return None
     if isinstance(architecture := header.metadata.get("general.architecture"), str):
-        check_architecture(source.address(name), architecture)
+        check_kind(source.address(name), header.metadata.get("general.type", "model"), architecture)
     return header.tensors
 
 

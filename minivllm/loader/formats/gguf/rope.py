@@ -38,6 +38,15 @@ def read_rope(checkpoint: Checkpoint, size: int, truncate: bool = True) -> RopeF
     return (frequencies * (1 - scaled + scaled / factor)).tolist(), amplitude
 
 
+def yarn_length(checkpoint: Checkpoint) -> float:
+    """Return the context that YaRN gives, or 0 if the file does not say."""
+    if checkpoint.get(".rope.scaling.type", str, "") != "yarn":
+        return 0
+    factor: float = checkpoint.get(".rope.scaling.factor", float, 0)
+    original: int = checkpoint.get(".rope.scaling.original_context_length", Count, 0)
+    return factor * original
+
+
 def read_longrope(checkpoint: Checkpoint, size: int, factors: str) -> RopeFields:
     """`factors` names the tensor: one is for the original context, and one for longer ones."""
     theta = checkpoint.get(".rope.freq_base", Positive, DEFAULT_THETA)

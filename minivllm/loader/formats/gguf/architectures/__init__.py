@@ -49,7 +49,11 @@ def architecture_of(checkpoint: Checkpoint) -> Architecture:
     return ARCHITECTURES[checkpoint.architecture](checkpoint)
 
 
-def check_architecture(file: str, name: str) -> None:
+def check_kind(file: str, kind: object, name: str) -> None:
+    """`kind` and `name` are the file's `general.type` and `general.architecture`."""
+    if kind != "model":
+        what = {"adapter": ", a LoRA adapter", "mmproj": ", an image encoder"}.get(str(kind), "")
+        raise ModelError(f"{file} is not a model: its GGUF type is {kind!r}{what}")
     if name not in ARCHITECTURES:
         raise ModelError(
             f"{file} has the architecture {name!r}; from GGUF we run {', '.join(ARCHITECTURES)}"
@@ -59,9 +63,10 @@ def check_architecture(file: str, name: str) -> None:
 def check_supported(checkpoint: Checkpoint) -> None:
     """Refuse a file with anything that we would not use, since its answers would be wrong."""
     path = checkpoint.path
-    if (kind := checkpoint.get("general.type", str, "model")) != "model":
-        raise ModelError(f"{path} is not a model: its GGUF type is {kind!r}")
-    check_architecture(str(path), name := checkpoint.architecture)
+    name = checkpoint.architecture
+    check_kind(str(path), checkpoint.get("general.type", str, "model"), name)
+    if "cls.output.weight" in checkpoint.tensors:
+        raise ModelError(f"{path} is a classifier, and there is no route that gives its scores")
     if checkpoint.get("prism.hadamard.version", int, 0):
         raise checkpoint.unsupported("weights with a Hadamard transform folded in")
     known = re.compile("|".join((COMMON, *ARCHITECTURES[name].tensors)))
