@@ -7,6 +7,7 @@ from msgspec import to_builtins
 
 from minivllm.api.endpoints import ENDPOINTS
 from minivllm.api.served import Served
+from minivllm.batch.rows import route
 from minivllm.errors import RequestError
 from minivllm.tap.replay import as_call
 from tests.support.scripted import CLOCK, WEATHER
@@ -145,3 +146,10 @@ def test_an_odd_tool_fails_no_request():
     [chat] = request(tools=[{"function": each} for each in odd]).prompts
     assert [json.loads(tool.definition)["function"] for tool in chat.tools] == odd
     assert json.loads(chat.tools[1].parameters.text) == {"type": "object"}
+
+
+def test_a_batch_row_may_be_a_response():
+    row = {"url": "/v1/responses", "body": {"input": "a", "max_output_tokens": 3}}
+    path, body = route(row, {"max_tokens": 9, "temperature": 0.5})
+    fields = flat(ENDPOINTS[path](body, "req-1", Served(["m"])).request)
+    assert (fields["max_tokens"], fields["temperature"], fields["turn"]) == (3, 0.5, USER)

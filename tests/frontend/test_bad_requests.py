@@ -182,7 +182,7 @@ def test_a_bad_schema_is_a_400_before_any_event(server, bystander):
         ({"type": "banana"}, "Invalid type: banana"),
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"$ref": "#"}, "no text can satisfy it"),
-        ({"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "unsatisfiable"),
         ({"minimum": float("nan")}, "response_format"),
         ({"description": "a" * 2**19}, "more than 524288"),
     ]:

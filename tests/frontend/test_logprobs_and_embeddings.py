@@ -116,13 +116,16 @@ def test_every_reply_is_as_the_openapi_document_says(server):
     admin = {path for path, item in document["paths"].items() if "admin_key" in str(item)}
     assert admin == {path for path in document["paths"] if path.startswith("/admin/")} != set()
     for path, item in document["paths"].items():
-        if path in admin or path == "/metrics":  # which is not JSON
+        if path in admin or path == "/metrics" or "{id}" in path:  # not JSON; needs a response
             continue
         body = common | (
             {"messages": [{"role": "user", "content": "a"}]}
             if "chat" in path
             else {"prompt": "a b", "echo": True}
         )
+        if path.startswith(("/v1/responses", "/v1/messages", "/api/")):
+            body = {"messages": [{"role": "user", "content": "a"}], "input": "a", "max_tokens": 2}
+            body |= {"stream": False} | ({"prompt": "a"} if path.startswith("/api/") else {})
         status, reply = server.call(path.format(model="smol"), body if "post" in item else None)
         assert status == 200, (path, reply)
         sdk.assert_described(document, path, reply)

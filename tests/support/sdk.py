@@ -34,7 +34,7 @@ def chat_chunks(client, **fields):
 
 
 def assert_described(document, path, content, media="application/json"):
-    [operation] = (each for name, each in document["paths"][path].items() if name != "parameters")
+    operation = next(iter(document["paths"][path].values()))
     schema = operation["responses"]["200"]["content"][media]["schema"]
     if media == "text/event-stream":
         schema = schema["properties"]["data"]["contentSchema"]

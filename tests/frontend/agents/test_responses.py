@@ -150,6 +150,8 @@ def test_a_stored_response_is_read_listed_and_deleted(served, api):
     api.delete(first.id)
     assert api.retrieve(second.id) == second
     listed = list(api.input_items.list(second.id, limit=2, order="asc"))
+    for route in ("/v1/responses/{id}", "/v1/responses/{id}/input_items"):
+        sdk.assert_described(served.document, route, served.call(route.format(id=second.id))[1])
     texts = [sdk.typed(ResponseItem, item.to_dict()).content[0].text for item in listed]
     assert texts == ["a", first.output_text, "b"]
     unstored = api.create(model="m", input="a", store=False, max_output_tokens=1)
