@@ -167,6 +167,14 @@ def test_a_tool_s_root_lists_its_arguments_and_each_stands_alone():
     assert list(filter(inner.accepts, VALUES)) == valid(schema, VALUES) != []
 
 
+def test_a_tool_with_many_combinations_still_lists_its_arguments():
+    schema = record(**{f"{letter}{n}": INTEGER for n in range(6) for letter in "ab"})
+    schema["allOf"] = [{"oneOf": [needs(f"a{n}"), needs(f"b{n}")]} for n in range(6)]
+    assert rewritten(schema, strict=False, tool="f")["properties"] == schema["properties"]
+    values = [{f"a{n}": 1 for n in range(count)} for count in (6, 2)]
+    assert allowed(schema, values, tool="f") == values[:1]
+
+
 def test_a_tool_takes_only_the_arguments_that_it_lists():
     values = [{"a": 1}, {"a": 1, "b": 1}, 3]
     assert allowed({"properties": {"a": INTEGER}}, values, tool="f") == values[:1]

@@ -103,7 +103,8 @@ def _rewrite(text: str, strict: bool, is_tool: bool, skeleton: bool) -> Rewritte
     if objection := compile_error(schema):
         raise TooComplex(objection)
     gaps = list(map(str, dict.fromkeys(reader.invalid + writer.gaps)))
-    return Rewritten(with_listed_arguments(schema) if is_tool else schema, gaps)
+    schema, more = with_listed_arguments(schema, strict) if is_tool else (schema, [])
+    return Rewritten(schema, gaps + more)
 
 
 def _listed(gaps: list[str]) -> str:

@@ -6,24 +6,39 @@ from minivllm.tokenizer.schemas.algebra import Branches
 from minivllm.tokenizer.schemas.branch import NOTHING, Branch, Members, Term
 from minivllm.tokenizer.schemas.compiler import Json, compile_error
 
+MAX_INTERSECTIONS = 400  # llguidance compiles each property anew for each option
+
 
 def argument_branches(branches: Branches) -> Branches:
     return [_closed(each) for each in branches if each.kind == "object"]
 
 
-def with_listed_arguments(schema: Json) -> Json:
-    """Give a union of objects the `properties` and `required` that hold for all its options."""
+def with_listed_arguments(schema: Json, strict: bool) -> tuple[Json, list[str]]:
+    """Give a union of objects the `properties` and `required` that hold for all its options.
+
+    If llguidance cannot have both, a strict schema keeps the union, and another keeps the list.
+    Also return what is passed over.
+    """
     if not (options := schema.get("anyOf")):
-        return {"properties": {}, "required": []} | schema
+        return {"properties": {}, "required": []} | schema, []
     names = dict.fromkeys(name for each in options for name in each.get("properties", ()))
     shared = {name: _any_value(options, name) for name in names}
-    listed = schema | {
+    listed = {key: value for key, value in schema.items() if key != "anyOf"} | {
         "type": "object",
         "properties": shared,
         "required": [n for n in names if all(n in each.get("required", ()) for each in options)],
-        "anyOf": [_without(shared, each) for each in options],
+        "additionalProperties": any(map(_takes_others, options)),
     }
-    return {"type": "object"} | schema if compile_error(listed) else listed
+    both = listed | {"anyOf": [_without(shared, each) for each in options]}
+    if len(options) * len(names) <= MAX_INTERSECTIONS and not compile_error(both):
+        return both, []
+    if strict:
+        return {"type": "object"} | schema, []
+    return listed, ["which arguments go together (there are too many combinations)"]
+
+
+def _takes_others(option: Json) -> bool:
+    return "patternProperties" in option or option.get("additionalProperties") is not False
 
 
 def _without(shared: Json, option: Json) -> Json:
