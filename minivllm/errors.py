@@ -16,6 +16,8 @@ class ModelError(MinivllmError):
 class RequestError(MinivllmError):
     """A request was refused or could not be finished. `param` names the field at fault."""
 
+    retry_after = 1  # seconds, for a 429 or a 503
+
     def __init__(
         self,
         message: str,

@@ -40,7 +40,7 @@ class LocalRing:
         served = Settings.model_construct(**dict(settings) | NO_DEADLINES)
         self._stages: dict[str, Stage] = {
             m.TOKENIZER: TokenizerStage(
-                settings.max_output_tokens, self._inline(m.TOKENIZER), settings.chat_template
+                {"": settings}, self._inline(m.TOKENIZER)
             ),
             m.SCHEDULER: SchedulerStage(served, in_process=True),
             m.DETOKENIZER: DetokenizerStage(self._inline(m.DETOKENIZER)),

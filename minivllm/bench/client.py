@@ -11,7 +11,7 @@ import httptools
 
 from minivllm.api.checks import Json
 from minivllm.errors import MinivllmError, RequestError
-from minivllm.utils.http_client import Client, check_size, tls_context, with_status
+from minivllm.utils.http_client import Client, check_size, with_status
 
 
 class _Response:
@@ -41,7 +41,7 @@ class BenchClient(Client):
 
     async def events(self, path: str, body: Json) -> AsyncGenerator[Any]:
         response = _Response()
-        port, tls = (443, tls_context()) if self.url.scheme == "https" else (80, None)
+        port, tls = (443, self._tls) if self.url.scheme == "https" else (80, None)
         async with self._guarded():
             address = (self.url.hostname, self.url.port or port)
             reader, writer = await asyncio.open_connection(*address, ssl=tls)

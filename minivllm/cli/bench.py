@@ -61,9 +61,11 @@ def _workloads(options: dict[str, Any]) -> list[Workload]:
 async def _targets(options: dict[str, Any]) -> list[Target]:
     servers = options["servers"]
     keys = options["api_key"]
+    own_cert = None
     if not servers:  # the settings' key is for the settings' server alone
         settings = load_settings(Settings, {"config": options["config"]})
-        servers = [host.url(settings.host, settings.port)]
+        servers = [settings.url]
+        own_cert = settings.tls_cert
         keys = keys or [settings.api_key]
     elif options["config"]:
         raise SettingsError("--config names the server, so give it or a URL, not both")
@@ -74,7 +76,7 @@ async def _targets(options: dict[str, Any]) -> list[Target]:
         named = re.fullmatch("([^=/]+)=(.*)", server)
         name, base = named.groups() if named else ("", server)
         base = host.url("127.0.0.1", int(base)) if base.isdecimal() else base
-        client = BenchClient(base if "://" in base else f"http://{base}", key, options["timeout"])
+        client = BenchClient(base if "://" in base else f"http://{base}", key, options["timeout"], own_cert)
         model = model or await _first_model(client)
         targets.append(Target(name or client.url.netloc, client, model))
     if len({target.name for target in targets}) < len(targets):

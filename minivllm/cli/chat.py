@@ -11,7 +11,6 @@ from minivllm.api.checks import Json
 from minivllm.cli.parser import take_sampling
 from minivllm.errors import MinivllmError
 from minivllm.settings import Settings, load_settings
-from minivllm.utils.host import url
 from minivllm.utils.http_client import Client
 from minivllm.utils.logs import printable
 from minivllm.utils.terminal import print_note, print_text
@@ -25,7 +24,7 @@ def run(options: dict[str, Any]) -> int:
     opening = [{"role": "system", "content": text}] if (text := options.pop("system")) else []
     sampling = take_sampling(options)
     settings = load_settings(Settings, options)
-    client = Client(base or url(settings.host, settings.port), settings.api_key)
+    client = Client(base or settings.url, settings.api_key, own_cert=None if base else settings.tls_cert)
     asyncio.run(client.call("GET", "/v1/models"))
     history = opening
     failed = False

@@ -49,7 +49,7 @@ def build_parser() -> ArgumentParser:
     chat.add_argument("--url", help="The server. Unset: the one at the settings' host and port.")
     chat.add_argument("--system", help="A system message.")
     _add_sampling(chat)
-    _add_settings(chat, Settings, "host", "port", "api_key")
+    _add_settings(chat, Settings, "host", "port", "api_key", "tls_cert")
 
     batch = command(
         "batch", "Answer a JSONL file of requests, with no server. Repeat it to resume."
@@ -63,7 +63,7 @@ def build_parser() -> ArgumentParser:
 
     tap = command("tap", "Watch the messages between a running server's processes.")
     _add_tap(tap)
-    _add_settings(tap, Settings, "host", "port", "api_key")
+    _add_settings(tap, Settings, "host", "port", "api_key", "tls_cert")
 
     _add_bench(command("bench", "Measure servers that have OpenAI's API, side by side."))
 
@@ -77,7 +77,7 @@ def _add_admin(admin: ArgumentParser) -> None:
     def add_server(parser: ArgumentParser) -> ArgumentParser:
         parser.argument_default = SUPPRESS  # these flags may come before or after the action
         parser.add_argument("--url", help="The server. Unset: the one at the settings' port.")
-        _add_settings(parser, Settings, "host", "port", "admin_key")
+        _add_settings(parser, Settings, "host", "port", "admin_key", "tls_cert")
         return parser
 
     actions = add_server(admin).add_subparsers(dest="action", required=True, metavar="ACTION")
@@ -92,6 +92,9 @@ def _add_admin(admin: ArgumentParser) -> None:
     swap.add_argument("--revision", help="A hub model's branch, tag or commit.")
     action("config", "Change live settings, and print them all.").add_argument(
         "changes", nargs="*", default=[], metavar="NAME=VALUE", help=", ".join(LIVE_SETTINGS)
+    )
+    action("keys", "Print the named keys' limits and usage, or replace the keys.").add_argument(
+        "file", nargs="?", default=None, help="A config file, whose [keys.NAME] tables are taken."
     )
     action("save", "Save the prefix cache under a name.").add_argument("name")
     action("load", "Restore a saved prefix cache.").add_argument("name")

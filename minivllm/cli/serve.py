@@ -15,6 +15,7 @@ from honcho.printer import Message, Printer
 
 from minivllm.settings import Settings, as_environment, configure_process
 from minivllm.utils import host
+from minivllm.utils.tls import check_certificate
 from minivllm.wire.messages import FRONTEND, STAGES
 
 KILL_AFTER = 5  # seconds from the first stage's exit until the others are killed
@@ -23,10 +24,12 @@ KILL_AFTER = 5  # seconds from the first stage's exit until the others are kille
 def run(options: dict[str, Any]) -> int:
     settings = configure_process(Settings, options, warn=False)
     host.listen(settings.host, settings.port).close()  # one message now, not five processes' later
-    if settings.chat_template:
+    if settings.tls_cert:
+        check_certificate(settings.tls_cert, settings.tls_key)
+    for path in filter(None, (settings.of_model(a).chat_template for a in ("", *settings.models))):
         from minivllm.tokenizer.chat.model import read_template
 
-        read_template(settings.chat_template)
+        read_template(path)
     if settings.launcher == "ray":
         host.require_extra("ray", "launcher = ray")
     if settings.grpc_port:

@@ -70,7 +70,7 @@ def _build(
 
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the worker's
         defer = defer_to_threads(transport, TOKENIZER_THREADS)
-        return TokenizerStage(settings.max_output_tokens, defer, settings.chat_template)
+        return TokenizerStage({a: settings.of_model(a) for a in ("", *settings.models)}, defer)
     if name == m.SCHEDULER:
         from minivllm.control.stage import SchedulerStage
 

@@ -25,7 +25,7 @@ from minivllm.utils.terminal import print_note
 from minivllm.wire.folder import RunFolder, running_ports
 from minivllm.wire.loop import StopSignal
 
-SETTINGS = ("config", "host", "port", "api_key")
+SETTINGS = ("config", "host", "port", "api_key", "tls_cert")
 NEEDS = {"replay": "read", "url": "replay", "speed": "replay"}
 REQUEST_VIEWS = ("timeline", "perfetto", "replay")
 VIEWS = ("json", "summary", "record", *REQUEST_VIEWS)
@@ -138,8 +138,8 @@ def _replay(requests: RequestCollector, settings: Settings, options: dict[str, A
     if not requests.found:
         raise MinivllmError(f"{options['read']} has no request to replay")
     host.allow_many_files()
-    base = options["url"] or host.url(settings.host, settings.port)
-    client = Client(base, settings.api_key, REPLAY_TIMEOUT)
+    own_cert = None if options["url"] else settings.tls_cert
+    client = Client(options["url"] or settings.url, settings.api_key, REPLAY_TIMEOUT, own_cert)
     asyncio.run(client.call("GET", "/v1/models"))
     verdicts = asyncio.run(replay(client, list(requests.found.values()), options["speed"] or 1))
     print_note(", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common()))

@@ -1,8 +1,7 @@
 """Live changes, one at a time. Each is a generator that yields while it has to wait."""
 
-import itertools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from minivllm.control import snapshots
@@ -16,35 +15,50 @@ from minivllm.utils.logs import log
 from minivllm.wire import messages as m
 
 Change = Waiting[dict[str, Any]]  # returns the content of its answer
+MakeRoom = Callable[[Cluster, int], Waiting[None]]  # for a model with this many bytes of weights
 
 
 class ChangeQueue:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, instances: Iterator[int], make_room: MakeRoom) -> None:
         self._cluster = cluster
-        self._instances = itertools.count(1)
+        self._instances = instances
+        self._make_room = make_room
         self._received: list[m.Message] = []  # for the change that is under way
-        start = self._switch_to(cluster.settings.model, cluster.settings.revision)
-        self._pending: deque[tuple[m.Admin | None, Waiting[Any]]] = deque([(None, start)])
+        self.pending: deque[tuple[m.Admin | None, Waiting[Any]]] = deque()
+        if not cluster.alias:
+            self.pending.append((None, self._open()))
 
     def submit(self, request: m.Admin) -> None:
         actions: dict[str, Callable[..., Change]] = {
+            "open": self._open,
             "model": self._swap,
             "workers": self._resize,
             "config": self._configure,
             "save": lambda name: snapshots.save(self._cluster, name),
             "load": lambda name: snapshots.load(self._cluster, name),
         }
-        self._pending.append((request, actions[request.action](**request.fields)))
+        self.pending.append((request, actions[request.action](**request.fields)))
+
+    def wake(self) -> None:
+        """Give workers again to a model that was put to `sleep`."""
+        self.pending.append((None, self._wake()))
+
+    def sleep(self) -> None:
+        """Stop the workers. The other stages keep the model, so that a request can still come."""
+        self.pending.append((None, self._sleep()))
+
+    def inherit(self, live: dict[str, Any]) -> None:
+        self.pending.append((None, self._configure(**live)))
 
     def on_message(self, message: m.Message) -> None:
-        if self._pending:
+        if self.pending:
             self._received.append(message)
 
     def advance(self) -> list[m.Outgoing]:
         """Run the changes until one has to wait. Return the answers of those that have ended."""
         answers: list[m.Outgoing] = []
-        while self._pending:
-            request, change = self._pending[0]
+        while self.pending:
+            request, change = self.pending[0]
             try:
                 next(change)
                 break
@@ -55,9 +69,11 @@ class ChangeQueue:
             except RequestError as error:
                 if request:
                     answers.append((m.DETOKENIZER, m.RequestFailed.from_error(request.id, error)))
+                elif self._cluster.alias:
+                    log.error("a change failed", model=self._cluster.alias, cause=str(error))
                 else:
                     answers.append((m.FRONTEND, m.Fatal(str(error))))
-            self._pending.popleft()
+            self.pending.popleft()
             self._received.clear()
         return answers
 
@@ -65,6 +81,40 @@ class ChangeQueue:
     def _serving(self) -> Deployment:
         assert self._cluster.current  # the frontend sends no change before the start has ended
         return self._cluster.current
+
+    def _open(self) -> Change:
+        cluster = self._cluster
+        try:
+            if not cluster.current:
+                yield from self._switch_to(cluster.settings.model, cluster.settings.revision)
+        except RequestError as error:
+            raise (self._cannot_load(error) if cluster.alias else error) from None
+        return {}
+
+    def _sleep(self) -> Waiting[None]:
+        if not self._serving.tracker.open:  # one may have come since this was asked for
+            yield from _stop_workers(self._serving.fleet, self._serving.fleet.slots)
+
+    def _wake(self) -> Waiting[None]:
+        deployment, cluster = self._serving, self._cluster
+        fleet = deployment.fleet
+
+        def load() -> Waiting[None]:
+            yield from self._make_room(cluster, deployment.weight_bytes)
+            yield from _wait_until_ready(fleet.add_workers(cluster.settings.workers))
+
+        try:
+            for _ in load():
+                deployment.progressed_at = cluster.now  # so that its requests do not time out
+                yield
+        except RequestError as error:
+            for request_id in list(deployment.tracker.open):
+                deployment.fail(request_id, self._cannot_load(error))
+            yield from _stop_workers(fleet, fleet.slots)
+
+    def _cannot_load(self, error: RequestError) -> RequestError:
+        message = f"the model {self._cluster.alias} cannot be loaded: {error}"
+        return RequestError(message, error.code, "model", max(500, error.status))
 
     def _swap(self, model: str, revision: str | None = None) -> Change:
         old = self._serving
@@ -86,8 +136,10 @@ class ChangeQueue:
         for node in {slot.node for slot in slots}:  # each new worker goes beside an old one
             neighbours = [slot for slot in slots if slot.node == node]
             _check_memory(neighbours, len(neighbours), prepared.weight_bytes)
+        if cluster.alias:
+            yield from self._make_room(cluster, prepared.weight_bytes)
         manifest = prepared.manifest
-        deployment = Deployment(manifest, cluster)
+        deployment = Deployment(manifest, cluster, prepared.weight_bytes)
         cluster.deployments[manifest.instance] = deployment
         fleet = deployment.fleet
         if cluster.current and (limit := cluster.settings.max_model_len):
@@ -95,21 +147,21 @@ class ChangeQueue:
         try:
             yield from _wait_until_ready(fleet.add_workers(cluster.settings.workers))
             fleet.max_model_len = min(r.ready.max_model_len for r in fleet.replicas.values())
-            loaded = yield from self._send_round_ring(m.ModelLoaded(manifest, fleet.max_model_len))
+            loaded = yield from self._send_round_ring(m.ModelLoaded(manifest, fleet.max_model_len, alias=cluster.alias))
             if loaded.error:
                 raise RequestError(loaded.error, "load_failed")
         except RequestError:
-            if cluster.current:
+            if cluster.current or cluster.alias:
                 yield from self._unload(deployment)
             else:  # the server is about to stop
                 fleet.remove_workers(fleet.slots)
             raise
         cluster.current = deployment  # `Switch` comes back behind the old model's last request
-        yield from self._send_round_ring(m.Switch(manifest.name, loaded.max_model_len, loaded.info))
+        yield from self._send_round_ring(m.Switch(manifest.name, loaded.max_model_len, loaded.info, cluster.alias))
 
     def _prepare(self, model: str, revision: str | None) -> Waiting[m.Prepared]:
         child = f"preparer.{(instance := next(self._instances))}"
-        self._cluster.send(m.EXECUTOR, m.Prepare(child, instance, model, revision))
+        self._cluster.send(m.EXECUTOR, m.Prepare(child, instance, model, revision, self._cluster.alias))
         while True:
             for message in self._received:
                 if isinstance(message, m.Prepared) and message.manifest.instance == instance:

@@ -18,8 +18,9 @@ MAX_CRASHES_ALONE = 2  # of workers that ran only one suspect request, before th
 
 
 class Deployment:
-    def __init__(self, manifest: m.Manifest, context: FleetContext) -> None:
+    def __init__(self, manifest: m.Manifest, context: FleetContext, weight_bytes: int) -> None:
         self.manifest = manifest
+        self.weight_bytes = weight_bytes
         self.tracker = RequestTracker()
         self.fleet = Fleet(manifest, context, self.tracker, self._on_worker_lost)
         self.unrouted: dict[str, Sequence] = {}  # until a worker is there to take them
@@ -115,7 +116,7 @@ class Deployment:
 
 @dataclass(eq=False)
 class Cluster(FleetContext):
-    """All that the scheduler's stage owns: the live settings, and each model that is loaded."""
+    """What stands behind one model's name: its live settings, and its deployments."""
 
     now: float = 0  # the time of the last flush
     deployments: dict[int, Deployment] = field(default_factory=dict)  # by instance: two in a swap

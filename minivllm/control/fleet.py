@@ -37,7 +37,7 @@ class WorkerSlot:
 
 @dataclass(eq=False)
 class FleetContext:
-    """What the fleets of all models share."""
+    """What a model's fleets share. The outbox and the incarnations are those of all models."""
 
     settings: Settings
     detect_freezes: bool  # false in one process, where no worker has a heartbeat
@@ -45,6 +45,7 @@ class FleetContext:
     incarnations: Counter[int] = field(default_factory=Counter)  # by worker id, as is the next
     restarts: Counter[int] = field(default_factory=Counter)
     past_preemptions: int = 0  # of workers that are gone
+    alias: str = ""
 
     @property
     def batch_limits(self) -> m.BatchLimits:
@@ -71,6 +72,7 @@ class Fleet:
     max_model_len: int | None = None  # once it is promised, every worker must offer it
     _had_worker_at: float = 0
     _numerics: str = ""  # of the first worker
+    _rivals: int = 0  # other models' workers that have work to do
 
     def add_workers(self, count: int) -> list[WorkerSlot]:
         taken = {slot.id for slot in self.slots}
@@ -89,6 +91,11 @@ class Fleet:
                 self.stopping.append(slot)
         self._share_cores()
 
+    def set_rivals(self, count: int) -> None:
+        if count != self._rivals:
+            self._rivals = count
+            self._share_cores()
+
     def on_message(self, message: m.Spawned | m.WorkerReady | m.Exited, now: float) -> None:
         child = message.worker if isinstance(message, m.WorkerReady) else message.child
         for slot in (*self.slots, *self.stopping):
@@ -102,6 +109,8 @@ class Fleet:
                     self._on_ready(slot, slot.spawn, message, now)
 
     def check_health(self, now: float) -> None:
+        if not self.slots:
+            self._had_worker_at = now
         for slot in self.slots:
             if slot.replica:
                 self._had_worker_at = now
@@ -128,7 +137,7 @@ class Fleet:
         name = f"worker-{slot.id}.{self.context.incarnations[slot.id]}"
         limits = self.context.batch_limits
         slot.spawn = m.Spawn(
-            name, slot.id, self.manifest, len(self.slots), limits, self.max_model_len
+            name, slot.id, self.manifest, len(self.slots), limits, self.max_model_len, alias=self.context.alias
         )
         slot.status = "loading"
         slot.deadline = now + self.context.settings.load_timeout_s
@@ -154,7 +163,7 @@ class Fleet:
         neighbours = Counter(slot.node for slot in self.slots)
         for slot in self.slots:
             if slot.replica:
-                slot.replica.send(m.Share(neighbours[slot.node]))
+                slot.replica.send(m.Share(neighbours[slot.node] + self._rivals))
 
     def _on_freeze(self, slot: WorkerSlot, reason: str, now: float) -> None:
         """Kill the worker, but replace it only once it has exited, so that its memory is free."""

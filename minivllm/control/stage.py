@@ -1,9 +1,12 @@
 """The scheduler's stage of the ring: it hands each message to its owner, then sends out steps."""
 
-from minivllm.control.changes import ChangeQueue
+import itertools
+from collections import Counter
+
 from minivllm.control.deployment import Cluster, Deployment
-from minivllm.control.report import StepMetrics, stats
-from minivllm.settings import Settings
+from minivllm.control.model import ModelControl
+from minivllm.control.residency import Residency
+from minivllm.settings import LIVE_SETTINGS, Settings
 from minivllm.wire import messages as m
 from minivllm.wire.loop import Stage
 
@@ -14,36 +17,45 @@ OWN_PAUSE = 1.5  # seconds between flushes that show that this process was itsel
 
 class SchedulerStage(Stage):
     def __init__(self, settings: Settings, in_process: bool = False) -> None:
-        self.cluster = Cluster(settings, detect_freezes=not in_process)
-        self._changes = ChangeQueue(self.cluster)
-        self._metrics = StepMetrics(log_batches=not in_process)
-        self._in_process = in_process
+        self.models: dict[str, ModelControl] = {}  # by alias; the main model's is ""
+        self._residency = Residency(self.models)
+        self._outbox: list[m.Outgoing] = []
+        instances, incarnations = itertools.count(1), Counter[int]()
+        for alias in ("", *settings.models):
+            cluster = Cluster(settings.of_model(alias), not in_process, self._outbox, incarnations)
+            cluster.alias = alias
+            self.models[alias] = ModelControl(cluster, instances, self._residency.make_room)
+        self.cluster = self.models[""].cluster
+        self._passed_on = settings  # as the other models last inherited them
         self._more_follow = False
         self._statuses: object = None  # of the workers, as last reported
         self._reported_at = self._report_after = 0.0
 
     def handle(self, message: m.Message, now: float) -> list[m.Outgoing]:
-        deployments = self.cluster.deployments
+        models = self.models.values()
         match message:
             case _ if isinstance(message, m.FromWorker):
-                self._on_worker_message(message, now)
+                any(model.on_worker_message(message, now) for model in models)
             case m.Admit(requests, more_follow):
                 self._more_follow = more_follow
+                deployments = self._deployments()
                 for request in requests:
                     deployments[request.shared.instance].add_request(request, now)
             case m.Abort():
-                for deployment in deployments.values():
+                for deployment in self._deployments().values():
                     deployment.abort(message)
             case m.RequestFailed():
                 self.cluster.send(m.DETOKENIZER, message)
             case m.Admin():
-                self._changes.submit(message)
-            case m.Spawned() | m.WorkerReady() | m.Exited():
-                self._changes.on_message(message)
-                for deployment in deployments.values():
-                    deployment.fleet.on_message(message, now)
-            case m.Prepared() | m.ModelLoaded() | m.Switch():
-                self._changes.on_message(message)
+                self.models[message.model].changes.submit(message)
+            case m.Spawned() | m.WorkerReady() | m.Exited() | m.Prepared():
+                for model in models:
+                    model.changes.on_message(message)
+                if not isinstance(message, m.Prepared):
+                    for deployment in self._deployments().values():
+                        deployment.fleet.on_message(message, now)
+            case m.ModelLoaded() | m.Switch():
+                self.models[message.alias].changes.on_message(message)
             case _:
                 return super().handle(message, now)
         if not isinstance(message, m.Heartbeat):
@@ -51,61 +63,49 @@ class SchedulerStage(Stage):
         return []
 
     def flush(self, now: float) -> list[m.Outgoing]:
-        cluster = self.cluster
-        if now - cluster.now > OWN_PAUSE:  # so the workers' silence shows nothing
-            for replica in cluster.replicas():
+        models = self.models.values()
+        held_up = now - self.cluster.now > OWN_PAUSE  # so the workers' silence shows nothing
+        for model in models:
+            model.cluster.now = now
+            for replica in model.cluster.replicas() if held_up else ():
                 replica.reset_timeouts(now)
-        cluster.now = now
+        if len(models) > 1:
+            self._pass_on_settings()
+            self._residency.update(now)
         self.wake_at = now + TICK
-        answers = self._changes.advance()
-        for deployment in cluster.deployments.values():
-            self._serve(deployment, now)
+        answers = [answer for model in models for answer in model.changes.advance()]
+        for model in models:
+            if model.serve(self._more_follow, now):
+                self._report_after = min(self._report_after, TICK)
+            if self._more_follow:
+                self.wake_at = min(self.wake_at, model.batch_window_end(now))
         self._report(now, at_once=bool(answers))  # so that an answer finds the figures up to date
-        outgoing, cluster.outbox = cluster.outbox, []
-        return outgoing + answers
+        outgoing = self._outbox + answers
+        self._outbox.clear()
+        return outgoing
 
-    def _on_worker_message(self, message: m.FromWorker, now: float) -> None:
-        if not (found := self.cluster.find(message.worker)):
-            return
-        deployment, replica = found
-        match message:
-            case m.ModelRunnerOutput():
-                deployment.progressed_at = now
-                self._metrics.record(replica.on_output(message, now), message, now)
-            case m.Heartbeat():
-                if replica.scheduler.in_flight and message.progress != replica.heartbeat.progress:
-                    deployment.progressed_at = now
-                replica.on_heartbeat(message, now)
-            case m.Compiled(failure=m.RequestFailed() as failure):
-                deployment.fail(message.request, failure.error())
-            case m.Compiled():
-                replica.scheduler.grammars.on_compiled(message)
-            case m.CallResult():
-                replica.on_call_result(message, now)
-            case _ if replica.disk:
-                if isinstance(message, m.DiskLoaded):
-                    deployment.progressed_at = now
-                replica.disk.on_message(message)
+    def _deployments(self) -> dict[int, Deployment]:
+        clusters = (model.cluster for model in self.models.values())
+        return {number: each for c in clusters for number, each in c.deployments.items()}
 
-    def _serve(self, deployment: Deployment, now: float) -> None:
-        deployment.fleet.check_health(now)
-        deployment.fail_stuck_requests(now)
-        deployment.dispatch(self._more_follow, now)
-        held = self._in_process and deployment.storing  # there, nothing runs once a call returns
-        if not held and (outputs := deployment.tracker.take_outputs()):
-            self.cluster.send(m.DETOKENIZER, outputs)
-            self._report_after = min(self._report_after, TICK)
-        for scheduler in deployment.schedulers if self._more_follow else ():
-            if now < (window_end := scheduler.batch_window_end()):
-                self.wake_at = min(self.wake_at, window_end)
+    def _pass_on_settings(self) -> None:
+        """Give a live change to the models that inherit it."""
+        if (settings := self.cluster.settings) is not self._passed_on:
+            self._passed_on = settings
+            for alias in settings.models:
+                own = settings.of_model(alias).model_dump(include={*LIVE_SETTINGS}, exclude_unset=True)
+                self.models[alias].changes.inherit(own)
 
     def _report(self, now: float, at_once: bool) -> None:
-        if not (current := self.cluster.current):
+        if not self.cluster.current:
             return
-        statuses = [(slot.status, slot.pid) for slot in current.fleet.slots]
+        currents = filter(None, (model.cluster.current for model in self.models.values()))
+        statuses = [(slot.status, slot.pid) for each in currents for slot in each.fleet.slots]
         if at_once or statuses != self._statuses or now >= self._reported_at + self._report_after:
             self._statuses = statuses
             self._reported_at = now
             self._report_after = IDLE_REPORT
-            self.cluster.send(m.DETOKENIZER, stats(self.cluster, current, self._metrics, now))
+            stats = self.models[""].stats(now)
+            stats.others = {alias: each.stats(now) for alias, each in self.models.items() if alias}
+            self.cluster.send(m.DETOKENIZER, stats)
         self.wake_at = min(self.wake_at, self._reported_at + self._report_after)

@@ -25,7 +25,7 @@ def main() -> int:
     launch = from_line(sys.stdin.buffer.readline())
     assert isinstance(launch, m.Prepare | m.Spawn)
     try:
-        settings = configure_process(Settings, {}, warn=False)
+        settings = configure_process(Settings, {}, warn=False).of_model(launch.alias)
         host.collect_less_often()
         if isinstance(launch, m.Prepare):
             _prepare(launch, settings)

@@ -1,28 +1,110 @@
-"""Check a request's key, and say who its caller is."""
+"""Who a request's caller is, what its key allows, and what it has used."""
 
 import hashlib
 import hmac
+import math
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
+from minivllm.api.bodies import PRIORITIES
 from minivllm.errors import RequestError
+from minivllm.settings import KeySettings
+from minivllm.wire.messages import LOW
+
+_NO_LIMITS = KeySettings(key="-")
 
 
-def check_key(headers: Mapping[str, str], key: str | None, kind: str = "API") -> str:
-    """Return the caller's name. Where there is no key, all callers are one."""
-    if key is None:
-        return "anyone"
-    authorization = headers.get("authorization", "")
-    scheme, _, bearer = authorization.strip().partition(" ")
+@dataclass(eq=False)
+class Caller:
+    """The holders of one key. Those of `api_key`, or of none, have no name."""
+
+    name: str = ""
+    limits: KeySettings = _NO_LIMITS
+    open_requests: int = 0
+    requests: int = 0
+    refusals: int = 0
+    prompt_tokens: int = 0
+    generation_tokens: int = 0
+    _debt: float = 0  # tokens used, less those that time has paid for
+    _counted: int = 0  # the tokens that `_debt` covers
+    _counted_at: float = 0
+
+    def priority(self, asked: int) -> int:
+        return PRIORITIES[self.limits.priority] if self.limits.priority and asked != LOW else asked
+
+    def refusal(self, now: float) -> RequestError | None:
+        """Return why the key may not begin another request now, if so."""
+        most, rate = self.limits.max_requests, self.limits.tokens_per_minute
+        self.settle(now)
+        if most and self.open_requests >= most:
+            return self._too_many(f"its max_requests of {most} open", 1)
+        if rate and self._debt >= rate:
+            wait = math.floor(60 * (self._debt - rate) / rate) + 1
+            return self._too_many(f"used its tokens_per_minute of {rate}", wait)
+        return None
+
+    def settle(self, now: float) -> None:
+        """Pay off the tokens that were counted before, and count those used since."""
+        used, rate = self.prompt_tokens + self.generation_tokens, self.limits.tokens_per_minute
+        paid = (now - self._counted_at) * rate / 60 if rate else math.inf
+        self._debt = max(0, self._debt - paid) + (used - self._counted if rate else 0)
+        self._counted, self._counted_at = used, now
+
+    def describe(self) -> dict[str, Any]:
+        names = ("open_requests", "requests", "refusals", "prompt_tokens", "generation_tokens")
+        return self.limits.model_dump(exclude={"key"}) | {name: getattr(self, name) for name in names}
+
+    def _too_many(self, what: str, wait: int) -> RequestError:
+        self.refusals += 1
+        error = RequestError(f"the key {self.name} has {what}", "rate_limit_exceeded", status=429)
+        error.retry_after = wait
+        return error
+
+
+class Keys:
+    def __init__(self, api_key: str | None, named: Mapping[str, KeySettings]) -> None:
+        self.unnamed = Caller()
+        self.named: dict[str, Caller] = {}
+        self.required = api_key is not None
+        self._api_key = api_key
+        self.replace(named)
+
+    def replace(self, named: Mapping[str, KeySettings]) -> None:
+        """A name that stays keeps its usage. A server that has had keys never opens again."""
+        self.named = {name: self.named.get(name) or Caller(name) for name in named}
+        self._by_digest = {_digest(self._api_key): self.unnamed} if self._api_key else {}
+        for name, limits in named.items():
+            self.named[name].limits = limits
+            self._by_digest[_digest(limits.key)] = self.named[name]
+        self.required |= bool(named)
+
+    def identify(self, headers: Mapping[str, str]) -> Caller:
+        if not self.required:
+            return self.unnamed
+        for digest in _presented(headers):
+            if caller := self._by_digest.get(digest):
+                return caller
+        raise _wrong_key(headers, "API")
+
+
+def check_admin_key(headers: Mapping[str, str], key: str) -> None:
+    if not any(hmac.compare_digest(each, _digest(key)) for each in _presented(headers)):
+        raise _wrong_key(headers, "admin")
+
+
+def _presented(headers: Mapping[str, str]) -> list[bytes]:
+    scheme, _, bearer = headers.get("authorization", "").strip().partition(" ")
     given = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-    if any(hmac.compare_digest(_digest(each.strip()), _digest(key)) for each in given):
-        return kind
-    cause = (
-        f"the {kind} key is wrong" if authorization or given[1] else f"an {kind} key is required"
-    )
-    message = f"{cause}; send Authorization: Bearer <key>"
-    raise RequestError(message, "invalid_api_key", status=401)
+    return [_digest(each.strip()) for each in given]
+
+
+def _wrong_key(headers: Mapping[str, str], kind: str) -> RequestError:
+    sent = headers.get("authorization") or headers.get("x-api-key")
+    cause = f"the {kind} key is wrong" if sent else f"an {kind} key is required"
+    return RequestError(f"{cause}; send Authorization: Bearer <key>", "invalid_api_key", status=401)
 
 
 def _digest(text: str) -> bytes:
-    """Digests are compared, so that the time does not reveal the key's length either."""
+    """Only digests are compared, so that the time taken reveals nothing of a key."""
     return hashlib.sha256(text.encode()).digest()

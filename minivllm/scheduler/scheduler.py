@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from minivllm.scheduler.batch import Limits, ScheduledBatch
 from minivllm.scheduler.cache.interface import CacheManager
 from minivllm.scheduler.disk.gate import DiskGate
+from minivllm.scheduler.fairness import over_its_share, places
 from minivllm.scheduler.grammar_gate import GrammarGate
 from minivllm.scheduler.queue import WaitingQueue
 from minivllm.scheduler.sequence import Sequence
@@ -32,6 +33,7 @@ class Scheduler:
 
     def __post_init__(self) -> None:
         self.running: dict[str, Sequence] = {}  # in the order of their admission
+        self.waiting.running = self.running.values()
         self.in_flight: deque[ScheduledBatch] = deque()
         self.internal = RequestTracker(self.tracker.serials)  # its outputs stay in this stage
         self.preemptions = 0
@@ -52,7 +54,7 @@ class Scheduler:
         """Return the next step, if there is work and the worker has room for it."""
         if len(self.in_flight) >= self.limits.steps_in_flight or now < self.batch_window_end():
             return None
-        if not self._preempt_as_needed():
+        if not self._preempt_as_needed(now):
             return None
         step = SchedulerOutput(0, self._forget, [], {}, [], [])
         batch = ScheduledBatch(step, self.limits, self.cache)
@@ -121,22 +123,34 @@ class Scheduler:
             return -math.inf
         return min(sequence.arrived_at for sequence in waiting) + self.limits.batch_window
 
-    def _preempt_as_needed(self) -> bool:
-        """Preempt until every sequence can go on and every high-priority one can be admitted.
+    def _preempt_as_needed(self, now: float) -> bool:
+        """Preempt until every sequence can go on and whoever is owed a place can have one.
 
         Return False to let the steps in flight return first: they may free blocks, and a sequence
         with nothing in flight can be preempted without leaving a stale output behind.
         """
-        while not (self._all_can_go_on() and self._has_room()):
+        while victim := self._victim(now):
             if self.in_flight:
                 return False
-            victim = max(self.running.values(), key=lambda each: (each.priority, each.serial))
             del self.running[victim.id]
             self.cache.free(victim)
             self._forget.append(victim.id)
             self.waiting.add(victim)
             self.preemptions += 1
         return True
+
+    def _victim(self, now: float) -> Sequence | None:
+        running = self.running.values()
+        if not (self._all_can_go_on() and self._has_room()):
+            held = places(running)
+            return max(running, key=lambda each: (each.priority, held[each.caller], each.serial))
+        if not (self.waiting and (self.waiting.has_named_callers or any(s.caller for s in running))):
+            return None
+        [head] = self.waiting.peek(1, now)
+        if not (victim := over_its_share(running, head)) or head.suspect or self._is_blocked(head):
+            return None
+        fits = len(running) < self.limits.max_num_seqs and self._can_allocate(head)
+        return None if fits else victim
 
     def _all_can_go_on(self) -> bool:
         """Give each decode its next slot, and see that no prefill lacks room for a chunk."""

@@ -21,6 +21,7 @@ class Sequence:
         self.request_id = parent.id
         self.grammar = parent.grammar
         self.priority = parent.priority
+        self.caller = request.caller
         self.serial = serial  # the order of arrival
         self.arrived_at = self.progressed_at = now
         self.tokens = list(request.prompt)  # the prompt, then the sampled tokens
@@ -91,6 +92,9 @@ class Sequence:
             samples=self.request.max_tokens > 0,
             output_start=self.output_start,
             dimensions=self.request.dimensions,
+            pooling=self.request.pooling,
+            images=self.request.images,
+            adapter=self.request.adapter,
         )
 
     def resolve_drafts(self, max_drafts: int, output: m.ModelRunnerOutput) -> None:

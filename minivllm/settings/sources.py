@@ -15,6 +15,7 @@ from pydantic import ValidationError
 
 from minivllm.errors import SettingsError
 from minivllm.settings.table import EngineSettings, Settings
+from minivllm.settings.values import usual_name
 from minivllm.utils.logs import configure_logs, log, route_library_logs
 
 PREFIX = "MINIVLLM_"
@@ -49,6 +50,13 @@ def configure_process(kind: type[Kind], given: Mapping[str, Any], warn: bool = T
     return settings
 
 
+def read_keys(path: Path) -> Any:
+    """Return the `[keys.NAME]` tables of a config file, for the server to check."""
+    if "keys" not in (values := _from_file(path)):
+        raise SettingsError(f"{path} has no [keys.NAME] table; `[keys]` alone removes every key")
+    return json.loads(_as_text(values["keys"][0]))
+
+
 def changed_settings(settings: Settings, changes: Mapping[str, Any]) -> Settings:
     values = settings.model_dump(exclude_unset=True) | dict(changes)
     return _validate(Settings, {name: (value, "") for name, value in values.items()})
@@ -57,7 +65,7 @@ def changed_settings(settings: Settings, changes: Mapping[str, Any]) -> Settings
 def as_environment(settings: EngineSettings) -> dict[str, str]:
     """Return the variables that give a child process these same settings."""
     chosen = settings.model_dump(exclude_none=True, exclude_unset=True)
-    texts = {n: ",".join(v) if isinstance(v, tuple) else str(v) for n, v in chosen.items()}
+    texts = {name: _as_text(value) for name, value in chosen.items()}
     return {PREFIX + name.upper(): text for name, text in (texts | {"config": ""}).items()}
 
 
@@ -65,6 +73,12 @@ def unknown_variables(environ: Mapping[str, str] = os.environ) -> list[str]:
     """Return likely typos. They are not errors, as Kubernetes makes such names for a service."""
     known = {PREFIX + name.upper() for name in (*Settings.model_fields, "config")}
     return sorted(name for name in environ if name.startswith(PREFIX) and name not in known)
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, dict):
+        return json.dumps(value, default=str)
+    return ",".join(value) if isinstance(value, tuple) else str(value)
 
 
 def _from_file(path: Path) -> Sourced:
@@ -75,7 +89,7 @@ def _from_file(path: Path) -> Sourced:
         raise SettingsError(f"cannot read the config file {path}: {error.strerror}") from error
     except ValueError as error:
         raise SettingsError(f"{path} is not valid TOML: {error}") from error
-    table = {name.lower().replace("-", "_"): value for name, value in table.items()}
+    table = {usual_name(name): value for name, value in table.items()}
     if str(version := table.pop("version", CONFIG_VERSION)) != str(CONFIG_VERSION):
         raise SettingsError(
             f"{path} has version {version!r}; this minivllm reads version {CONFIG_VERSION}"
@@ -96,9 +110,11 @@ def _refuse_unknown(names: Iterable[str], known: Mapping[str, Any], where: str) 
 
 
 def _validate(kind: type[Kind], values: Sourced) -> Kind:
-    def invalid(name: str, why: str) -> SettingsError:
+    def invalid(name: str, why: str, *within: object) -> SettingsError:
         value, where = values[name]
-        shown = "" if name.endswith("_key") else f" {value!r}"
+        shown = "" if name in ("api_key", "admin_key", "models") else f" {value!r}"
+        if name == "keys":
+            shown = "".join(f".{step}" for step in within)
         return SettingsError(f"invalid {name}{shown}{where}: {why[0].lower()}{why[1:]}")
 
     plain = {name: value for name, (value, _) in values.items()}
@@ -113,7 +129,18 @@ def _validate(kind: type[Kind], values: Sourced) -> Kind:
         settings = kind(**plain)
     except ValidationError as error:
         first = error.errors()[0]
-        raise invalid(str(first["loc"][0]), first["msg"].removeprefix("Value error, ")) from None
+        name, *within = map(str, first["loc"])
+        raise invalid(str(name), first["msg"].removeprefix("Value error, "), *within) from None
     if conflict := settings.conflict():
         raise SettingsError(conflict)
+    if isinstance(settings, Settings):
+        _validate_models(settings)
     return settings
+
+
+def _validate_models(settings: Settings) -> None:
+    for alias in settings.models:
+        try:
+            _validate(Settings, {name: (v, "") for name, v in settings.values_for(alias).items()})
+        except SettingsError as error:
+            raise SettingsError(f"for the model {alias}: {error}") from None

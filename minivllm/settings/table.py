@@ -1,12 +1,16 @@
 """Every setting, with its range and its default."""
 
 import os
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import pydantic
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+
+from minivllm.settings.keys import Keys
+from minivllm.settings.models import NOT_INHERITED, Models
+from minivllm.settings.values import ANY_CASE, HostName, Key, Origin, RayAddress, UserPath, split_names
+from minivllm.utils.host import url
 
 MAX_WORKERS = 64
 # The settings that a running server can change.
@@ -24,18 +28,6 @@ LIVE_SETTINGS = (
 )
 
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int8", "int4"]
-
-ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
-
-
-def _matching(pattern: str, description: str) -> AfterValidator:
-    def check(value: str) -> str:
-        if not re.fullmatch(pattern, value):
-            raise ValueError(f"It must be {description}")
-        return value
-
-    return AfterValidator(check)
 
 
 def _default_state_dir() -> Path:
@@ -205,23 +197,7 @@ class NamedSettings(EngineSettings):
         return [self.served_model_name or model, model]
 
 
-def _split_names(value: Any) -> Any:
-    """Normalize a list of names, which a flag or a variable separates with commas."""
-    listed = value.split(",") if isinstance(value, str) else value
-    if not (isinstance(listed, list | tuple) and all(isinstance(name, str) for name in listed)):
-        return value
-    return tuple(name.strip().lower().rstrip("/") for name in listed if name.strip())
-
-
-Origin = Annotated[
-    str, _matching(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]+", "like https://app.example")
-]
-HostName = Annotated[str, _matching(r"\*|[\w.-]+", "a name with no scheme or port")]
-RayAddress = Annotated[
-    str, _matching(r"local|auto|([\w.-]+|\[[0-9a-f:]+\]):\d{1,5}", "local, auto or host:port")
-]
 Routing = Literal["cache-aware", "round-robin", "least-loaded", "memory-aware"]
-Key = Annotated[str, _matching(r"[!-~]+", "printable ASCII with no spaces")]
 
 
 class Settings(NamedSettings):
@@ -235,25 +211,47 @@ class Settings(NamedSettings):
     api_key: Key | None = Field(
         None, repr=False, description="What clients must send as a bearer token. Unset: no check."
     )
+    keys: Keys = Field(
+        default_factory=dict,
+        repr=False,
+        description="Named keys, each with its limits: `[keys.NAME]` tables in TOML, else JSON.",
+    )
+    tls_cert: UserPath | None = Field(
+        None, description="A PEM file with the certificate and its chain. It turns TLS on."
+    )
+    tls_key: UserPath | None = Field(
+        None, description="A PEM file with the private key. Unset: it is in `tls_cert`."
+    )
     admin_key: Key | None = Field(
         None,
         repr=False,
         description="The key for live changes. Unset: one is made at the start, in the run folder.",
     )
-    cors_origins: Annotated[tuple[Origin, ...], BeforeValidator(_split_names)] = Field(
+    cors_origins: Annotated[tuple[Origin, ...], BeforeValidator(split_names)] = Field(
         (),
         description="Origins whose web pages may call the server, or `*`. A list in TOML, else "
         "with commas.",
     )
-    allowed_hosts: Annotated[tuple[HostName, ...], BeforeValidator(_split_names)] = Field(
+    allowed_hosts: Annotated[tuple[HostName, ...], BeforeValidator(split_names)] = Field(
         (),
         description="Names that the server answers to besides localhost, or `*`. A list in TOML, "
         "else with commas.",
     )
-    model_aliases: Annotated[tuple[str, ...], BeforeValidator(_split_names)] = Field(
+    model_aliases: Annotated[tuple[str, ...], BeforeValidator(split_names)] = Field(
         (),
         description="More names that a request may give for the model, where `*` stands for any "
         "text. A list in TOML, else with commas.",
+    )
+    models: Models = Field(
+        default_factory=dict,
+        description="More models, loaded when a request names them: `MODEL` or `NAME=MODEL` with "
+        "commas, or `[models.NAME]` tables with their own settings.",
+    )
+    keep_alive_s: float | None = Field(
+        None,
+        ge=0,
+        description="One of `models` is unloaded after this long with no request. Unset: only "
+        "when its room is needed.",
     )
     workers: int = Field(1, ge=1, le=MAX_WORKERS, description="Processes that run the model.")
     launcher: Annotated[Literal["local", "ray"], ANY_CASE] = Field(
@@ -321,7 +319,35 @@ class Settings(NamedSettings):
     def conflict(self) -> str | None:
         if self.ray_address and self.launcher != "ray":
             return f"ray_address needs launcher = ray, and that is {self.launcher}"
-        return super().conflict()
+        if self.tls_key and not self.tls_cert:
+            return "tls_key needs a tls_cert"
+        if self.models and self.launcher == "ray":
+            return "models cannot be used with launcher = ray; start a server for each"
+        if same := {*map(str.lower, self.models)} & {self.names_of(self.model)[0].lower()}:
+            return f"{same.pop()} is the name of the main model, and of one of models"
+        return self.conflict_in(self.keys) or super().conflict()
+
+    def conflict_in(self, keys: Keys) -> str | None:
+        """Return why these named keys cannot be this server's, or None."""
+        known = [name.lower() for name in (*self.names_of(self.model), *self.models)]
+        for name, each in keys.items():
+            if each.key in (self.api_key, self.admin_key):
+                return f"the key {name} is the same as api_key or admin_key"
+            if unknown := [model for model in each.models or () if model not in known]:
+                return f"the key {name} has the model {unknown[0]!r}, which is not one of ours"
+        return None
+
+    def of_model(self, alias: str) -> "Settings":
+        """Return the settings for one of `models`, or these for the main model's alias, ""."""
+        return Settings(**self.values_for(alias)) if alias else self
+
+    def values_for(self, alias: str) -> dict[str, Any]:
+        own = {*NOT_INHERITED, "models", "keys", "served_model_name", "model_aliases"}
+        return self.model_dump(exclude_unset=True, exclude=own) | self.models[alias]
+
+    @property
+    def url(self) -> str:
+        return url(self.host, self.port, tls=bool(self.tls_cert))
 
     @property
     def one_machine(self) -> bool:

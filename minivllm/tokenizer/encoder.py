@@ -160,7 +160,10 @@ class Encoder:
         ends = ([] if request.ignore_eos else model.eos_tokens) + request.stop_token_ids
         shared = m.SequenceRequest("", model.instance, [], 0, sampling, request.stop, ends)
         shared.dimensions = dimensions
-        shared.cache_salt = request.cache_salt
+        shared.caller = request.caller
+        shared.adapter = request.adapter
+        if request.caller or request.cache_salt:  # no salt can stand for another caller
+            shared.cache_salt = json.dumps([request.caller, request.cache_salt])
         shared.skip_special_tokens = request.skip_special_tokens
         shared.include_stop = request.include_stop
         return shared

@@ -1,8 +1,9 @@
 """The tokenizer stage: short prompts are encoded on its loop, and long ones on threads."""
 
-from pathlib import Path
+from collections.abc import Mapping
 
 from minivllm.errors import RequestError
+from minivllm.settings import EngineSettings
 from minivllm.tokenizer.chat.model import read_template
 from minivllm.tokenizer.encoder import Encoder
 from minivllm.tokenizer.faults import report_bug, try_loading
@@ -17,25 +18,24 @@ Outcome = m.TokenizedRequest | m.Answer | m.RequestFailed
 
 
 class TokenizerStage(Stage):
-    _encoder: Encoder  # the frontend sends no request before a Switch has passed
-    _next_encoder: Encoder  # loaded, and waiting for its Switch
-
-    def __init__(
-        self, max_output_tokens: int | None, defer: Defer, chat_template: Path | None = None
-    ) -> None:
-        self._template = read_template(chat_template) if chat_template else None
-        self._max_output_tokens = max_output_tokens
+    def __init__(self, settings: Mapping[str, EngineSettings], defer: Defer) -> None:
+        """`settings` has each model's, by alias."""
+        self._settings = settings
+        paths = {alias: each.chat_template for alias, each in settings.items()}
+        self._templates = {alias: read_template(path) for alias, path in paths.items() if path}
+        self._encoders: dict[str, Encoder] = {}  # the frontend sends no request before a Switch
+        self._next_encoders: dict[str, Encoder] = {}  # loaded, and waiting for their Switch
         self._defer = defer
         self._encoding: dict[str, bool] = {}  # requests on threads: True if for the scheduler
         self._to_admit: dict[str, m.TokenizedRequest] = {}
         self._more_follow = False  # as the last Admit said
-        self._switch: m.Switch | None = None  # held until the old model's requests have left
-        self._before_switch: set[str] = set()  # the old model's requests that are on threads
+        # Each is held until the requests that were on threads before it have left.
+        self._switches: list[tuple[m.Switch, set[str]]] = []
 
     def handle(self, message: m.Message, now: float) -> list[m.Outgoing]:
         match message:
             case m.Request() | m.Tokenize() | m.Detokenize():
-                encoder = self._encoder
+                encoder = self._encoders[message.model]
                 if _size(message) <= INLINE_SIZE:
                     return self._forward(_encode_or_fail(encoder, message))
                 self._encoding[message.id] = isinstance(message, m.Request)
@@ -53,9 +53,8 @@ class TokenizerStage(Stage):
             case m.Staged(loaded):
                 return [(m.SCHEDULER, loaded)]
             case m.Switch():
-                self._encoder = self._next_encoder
-                self._switch = message
-                self._before_switch = set(self._encoding)
+                self._encoders[message.alias] = self._next_encoders.pop(message.alias)
+                self._switches.append((message, set(self._encoding)))
             case _:
                 return super().handle(message, now)
         return []
@@ -67,14 +66,15 @@ class TokenizerStage(Stage):
             outgoing.append((m.SCHEDULER, m.Admit(list(self._to_admit.values()), more_follow)))
             self._to_admit = {}
             self._more_follow = more_follow
-        if self._switch and self._before_switch.isdisjoint(self._encoding):
-            outgoing.append((m.SCHEDULER, self._switch))
-            self._switch = None
+        while self._switches and self._switches[0][1].isdisjoint(self._encoding):
+            outgoing.append((m.SCHEDULER, self._switches.pop(0)[0]))
         return outgoing
 
     def _load(self, loaded: m.ModelLoaded) -> None:
-        self._next_encoder = Encoder(loaded, self._max_output_tokens, self._template)
-        loaded.info = self._next_encoder.info
+        most = self._settings[loaded.alias].max_output_tokens
+        encoder = Encoder(loaded, most, self._templates.get(loaded.alias))
+        self._next_encoders[loaded.alias] = encoder
+        loaded.info = encoder.info
 
     def _encode_on_thread(self, encoder: Encoder, request: m.TokenizerInput) -> m.Encoded:
         aborted = request.id not in self._encoding

@@ -129,8 +129,9 @@ def listen(host: str, port: int, setting: str = "port") -> socket.socket:
         raise SettingsError(f"cannot listen on host {host!r}, port {port}: {cause}") from None
 
 
-def url(host: str, port: int) -> str:
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+def url(host: str, port: int, tls: bool = False) -> str:
+    scheme = "https" if tls else "http"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

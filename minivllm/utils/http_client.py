@@ -2,26 +2,26 @@
 
 import asyncio
 import contextlib
-import functools
 import json
 import os
-import ssl
 from collections.abc import AsyncGenerator, AsyncIterator
+from pathlib import Path
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
 import httpx2
 
 from minivllm.errors import MinivllmError, RequestError, SettingsError
+from minivllm.utils.tls import client_context
 
 MAX_BYTES = 1 << 28  # of a reply that is not a stream, and of one event
-tls_context = functools.cache(ssl.create_default_context)
 
 
 class Client:
     """An HTTP client that opens a connection for each call, and never uses a proxy."""
 
-    def __init__(self, base: str, key: str | None = None, timeout: float | None = None) -> None:
+    def __init__(self, base: str, key: str | None = None, timeout: float | None = None, own_cert: Path | None = None) -> None:
+        self._tls = client_context(own_cert)
         self.base = base
         self.url = _split_url(base)
         self._timeout = timeout  # seconds for a whole reply
@@ -50,7 +50,7 @@ class Client:
         content = None if body is None else json.dumps(body)
         async with (
             self._guarded(),
-            httpx2.AsyncClient(verify=tls_context(), timeout=None, trust_env=False) as http,
+            httpx2.AsyncClient(verify=self._tls, timeout=None, trust_env=False) as http,
             http.stream(method, url, content=content, headers=self._headers) as response,
         ):
             yield response

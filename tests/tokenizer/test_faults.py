@@ -7,6 +7,7 @@ from structlog.testing import capture_logs
 from minivllm import LLM, RequestError, SamplingParams
 from minivllm.errors import internal_error
 from minivllm.loader.prepare import prepare
+from minivllm.settings import EngineSettings
 from minivllm.tokenizer import tokenizer
 from minivllm.tokenizer.deltas import DeltaWriter
 from minivllm.tokenizer.detokenizer import DetokenizerStage
@@ -91,7 +92,7 @@ ENCODER_FAULTS = {
 
 
 def tokenizer_harness(loaded):
-    return Harness(lambda defer: tokenizer.TokenizerStage(None, defer), loaded)
+    return Harness(lambda defer: tokenizer.TokenizerStage({"": EngineSettings()}, defer), loaded)
 
 
 @pytest.mark.parametrize("size", [3, tokenizer.INLINE_SIZE + 1], ids=["inline", "on a thread"])

@@ -6,7 +6,11 @@ steps, outputs and deltas name sequences.
 Tap recordings hold these messages, so a new field needs a default: see `tap/recording.py`.
 """
 
+from minivllm.wire.messages.adapters import *  # noqa: F403
+from minivllm.wire.messages.base import *  # noqa: F403
+from minivllm.wire.messages.images import *  # noqa: F403
 from minivllm.wire.messages.markup import *  # noqa: F403
 from minivllm.wire.messages.parts import *  # noqa: F403
+from minivllm.wire.messages.pooling import *  # noqa: F403
 from minivllm.wire.messages.ring import *  # noqa: F403
 from minivllm.wire.messages.workers import *  # noqa: F403

@@ -7,7 +7,10 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from minivllm.wire.messages.base import Message
+from minivllm.wire.messages.images import Image, ImageInput, VisionConfig
 from minivllm.wire.messages.markup import Markup
+from minivllm.wire.messages.pooling import Pair, PoolerConfig, PoolingTask
 
 FinishReason = Literal["stop", "length", "stop_sequence", "tool_calls"]
 Thinking = Literal["no", "may", "begun"]  # whether a reply begins with reasoning
@@ -17,13 +20,6 @@ HIGH, NORMAL, LOW = range(3)  # priorities
 # A token's logprob, then the likeliest tokens and theirs.
 Logprobs = tuple[float, list[int], list[float]]
 MAX_TOP_LOGPROBS = 20
-
-
-class Message(Struct, tag_field="@"):
-    """A record that the codec can carry, alone or inside another.
-
-    Each `tag` and each field's wire name is fixed: recordings and `tap --type` depend on them.
-    """
 
 
 def make_sequence_id(request_id: str, index: int) -> str:
@@ -68,6 +64,8 @@ class Manifest(Message, tag="Manifest"):
     origin: str = ""  # with `commit`, where another machine can get the same files
     commit: str | None = None
     quantization: Quantization | None = None
+    pooler: PoolerConfig = field(default_factory=PoolerConfig)
+    vision: VisionConfig | None = None
 
 
 class ModelInfo(Message, tag="ModelInfo"):
@@ -110,12 +108,13 @@ class Chat(Message, tag="Chat"):
     allowed_tools: list[str] | None = None  # all are shown, but only these may be called
     continue_final: bool = False  # the reply goes on from the last message's content
     thinking_budget: int | None = None  # tokens
+    images: list[ImageInput] = []  # in the order in which `turns` has them
 
     def text(self) -> str:
         return "\n".join(turn.get("content", "") for turn in json.loads(self.turns))
 
 
-Prompt = str | list[int] | Chat
+Prompt = str | list[int] | Chat | Pair
 
 
 class SamplingOptions(Struct, omit_defaults=True):
@@ -133,11 +132,6 @@ class SamplingOptions(Struct, omit_defaults=True):
     logprobs: int | None = None
     allowed_token_ids: list[int] | None = None
     repeat_last_n: int | None = None
-
-
-class PoolingOptions(Message, tag="PoolingOptions"):
-    dimensions: int | None = None  # of the embedding; None keeps them all
-    truncate: bool = False  # an input that is too long is cut, and not refused
 
 
 # A request, in tokens
@@ -186,10 +180,15 @@ class SequenceRequest(Message, tag="Job"):
     dimensions: int = 0  # of the embedding; 0 asks for none
     dropped_messages: int = 0
     thinking: Thinking = "no"
-    cache_salt: str = ""  # as are the next two, the request's
+    cache_salt: str = ""  # the request's, with its caller
+    caller: str = ""  # this and the next two are the request's
     skip_special_tokens: bool = True
     include_stop: bool = False
     markup: Markup | None = None  # None if the reply is all content
+    pooling: PoolingTask | None = None
+    whole: bool = False  # its tokens all see each other: it runs in one step, and is not cached
+    images: list[Image] = []
+    adapter: str = ""  # its digest
 
     @property
     def prompt_logprobs(self) -> bool:

@@ -7,7 +7,8 @@ from msgspec import field
 from minivllm.errors import RequestError
 from minivllm.utils.histogram import Counted
 from minivllm.wire.messages import parts
-from minivllm.wire.messages.parts import Message
+from minivllm.wire.messages.base import Message
+from minivllm.wire.messages.pooling import PoolingOptions
 
 STAGES = ("frontend", "tokenizer", "scheduler", "executor", "detokenizer")
 FRONTEND, TOKENIZER, SCHEDULER, EXECUTOR, DETOKENIZER = STAGES
@@ -25,6 +26,7 @@ class ModelLoaded(Message, tag="ModelLoaded"):
     max_model_len: int
     error: str | None = None  # why a stage could not load the model
     info: parts.ModelInfo = field(default_factory=parts.ModelInfo)  # the tokenizer fills it in
+    alias: str = ""  # the model's name in the setting `models`; the main model has none
 
 
 class Switch(Message, tag="Switch"):
@@ -33,6 +35,7 @@ class Switch(Message, tag="Switch"):
     model: str
     max_model_len: int
     info: parts.ModelInfo = field(default_factory=parts.ModelInfo)
+    alias: str = ""
 
 
 class RequestFailed(Message, tag="Refused"):
@@ -67,6 +70,7 @@ class Stats(Message, tag="Stats"):
     histograms: dict[str, Counted] = {}
     restarts: list[tuple[int, int]] = []  # by worker, over all models
     queue_limited: bool = False  # whether the operator has set `queue_timeout_s`
+    others: "dict[str, Stats]" = {}  # of the models besides the main one, by alias
 
 
 # To the tokenizer
@@ -85,7 +89,7 @@ class Request(Message, tag="Request"):
     ignore_eos: bool = False
     echo: bool = False
     schema: parts.Schema | None = None
-    pooling: parts.PoolingOptions | None = None  # set to ask for embeddings in place of text
+    pooling: PoolingOptions | None = None  # set to ask for embeddings in place of text
     priority: int = parts.NORMAL
     trace: str = ""  # a W3C traceparent, if the request is traced
     cache_salt: str = ""  # prompts are cache hits only for requests with the same salt
@@ -93,6 +97,9 @@ class Request(Message, tag="Request"):
     skip_special_tokens: bool = True
     stop_token_ids: list[int] = []
     include_stop: bool = False  # a stop string stays in the text
+    model: str = ""  # an alias
+    caller: str = ""  # the name of its key
+    adapter: str = ""  # its digest
 
     @property
     def choices(self) -> int:
@@ -104,11 +111,13 @@ class Tokenize(Message, tag="Tokenize"):
     prompt: str | parts.Chat
     special_tokens: bool | None  # whether to add a BOS and the like; None: as for generating
     with_names: bool
+    model: str = ""
 
 
 class Detokenize(Message, tag="Detokenize"):
     id: str
     tokens: list[int]
+    model: str = ""
 
 
 TokenizerInput = Request | Tokenize | Detokenize
@@ -141,6 +150,7 @@ class Admin(Message, tag="Admin"):
     id: str
     action: str
     fields: dict[str, Any]
+    model: str = ""
 
 
 # To the detokenizer

@@ -4,7 +4,10 @@ from typing import Literal
 
 from msgspec import field
 
-from minivllm.wire.messages.parts import Grammar, Logprobs, Manifest, Message, Sampling
+from minivllm.wire.messages.base import Message
+from minivllm.wire.messages.images import Image
+from minivllm.wire.messages.parts import Grammar, Logprobs, Manifest, Sampling
+from minivllm.wire.messages.pooling import PoolingTask
 from minivllm.wire.messages.ring import RequestFailed
 
 TableEntry = tuple[int, int, int]  # a cache group, an index in its block table, and a block
@@ -176,6 +179,7 @@ class Prepare(Message, tag="Prepare"):
     instance: int
     model: str
     revision: str | None
+    alias: str = ""
 
 
 class BatchLimits(Message, tag="BatchLimits"):
@@ -195,6 +199,7 @@ class Spawn(Message, tag="Spawn"):
     # On Ray, these two are filled in on the way.
     callers: list[str] = []  # the public keys that may connect to it
     host: str = ""  # to listen on
+    alias: str = ""  # whose settings apply
 
 
 class Kill(Message, tag="Kill"):
@@ -291,7 +296,10 @@ class NewSequence(Message, tag="NewSequence"):
     sampling: Sampling
     samples: bool = field(name="draws")  # false if it asks for no tokens
     output_start: int = field(name="wanted_from")  # the first position whose output is needed
-    dimensions: int  # as in its `SequenceRequest`
+    dimensions: int  # this and the rest are as in its `SequenceRequest`
+    pooling: PoolingTask | None = None
+    images: list[Image] = []
+    adapter: str = ""
 
 
 class Prefill(Message, tag="Prefill"):
