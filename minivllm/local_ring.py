@@ -39,13 +39,14 @@ class LocalRing:
         self._interrupted = False
         served = Settings.model_construct(**dict(settings) | NO_DEADLINES)
         self._stages: dict[str, Stage] = {
-            m.TOKENIZER: TokenizerStage(
-                {"": settings}, self._inline(m.TOKENIZER)
-            ),
+            m.TOKENIZER: TokenizerStage({"": settings}, self._inline(m.TOKENIZER)),
             m.SCHEDULER: SchedulerStage(served, in_process=True),
             m.DETOKENIZER: DetokenizerStage(self._inline(m.DETOKENIZER)),
         }
+        self._switched = False
         self._settle()
+        while not self._switched:  # the worker has adapters to load
+            self._turn()
 
     def run(self, requests: Iterable[m.Request], at_once: int | None = None) -> Iterator[Output]:
         """Yield the requests' outputs. The next is taken only if fewer than `at_once` are open."""
@@ -146,6 +147,7 @@ class LocalRing:
                 self.worker = Worker(message, self._settings, store)
                 self._mail.append((m.SCHEDULER, self.worker.ready))
             case m.ModelLoaded() | m.Switch():
+                self._switched = isinstance(message, m.Switch)
                 self._mail.append((m.TOKENIZER, message))
             case m.Fatal(reason):
                 raise ModelError(reason)

@@ -55,11 +55,44 @@ def test_ordinary_variations_of_a_file(load, encoding):
         (b'ray_address = "local"', "needs launcher = ray"),
         (b'launcher = "ray"\nray_address = "ray://head:10001"', "local, auto or host:port"),
         (b"version = 2", "has version 2"),
+        (b'[keys]\na = "x"\nb = "x"', "a and b have the same key"),
+        (b'[keys.a]\nkey = "x"\nmax_request = 1', r"invalid keys\.a\.max_request"),
+        (b'[keys.a]\nkey = "x"\nmodels = "gpt5"', "has the model 'gpt5', which is not one of ours"),
+        (b'api_key = "x"\n[keys]\na = "x"', "the key a is the same as api_key"),
+        (b"[models.a]\nport = 1", "a cannot have its own port"),
+        (b'[models.a]\nprecision = "int3"', "for the model a: invalid precision"),
+        (b'[models.qwen2.5]\nmodel = "a/b"', r'needs quotes: \[models."qwen2.5"\]'),
+        (b'models = "a"\nadapters = "A=/x"', "a is the name of two models or adapters"),
+        (b'adapters = "/x"', "like NAME=PATH"),
+        (b'adapters = "a=/x, A=/y"', "two have the same name"),
+        (b'tls_key = "k.pem"', "tls_key needs a tls_cert"),
     ],
 )
 def test_a_bad_file_is_explained(load, content, message):
     with pytest.raises(SettingsError, match=message):
         load(content)
+
+
+def test_models_keys_and_adapters_are_the_same_as_text_and_as_tables(load):
+    tables = load(
+        b"""threads = 3
+        precision = "int8"
+        adapters = {sql = "/lora/a=b"}
+        models = {"a/b" = {}, small = {Model = "c/d"}}
+        keys = {ann = {Key = "s3cret"}}"""
+    )
+    flags = {"threads": 3, "precision": "int8", "keys": '{"ann": "s3cret"}'}
+    assert load(flags=flags, MODELS="a/b, small = c/d,", ADAPTERS="sql=/lora/a=b") == tables
+    assert load_settings(Settings, {}, as_environment(tables)) == tables
+    small = tables.of_model("small")
+    assert (small.model, small.threads, small.precision, small.adapters) == ("c/d", 3, "auto", {})
+    assert "s3cret" not in repr(tables)
+
+
+def test_an_error_shows_no_key(load):
+    with pytest.raises(SettingsError, match="no spaces") as caught:
+        load(b'[keys.a]\nkey = "s3cret with spaces"')
+    assert "s3cret" not in str(caught.value)
 
 
 def test_a_bad_variable_or_path_is_named(load):

@@ -10,7 +10,7 @@ from minivllm.api.conversation import ChatMessage, Messages, make_chat
 from minivllm.api.params import Count, Penalty, Prompts, Salt, SamplingFields, Stops, TopCount
 from minivllm.api.tools import Tool, ToolChoice, Tools
 from minivllm.errors import RequestError
-from minivllm.settings.table import ANY_CASE
+from minivllm.settings.values import ANY_CASE
 from minivllm.wire import messages as m
 
 

@@ -9,7 +9,7 @@ from minivllm.api import checks
 from minivllm.api.checks import Checked, Json, Text, invalid, json_text
 from minivllm.api.tools import TOOL_LIST, Tool, ToolChoice, choose, describe
 from minivllm.errors import RequestError
-from minivllm.settings.table import ANY_CASE
+from minivllm.settings.values import ANY_CASE
 from minivllm.wire.messages import parts
 
 MESSAGE_LIST = Field(max_length=checks.MAX_MESSAGES, fail_fast=True)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from minivllm.api.dialects import anthropic, native, ollama, openai, responses
 from minivllm.api.dialects.base import Endpoint, ModelEndpoint
 from minivllm.api.dialects.ollama import models
-from minivllm.api.served import Served
+from minivllm.api.served import Catalog
 
 
 class Listing(NamedTuple):
@@ -15,7 +15,7 @@ class Listing(NamedTuple):
 
     summary: str
     reply_type: type
-    reply: Callable[[Served], Mapping[str, Any]]
+    reply: Callable[[Catalog], Mapping[str, Any]]
 
 
 ENDPOINTS: dict[str, type[Endpoint]] = {
@@ -38,8 +38,8 @@ ENDPOINTS: dict[str, type[Endpoint]] = {
 }
 MODEL_ENDPOINTS = {path: e for path, e in ENDPOINTS.items() if issubclass(e, ModelEndpoint)}
 LISTINGS = {
-    "/api/tags": Listing("List the model, for Ollama.", models.OllamaModels, models.list_models),
-    "/api/ps": Listing("List it once it has loaded.", models.OllamaModels, models.list_running),
+    "/api/tags": Listing("List the models, for Ollama.", models.OllamaModels, models.list_models),
+    "/api/ps": Listing("List those that are loaded.", models.OllamaModels, models.list_running),
     "/api/version": Listing("The version of Ollama's API.", dict[str, str], models.version),
 }
 

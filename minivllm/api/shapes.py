@@ -184,6 +184,7 @@ class ModelCard(TypedDict):
     created: int
     owned_by: str
     root: NotRequired[str]
+    parent: NotRequired[str]  # an adapter's base
     max_model_len: NotRequired[int]
 
 

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 from minivllm.api import checks
 from minivllm.api.checks import Checked, Json, JsonObject, Text, json_text
 from minivllm.errors import RequestError
-from minivllm.settings.table import ANY_CASE
+from minivllm.settings.values import ANY_CASE
 from minivllm.wire.messages import Schema
 
 ANY_OBJECT = {"type": "object"}

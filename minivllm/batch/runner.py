@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from minivllm.api.checks import Json, invalid, json_text
 from minivllm.api.dialects.base import Endpoint, ModelEndpoint
 from minivllm.api.endpoints import MODEL_ENDPOINTS, new_request_id
-from minivllm.api.served import Served
+from minivllm.api.served import Catalog, Served
 from minivllm.batch.journal import Journal, encode_record
 from minivllm.batch.rows import Row, read_rows, route
 from minivllm.errors import MinivllmError, RequestError, internal_error
@@ -27,8 +27,10 @@ class BatchRunner:
         self._source = source
         self._journal = journal
         self._defaults = defaults
-        self._served = Served(settings.names_of(settings.model))
-        self._options = [settings.model, settings.revision, defaults]
+        served = Served(settings.names_of(settings.model))
+        self._catalog = Catalog(served.with_adapters(settings.adapters))
+        self._options: list[Any] = [settings.model, settings.revision, defaults]
+        self._options += sorted(f"{name}={path}" for name, path in settings.adapters.items())
         self._open: dict[str, tuple[Json, ModelEndpoint]] = {}  # by request id
         self.total = 0
         unmatched = dict(journal.done)
@@ -77,7 +79,7 @@ class BatchRunner:
         content = row.content()
         record["custom_id"] = _custom_id(content)
         path, body = route(content, self._defaults)
-        endpoint = MODEL_ENDPOINTS[path](body, record["id"], self._served)
+        endpoint = MODEL_ENDPOINTS[path](body, record["id"], self._catalog)
         if endpoint.answer is not None:
             raise invalid("body", "it gives the model nothing to do")
         self._open[record["id"]] = (record, endpoint)

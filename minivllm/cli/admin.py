@@ -32,6 +32,8 @@ def run(options: dict[str, Any]) -> int:
         body = dict(map(_parse_change, options["changes"])) if action == "config" else options
         if action == "model" and not base and Path(body["model"]).exists():
             body["model"] = str(Path(body["model"]).absolute())  # the server is in another folder
+        if action == "load-adapter" and not base:
+            body["path"] = str(Path(body["path"]).absolute())
         call = client.call(ADMIN_ROUTES[action].method, ADMIN_ROUTES[action].path, body)
     print(json.dumps(asyncio.run(call), indent=2))
     return 0

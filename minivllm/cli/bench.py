@@ -76,7 +76,9 @@ async def _targets(options: dict[str, Any]) -> list[Target]:
         named = re.fullmatch("([^=/]+)=(.*)", server)
         name, base = named.groups() if named else ("", server)
         base = host.url("127.0.0.1", int(base)) if base.isdecimal() else base
-        client = BenchClient(base if "://" in base else f"http://{base}", key, options["timeout"], own_cert)
+        client = BenchClient(
+            base if "://" in base else f"http://{base}", key, options["timeout"], own_cert
+        )
         model = model or await _first_model(client)
         targets.append(Target(name or client.url.netloc, client, model))
     if len({target.name for target in targets}) < len(targets):

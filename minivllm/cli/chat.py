@@ -24,7 +24,9 @@ def run(options: dict[str, Any]) -> int:
     opening = [{"role": "system", "content": text}] if (text := options.pop("system")) else []
     sampling = take_sampling(options)
     settings = load_settings(Settings, options)
-    client = Client(base or settings.url, settings.api_key, own_cert=None if base else settings.tls_cert)
+    client = Client(
+        base or settings.url, settings.api_key, own_cert=None if base else settings.tls_cert
+    )
     asyncio.run(client.call("GET", "/v1/models"))
     history = opening
     failed = False

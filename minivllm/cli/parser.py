@@ -96,6 +96,11 @@ def _add_admin(admin: ArgumentParser) -> None:
     action("keys", "Print the named keys' limits and usage, or replace the keys.").add_argument(
         "file", nargs="?", default=None, help="A config file, whose [keys.NAME] tables are taken."
     )
+    adapter = action("load-adapter", "Load a LoRA adapter, or replace the one with this name.")
+    adapter.add_argument("name")
+    adapter.add_argument("path", help="A PEFT folder.")
+    adapter.add_argument("--base", help="The model that it is for. Unset: the main one.")
+    action("unload-adapter", "Unload an adapter, once its requests end.").add_argument("name")
     action("save", "Save the prefix cache under a name.").add_argument("name")
     action("load", "Restore a saved prefix cache.").add_argument("name")
 

@@ -4,7 +4,9 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from minivllm.control import snapshots
+from msgspec.structs import replace
+
+from minivllm.control import adapters, snapshots
 from minivllm.control.deployment import Cluster, Deployment
 from minivllm.control.fleet import Fleet, WorkerSlot
 from minivllm.control.replica import Waiting
@@ -34,6 +36,8 @@ class ChangeQueue:
             "model": self._swap,
             "workers": self._resize,
             "config": self._configure,
+            "load-adapter": self._set_adapter,
+            "unload-adapter": self._set_adapter,
             "save": lambda name: snapshots.save(self._cluster, name),
             "load": lambda name: snapshots.load(self._cluster, name),
         }
@@ -89,6 +93,8 @@ class ChangeQueue:
                 yield from self._switch_to(cluster.settings.model, cluster.settings.revision)
         except RequestError as error:
             raise (self._cannot_load(error) if cluster.alias else error) from None
+        if not self._serving.fleet.slots:
+            yield from self._wake()
         return {}
 
     def _sleep(self) -> Waiting[None]:
@@ -98,6 +104,8 @@ class ChangeQueue:
     def _wake(self) -> Waiting[None]:
         deployment, cluster = self._serving, self._cluster
         fleet = deployment.fleet
+        if fleet.slots:
+            return
 
         def load() -> Waiting[None]:
             yield from self._make_room(cluster, deployment.weight_bytes)
@@ -147,7 +155,11 @@ class ChangeQueue:
         try:
             yield from _wait_until_ready(fleet.add_workers(cluster.settings.workers))
             fleet.max_model_len = min(r.ready.max_model_len for r in fleet.replicas.values())
-            loaded = yield from self._send_round_ring(m.ModelLoaded(manifest, fleet.max_model_len, alias=cluster.alias))
+            offered = []
+            for adapter in self._wanted_adapters():
+                offered.append((yield from adapters.load(cluster, deployment, adapter)))
+            asked = m.ModelLoaded(manifest, fleet.max_model_len, alias=cluster.alias)
+            loaded = yield from self._send_round_ring(asked)
             if loaded.error:
                 raise RequestError(loaded.error, "load_failed")
         except RequestError:
@@ -157,11 +169,41 @@ class ChangeQueue:
                 fleet.remove_workers(fleet.slots)
             raise
         cluster.current = deployment  # `Switch` comes back behind the old model's last request
-        yield from self._send_round_ring(m.Switch(manifest.name, loaded.max_model_len, loaded.info, cluster.alias))
+        facts = (manifest.name, loaded.max_model_len, loaded.info)
+        deployment.switch = m.Switch(*facts, cluster.alias, offered)
+        yield from self._send_round_ring(deployment.switch)
+
+    def _wanted_adapters(self) -> list[m.Adapter]:
+        if self._cluster.current:
+            return self._cluster.current.switch.adapters
+        named = self._cluster.settings.adapters.items()
+        return [m.Adapter(name, str(folder)) for name, folder in named]
+
+    def _set_adapter(self, name: str, path: str | None = None) -> Change:
+        """Load, replace or unload an adapter. Open requests end with the one that they began on."""
+        if path or not self._cluster.current:
+            yield from self._open()
+        cluster, deployment = self._cluster, self._serving
+        offered = [each for each in deployment.switch.adapters if each.name.lower() != name.lower()]
+        try:
+            if path:
+                offered.append(
+                    (yield from adapters.load(cluster, deployment, m.Adapter(name, path)))
+                )
+        except RequestError:
+            yield from adapters.unload_unlisted(cluster, deployment)
+            raise
+        deployment.switch = replace(deployment.switch, adapters=offered)
+        self._received.clear()  # of the `Switch` of a first load
+        yield from self._send_round_ring(deployment.switch)
+        yield from adapters.unload_unlisted(cluster, deployment)
+        return {"adapters": [each.name for each in offered]}
 
     def _prepare(self, model: str, revision: str | None) -> Waiting[m.Prepared]:
         child = f"preparer.{(instance := next(self._instances))}"
-        self._cluster.send(m.EXECUTOR, m.Prepare(child, instance, model, revision, self._cluster.alias))
+        self._cluster.send(
+            m.EXECUTOR, m.Prepare(child, instance, model, revision, self._cluster.alias)
+        )
         while True:
             for message in self._received:
                 if isinstance(message, m.Prepared) and message.manifest.instance == instance:

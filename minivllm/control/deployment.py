@@ -21,6 +21,7 @@ class Deployment:
     def __init__(self, manifest: m.Manifest, context: FleetContext, weight_bytes: int) -> None:
         self.manifest = manifest
         self.weight_bytes = weight_bytes
+        self.switch = m.Switch(manifest.name, 0)  # the last that went round the ring for it
         self.tracker = RequestTracker()
         self.fleet = Fleet(manifest, context, self.tracker, self._on_worker_lost)
         self.unrouted: dict[str, Sequence] = {}  # until a worker is there to take them

@@ -70,6 +70,7 @@ class Fleet:
     stopping: list[WorkerSlot] = field(default_factory=list)  # until their processes have exited
     replicas: dict[str, Replica] = field(default_factory=dict)
     max_model_len: int | None = None  # once it is promised, every worker must offer it
+    adapters: dict[str, m.Adapter] = field(default_factory=dict)  # by digest; every worker has all
     _had_worker_at: float = 0
     _numerics: str = ""  # of the first worker
     _rivals: int = 0  # other models' workers that have work to do
@@ -137,7 +138,13 @@ class Fleet:
         name = f"worker-{slot.id}.{self.context.incarnations[slot.id]}"
         limits = self.context.batch_limits
         slot.spawn = m.Spawn(
-            name, slot.id, self.manifest, len(self.slots), limits, self.max_model_len, alias=self.context.alias
+            name,
+            slot.id,
+            self.manifest,
+            len(self.slots),
+            limits,
+            self.max_model_len,
+            alias=self.context.alias,
         )
         slot.status = "loading"
         slot.deadline = now + self.context.settings.load_timeout_s
@@ -157,6 +164,8 @@ class Fleet:
         self._had_worker_at = now
         if spawn.limits != self.context.batch_limits:  # they changed while it loaded
             slot.replica.call(self.context.batch_limits, now)
+        for adapter in self.adapters.values():  # the worker loads these before its first step
+            slot.replica.call(m.LoadAdapter(adapter), now)
         self._share_cores()
 
     def _share_cores(self) -> None:

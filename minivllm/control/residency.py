@@ -25,11 +25,11 @@ class Residency:
             keep_alive = model.cluster.settings.keep_alive_s
             if not (alias and model.cluster.current) or model.changes.pending:
                 continue
+            expired = keep_alive is not None and now - model.used_at >= keep_alive
             if model.busy and not model.loaded:
                 model.changes.wake()
-            elif model.loaded and model.idle and keep_alive is not None:
-                if now - model.used_at >= keep_alive:
-                    _unload(model, "it is idle")
+            elif model.loaded and model.idle and expired:
+                _unload(model, "it is idle")
         self._share_cores()
 
     def make_room(self, cluster: Cluster, weight_bytes: int) -> Waiting[None]:
@@ -69,7 +69,9 @@ class Residency:
 
     def _share_cores(self) -> None:
         """Only the workers of busy models count, so an idle one costs the others nothing."""
-        busy = Counter({alias: len(m.cluster.replicas()) for alias, m in self._models.items() if m.busy})
+        busy = Counter(
+            {alias: len(m.cluster.replicas()) for alias, m in self._models.items() if m.busy}
+        )
         for alias, model in self._models.items():
             for deployment in model.cluster.deployments.values():
                 deployment.fleet.set_rivals(busy.total() - busy[alias])

@@ -93,7 +93,9 @@ class SchedulerStage(Stage):
         if (settings := self.cluster.settings) is not self._passed_on:
             self._passed_on = settings
             for alias in settings.models:
-                own = settings.of_model(alias).model_dump(include={*LIVE_SETTINGS}, exclude_unset=True)
+                own = settings.of_model(alias).model_dump(
+                    include={*LIVE_SETTINGS}, exclude_unset=True
+                )
                 self.models[alias].changes.inherit(own)
 
     def _report(self, now: float, at_once: bool) -> None:

@@ -1,5 +1,6 @@
 """Refuse new requests while too many choices are waiting to start."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from minivllm.errors import RequestError
@@ -16,6 +17,7 @@ class Admission:
     refused: int = 0
     shedding: bool = False
     _counted: dict[str, int] = field(default_factory=dict)  # by request
+    _depths: Counter[str] = field(default_factory=Counter)  # by caller, of those that wait
 
     def set_marks(self, high: int, low: int) -> None:
         if (high, low) != (self.high, self.low):
@@ -23,13 +25,21 @@ class Admission:
             self.high, self.low = high, low
             self._update()
 
-    def count(self, request_id: str, waiting: int, n: int = 1) -> None:
+    def count(self, request_id: str, waiting: int, n: int = 1, caller: str = "") -> None:
         """Note how many of a request's choices are now waiting. One prompt's `n` count in full."""
-        self.depth -= self._counted.pop(request_id, 0)
+        change = -self._counted.pop(request_id, 0)
         if waiting:
             self._counted[request_id] = min(waiting, max(n, self.high // SHARES))
-            self.depth += self._counted[request_id]
+            change += self._counted[request_id]
+        self.depth += change
+        self._depths[caller] += change
+        if not self._depths[caller]:
+            del self._depths[caller]
         self._update()
+
+    def sheds(self, caller: str) -> bool:
+        """A full queue still takes a caller that has less than an even share of `low` in it."""
+        return self.shedding and self._depths[caller] * len(self._depths) >= max(1, self.low)
 
     def refusal(self) -> RequestError:
         self.refused += 1

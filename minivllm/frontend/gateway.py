@@ -5,20 +5,25 @@ import contextlib
 import math
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import asdict
 
 from minivllm.api.results import Choice
-from minivllm.api.served import Served
+from minivllm.api.served import Catalog
 from minivllm.errors import RequestError, internal_error
 from minivllm.frontend.admission import Admission
+from minivllm.frontend.keys import Caller, Keys
+from minivllm.frontend.models import Models
 from minivllm.frontend.outcomes import Outcomes
 from minivllm.frontend.reply import Reply, size_of
 from minivllm.settings import Settings
 from minivllm.utils.logs import log
 from minivllm.wire import messages as m
+
+if TYPE_CHECKING:
+    from minivllm.tracing.spans import Spans
 
 STATS_MAX_AGE = 5.0  # seconds; the scheduler reports every second
 BUFFER_BYTES = 64 << 20  # for all replies together
@@ -32,12 +37,13 @@ class Gateway:
     settings: Settings
     send: Callable[[str, m.Message], None]
     clock: Callable[[], float] = time.monotonic
-    outcomes: Outcomes = field(default_factory=lambda: Outcomes(None))
+    spans: "Spans | None" = None
 
     def __post_init__(self) -> None:
-        self.served = Served(
-            self.settings.names_of(self.settings.model), self.settings.model_aliases
-        )
+        self.models = Models(self.settings, self.send)
+        self.keys = Keys(self.settings.api_key, self.settings.keys)
+        self.outcomes_of = {alias: Outcomes(self.spans) for alias in self.models.served}
+        self.outcomes = self.outcomes_of[""]  # which also counts requests that reach no model
         self.admission = Admission(self.settings.queue_high, self.settings.reopening_depth)
         self.replies: dict[str, Reply] = {}
         self.ready = asyncio.Event()  # set once, when every stage has the model
@@ -59,7 +65,10 @@ class Gateway:
         """Return whether a waiting request will start in the end, however long that takes."""
         return self.status() == "ok" and not self.latest.queue_limited
 
-    def stats(self) -> dict[str, Any]:
+    def catalog(self, caller: Caller) -> Catalog:
+        return self.models.catalog(caller.limits.models)
+
+    def stats(self, caller: Caller | None = None) -> dict[str, Any]:
         figures = self.latest.figures
         age = {"age_s": round(self.clock() - self._stats_at, 3)} if figures else {}
         return {
@@ -69,23 +78,49 @@ class Gateway:
             "overload_refusals": self.admission.refused,
             **figures,
             **age,
+            **self._other_models(caller or self.keys.unnamed),
         }
+
+    def _other_models(self, caller: Caller) -> dict[str, Any]:
+        usable = {each.alias for each in self.catalog(caller).models}
+        others = {
+            alias: {"loaded": stats.serving, **stats.figures}
+            for alias, stats in self.latest.others.items()
+            if alias in usable
+        }
+        return {"models": others} if others else {}
+
+    def over_limit(self, caller: Caller) -> RequestError | None:
+        if error := caller.refusal(self.clock()):
+            return error
+        return self.admission.refusal() if self.admission.sheds(caller.name) else None
 
     @contextlib.contextmanager
     def exchange(
-        self, request: m.TokenizerInput | m.Admin, route: str = "", headers: Mapping[str, str] = {}
+        self,
+        request: m.TokenizerInput | m.Admin,
+        route: str = "",
+        headers: Mapping[str, str] = {},
+        caller: Caller | None = None,
     ) -> Iterator[Reply]:
         """Submit a request. Leaving the block, for whatever reason, frees the request's work."""
-        if error := self._refusal(admin := isinstance(request, m.Admin)):
-            self.outcomes.refuse(error, request.id)
+        caller = caller or self.keys.unnamed
+        outcomes = self.outcomes_of[request.model]
+        if error := self._refusal(request, caller):
+            outcomes.refuse(error, request.id)
             raise error
-        reply = Reply(request, self.clock())
-        self.outcomes.begin(reply, route, headers)
+        adapter = request.adapter if isinstance(request, m.Request) else ""
+        reply = Reply(request, self.clock(), caller)
+        outcomes.begin(reply, route, headers)
         self.replies[request.id] = reply
-        self.admission.count(request.id, reply.queued, reply.n)
+        self.admission.count(request.id, reply.queued, reply.n, caller.name)
         try:
             with catch_bugs(request.id):
-                self.send(m.SCHEDULER if admin else m.TOKENIZER, request)
+                caller.begin(request)
+                if isinstance(request, m.Admin):
+                    self.send(m.SCHEDULER, request)
+                else:
+                    self.models.submit(request)
                 yield reply
         except RequestError as raised:
             self.fail(reply, raised)
@@ -93,12 +128,13 @@ class Gateway:
             raise
         finally:
             self.fail(reply, client_left())
-            self.admission.count(request.id, 0)
+            self.admission.count(request.id, 0, caller=caller.name)
+            caller.end(self.clock())
             self.take(reply)
             del self.replies[request.id]
             for sequence_id in reply.started:
                 del self._started[sequence_id]
-            self.outcomes.end(reply, self.served.name, self.clock())
+            outcomes.end(reply, adapter or self.models.served[request.model].name, self.clock())
 
     def take(self, reply: Reply) -> list[tuple[int, m.OutputDelta]]:
         deltas, reply.deltas = reply.deltas, []
@@ -131,22 +167,26 @@ class Gateway:
             reply.error = error
             reply.over = True
             reply.wake()
-            self.send(m.TOKENIZER, m.Abort(reply.request.id, reply.unfinished()))
+            if not self.models.withdraw(reply.request):
+                self.send(m.TOKENIZER, m.Abort(reply.request.id, reply.unfinished()))
 
     def handle(self, message: m.Message) -> None:
         match message:
             case m.Deltas():
                 self._deliver(message)
             case m.RequestFailed(request_id):
-                if reply := self._open(request_id):
-                    self.fail(reply, message.error())
+                for each in (request_id, *self.models.end_opening(request_id)):
+                    if reply := self._open(each):
+                        self.fail(reply, message.error())
             case m.Answer(request_id, content):
+                self.models.end_opening(request_id)
                 if reply := self._open(request_id):
                     reply.answer = content
                     reply.over = True
                     reply.wake()
             case m.Stats(serving):
                 self.latest = message
+                self.models.on_stats(message)
                 self._stats_at = self.clock()
                 if config := message.figures.get("config"):
                     self.admission.set_marks(config["queue_high"], config["queue_low"])
@@ -156,16 +196,15 @@ class Gateway:
                 log.debug("cache miss", **asdict(message))
             case m.ModelLoaded():
                 self.send(m.TOKENIZER, message)
-            case m.Switch(model):
-                self.served = Served(self.settings.names_of(model), self.served.aliases, message)
-                self.send(m.TOKENIZER, message)
+            case m.Switch():
+                self.models.on_switch(message)
             case _:
                 raise TypeError(f"the frontend cannot handle {type(message).__name__}")
 
-    def _refusal(self, admin: bool) -> RequestError | None:
+    def _refusal(self, request: m.TokenizerInput | m.Admin, caller: Caller) -> RequestError | None:
         if self.stopping or not self.ready.is_set():
             return RequestError(f"the server is {self.status()}", "unavailable", status=503)
-        return self.admission.refusal() if self.admission.shedding and not admin else None
+        return None if isinstance(request, m.Admin) else self.over_limit(caller)
 
     def _open(self, request_id: str) -> Reply | None:
         reply = self.replies.get(request_id)
@@ -179,11 +218,12 @@ class Gateway:
                 self._started[sequence_id] = (reply, index)
                 reply.started.append(sequence_id)
                 reply.queued -= 1
-                self.admission.count(request_id, reply.queued, reply.n)
+                self.admission.count(request_id, reply.queued, reply.n, reply.caller.name)
                 if not index % reply.n:
                     reply.prompt_tokens += prompt_tokens
                     reply.cached_tokens += deltas.cached.get(sequence_id, 0)
-                    self.outcomes.prompt_tokens += prompt_tokens
+                    self.outcomes_of[reply.request.model].prompt_tokens += prompt_tokens
+                    reply.caller.prompt_tokens += prompt_tokens
                 reply.wake()
         for delta in deltas.items:
             reply, index = self._started.get(delta.sequence_id) or (None, 0)
@@ -197,7 +237,8 @@ class Gateway:
             reply.buffered_since = now
             reply.wake()
         if delta.token is not None:
-            self.outcomes.token(reply, index, now)
+            self.outcomes_of[reply.request.model].token(reply, index, now)
+            reply.caller.generation_tokens += 1
         reply.deltas.append((index, delta))
         reply.buffered_bytes += (size := size_of(delta))
         self._buffered_bytes += size

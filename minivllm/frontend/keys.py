@@ -10,7 +10,7 @@ from typing import Any
 from minivllm.api.bodies import PRIORITIES
 from minivllm.errors import RequestError
 from minivllm.settings import KeySettings
-from minivllm.wire.messages import LOW
+from minivllm.wire.messages import LOW, Message, Request
 
 _NO_LIMITS = KeySettings(key="-")
 
@@ -30,13 +30,23 @@ class Caller:
     _counted: int = 0  # the tokens that `_debt` covers
     _counted_at: float = 0
 
-    def priority(self, asked: int) -> int:
-        return PRIORITIES[self.limits.priority] if self.limits.priority and asked != LOW else asked
+    def begin(self, request: Message) -> None:
+        """Count a request, and mark it as this caller's."""
+        self.requests += 1
+        self.open_requests += 1
+        if isinstance(request, Request):
+            request.caller = self.name
+            if self.limits.priority and request.priority != LOW:
+                request.priority = PRIORITIES[self.limits.priority]
+
+    def end(self, now: float) -> None:
+        self.open_requests -= 1
+        self._settle(now)
 
     def refusal(self, now: float) -> RequestError | None:
         """Return why the key may not begin another request now, if so."""
         most, rate = self.limits.max_requests, self.limits.tokens_per_minute
-        self.settle(now)
+        self._settle(now)
         if most and self.open_requests >= most:
             return self._too_many(f"its max_requests of {most} open", 1)
         if rate and self._debt >= rate:
@@ -44,7 +54,7 @@ class Caller:
             return self._too_many(f"used its tokens_per_minute of {rate}", wait)
         return None
 
-    def settle(self, now: float) -> None:
+    def _settle(self, now: float) -> None:
         """Pay off the tokens that were counted before, and count those used since."""
         used, rate = self.prompt_tokens + self.generation_tokens, self.limits.tokens_per_minute
         paid = (now - self._counted_at) * rate / 60 if rate else math.inf
@@ -53,7 +63,9 @@ class Caller:
 
     def describe(self) -> dict[str, Any]:
         names = ("open_requests", "requests", "refusals", "prompt_tokens", "generation_tokens")
-        return self.limits.model_dump(exclude={"key"}) | {name: getattr(self, name) for name in names}
+        return self.limits.model_dump(exclude={"key"}) | {
+            name: getattr(self, name) for name in names
+        }
 
     def _too_many(self, what: str, wait: int) -> RequestError:
         self.refusals += 1
@@ -78,6 +90,9 @@ class Keys:
             self.named[name].limits = limits
             self._by_digest[_digest(limits.key)] = self.named[name]
         self.required |= bool(named)
+
+    def describe(self) -> dict[str, Any]:
+        return {"keys": {name: caller.describe() for name, caller in self.named.items()}}
 
     def identify(self, headers: Mapping[str, str]) -> Caller:
         if not self.required:

@@ -12,7 +12,10 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.utils import floatToGoString
 
 from minivllm.frontend.gateway import Gateway
+from minivllm.frontend.keys import Caller
+from minivllm.frontend.outcomes import Outcomes
 from minivllm.utils.histogram import Counted
+from minivllm.wire.messages import Stats
 
 PREFIX = "minivllm:"
 STATUSES = ("loading", "ready", "frozen", "restarting", "stopping")
@@ -32,11 +35,23 @@ FROM_STATS = {
     "kv_cache_used_bytes": ("cache.used_bytes", "KV of running choices and of the prefix cache."),
     "kv_cache_capacity_bytes": ("cache.total_bytes", "The size of the KV pools."),
     "kv_cache_evictions_total": ("cache.evictions", "Blocks dropped from the prefix cache."),
+    "disk_cache_hits_total": ("cache.disk_hit_tokens", "Prompt tokens read from the disk."),
+    "disk_cache_read_bytes_total": ("cache.disk_read_bytes", "Read from the disk."),
+    "disk_cache_written_bytes_total": ("cache.disk_written_bytes", "Written to the disk."),
+    "disk_cache_failed_reads_total": ("cache.disk_failed_reads", "Blocks cut, corrupt or gone."),
+    "disk_cache_used_bytes": ("cache.disk_used_bytes", "The size of the disk's cache."),
+    "disk_cache_capacity_bytes": ("cache.disk_total_bytes", "Its limit."),
     "spec_decode_num_draft_tokens_total": ("speculation.drafted_tokens", "Tokens guessed."),
     "spec_decode_num_accepted_tokens_total": ("speculation.accepted_tokens", "Right guesses."),
     "spec_decode_acceptance_ratio": ("speculation.acceptance_rate", "Of the guesses judged."),
     "spec_decode_speedup_ratio": ("speculation.speedup", "Measured against plain steps."),
-    "stats_age_seconds": ("age_s", "The age of the scheduler's figures."),
+}
+BY_KEY = {
+    "key_requests_total": ("requests", "Requests admitted."),
+    "key_refusals_total": ("refusals", "Requests that got 429."),
+    "key_open_requests": ("open_requests", "Requests open now."),
+    "key_prompt_tokens_total": ("prompt_tokens", "As in usage."),
+    "key_generation_tokens_total": ("generation_tokens", "As in usage."),
 }
 HISTOGRAMS = {
     "time_to_first_token_seconds": "From a request's arrival to its first token.",
@@ -56,60 +71,99 @@ GPU_MEMORY = {
 
 
 class Metrics:
-    """A Prometheus collector. It reads the figures at each scrape, so a request pays nothing."""
+    """A Prometheus collector. It reads the figures at each scrape, so a request pays nothing.
 
-    def __init__(self, gateway: Gateway) -> None:
+    The holder of a named key sees that key's figures, and those of its models.
+    """
+
+    def __init__(self, gateway: Gateway, caller: Caller) -> None:
         self._gateway = gateway
+        self._caller = caller
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._gateway.stats()
-        own = self._gateway.outcomes
-        yield self._plain("healthy", "1 while /health is 200.", stats["status"] == "ok")
-        yield self._plain("prompt_tokens_total", "As in usage.", own.prompt_tokens)
-        yield self._plain("generation_tokens_total", "As in usage.", own.generated_tokens)
+        families: dict[str, Metric] = {}
+        for metric in itertools.chain(self._models(), self._keys()):
+            if (family := families.setdefault(metric.name, metric)) is not metric:
+                family.samples += metric.samples
+        yield from families.values()
+
+    def _models(self) -> Iterator[Metric]:
+        gateway = self._gateway
+        stats = gateway.stats(self._caller)
+        main = ModelMetrics(gateway.models.served[""].name)
+        yield main.plain("healthy", "1 while /health is 200.", stats["status"] == "ok")
+        if "age_s" in stats:
+            yield main.plain(
+                "stats_age_seconds", "The age of the scheduler's figures.", stats["age_s"]
+            )
+        yield from main.collect(gateway.outcomes, gateway.latest)
+        for alias in stats.get("models", ()):
+            other = ModelMetrics(alias)
+            yield from other.collect(gateway.outcomes_of[alias], gateway.latest.others[alias])
+
+    def _keys(self) -> Iterator[Metric]:
+        callers = [self._caller] if self._caller.name else self._gateway.keys.named.values()
+        for name, (attribute, about) in BY_KEY.items() if callers else ():
+            values = {(each.name,): getattr(each, attribute) for each in callers}
+            yield _family(name, about, ["key"], values)
+
+
+class ModelMetrics:
+    def __init__(self, model: str) -> None:
+        self._model = model
+
+    def collect(self, own: Outcomes, latest: Stats) -> Iterator[Metric]:
+        yield self.plain("model_loaded", "1 while it has a worker.", latest.serving)
+        yield self.plain("prompt_tokens_total", "As in usage.", own.prompt_tokens)
+        yield self.plain("generation_tokens_total", "As in usage.", own.generated_tokens)
         yield self._by("request_success_total", "Choices ended.", "finished_reason", own.reasons)
         yield self._by("request_errors_total", "Requests refused or failed.", "code", own.errors)
         histograms = (own.first_token, own.gap, own.total, own.prompt_size, own.reply_size)
         counted = dict(zip(HISTOGRAMS, (each.counted() for each in histograms), strict=False))
-        for name, each in (counted | self._gateway.latest.histograms).items():
+        for name, each in (counted | latest.histograms).items():
             yield self._histogram(name, each)
-        if "workers" in stats:  # the model has loaded
+        if "workers" in latest.figures:  # the model has loaded
             for name, (place, about) in FROM_STATS.items():
-                value: Any = functools.reduce(operator.getitem, place.split("."), stats)
-                yield self._plain(name, about, value)
-            yield from self._workers(stats["workers"])
+                value: Any = functools.reduce(operator.getitem, place.split("."), latest.figures)
+                yield self.plain(name, about, value)
+            yield from self._workers(latest.figures["workers"], dict(latest.restarts))
 
-    def _workers(self, workers: list[dict[str, Any]]) -> Iterator[Metric]:
+    def plain(self, name: str, about: str, value: float) -> Metric:
+        return self._family(name, about, [], {(): value})
+
+    def _workers(self, workers: list[dict[str, Any]], restarts: dict[int, int]) -> Iterator[Metric]:
         """Yield the workers' metrics, by id. During a swap, two workers have each id."""
         statuses = Counter(worker["status"] for worker in workers)
         yield self._by("workers", "By status.", "status", {s: statuses[s] for s in STATUSES})
         ready = {w["id"] for w in workers if w["status"] == "ready"}
         up = {worker["id"]: worker["id"] in ready for worker in workers}
         yield self._by("worker_up", "1 if it takes work.", "worker", up)
-        restarts = dict.fromkeys(up, 0) | dict(self._gateway.latest.restarts)
+        restarts = dict.fromkeys(up, 0) | restarts
         yield self._by("worker_restarts_total", "After crashes and freezes.", "worker", restarts)
         gpus = {(w["id"], g["gpu"]): g for w in workers if (g := w["gpu_memory"])}
         for key, about in GPU_MEMORY.items() if gpus else ():
             values = {labels: memory[key] for labels, memory in gpus.items()}
             yield self._family(f"gpu_memory_{key}", about, ["worker", "gpu"], values)
 
-    def _plain(self, name: str, about: str, value: float) -> Metric:
-        return self._family(name, about, [], {(): value})
-
     def _by(self, name: str, about: str, label: str, values: Mapping[Any, float]) -> Metric:
         return self._family(name, about, [label], {(key,): v for key, v in values.items()})
 
     def _family(self, name: str, about: str, labels: list[str], values: dict[Any, float]) -> Metric:
-        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-        family = kind(PREFIX + name, about, labels=["model_name", *labels])
-        for given, value in values.items():
-            family.add_metric([self._gateway.served.name, *map(str, given)], float(value))
-        return family
+        named = {(self._model, *given): value for given, value in values.items()}
+        return _family(name, about, ["model_name", *labels], named)
 
     def _histogram(self, name: str, counted: Counted) -> Metric:
         bounds, counts, total = counted
         family = HistogramMetricFamily(PREFIX + name, HISTOGRAMS[name], labels=["model_name"])
         limits = [*map(floatToGoString, bounds), "+Inf"]
         buckets = list(zip(limits, itertools.accumulate(counts), strict=True))
-        family.add_metric([self._gateway.served.name], buckets, total)
+        family.add_metric([self._model], buckets, total)
         return family
+
+
+def _family(name: str, about: str, labels: list[str], values: Mapping[Any, float]) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(PREFIX + name, about, labels=labels)
+    for given, value in values.items():
+        family.add_metric(list(map(str, given)), float(value))
+    return family

@@ -10,7 +10,7 @@ from minivllm.errors import RequestError
 from minivllm.frontend.reply import Reply
 from minivllm.utils.histogram import COUNTS, SECONDS, Histogram
 from minivllm.utils.logs import log
-from minivllm.wire.messages import FinishReason, Request
+from minivllm.wire.messages import Admin, FinishReason, Request
 
 if TYPE_CHECKING:
     from minivllm.tracing.spans import Spans
@@ -51,6 +51,10 @@ class Outcomes:
 
     def end(self, reply: Reply, model: str, now: float) -> None:
         fields = _describe(reply, now)
+        if not isinstance(reply.request, Admin):
+            fields["model"] = model
+        if reply.caller.name:
+            fields["key"] = reply.caller.name
         if reply.error:
             self.errors[reply.error.code] += 1
         elif reply.finishes:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from minivllm.errors import RequestError
+from minivllm.frontend.keys import Caller
 from minivllm.wire.messages import Admin, FinishInfo, OutputDelta, Request, TokenizerInput
 
 DELTA_BYTES = 200  # what buffering a token costs, apart from its text; likewise each logprob
@@ -20,6 +21,7 @@ def size_of(delta: OutputDelta) -> int:
 class Reply:
     request: TokenizerInput | Admin
     arrived: float
+    caller: Caller
     started: list[str] = field(default_factory=list)  # sequence ids
     prompt_tokens: int = 0  # of the prompts that have started
     cached_tokens: int = 0  # likewise

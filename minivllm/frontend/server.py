@@ -18,7 +18,6 @@ from minivllm.errors import RequestError
 from minivllm.frontend.gateway import Gateway
 from minivllm.frontend.http.app import create_app
 from minivllm.frontend.http.protocol import Http1Protocol
-from minivllm.frontend.outcomes import Outcomes
 from minivllm.settings import Settings
 from minivllm.utils import host
 from minivllm.utils.logs import log
@@ -53,7 +52,7 @@ class Frontend:
     def __post_init__(self) -> None:
         self._admin_key = self.settings.admin_key or secrets.token_urlsafe(32)
         self._lifelines = {s: self.transport.watch(s) for s in m.STAGES if s != m.FRONTEND}
-        self._gateway = Gateway(self.settings, self.transport.send, outcomes=Outcomes(self.spans))
+        self._gateway = Gateway(self.settings, self.transport.send, spans=self.spans)
         self._failure: str | None = None
         self._stop_at = float("inf")  # the end of the drain
         self._changed = asyncio.Event()
@@ -71,7 +70,7 @@ class Frontend:
 
         host.allow_many_files()
         loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-        if not loopback and self.settings.api_key is None:
+        if not loopback and not self._gateway.keys.required:
             log.warning("anyone who can reach this machine can use the server; set api_key")
         grpc = await self._start_grpc()
         http = _Http(self._http_config(loopback))
@@ -113,12 +112,13 @@ class Frontend:
             server_header=False,
             backlog=host.BACKLOG,
             timeout_graceful_shutdown=GRACE,
+            ssl_certfile=self.settings.tls_cert,
+            ssl_keyfile=self.settings.tls_key,
         )
 
     async def _announce(self) -> None:
         await self._gateway.ready.wait()
-        url = host.url(self.settings.host, self.settings.port)
-        log.info(f"minivllm is ready at {url}", model=self.settings.model)
+        log.info(f"minivllm is ready at {self.settings.url}", model=self.settings.model)
 
     async def _until_stopped(self) -> None:
         gateway = self._gateway

@@ -70,8 +70,18 @@ class ScheduledBatch:
             if sequence is oldest:
                 reserved = reserved_samples = 0
             budget = self._budget(sequence, reserved, reserved_samples)
-            if count := self.cache.chunk_length(sequence, min(sequence.prefill_left, budget)):
+            if budget > 0 and (count := self._chunk_length(sequence, budget, sequence is oldest)):
                 self._add_chunk(sequence, count)
+
+    def _chunk_length(self, sequence: Sequence, budget: int, oldest: bool) -> int:
+        """The oldest may pass the budget to finish tokens that must run together; others wait."""
+        start = sequence.num_scheduled
+        count = min(sequence.prefill_left, budget)
+        if oldest:
+            count = max(count, sequence.indivisible(start + count).stop - start)
+        count = self.cache.chunk_length(sequence, count)
+        cut = sequence.indivisible(start + count)
+        return max(0, cut.start - start) if cut else count
 
     def _budget(self, sequence: Sequence, reserved_tokens: int, reserved_samples: int) -> int:
         """Return how many tokens of a sequence's prefill the step could still take."""

@@ -144,7 +144,9 @@ class Scheduler:
         if not (self._all_can_go_on() and self._has_room()):
             held = places(running)
             return max(running, key=lambda each: (each.priority, held[each.caller], each.serial))
-        if not (self.waiting and (self.waiting.has_named_callers or any(s.caller for s in running))):
+        if not (
+            self.waiting and (self.waiting.has_named_callers or any(s.caller for s in running))
+        ):
             return None
         [head] = self.waiting.peek(1, now)
         if not (victim := over_its_share(running, head)) or head.suspect or self._is_blocked(head):
@@ -156,7 +158,9 @@ class Scheduler:
         """Give each decode its next slot, and see that no prefill lacks room for a chunk."""
         full = [each for each in self.running.values() if each.num_scheduled >= each.num_slots]
         grown = all(self.cache.allocate_slots(s, s.num_known) for s in full if s.decoding)
-        return grown and all(self.cache.chunk_length(s, 1) for s in full if s.prefill_left > 0)
+        prefills = (s for s in self.running.values() if s.num_slots < s.prefill_end)
+        chunks = ((s, s.least_chunk()) for s in prefills)
+        return grown and all(self.cache.chunk_length(s, least) == least for s, least in chunks)
 
     def _has_room(self) -> bool:
         """Whether the running sequences fit, with the high-priority ones that could preempt."""

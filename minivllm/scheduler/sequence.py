@@ -79,6 +79,16 @@ class Sequence:
         """Whether this sequence may be what crashes workers, and so must run alone."""
         return self.crashes >= SUSPECT_AFTER
 
+    def indivisible(self, end: int) -> range:
+        """Return the tokens around `end` that see each other, so that no chunk may end there."""
+        if self.request.whole:
+            return range(len(self.tokens) if end < len(self.tokens) else 0)
+        images = (each for each in self.request.images if each.whole)
+        return next((range(i.start, i.end) for i in images if i.start < end < i.end), range(0))
+
+    def least_chunk(self) -> int:
+        return max(1, self.indivisible(self.num_scheduled + 1).stop - self.num_scheduled)
+
     def start_on_worker(self, num_cached: int) -> m.NewSequence:
         """Drop the counts from any earlier admission, and describe the sequence to the worker."""
         self.num_computed = self.num_scheduled = num_cached

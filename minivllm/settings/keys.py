@@ -35,7 +35,9 @@ def _with_tables(given: Any) -> Any:
     """Take `NAME = "secret"` for a key with no limits, and a field's name in any letter case."""
     if not isinstance(given := from_json(given), dict):
         return given
-    tables = {name: each if isinstance(each, dict) else {"key": each} for name, each in given.items()}
+    tables = {
+        name: each if isinstance(each, dict) else {"key": each} for name, each in given.items()
+    }
     return {
         name: {usual_name(field): value for field, value in table.items()}
         for name, table in tables.items()

@@ -10,11 +10,17 @@ MAX_MODELS = 256
 # The top level's values of these describe its own model, so no other inherits them.
 NOT_INHERITED = (
     *("model", "revision", "chat_template", "pooling", "precision", "arithmetic", "kv_dtype"),
-    *("speculation", "draft_model", "max_model_len", "kv_cache_tokens", "workers"),
+    *("speculation", "draft_model", "max_model_len", "kv_cache_tokens", "workers", "adapters"),
 )
 INHERITED = (
     *("device", "backend", "threads", "deterministic", "max_batch_size", "max_batch_tokens"),
-    *("max_output_tokens", "kv_cache_fraction", "prefix_cache_mb", "min_acceptance", "keep_alive_s"),
+    *(
+        "max_output_tokens",
+        "kv_cache_fraction",
+        "prefix_cache_mb",
+        "min_acceptance",
+        "keep_alive_s",
+    ),
 )
 
 
@@ -26,7 +32,9 @@ def _as_tables(given: Any) -> Any:
         given = dict(_named(each.strip()) for each in listed if each.strip())
     if not isinstance(given, dict):
         return given
-    tables = {name: each if isinstance(each, dict) else {"model": each} for name, each in given.items()}
+    tables = {
+        name: each if isinstance(each, dict) else {"model": each} for name, each in given.items()
+    }
     return {
         name: {"model": name} | {usual_name(setting): value for setting, value in table.items()}
         for name, table in tables.items()

@@ -144,3 +144,5 @@ def _validate_models(settings: Settings) -> None:
             _validate(Settings, {name: (v, "") for name, v in settings.values_for(alias).items()})
         except SettingsError as error:
             raise SettingsError(f"for the model {alias}: {error}") from None
+    if conflict := settings.conflict_among_models():
+        raise SettingsError(conflict)

@@ -1,15 +1,26 @@
 """Every setting, with its range and its default."""
 
 import os
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
+from minivllm.settings.adapters import Adapters
 from minivllm.settings.keys import Keys
 from minivllm.settings.models import NOT_INHERITED, Models
-from minivllm.settings.values import ANY_CASE, HostName, Key, Origin, RayAddress, UserPath, split_names
+from minivllm.settings.values import (
+    ANY_CASE,
+    HostName,
+    Key,
+    Origin,
+    RayAddress,
+    UserPath,
+    split_names,
+)
 from minivllm.utils.host import url
 
 MAX_WORKERS = 64
@@ -191,6 +202,16 @@ class NamedSettings(EngineSettings):
         description="The model's name in the API, and for `minivllm batch`. Unset: the value of "
         "`model`.",
     )
+    adapters: Adapters = Field(
+        default_factory=dict,
+        description="LoRA adapters in PEFT folders, as `NAME=PATH` with commas. A request picks "
+        "one as its `model`.",
+    )
+
+    def conflict(self) -> str | None:
+        if same := {*map(str.lower, self.adapters)} & {*map(str.lower, self.names_of(self.model))}:
+            return f"{same.pop()} is the name of the model, and of an adapter"
+        return super().conflict()
 
     def names_of(self, model: str) -> list[str]:
         """Return the names that a request may give for `model`. Replies use the first."""
@@ -236,6 +257,11 @@ class Settings(NamedSettings):
         (),
         description="Names that the server answers to besides localhost, or `*`. A list in TOML, "
         "else with commas.",
+    )
+    allowed_media_domains: Annotated[tuple[HostName, ...], BeforeValidator(split_names)] = Field(
+        (),
+        description="Hosts from which a request's image URLs are fetched, or `*`. A list in TOML, "
+        "else with commas. Unset: only data URLs work.",
     )
     model_aliases: Annotated[tuple[str, ...], BeforeValidator(split_names)] = Field(
         (),
@@ -323,13 +349,19 @@ class Settings(NamedSettings):
             return "tls_key needs a tls_cert"
         if self.models and self.launcher == "ray":
             return "models cannot be used with launcher = ray; start a server for each"
-        if same := {*map(str.lower, self.models)} & {self.names_of(self.model)[0].lower()}:
-            return f"{same.pop()} is the name of the main model, and of one of models"
-        return self.conflict_in(self.keys) or super().conflict()
+        return super().conflict()
 
-    def conflict_in(self, keys: Keys) -> str | None:
-        """Return why these named keys cannot be this server's, or None."""
-        known = [name.lower() for name in (*self.names_of(self.model), *self.models)]
+    def conflict_among_models(self) -> str | None:
+        """Like `conflict`, for once each of `models` is known to be valid by itself."""
+        adapters = [name for alias in ("", *self.models) for name in self.of_model(alias).adapters]
+        names = Counter(map(str.lower, (self.names_of(self.model)[0], *self.models, *adapters)))
+        if (commonest := names.most_common(1)[0])[1] > 1:
+            return f"{commonest[0]} is the name of two models or adapters"
+        return self.conflict_in(self.keys, names)
+
+    def conflict_in(self, keys: Keys, models: Iterable[str]) -> str | None:
+        """Return why these named keys cannot be this server's, which also has these `models`."""
+        known = {name.lower() for name in (*self.names_of(self.model), *models)}
         for name, each in keys.items():
             if each.key in (self.api_key, self.admin_key):
                 return f"the key {name} is the same as api_key or admin_key"

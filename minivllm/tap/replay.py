@@ -120,6 +120,7 @@ def as_call(request: m.Request) -> tuple[str, Json]:
 def _shared(request: m.Request) -> Json:
     """Return the fields that embeddings have too."""
     return {
+        "model": request.adapter or request.model or None,
         "priority": next(name for name, at in PRIORITIES.items() if at == request.priority),
         "cache_salt": request.cache_salt,
         "add_special_tokens": request.add_special_tokens,

@@ -53,7 +53,8 @@ def _heading(timeline: RequestTimeline) -> str:
         parts.append("it began before the tap")
     elif timeline.first_token_at:
         parts.append(f"first token after {_ms(timeline.first_token_at - timeline.start)}")
-    return f"{clock} {timeline.id}: {'; '.join(parts)}"
+    model = f" for {timeline.model}" if timeline.model else ""
+    return f"{clock} {timeline.id}{model}: {'; '.join(parts)}"
 
 
 def _bar(phase: Phase, timeline: RequestTimeline) -> str:

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from minivllm.errors import RequestError
 from minivllm.settings import EngineSettings
 from minivllm.tokenizer.chat.model import read_template
@@ -25,6 +27,7 @@ class TokenizerStage(Stage):
         self._templates = {alias: read_template(path) for alias, path in paths.items() if path}
         self._encoders: dict[str, Encoder] = {}  # the frontend sends no request before a Switch
         self._next_encoders: dict[str, Encoder] = {}  # loaded, and waiting for their Switch
+        self._adapters: dict[str, dict[str, str]] = {}  # by alias, the digest for each name
         self._defer = defer
         self._encoding: dict[str, bool] = {}  # requests on threads: True if for the scheduler
         self._to_admit: dict[str, m.TokenizedRequest] = {}
@@ -34,7 +37,14 @@ class TokenizerStage(Stage):
 
     def handle(self, message: m.Message, now: float) -> list[m.Outgoing]:
         match message:
+            case m.Request(adapter=name) if name and name not in self._adapters[message.model]:
+                error = RequestError(f"the adapter {name} is gone", "model_not_found", "model", 404)
+                return self._forward(m.RequestFailed.from_error(message.id, error))
             case m.Request() | m.Tokenize() | m.Detokenize():
+                if isinstance(message, m.Request) and message.adapter:
+                    message = replace(
+                        message, adapter=self._adapters[message.model][message.adapter]
+                    )
                 encoder = self._encoders[message.model]
                 if _size(message) <= INLINE_SIZE:
                     return self._forward(_encode_or_fail(encoder, message))
@@ -52,8 +62,10 @@ class TokenizerStage(Stage):
                 self._defer(lambda: try_loading(message, self._load))
             case m.Staged(loaded):
                 return [(m.SCHEDULER, loaded)]
-            case m.Switch():
-                self._encoders[message.alias] = self._next_encoders.pop(message.alias)
+            case m.Switch(alias=alias):
+                if alias in self._next_encoders:
+                    self._encoders[alias] = self._next_encoders.pop(alias)
+                self._adapters[alias] = {each.name: each.digest for each in message.adapters}
                 self._switches.append((message, set(self._encoding)))
             case _:
                 return super().handle(message, now)

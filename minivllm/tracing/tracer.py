@@ -58,6 +58,7 @@ class RequestTimeline:
     start: float
     whole: bool  # whether the request was seen from its beginning
     trace: str = ""
+    model: str = ""  # an adapter's name or an alias; the main model has none
     end: float = 0
     first_token_at: float | None = None
     miss: m.CacheMiss | None = None
@@ -107,6 +108,7 @@ class RequestTracer:
         match message:
             case m.Request():
                 if timeline := self._open(message.id, time, message.trace, message.choices):
+                    timeline.model = message.adapter or message.model
                     timeline.begin("tokenize", m.TOKENIZER, None, time)
             case m.Admit(requests):
                 for request in requests:

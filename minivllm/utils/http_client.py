@@ -20,7 +20,13 @@ MAX_BYTES = 1 << 28  # of a reply that is not a stream, and of one event
 class Client:
     """An HTTP client that opens a connection for each call, and never uses a proxy."""
 
-    def __init__(self, base: str, key: str | None = None, timeout: float | None = None, own_cert: Path | None = None) -> None:
+    def __init__(
+        self,
+        base: str,
+        key: str | None = None,
+        timeout: float | None = None,
+        own_cert: Path | None = None,
+    ) -> None:
         self._tls = client_context(own_cert)
         self.base = base
         self.url = _split_url(base)

@@ -23,7 +23,9 @@ def check_certificate(cert: Path, key: Path | None) -> None:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, refuse_password)
     except ssl.SSLError as error:
         if error.reason == "KEY_VALUES_MISMATCH":
-            raise SettingsError(f"the tls_key {key} is not the key of the tls_cert {cert}") from None
+            raise SettingsError(
+                f"the tls_key {key} is not the key of the tls_cert {cert}"
+            ) from None
         files = f"{cert} and {key}" if key else f"{cert}, as there is no tls_key,"
         raise SettingsError(f"{files} must hold a certificate and its key, in PEM") from None
 

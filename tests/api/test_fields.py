@@ -6,7 +6,7 @@ import pytest
 from msgspec import to_builtins
 
 from minivllm.api.endpoints import ENDPOINTS
-from minivllm.api.served import Served
+from minivllm.api.served import Catalog, Served
 from minivllm.batch.rows import route
 from minivllm.errors import RequestError
 from minivllm.tap.replay import as_call
@@ -18,7 +18,9 @@ ALLOWED = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools
 
 
 def request(path="/chat", **fields):
-    return ENDPOINTS[path]({"messages": [USER], **fields}, "req-1", Served(["m"])).request
+    return ENDPOINTS[path](
+        {"messages": [USER], **fields}, "req-1", Catalog([Served(["m"])])
+    ).request
 
 
 def flat(message):
@@ -151,5 +153,5 @@ def test_an_odd_tool_fails_no_request():
 def test_a_batch_row_may_be_a_response():
     row = {"url": "/v1/responses", "body": {"input": "a", "max_output_tokens": 3}}
     path, body = route(row, {"max_tokens": 9, "temperature": 0.5})
-    fields = flat(ENDPOINTS[path](body, "req-1", Served(["m"])).request)
+    fields = flat(ENDPOINTS[path](body, "req-1", Catalog([Served(["m"])])).request)
     assert (fields["max_tokens"], fields["temperature"], fields["turn"]) == (3, 0.5, USER)

@@ -17,15 +17,15 @@ class ScriptedFrontend:
         self.gateway = Gateway(self.settings, self._on_message)
         self.gateway.handle(m.Stats(True, {}))
         self.requests = {}  # by prompt
-        self.aborts = []
+        self.aborts, self.changes = [], []
         self._app = create_app(self.gateway, self.settings, True, "admin")
         self._tasks = []
 
-    async def post(self, path, **fields):
+    async def post(self, path, key="", **fields):
         """Return the status, the content type and the body."""
-        return await self.call("POST", path, json.dumps(fields).encode())
+        return await self.call("POST", path, json.dumps(fields).encode(), key=key)
 
-    async def call(self, method, target, body=b"", sent=None):
+    async def call(self, method, target, body=b"", sent=None, key=""):
         """`sent` is a queue in which to watch the reply as it is written."""
         incoming, messages = asyncio.Queue(), []
 
@@ -37,8 +37,10 @@ class ScriptedFrontend:
         incoming.put_nowait({"type": "http.request", "body": body})
         path, _, query = target.partition("?")
         scope = {"type": "http", "method": method, "path": path, "query_string": query.encode()}
-        await self._app(scope | {"headers": []}, incoming.get, send)
+        headers = [(b"x-api-key", key.encode())] if key else []
+        await self._app(scope | {"headers": headers}, incoming.get, send)
         start, *parts = messages
+        self.headers = dict(start["headers"])  # of the latest reply
         assert not parts[-1].get("more_body")
         body = b"".join(part["body"] for part in parts)
         return start["status"], dict(start["headers"])[b"content-type"], body
@@ -46,6 +48,8 @@ class ScriptedFrontend:
     def _on_message(self, _, message):
         if isinstance(message, m.Abort):
             self.aborts.append(message)
+        elif isinstance(message, m.Admin | m.Switch):
+            self.changes.append(message)
         else:
             prompt = message.prompts[0]
             self.requests[prompt.text() if isinstance(prompt, m.Chat) else prompt] = message

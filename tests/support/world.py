@@ -4,7 +4,7 @@ import random
 from collections import Counter, defaultdict, deque
 from types import SimpleNamespace
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from minivllm.control.stage import SchedulerStage
 from minivllm.settings import Settings
@@ -30,7 +30,7 @@ class Process:
         self.disk = PretendDisk(self.model, files, pick)
         self.inbox, self.sent = deque(), deque()
         self.loaded = self.frozen = self.dead = False
-        self.grammars = set()
+        self.grammars, self.adapters = set(), set()
         self.progress = self.neighbours = 0
         self.spare = 1 << 40
         self.most = m.Capacity(0, 0, 0)
@@ -95,7 +95,10 @@ class Process:
         assert len(step.decodes) + sum(c.length for c in step.prefills) <= self.most.tokens
         for new in step.new:
             assert not new.sampling.guided or new.id.partition("/")[0] in self.grammars
+            assert not new.adapter or new.adapter in self.adapters
         result = self.model.run(step)
+        used = {self.model.admitted[each].adapter for each in step.decodes}
+        assert used <= {"", *self.adapters}
         self.progress += 1
         for chunk in step.prefills:
             if POISON in self.model.tokens[chunk.id][chunk.start : chunk.start + chunk.length]:
@@ -109,6 +112,15 @@ class Process:
         model = self.spawn.manifest.name
         if isinstance(command, m.BatchLimits):
             return {"capacity": self.capacity(command)}
+        if isinstance(command, m.LoadAdapter):  # its folder's name stands for its files
+            adapter = replace(command.adapter, digest=command.adapter.folder)
+            if adapter.digest == "/unfit":
+                return {"failure": m.RequestFailed("", "it does not fit", "invalid_adapter", None)}
+            self.adapters.add(adapter.digest)
+            return {"adapter": adapter}
+        if isinstance(command, m.UnloadAdapter):
+            self.adapters.discard(command.digest)
+            return {}
         if isinstance(command, m.SaveBlocks):
             partial = snapshots["partial"] = {} if command.first else snapshots["partial"]
             partial |= {k: [pool(k)[at, slot] for slot in range(BLOCK)] for k, at in command.blocks}
@@ -138,7 +150,8 @@ class World:
         self.snapshots, self.files = {}, {}
         self.from_tokenizer, self.from_executor, self.to_frontend = deque(), deque(), deque()
         self.can_load = True
-        self.model = self.staged = self.stats = None
+        self.stats = None
+        self.staged, self.served, self.switches = {}, {}, {}  # by alias
         self.detokenizer_models = set()
         self.hung_up = set()
         self.killers = []
@@ -150,6 +163,10 @@ class World:
         self.run_until(lambda: self.model and not self.from_tokenizer)
 
     @property
+    def model(self):
+        return self.served.get("")
+
+    @property
     def living(self):
         return [process for process in self.processes.values() if not process.dead]
 
@@ -157,16 +174,16 @@ class World:
     def cluster(self):
         return self.stage.cluster
 
-    def submit(self, *requests):
+    def submit(self, *requests, alias=""):
         for request in requests:
-            request.shared.instance = self.model.instance
+            request.shared.instance = self.served[alias].instance
             self.sequence_requests |= {each.id: each for each in request.sequence_requests()}
-            self.models[request.id] = self.model.name
+            self.models[request.id] = self.served[alias].name
         self.from_tokenizer.append(m.Admit(list(requests), False))
 
-    def admin(self, action, **fields):
+    def admin(self, action, alias="", **fields):
         self.answers[name := f"admin-{len(self.answers)}"] = None
-        self.stage.handle(m.Admin(name, action, fields), self.now)
+        self.stage.handle(m.Admin(name, action, fields, alias), self.now)
         return name
 
     def change(self, action, **fields):
@@ -273,10 +290,11 @@ class World:
     def _go_round(self, queue):
         match message := queue.popleft():
             case m.ModelLoaded(manifest):
-                self.staged = manifest
+                self.staged[message.alias] = manifest
                 message.error = "no tokenizer" if manifest.name == "untokenizable" else None
             case m.Switch():
-                self.model = self.staged
+                self.served[message.alias] = self.staged[message.alias]
+                self.switches[message.alias] = message
         self.from_tokenizer.append(message)
 
     def _detokenize(self, message):

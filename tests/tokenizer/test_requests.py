@@ -17,7 +17,9 @@ LONG = "My dog " * 200  # encoded off the loop
 
 def stage_for(model, state_dir, length=1000, max_output_tokens=None):
     deferred = []
-    stage = TokenizerStage({"": EngineSettings(max_output_tokens=max_output_tokens)}, deferred.append)
+    stage = TokenizerStage(
+        {"": EngineSettings(max_output_tokens=max_output_tokens)}, deferred.append
+    )
     stage.handle(m.ModelLoaded(prepare(1, str(model), None, state_dir), length), 0)
     stage.handle(deferred.pop()(), 0)
     stage.handle(m.Switch(str(model), length), 0)

@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from minivllm.api import shapes
 from minivllm.api.checks import as_object
 from minivllm.api.results import Choice
-from minivllm.api.served import Served
+from minivllm.api.served import Catalog, Served
 from minivllm.api.unsupported import Unsupported, refuse_unsupported
 from minivllm.errors import RequestError
 from minivllm.wire.messages import OutputDelta, Request, TokenizerInput
@@ -74,18 +74,21 @@ class Endpoint:
     event_media: ClassVar[str] = "text/event-stream"
     unsupported: ClassVar[Unsupported] = {}
     model_aliases: ClassVar[tuple[str, ...]] = ()
+    loads_model: ClassVar[bool] = False  # even for a request that it answers by itself
     field_names: ClassVar[dict[str, str]] = {}  # for those that the core's errors call otherwise
 
-    def __init__(self, fields: Any, request_id: str, served: Served) -> None:
+    def __init__(self, fields: Any, request_id: str, catalog: Catalog) -> None:
         refuse_unsupported(as_object(fields), self.unsupported)
         self.body = self.body_type.check(fields)
-        if self.body.model:
-            served.check(self.body.model, self.model_aliases)
+        self.served = served = catalog.find(self.body.model, self.model_aliases)
         self.model = served.name
         self.answer = self._answer(served)
         try:
             if self.answer is None:
                 self.request: TokenizerInput = self._message(request_id)
+                self.request.model = served.alias
+                if served.base and isinstance(self.request, Request):
+                    self.request.adapter = served.name
         except RequestError as error:
             raise self.in_own_terms(error) from None
 

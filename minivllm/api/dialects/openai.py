@@ -10,7 +10,7 @@ from minivllm.api import bodies, shapes
 from minivllm.api.checks import Json
 from minivllm.api.dialects.base import ModelEndpoint, StreamWriter, sse_data
 from minivllm.api.results import Choice, StreamUsage, call_id, token_text, total_usage
-from minivllm.api.served import Served
+from minivllm.api.served import Catalog, Served
 from minivllm.api.unsupported import ANYWHERE, IN_EMBEDDINGS, WITHOUT_A_TEMPLATE
 from minivllm.wire.messages import FinishInfo, FinishReason, Logprob, OutputDelta
 
@@ -176,11 +176,13 @@ def model_card(served: Served) -> shapes.ModelCard:
     if served.loaded:
         card["root"] = served.loaded.model
         card["max_model_len"] = served.loaded.max_model_len
+    if served.base:
+        card["parent"] = served.base
     return card
 
 
-def list_models(served: Served) -> shapes.Models:
-    return {"object": "list", "data": [model_card(served)]}
+def list_models(catalog: Catalog) -> shapes.Models:
+    return {"object": "list", "data": list(map(model_card, catalog.models))}
 
 
 def tool_call_parts(delta: OutputDelta) -> list[shapes.ToolCallPart]:

@@ -19,8 +19,7 @@ from minivllm.api.results import StreamUsage
 from minivllm.errors import RequestError, SettingsError
 from minivllm.frontend.gateway import LARGE_REPLY, Gateway, catch_bugs, client_left
 from minivllm.frontend.grpc import convert
-from minivllm.frontend.keys import check_key
-from minivllm.frontend.outcomes import Outcomes
+from minivllm.frontend.keys import Caller
 from minivllm.frontend.reply import Reply
 from minivllm.settings import Settings
 from minivllm.utils.host import listen, url
@@ -33,6 +32,7 @@ CODES = {
     404: Code.NOT_FOUND,
     408: Code.DEADLINE_EXCEEDED,
     413: Code.RESOURCE_EXHAUSTED,
+    429: Code.RESOURCE_EXHAUSTED,
     503: Code.UNAVAILABLE,
 }
 PATHS = {"Generate": "/generate", "Chat": "/chat", "Embed": "/embeddings"}
@@ -40,21 +40,22 @@ PATHS = {"Generate": "/generate", "Chat": "/chat", "Embed": "/embeddings"}
 
 async def _abort(error: RequestError, _: Any, context: Any) -> None:
     """End a call with an error. With `error` bound, this is a method's handler."""
-    details = (("code", error.code), ("param", error.param or ""))
-    await context.abort(CODES.get(error.status, Code.INTERNAL), str(error), details)
+    details = [("code", error.code), ("param", error.param or "")]
+    if error.status == 429:
+        details.append(("retry-after", str(error.retry_after)))
+    await context.abort(CODES.get(error.status, Code.INTERNAL), str(error), tuple(details))
 
 
 class KeyCheck(grpc.aio.ServerInterceptor):  # type: ignore[misc]
-    def __init__(self, key: str | None, outcomes: Outcomes) -> None:
-        self._key = key
-        self._outcomes = outcomes
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
 
     async def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
         try:
             if not details.method.startswith(f"/{health.SERVICE_NAME}/"):
-                check_key(dict(details.invocation_metadata), self._key)
+                self._gateway.keys.identify(dict(details.invocation_metadata))
         except RequestError as error:
-            self._outcomes.refuse(error)
+            self._gateway.outcomes.refuse(error)
             return grpc.stream_stream_rpc_method_handler(functools.partial(_abort, error))
         return await continuation(details)
 
@@ -97,9 +98,12 @@ class Method:
                     raise client_left() from None
 
     async def _stats(self, request: Any, context: Any) -> Any:
-        stats = self._gateway.stats()
+        stats = self._gateway.stats(self._caller(context))
         main = {name: stats.get(name) for name in ("status", "queue_depth", "active_requests")}
         return self._reply_type(**main, json=json.dumps(stats))
+
+    def _caller(self, context: Any) -> Caller:
+        return self._gateway.keys.identify(dict(context.invocation_metadata()))
 
     @contextlib.asynccontextmanager
     async def _exchange(
@@ -111,10 +115,11 @@ class Method:
         await context.send_initial_metadata((("x-request-id", request_id),))
         try:
             with catch_bugs(request_id):
+                catalog = self._gateway.catalog(caller := self._caller(context))
                 body = convert.to_body(request)
-                endpoint = MODEL_ENDPOINTS[self._path](body, request_id, self._gateway.served)
-            metadata = dict(context.invocation_metadata())
-            with self._gateway.exchange(endpoint.request, f"gRPC {self._path}", metadata) as reply:
+                endpoint = MODEL_ENDPOINTS[self._path](body, request_id, catalog)
+            origin = (f"gRPC {self._path}", dict(context.invocation_metadata()), caller)
+            with self._gateway.exchange(endpoint.request, *origin) as reply:
                 yield endpoint, reply
         except RequestError as error:
             if endpoint is None:  # else the gateway has logged the error
@@ -129,7 +134,7 @@ class GrpcServer:
         self._gateway = gateway
         self._described = convert.load_service()
         self._server = server = grpc.aio.server(
-            interceptors=[KeyCheck(settings.api_key, gateway.outcomes)],
+            interceptors=[KeyCheck(gateway)],
             options=[("grpc.max_receive_message_length", MAX_BODY_BYTES), ("grpc.so_reuseport", 0)],
         )
         name = self._described.full_name
@@ -140,7 +145,11 @@ class GrpcServer:
         services = [name, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(services, server)
         try:
-            server.add_insecure_port(address)
+            if cert := settings.tls_cert:
+                pair = ((settings.tls_key or cert).read_bytes(), cert.read_bytes())
+                server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+            else:
+                server.add_insecure_port(address)
         except RuntimeError:
             raise SettingsError(f"cannot listen for gRPC on {address}") from None
 

@@ -14,7 +14,7 @@ from minivllm.frontend.gateway import Gateway
 from minivllm.frontend.http.browsers import BrowserGuard
 from minivllm.frontend.http.responses import error_response
 from minivllm.frontend.http.routes import routed
-from minivllm.frontend.keys import check_key
+from minivllm.frontend.keys import check_admin_key
 from minivllm.frontend.outcomes import Outcomes
 from minivllm.settings import Settings
 
@@ -24,11 +24,12 @@ AT_A_TIME = 32  # new requests in one turn of the event loop
 def create_app(gateway: Gateway, settings: Settings, loopback: bool, admin_key: str) -> ASGIApp:
     def check_caller(scope: Scope, headers: Headers) -> None:
         if scope["path"].startswith("/admin/"):
-            check_key(headers, admin_key, "admin")
+            check_admin_key(headers, admin_key)
+            scope["caller"] = gateway.keys.unnamed
         elif scope["path"] != "/health" and scope["path"] not in page.FILES:
-            scope["caller"] = check_key(headers, settings.api_key)
+            scope["caller"] = gateway.keys.identify(headers)
 
-    app = _guarded(routed(gateway, settings), check_caller, gateway.outcomes)
+    app = _guarded(routed(gateway), check_caller, gateway.outcomes)
     if settings.cors_origins:  # outside the key's check, since a preflight has no key
         app = CORSMiddleware(
             app,
@@ -38,7 +39,8 @@ def create_app(gateway: Gateway, settings: Settings, loopback: bool, admin_key: 
             allow_private_network=True,
             expose_headers=["x-request-id", "retry-after"],
         )
-    return _entrance(_guarded(app, BrowserGuard(settings, loopback).check, gateway.outcomes))
+    browsers = BrowserGuard(settings, gateway.keys, loopback)
+    return _entrance(_guarded(app, browsers.check, gateway.outcomes))
 
 
 def _entrance(app: ASGIApp) -> ASGIApp:

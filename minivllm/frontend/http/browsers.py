@@ -7,27 +7,31 @@ from starlette.datastructures import Headers
 from starlette.types import Scope
 
 from minivllm.errors import RequestError
+from minivllm.frontend.keys import Keys
 from minivllm.settings import Settings
 
 
 class BrowserGuard:
     """Keeps foreign web pages from a keyless server, by Origin and Host, which none can forge."""
 
-    def __init__(self, settings: Settings, loopback: bool) -> None:
-        self._keyless = settings.api_key is None
+    def __init__(self, settings: Settings, keys: Keys, loopback: bool) -> None:
+        self._keys = keys
+        self._loopback = loopback
         self._origins = settings.cors_origins
         self._hosts = {settings.host.lower(), "localhost", *settings.allowed_hosts}
-        self._checks_host = bool(settings.allowed_hosts) or (self._keyless and loopback)
+        self._hosts_listed = bool(settings.allowed_hosts)
 
     def check(self, scope: Scope, headers: Headers) -> None:
         host = headers.get("host", "").lower()
         origin = headers.get("origin", "").lower()
-        if self._checks_host and host and not self._known(name := _host_name(host)):
+        keyless = not self._keys.required
+        checks_host = self._hosts_listed or (keyless and self._loopback)
+        if checks_host and host and not self._known(name := _host_name(host)):
             why = f"this server does not answer to the name {name[:200]!r}; add it to allowed_hosts"
             raise RequestError(why, "host_not_allowed", status=403)
         allowed = "*" in self._origins or origin in self._origins
         foreign = origin and not allowed and origin.partition("://")[2] != host
-        if foreign and (self._keyless or scope["method"] == "OPTIONS"):
+        if foreign and (keyless or scope["method"] == "OPTIONS"):
             why = f"pages from {origin[:200]!r} may not call this server; add it to cors_origins"
             raise RequestError(why, "origin_not_allowed", status=403)
 

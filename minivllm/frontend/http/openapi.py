@@ -7,7 +7,7 @@ from pydantic import TypeAdapter
 
 from minivllm import __version__
 from minivllm.api import shapes
-from minivllm.api.admin import ADMIN_ROUTES
+from minivllm.api.admin import ADMIN_ROUTES, KeysBody
 from minivllm.api.checks import Checked, Json
 from minivllm.api.dialects.responses import queries
 from minivllm.api.dialects.responses import shapes as stored
@@ -34,12 +34,15 @@ class Operation(NamedTuple):
 
 RESPONSE = "/v1/responses/{id}"
 OTHERS = [
-    Operation("get", "/v1/models", "List the served model.", shapes.Models),
-    Operation("get", "/v1/models/{model}", "Describe the served model.", shapes.ModelCard),
+    Operation("get", "/v1/models", "List the models.", shapes.Models),
+    Operation("get", "/v1/models/{model}", "Describe a model.", shapes.ModelCard),
     Operation("get", "/health", "200 if requests can be served now, else 503.", dict[str, str]),
     Operation("get", "/server/stats", "The scheduler's latest figures.", Json),
     Operation("get", "/admin/stats", "The same, for the admin key.", Json),
     Operation("get", "/metrics", "Figures for Prometheus.", str),
+    Operation("get", "/admin/metrics", "The same, with those of every key.", str),
+    Operation("get", "/admin/keys", "List the named keys, with their limits and usage.", Json),
+    Operation("put", "/admin/keys", "Replace the named keys.", Json, KeysBody),
     Operation(
         "get",
         RESPONSE,
@@ -74,7 +77,8 @@ def document(keyed: bool) -> Json:
         if names := re.findall(r"{(\w+)}", each.path):
             in_path = {"in": "path", "required": True, "schema": {"type": "string"}}
             paths[each.path]["parameters"] = [{"name": name, **in_path} for name in names]
-    paths["/metrics"]["get"]["responses"]["200"]["content"] = {"text/plain": {}}
+    for path in ("/metrics", "/admin/metrics"):
+        paths[path]["get"]["responses"]["200"]["content"] = {"text/plain": {}}
     paths["/health"]["get"]["security"] = []
     return {
         "openapi": "3.1.0",

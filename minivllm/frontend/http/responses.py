@@ -31,8 +31,8 @@ def error_response(error: RequestError, scope: Scope) -> Response:
     """Answer with an error, in the shape of the caller's dialect."""
     dialect = dialect_of(scope["path"], Headers(scope=scope))
     response = json_response(dialect.error(error), error.status)
-    if error.status == 503:
-        response.headers["retry-after"] = "1"
+    if error.status in (429, 503):
+        response.headers["retry-after"] = str(error.retry_after)
     if error.code in NOT_TO_RETRY:
         response.headers["x-should-retry"] = "false"
     if error.status == 401:
@@ -49,10 +49,10 @@ class Exchange:
     writer: StreamWriter | None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route = f"POST {scope['path']}"
+        origin = (f"POST {scope['path']}", Headers(scope=scope), scope["caller"])
         streaming: StreamWriter | None = None
         try:
-            with self.gateway.exchange(self.endpoint.request, route, Headers(scope=scope)) as reply:
+            with self.gateway.exchange(self.endpoint.request, *origin) as reply:
                 watcher = asyncio.create_task(self._watch(reply, receive))
                 try:
                     await reply.start(lambda: self._waited_too_long(reply))

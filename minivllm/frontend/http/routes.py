@@ -11,12 +11,13 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from minivllm.api.admin import ADMIN_ROUTES, accept_change
-from minivllm.api.checks import MAX_BODY_BYTES, parse_json
+from minivllm.api.admin import ADMIN_ROUTES, KeysBody, accept_change
+from minivllm.api.checks import MAX_BODY_BYTES, invalid, parse_json
 from minivllm.api.dialects import anthropic, openai
 from minivllm.api.dialects.base import Endpoint
 from minivllm.api.dialects.responses import CreateResponse
 from minivllm.api.endpoints import ENDPOINTS, LISTINGS, Listing, speaks_anthropic
+from minivllm.api.served import Catalog
 from minivllm.errors import RequestError, internal_error
 from minivllm.frontend import page
 from minivllm.frontend.gateway import Gateway, catch_bugs, client_left
@@ -24,11 +25,11 @@ from minivllm.frontend.http import openapi
 from minivllm.frontend.http.responses import Exchange, error_response, json_response
 from minivllm.frontend.http.stored import StoredRoutes
 from minivllm.frontend.metrics import Metrics
-from minivllm.settings import Settings
+from minivllm.utils.logs import log
 
 
-def routed(gateway: Gateway, settings: Settings) -> ASGIApp:
-    routes = Routes(gateway, settings)
+def routed(gateway: Gateway) -> ASGIApp:
+    routes = Routes(gateway)
     table = [
         *(Route(at, partial(routes.submit, ENDPOINTS[at]), methods=["POST"]) for at in ENDPOINTS),
         *(
@@ -38,6 +39,8 @@ def routed(gateway: Gateway, settings: Settings) -> ASGIApp:
         *routes.stored.table(),
         *(Route(at, partial(routes.listing, LISTINGS[at])) for at in LISTINGS),
         Route("/admin/stats", routes.stats),
+        Route("/admin/metrics", routes.metrics),
+        Route("/admin/keys", routes.keys, methods=["GET", "PUT"]),
         Route("/v1/models", routes.models),
         Route("/v1/models/{model:path}", routes.model),
         Route("/health", routes.health),
@@ -51,23 +54,25 @@ def routed(gateway: Gateway, settings: Settings) -> ASGIApp:
 
 
 class Routes:
-    def __init__(self, gateway: Gateway, settings: Settings) -> None:
+    def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._document = cache(lambda: openapi.document(settings.api_key is not None))
+        self._document = cache(openapi.document)
         self.stored = StoredRoutes(gateway)
 
     async def submit(self, kind: type[Endpoint], http: Request) -> ASGIApp:
         data = await read_body(http)
-        if self._gateway.admission.shedding:  # before parsing, so that a refusal is cheap
-            raise self._gateway.admission.refusal()
+        if error := self._gateway.over_limit(http.scope["caller"]):  # cheap, before any parsing
+            raise error
         request_id = http.scope["request_id"]
         with catch_bugs(request_id):
-            arguments = (parse_json(data), request_id, self._gateway.served)
+            arguments = (parse_json(data), request_id, self._catalog(http))
             if kind is CreateResponse:
                 endpoint: Endpoint = CreateResponse(*arguments, self.stored.history(http))
             else:
                 endpoint = kind(*arguments)
             if endpoint.answer is not None:
+                if endpoint.loads_model:
+                    self._gateway.models.open(endpoint.served.alias)
                 return json_response(endpoint.answer)
             if isinstance(endpoint, CreateResponse) and endpoint.body.background:
                 return self.stored.run_in_background(endpoint, http)
@@ -75,7 +80,8 @@ class Routes:
         return Exchange(self._gateway, endpoint, writer)
 
     async def change(self, action: str, http: Request) -> Response:
-        admin = accept_change(action, parse_json(await read_body(http)), http.scope["request_id"])
+        fields = parse_json(await read_body(http))
+        admin = accept_change(action, fields, http.scope["request_id"], self._catalog(http))
         try:
             with self._gateway.exchange(admin) as reply:
                 await reply.start()
@@ -83,18 +89,28 @@ class Routes:
         except RequestError as error:  # which the gateway has logged
             return error_response(error, http.scope)
 
-    async def listing(self, listing: Listing, _: Request) -> Response:
-        return json_response(listing.reply(self._gateway.served))
+    async def keys(self, http: Request) -> Response:
+        if http.method == "PUT":
+            keys = KeysBody.check(parse_json(await read_body(http))).keys
+            models = [name for each in self._catalog(http).models for name in each.names]
+            if conflict := self._gateway.settings.conflict_in(keys, models):
+                raise invalid("keys", conflict)
+            self._gateway.keys.replace(keys)
+            log.info("admin change", action="keys", names=list(keys))
+        return json_response(self._gateway.keys.describe())
+
+    async def listing(self, listing: Listing, http: Request) -> Response:
+        return json_response(listing.reply(self._catalog(http)))
 
     async def models(self, http: Request) -> Response:
         dialect = anthropic if speaks_anthropic(http.headers) else openai
-        return json_response(dialect.list_models(self._gateway.served))
+        return json_response(dialect.list_models(self._catalog(http)))
 
     async def model(self, http: Request) -> Response:
         dialect = anthropic if speaks_anthropic(http.headers) else openai
         aliases = anthropic.MODEL_ALIASES if dialect is anthropic else ()
-        self._gateway.served.check(http.path_params["model"], aliases)
-        return json_response(dialect.model_card(self._gateway.served))
+        served = self._catalog(http).find(http.path_params["model"], aliases)
+        return json_response(dialect.model_card(served))
 
     async def health(self, http: Request) -> Response:
         if (status := self._gateway.status()) != "ok":
@@ -102,12 +118,13 @@ class Routes:
             return error_response(error, http.scope)
         return json_response({"status": status})
 
-    async def stats(self, _: Request) -> Response:
-        return json_response(self._gateway.stats())
+    async def stats(self, http: Request) -> Response:
+        return json_response(self._gateway.stats(http.scope["caller"]))
 
     async def metrics(self, http: Request) -> Response:
         encode, content_type = choose_encoder(http.headers.get("accept", ""))
-        return Response(encode(Metrics(self._gateway)), headers={"content-type": content_type})
+        metrics = Metrics(self._gateway, http.scope["caller"])
+        return Response(encode(metrics), headers={"content-type": content_type})
 
     async def refuse(self, http: Request, error: Any) -> Response:
         self._gateway.outcomes.refuse(error, http.scope["request_id"])
@@ -125,7 +142,10 @@ class Routes:
         return await self.refuse(http, internal_error())
 
     async def describe(self, _: Request) -> Response:
-        return json_response(self._document())
+        return json_response(self._document(self._gateway.keys.required))
+
+    def _catalog(self, http: Request) -> Catalog:
+        return self._gateway.catalog(http.scope["caller"])
 
 
 async def read_body(request: Request) -> bytearray:

@@ -25,7 +25,8 @@ class BackgroundRun:
         self._gateway = gateway
         self._endpoint = endpoint
         self._exchange = contextlib.ExitStack()
-        exchange = gateway.exchange(endpoint.request, f"POST {http.scope['path']}", http.headers)
+        route = f"POST {http.scope['path']}"
+        exchange = gateway.exchange(endpoint.request, route, http.headers, http.scope["caller"])
         self._reply = self._exchange.enter_context(exchange)  # here, so a refusal is a real status
         self._changed = asyncio.Event()
         self._writer = EventWriter(endpoint.state)
@@ -79,7 +80,7 @@ class StoredRoutes:
         ]
 
     def history(self, http: Request) -> History:
-        return History(self._store, http.scope["caller"])
+        return History(self._store, http.scope["caller"].name)
 
     def run_in_background(self, endpoint: CreateResponse, http: Request) -> Response:
         record = endpoint.state.record

@@ -53,6 +53,8 @@ class FullAttentionManager:
         return True
 
     def cache_full_blocks(self, sequence: Sequence) -> None:
+        if sequence.request.whole:
+            return
         size = self._block_size
         while (index := sequence.num_cached_blocks) < sequence.num_computed // size:
             self._producers.pop(block_hashes(sequence, size)[index], None)

@@ -6,6 +6,7 @@ import struct
 from minivllm.scheduler.sequence import Sequence
 
 ROOT_MARK = bytes(4)  # begins a root, which stands for the hash of the block before the first
+ADAPTER_MARK = b"LoRA"  # in its place, so that no snapshot computes such blocks from tokens alone
 NO_PARENT = bytes(16)  # the root without a salt
 
 
@@ -13,9 +14,10 @@ def hash_block(hash_input: bytes) -> bytes:
     return hashlib.blake2b(hash_input, digest_size=16).digest()
 
 
-def root_hash(salt: str) -> bytes:
-    digest = hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=12).digest()
-    return ROOT_MARK + digest if salt else NO_PARENT
+def root_hash(salt: str, adapter: str = "") -> bytes:
+    text = (adapter + salt).encode(errors="surrogatepass")  # an adapter's digest has one length
+    digest = hashlib.blake2b(text, digest_size=12).digest()
+    return (ADAPTER_MARK if adapter else ROOT_MARK) + digest if text else NO_PARENT
 
 
 def block_hashes(sequence: Sequence, block_size: int) -> list[bytes]:
@@ -30,7 +32,7 @@ def block_hash_input(sequence: Sequence, index: int, block_size: int) -> bytes:
     if index:
         parent = sequence.block_hashes[index - 1]
     else:
-        parent = sequence.root or root_hash(sequence.request.cache_salt)
+        parent = sequence.root or root_hash(sequence.request.cache_salt, sequence.request.adapter)
     tokens = sequence.tokens[index * block_size : (index + 1) * block_size]
     return struct.pack(f"<16s{block_size}i", parent, *tokens)
 

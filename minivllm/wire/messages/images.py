@@ -17,4 +17,4 @@ class Image(Struct):
     digest: bytes
     start: int
     end: int
-    whole: bool = False  # its tokens see each other, so no chunk or cache hit may end among them
+    whole: bool = False  # its tokens see each other, so no chunk may end among them

@@ -7,6 +7,7 @@ from msgspec import field
 from minivllm.errors import RequestError
 from minivllm.utils.histogram import Counted
 from minivllm.wire.messages import parts
+from minivllm.wire.messages.adapters import Adapter
 from minivllm.wire.messages.base import Message
 from minivllm.wire.messages.pooling import PoolingOptions
 
@@ -30,12 +31,16 @@ class ModelLoaded(Message, tag="ModelLoaded"):
 
 
 class Switch(Message, tag="Switch"):
-    """A barrier sent round the ring after `ModelLoaded`: later requests are for that model."""
+    """A barrier sent round the ring after `ModelLoaded`: later requests are for that model.
+
+    With no `ModelLoaded` before it, only the model's adapters change.
+    """
 
     model: str
     max_model_len: int
     info: parts.ModelInfo = field(default_factory=parts.ModelInfo)
     alias: str = ""
+    adapters: list[Adapter] = []
 
 
 class RequestFailed(Message, tag="Refused"):
@@ -99,7 +104,7 @@ class Request(Message, tag="Request"):
     include_stop: bool = False  # a stop string stays in the text
     model: str = ""  # an alias
     caller: str = ""  # the name of its key
-    adapter: str = ""  # its digest
+    adapter: str = ""  # its name, which the tokenizer replaces by its digest
 
     @property
     def choices(self) -> int:

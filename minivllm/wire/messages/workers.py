@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import field
 
+from minivllm.wire.messages.adapters import Adapter, LoadAdapter, UnloadAdapter
 from minivllm.wire.messages.base import Message
 from minivllm.wire.messages.images import Image
 from minivllm.wire.messages.parts import Grammar, Logprobs, Manifest, Sampling
@@ -128,9 +129,8 @@ class CallResult(Message, tag="Done"):
     failure: RequestFailed | None = field(default=None, name="refused")
     capacity: Capacity | None = None  # after `BatchLimits`
     block_keys: list[bytes] = field(default_factory=list, name="recipes")  # after `CheckSnapshot`
-    must_recompute: bool = (
-        False  # that snapshot's keys and values are not this worker's, to the bit
-    )
+    must_recompute: bool = False  # that snapshot's bits are not this worker's
+    adapter: Adapter | None = None  # after `LoadAdapter`, with its digest
 
 
 class Heartbeat(Message, tag="Heartbeat"):
@@ -275,7 +275,7 @@ class LoadBlocks(Message, tag="LoadBlocks"):
     blocks: list[tuple[bytes, int]]
 
 
-Command = BatchLimits | SaveBlocks | CheckSnapshot | LoadBlocks
+Command = BatchLimits | SaveBlocks | CheckSnapshot | LoadBlocks | LoadAdapter | UnloadAdapter
 
 
 class WorkerCall(Message, tag="Chore"):

@@ -6,7 +6,7 @@ from minivllm.api.dialects.anthropic import bodies, shapes
 from minivllm.api.dialects.anthropic.output import MessageWriter, error_json
 from minivllm.api.dialects.base import Endpoint, ModelEndpoint, StreamWriter
 from minivllm.api.results import Choice
-from minivllm.api.served import Served, timestamp
+from minivllm.api.served import Catalog, Served, timestamp
 from minivllm.api.unsupported import ANYWHERE
 from minivllm.wire.messages import Tokenize
 
@@ -64,6 +64,7 @@ def model_card(served: Served) -> Json:
     }
 
 
-def list_models(served: Served) -> Json:
-    ends = {"first_id": served.name, "last_id": served.name}
-    return {"data": [model_card(served)], "has_more": False, **ends}
+def list_models(catalog: Catalog) -> Json:
+    cards = list(map(model_card, catalog.models))
+    ids = [card["id"] for card in cards] or [None]
+    return {"data": cards, "has_more": False, "first_id": ids[0], "last_id": ids[-1]}

@@ -13,7 +13,7 @@ from minivllm.api.dialects.ollama import bodies, shapes
 from minivllm.api.dialects.ollama.shapes import error_json
 from minivllm.api.dialects.openai import chat_logprobs
 from minivllm.api.results import Choice, total_usage
-from minivllm.api.served import Served, timestamp
+from minivllm.api.served import Catalog, Served, timestamp
 from minivllm.api.unsupported import ANYWHERE
 from minivllm.errors import RequestError
 from minivllm.wire.messages import FinishInfo, OutputDelta
@@ -24,10 +24,11 @@ NDJSON = "application/x-ndjson"
 class OllamaEndpoint(ModelEndpoint):
     error_type = shapes.OllamaError
     error = staticmethod(error_json)
+    loads_model = True
 
-    def __init__(self, fields: Any, request_id: str, served: Served) -> None:
+    def __init__(self, fields: Any, request_id: str, catalog: Catalog) -> None:
         self._arrived = time.monotonic()
-        super().__init__(fields, request_id, served)
+        super().__init__(fields, request_id, catalog)
 
     def _nanoseconds_to(self, moment: float) -> int:
         return round(1e9 * (moment - self._arrived))

@@ -1,17 +1,17 @@
-"""The served model, as Ollama describes one."""
+"""The served models, as Ollama describes them."""
 
 from typing_extensions import TypedDict
 
 from minivllm.api.checks import Json
 from minivllm.api.dialects.base import Endpoint
 from minivllm.api.dialects.ollama import bodies, shapes
-from minivllm.api.served import DEFAULT_TAG, Served, timestamp
+from minivllm.api.served import DEFAULT_TAG, Catalog, Served, timestamp
 from minivllm.errors import RequestError
 from minivllm.wire.messages import ModelInfo
 
 # Clients compare this with the release of Ollama that brought a feature, so ours would not do.
 API_VERSION = "0.14.0"
-NEVER = "2200-01-01T00:00:00Z"  # when the model is unloaded
+NEVER = "2200-01-01T00:00:00Z"  # when a model is unloaded, which is not known ahead
 
 
 class OllamaModels(TypedDict):
@@ -19,13 +19,15 @@ class OllamaModels(TypedDict):
 
 
 class Show(Endpoint):
-    summary = "Describe the model, in Ollama's form."
+    summary = "Describe a model, in Ollama's form."
     body_type = bodies.ShowBody
     reply_type = Json
     error_type = shapes.OllamaError
     error = staticmethod(shapes.error_json)
 
     def _answer(self, served: Served) -> Json:
+        if not served.loaded and served.alias:  # nothing is known of it before its first load
+            return {"modified_at": timestamp(served.since), "details": _details(ModelInfo())}
         if not served.loaded:
             raise RequestError("the server is loading", "unavailable", status=503)
         info = served.loaded.info
@@ -43,23 +45,29 @@ class Show(Endpoint):
         }
 
 
-def list_models(served: Served) -> OllamaModels:
+def list_models(catalog: Catalog) -> OllamaModels:
+    return {"models": list(map(_entry, catalog.models))}
+
+
+def list_running(catalog: Catalog) -> OllamaModels:
+    entries = [
+        _entry(each) | {"expires_at": NEVER, "context_length": each.loaded.max_model_len}
+        for each in catalog.models
+        if each.loaded and each.running
+    ]
+    return {"models": entries}
+
+
+def version(_: Catalog) -> dict[str, str]:
+    return {"version": API_VERSION}
+
+
+def _entry(served: Served) -> Json:
     info = served.loaded.info if served.loaded else ModelInfo()
     name = served.name if ":" in served.name else served.name + DEFAULT_TAG
     entry = {"name": name, "model": name, "modified_at": timestamp(served.since)}
     facts = {"size": info.size, "digest": info.digest, "details": _details(info)}
-    return {"models": [{**entry, **facts}]}
-
-
-def list_running(served: Served) -> OllamaModels:
-    if not served.loaded:
-        return {"models": []}
-    running = {"expires_at": NEVER, "context_length": served.loaded.max_model_len}
-    return {"models": [entry | running for entry in list_models(served)["models"]]}
-
-
-def version(_: Served) -> dict[str, str]:
-    return {"version": API_VERSION}
+    return {**entry, **facts}
 
 
 def _details(info: ModelInfo) -> Json:

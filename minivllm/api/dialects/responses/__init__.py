@@ -16,7 +16,7 @@ from minivllm.api.dialects.responses.items import InputItem, Item, ItemReference
 from minivllm.api.dialects.responses.state import ResponseState
 from minivllm.api.dialects.responses.store import History, Record, ResponseStore
 from minivllm.api.results import Choice
-from minivllm.api.served import Served
+from minivllm.api.served import Catalog
 from minivllm.api.unsupported import ANYWHERE
 from minivllm.wire.messages import Request
 
@@ -33,11 +33,11 @@ class CreateResponse(ModelEndpoint):
     field_names: ClassVar = {"messages": "input", "max_tokens": "max_output_tokens"}
 
     def __init__(
-        self, fields: Any, request_id: str, served: Served, history: History | None = None
+        self, fields: Any, request_id: str, catalog: Catalog, history: History | None = None
     ) -> None:
         """With no `history`, as in a batch, nothing is stored and nothing can be referred to."""
         self._history = history or History(ResponseStore(0), "")
-        super().__init__(fields, request_id, served)
+        super().__init__(fields, request_id, catalog)
 
     def reply(self, result: list[Choice]) -> shapes.Response:
         self.state.blocks.extend(result[0].deltas)
