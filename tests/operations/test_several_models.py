@@ -10,7 +10,7 @@ import subprocess
 import sys
 
 import grpc
-import httpx
+import httpx2
 import ollama
 import openai
 import pytest
@@ -55,7 +55,7 @@ def app(tiny_llama, tmp_path_factory):
         server.cert, server.config, server.other, server.grpc_port = cert, config, other, grpc_port
         server.url = f"https://127.0.0.1:{server.port}"
         server.trust = ssl.create_default_context(cafile=cert)
-        with httpx.Client(verify=server.trust, timeout=120) as http:
+        with httpx2.Client(verify=server.trust, timeout=120) as http:
             options = {"base_url": f"{server.url}/v1", "http_client": http, "max_retries": 0}
             server.ann, server.bob = (openai.OpenAI(api_key=key, **options) for key in "AB")
             yield server
@@ -75,8 +75,8 @@ def text_of(client, model, max_tokens=8):
 
 def test_both_ports_speak_only_tls(app):
     assert f"ready at {app.url}" in app.log()
-    with pytest.raises(httpx.TransportError):
-        httpx.get(f"http://127.0.0.1:{app.port}/health")
+    with pytest.raises(httpx2.TransportError):
+        httpx2.get(f"http://127.0.0.1:{app.port}/health")
     address, ask = f"127.0.0.1:{app.grpc_port}", health_pb2.HealthCheckRequest()
     with grpc.secure_channel(
         address, grpc.ssl_channel_credentials(app.cert.read_bytes())
@@ -102,7 +102,7 @@ def test_a_second_model_loads_answers_as_itself_and_unloads(app):
             text_of(app.ann, "other", 50)
         eventually(lambda: loaded() == ["main:latest"])
     assert text_of(app.ann, "other") == expected.text
-    metrics = httpx.get(f"{app.url}/metrics", verify=app.trust, headers={"x-api-key": "A"}).text
+    metrics = httpx2.get(f"{app.url}/metrics", verify=app.trust, headers={"x-api-key": "A"}).text
     assert 'generation_tokens_total{model_name="other"} 16.0' in metrics
 
 

@@ -86,6 +86,18 @@ def test_whole_or_a_character_at_a_time(style, text, content, calls):
     assert parse(style, [text]) == parse(style, text) == expected
 
 
+@pytest.mark.parametrize("name", ["get weather", "a+b (new)", "größe?"])
+@pytest.mark.parametrize("text", [XML, CALL])
+def test_a_tool_may_have_an_odd_name(name, text):
+    model = templates.Model(TEMPLATES["xml" if text == XML else "hermes"])
+    tools = [templates.tool(name, {"a": {"type": "integer"}})]
+    shared = model.ask([templates.user("?")], tools=tools)[2]
+    parser = make_parser(shared.markup, shared.calling)
+    text = text.replace("=f>", f"={name}>").replace('"f"', json.dumps(name))
+    calls = [part for each in text for part in parser.parse(each).calls]
+    assert (calls[0].name, "".join(part.arguments for part in calls)) == (name, F[1])
+
+
 @given(
     st.dictionaries(st.text(), st.lists(st.sampled_from(["}", '"', "\\", "</tool_call>", "{["])))
 )

@@ -1,5 +1,6 @@
 """The rules for tool calls, from the same description of their format that the parser has."""
 
+import json
 from typing import Any
 
 from minivllm.errors import RequestError
@@ -23,7 +24,9 @@ def call_rule(lark: Lark, tools: list[Tool], form: CallFormat) -> str:
         schema = enforceable(tool.parameters, tool.name)
         pairs = form.layout == "pairs"
         arguments = _pairs_rule(lark, tool, schema, form) if pairs else json_rule(schema)
-        head, tail = (lark.marker(fill(each, name=tool.name)) for each in (form.head, form.tail))
+        in_json = form.layout == "object"
+        name = json.dumps(tool.name, ensure_ascii=False)[1:-1] if in_json else tool.name
+        head, tail = (lark.marker(fill(each, name=name)) for each in (form.head, form.tail))
         return f"{head} {arguments} {tail}"
 
     return lark.either(map(one, tools))

@@ -49,12 +49,19 @@ def fill(marker: str, **slots: str) -> str:
 
 
 @functools.lru_cache(1024)
-def pattern(marker: str, then: str = "") -> Pattern:
-    """Compile a marker, in which space is free, and a regex to follow it.
+def pattern(marker: str, then: str = "", names: tuple[str, ...] = ()) -> Pattern:
+    """Compile a marker, in which space is free, and a regex to follow it. `names` are odd ones.
 
     More text never changes a match, so a stream may be cut anywhere.
     """
-    return regex.compile(source(marker) + then)
+    listed = "".join(f"{re.escape(name)}|" for name in names)
+    return regex.compile(source(marker).replace("(?P<name>", f"(?P<name>{listed}") + then)
+
+
+def odd_names(names: list[str]) -> tuple[str, ...]:
+    """Return the tools' names that the slot {name} would not match, the longest first."""
+    odd = (name for name in names if not re.fullmatch(_SLOTS["name"], name))
+    return tuple(sorted(odd, key=len, reverse=True))
 
 
 def source(marker: str) -> str:

@@ -24,6 +24,7 @@ class ToolCallParser(ReplyParser):
         super().__init__(calling)
         self._markup = markup
         self._form = form = markup.calls if calling else None
+        self._odd_names = markers.odd_names(calling.names if calling else [])
         self._first = _longest_first(form.first if form else [])
         self._anywhere = _longest_first(form.anywhere if form else [])
 
@@ -62,7 +63,8 @@ class ToolCallParser(ReplyParser):
         assert self._form
         if self._form.layout == "object":  # a model may write a list where its template has none
             return markers.pattern(marker, r"(?P<list>\s*+\[)?+" * bool(marker.strip()) + _BRACE)
-        return markers.pattern(marker + self._form.head, _BRACE * (self._form.layout == "json"))
+        then = _BRACE * (self._form.layout == "json")
+        return markers.pattern(marker + self._form.head, then, self._odd_names)
 
     def _try_calls(self, starts: list[str]) -> Read[bool]:
         """Read a run of calls, or else go back and return False."""
