@@ -29,6 +29,7 @@ class LocalRing:
     """Stands in for the frontend and the executor. Calls from several threads share batches."""
 
     worker: Worker
+    _switch: m.Switch
 
     def __init__(self, settings: EngineSettings) -> None:
         self._settings = settings
@@ -43,9 +44,8 @@ class LocalRing:
             m.SCHEDULER: SchedulerStage(served, in_process=True),
             m.DETOKENIZER: DetokenizerStage(self._inline(m.DETOKENIZER)),
         }
-        self._switched = False
         self._settle()
-        while not self._switched:  # the worker has adapters to load
+        while not hasattr(self, "_switch"):  # the worker has adapters to load
             self._turn()
 
     def run(self, requests: Iterable[m.Request], at_once: int | None = None) -> Iterator[Output]:
@@ -58,6 +58,7 @@ class LocalRing:
                 for request in itertools.islice(waiting, at_once and at_once - len(active)):
                     active[request.id] = (request, set(range(request.choices)))
                     self._inboxes[request.id] = inbox
+                    self._switch.bind(request)
                     self._mail.append((m.TOKENIZER, request))
                 if not active:
                     return
@@ -146,8 +147,10 @@ class LocalRing:
                 store = FolderStore(self._settings.state_dir)
                 self.worker = Worker(message, self._settings, store)
                 self._mail.append((m.SCHEDULER, self.worker.ready))
-            case m.ModelLoaded() | m.Switch():
-                self._switched = isinstance(message, m.Switch)
+            case m.ModelLoaded():
+                self._mail.append((m.TOKENIZER, message))
+            case m.Switch():
+                self._switch = message
                 self._mail.append((m.TOKENIZER, message))
             case m.Fatal(reason):
                 raise ModelError(reason)

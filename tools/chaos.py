@@ -1,209 +1,236 @@
-"""Kill, freeze, resize and swap a real server's workers under load, and compare every reply.
+"""Kill and freeze a real server's stages and workers under load, and compare every reply.
 
     python tools/chaos.py
 
 The same seeded requests first go to a server that is left in peace. The exit status is 1 if any
-reply is missing or differs from that one's in a token, a logprob, a count or a bit of an embedding.
+reply is missing or differs from that one's in a token, a logprob, a count or a bit of an embedding,
+or if a process, a socket file or a KV block is left over.
 """
 
 import argparse
 import contextlib
-import http.client
 import json
 import os
 import random
 import signal
 import sys
+import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 if not __package__:
     sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tools.harness import Served, serve
+from minivllm.wire.folder import RunFolder
+from minivllm.wire.loop import has_ended
+from tools.harness import PATIENCE, serve
+from tools.mixed_requests import Json, Work, ask, make_work, send_all
 
-Json = dict[str, Any]
-Work = tuple[str, Json]  # a path and a body
-WORDS = "the a river stone quickly green under seven music and because it was we never 天气 🎉"
-SCHEMA = {
-    "type": "object",
-    "properties": {"name": {"type": "string", "maxLength": 9}, "ok": {"type": "boolean"}},
-    "required": ["name", "ok"],
-}
-
-
-def make_work(count: int, pick: random.Random) -> list[Work]:
-    def words(least: int, most: int) -> str:
-        return " ".join(pick.choices(WORDS.split(), k=pick.randint(least, most)))
-
-    stems = ["", words(40, 40) + " ", words(70, 70) + " "]
-    work = list[Work]()
-    schema = {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}
-    extras = [{}, {"n": 3}, schema, schema | {"n": 2}, {"stop": [" the"], "frequency_penalty": 1}]
-    for seed in range(count):
-        text = pick.choice(stems) + words(1, 12)
-        kind = pick.random()
-        body = {"seed": seed, "max_tokens": pick.randint(4, 32), "stream": pick.random() < 0.7}
-        body |= {"priority": pick.choice(["high", "normal", "normal", "low"])} | pick.choice(extras)
-        body["stream_options"] = {"include_usage": True}
-        if kind < 0.15:
-            work.append(("/v1/embeddings", {"input": [words(1, 20), words(1, 5)]}))
-        elif kind < 0.25:
-            echoed = {"prompt": words(2, 20), "echo": True, "logprobs": 2}
-            work.append(("/v1/completions", body | echoed))
-        elif kind < 0.5:
-            chat = {"messages": [{"role": "user", "content": text}], "logprobs": True}
-            work.append(("/v1/chat/completions", body | chat))
-        else:
-            work.append(("/v1/completions", body | {"prompt": text}))
-    return work
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# How often each is struck. The last two take longest to come back.
+VICTIMS = {"tokenizer": 5, "scheduler": 5, "detokenizer": 5, "executor": 1, "worker": 1}
+FLAGS = ("--workers=2", "--threads=1", "--drain-timeout-s=300", "--max-model-len=1024")
 
 
-def ask(server: Served, path: str, body: Json) -> Json:
-    """Return what must not change in the reply, or else the error."""
-    try:
-        with contextlib.closing(server.open("POST", path, body)) as response:
-            text = response.read().decode()
-        if not text.startswith(("data:", ":")):
-            return _essence([json.loads(text)])
-        *events, last = (line[6:] for line in text.splitlines() if line.startswith("data: "))
-        return _essence(list(map(json.loads, events))) if last == "[DONE]" else {"error": last}
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        return {"error": repr(error)}
+@dataclass
+class Report:
+    faults: Counter[str] = field(default_factory=Counter)
+    when: Counter[str] = field(default_factory=Counter)
+    changes: Counter[str] = field(default_factory=Counter)
+    replies: Counter[str] = field(default_factory=Counter)
+    lost: list[Any] = field(default_factory=list)
+    changed: list[Any] = field(default_factory=list)
+    left_over: list[str] = field(default_factory=list)
 
 
-def _essence(parts: list[Json]) -> Json:
-    """Choices interleave, and a prompt's logprobs are cut into chunks, as the batches fall."""
-    if "error" in parts[0]:
-        return parts[0]
-    found: dict[str, list[Any]] = {}
-    for choice in (choice for part in parts for choice in part.get("choices", ())):
-        for name, value in ((choice.pop("logprobs") or {}) | choice).items():
-            items = value if isinstance(value, list) else [value]
-            if name != "index" and value:
-                found.setdefault(f"{choice['index']} {name}", []).extend(items)
-    parts[-1]["usage"].pop("prompt_tokens_details", None)
-    return found | {name: parts[-1].get(name) for name in ("model", "usage", "data")}
+@dataclass
+class Life:
+    """One server, from its start through rounds of faults to a drain with more of them."""
 
+    options: argparse.Namespace
+    work: list[Work]
+    expected: dict[str, list[Json]]  # by model
+    report: Report
+    pick: random.Random
 
-def send_all(
-    server: Served, work: list[Work], clients: int, before: Callable[[int], None] = lambda _: None
-) -> list[Json]:
-    free = threading.Semaphore(clients)
-    replies = list[Future[Json]]()
-    with ThreadPoolExecutor(clients) as pool:
-        for index, (path, body) in enumerate(work):
-            free.acquire()
-            before(index)
-            replies.append(pool.submit(ask, server, path, body))
-            replies[-1].add_done_callback(lambda _: free.release())
-    return [reply.result() for reply in replies]
-
-
-class FaultInjector:
-    """Spreads faults and changes over the requests. The load waits for each, so all fall in it."""
-
-    def __init__(self, server: Served, options: argparse.Namespace, pick: random.Random) -> None:
-        self.done: Counter[str] = Counter()
-        self._server = server
-        self._pick = pick
+    def __post_init__(self) -> None:
+        self._pool = ThreadPoolExecutor(2 * self.options.clients + 1)
         self._hit: set[int] = set()
-        self._workers = 2
-        self._admin = ThreadPoolExecutor(1)
-        self._changes: list[tuple[str, Future[Any]]] = []
-        events = ["freeze" if at % 3 == 1 else "kill" for at in range(options.faults)]
-        events += ["resize"] * options.resizes
-        pick.shuffle(events)
-        if options.swap:
-            events.insert(len(events) // 2, "swap")
-        self._swap_to = options.swap
-        span = options.requests - options.clients
-        self._due = [(options.clients + at * span // len(events), e) for at, e in enumerate(events)]
+        self._family: set[psutil.Process] = set()
+        self._change: tuple[str, Future[Any]] | None = None
+        self._model = self.options.model
 
-    def before(self, index: int) -> None:
-        while self._due and self._due[0][0] <= index:
-            if (event := self._due.pop(0)[1]) in ("kill", "freeze"):
-                self._strike(event)
-            elif event == "resize":
-                self._workers = self._pick.choice([n for n in (1, 2, 3) if n != self._workers])
-                self._change(event, "/admin/workers", {"count": self._workers})
-            else:
-                self._change(event, "/admin/model", {"model": self._swap_to})
-                self._keep_busy_until_switched()
+    def run(self, faults: int) -> None:
+        with serve("--model", self._model, *FLAGS) as server, self._pool:
+            self._server = server
+            while len(self._hit) < faults - 2:
+                self._maybe_change()
+                self._round(min(self.pick.choice([1, 2]), faults - 2 - len(self._hit)))
+            self._finish_change()
+            self._check_blocks()
+            while len(self._hit) < faults - 1 and not self._round(2, drain=True):
+                pass
+        if RunFolder(server.port).path.exists():
+            self.report.left_over += map(str, RunFolder(server.port).path.iterdir())
+        self.report.left_over += [f"pid {p.pid}" for p in self._family if not has_ended(p.pid)]
 
-    def finish(self) -> None:
-        for event, change in self._changes:
-            change.result()
-            self.done[event] += 1
+    def _round(self, count: int, drain: bool = False) -> bool:
+        """Send requests, strike among them, and send more. Return False if it could not strike."""
+        stats = self._server.stats()
+        if len(victims := self._choose(stats, count)) < count:
+            time.sleep(0.5)
+            return False
+        self._family |= {*psutil.Process(self._server.pid).children(recursive=True)}
+        started = threading.Semaphore(0)
+        asked = self._ask(started, streams_only=drain)
+        for _ in asked if drain else [0]:
+            started.acquire(timeout=PATIENCE)
+        if drain:
+            os.kill(self._server.pid, signal.SIGTERM)
+        time.sleep(self.pick.uniform(0, 0.02 if drain else 0.1))
+        changing = self._change and not self._change[1].done() and self._change[0]
+        when = {"two at once": count > 1, "during a drain": drain, f"during a {changing}": changing}
+        when["with a reply under way"] = not all(reply.done() for _, reply in asked)
+        for name, pid in victims:
+            if self._strike(name, pid):
+                self.report.when.update(label for label, holds in when.items() if holds)
+        self._compare(asked + ([] if drain else self._ask(started)))
+        return True
 
-    def _change(self, event: str, path: str, body: Json) -> None:
-        self._changes.append((event, self._admin.submit(self._server.admin, "PUT", path, body)))
+    def _choose(self, stats: Json, count: int) -> list[tuple[str, int]]:
+        pids = {name: each["pid"] for name, each in stats["stages"].items()}
+        if ready := [each for each in stats["workers"] if each["status"] == "ready"]:
+            pids["worker"] = self.pick.choice(ready)["pid"]
+        fresh = {name: pid for name, pid in pids.items() if pid not in self._hit}
+        order = sorted(fresh, key=lambda name: self.pick.expovariate(VICTIMS[name]))
+        return [(name, fresh[name]) for name in order[:count]]
 
-    def _keep_busy_until_switched(self) -> None:
-        """Loading takes longer than a short run's requests last, so others fill the time."""
-        filler = {"prompt": "a", "max_tokens": 16, "stream": True}
-        filler["stream_options"] = {"include_usage": True}
-        while not self._changes[-1][1].done():
-            if "error" in (reply := ask(self._server, "/v1/completions", filler)):
-                raise RuntimeError(f"a request failed during the swap: {reply}")
-            if reply["model"] == self._swap_to:
+    def _strike(self, name: str, pid: int) -> bool:
+        frozen = self.pick.random() < self.options.freezes
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGSTOP if frozen else signal.SIGKILL)
+            self._hit.add(pid)
+            self.report.faults[f"{name} {'frozen' if frozen else 'killed'}"] += 1
+            return True
+        return False
+
+    def _ask(self, started: threading.Semaphore, streams_only: bool = False) -> list[Any]:
+        usable = [
+            at for at, (_, body) in enumerate(self.work) if body.get("stream", 0) >= streams_only
+        ]
+        chosen = self.pick.sample(usable, self.options.clients)
+        return [
+            (at, self._pool.submit(ask, self._server, *self.work[at], started.release))
+            for at in chosen
+        ]
+
+    def _compare(self, asked: list[tuple[int, Future[Json]]]) -> None:
+        for at, future in asked:
+            reply, path = future.result(), self.work[at][0]
+            self.report.replies[path] += 1
+            if "error" in reply:
+                self.report.lost.append([at, reply["error"]])
+            elif reply != (calm := self.expected[reply["model"]][at]):
+                fields = [name for name in reply | calm if reply.get(name) != calm.get(name)]
+                self.report.changed.append([at, path, fields])
+
+    def _maybe_change(self) -> None:
+        if self._change and not self._change[1].done():
+            return
+        self._finish_change()
+        if self.report.changes and self.pick.random() > self.options.changes:
+            return
+        if len(self.expected) > 1 and (not self.report.changes or self.pick.random() < 0.6):
+            [self._model] = self.expected.keys() - {self._model}
+            kind, path, body = "swap", "/admin/model", {"model": self._model}
+        else:
+            kind, path, body = "resize", "/admin/workers", {"count": self.pick.randint(1, 3)}
+        self._change = kind, self._pool.submit(self._server.admin, "PUT", path, body)
+
+    def _finish_change(self) -> None:
+        if self._change:
+            self._change[1].result()
+            self.report.changes[self._change[0]] += 1
+            self._change = None
+
+    def _check_blocks(self) -> None:
+        give_up = time.monotonic() + 60
+        while time.monotonic() < give_up:
+            stats = self._server.stats()
+            held = stats["cache"]["active_blocks"] + stats["active_requests"] + stats["queue_depth"]
+            models = {each["model"] for each in stats["workers"]}
+            if not held and models == {self._model} and stats["age_s"] < 1:
                 return
-
-    def _strike(self, event: str) -> None:
-        while True:
-            ready = [each for each in self._server.stats()["workers"] if each["status"] == "ready"]
-            if fresh := [each for each in ready if each["pid"] not in self._hit]:
-                victim = max(fresh, key=lambda each: each["active_requests"])
-                self._hit.add(victim["pid"])
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(victim["pid"], signal.SIGKILL if event == "kill" else signal.SIGSTOP)
-                    self.done[event] += 1
-                    self.done["of those, on a busy worker"] += victim["active_requests"] > 0
-                    return
-            time.sleep(0.05)
+            time.sleep(0.5)
+        self.report.left_over.append(f"{held} blocks and requests, with workers for {models}")
 
 
-def run(options: argparse.Namespace) -> Json:
-    pick = random.Random(options.seed)
-    work = make_work(options.requests, pick)
+def build_tiny(folder: str, seed: int) -> str:
+    """A random model with SmolLM2's tokenizer and template, whose steps take little time."""
+    import torch
+    import transformers
+
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 16}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.3}
+    config = transformers.AutoConfig.from_pretrained(SMOL, **sizes, **heads)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+    return folder
+
+
+def run(options: argparse.Namespace) -> Report:
+    work = make_work(options.requests, random.Random(options.seed), options.max_tokens)
     expected = {}
     for model in filter(None, (options.model, options.swap)):
-        with serve("--model", model) as server:
-            expected[model] = send_all(server, work, options.clients)
-    began = time.monotonic()
-    with serve("--model", options.model, "--workers=2") as server:
-        injector = FaultInjector(server, options, pick)
-        replies = send_all(server, work, options.clients, injector.before)
-        injector.finish()
-    lost = {at: reply for at, reply in enumerate(replies) if "error" in reply}
-    good = [(at, reply) for at, reply in enumerate(replies) if at not in lost]
-    return {
-        "replies": Counter(reply["model"] for _, reply in good),
-        "events": injector.done,
-        "seconds": round(time.monotonic() - began),
-        "lost": lost,
-        "changed": [at for at, reply in good if reply != expected[reply["model"]][at]],
-    }
+        with serve("--model", model, *FLAGS, "--workers=1") as calm:
+            expected[model] = send_all(calm, work, options.clients)
+        if errors := [each for each in expected[model] if "error" in each]:
+            raise RuntimeError(f"a request failed with no fault: {errors[0]}")
+    report = Report()
+
+    def live(number: int) -> None:
+        faults = min(options.life, options.faults - number)
+        Life(options, work, expected, report, random.Random(options.seed + number)).run(faults)
+        print(f"{report.faults.total()} faults", file=sys.stderr)
+
+    with ThreadPoolExecutor(options.servers) as pool:
+        list(pool.map(live, range(0, options.faults, options.life)))
+    return report
 
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--swap", metavar="MODEL", help="swap to this model half way")
-    counts = {"requests": 2000, "clients": 32, "faults": 36, "resizes": 12, "seed": 0}
-    for name, default in counts.items():
-        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
+    parser.add_argument("--model", help="default: two tiny random ones, which are swapped")
+    parser.add_argument("--swap", metavar="MODEL", help="swap between this and --model")
+    numbers = {
+        "faults": (1000, "in all"),
+        "life": (50, "faults for each server, the last two during its drain"),
+        "servers": (3, "at once, since a freeze is mostly waiting"),
+        "freezes": (0.15, "their share of the faults"),
+        "changes": (0.1, "the chance of a swap or a resize before each round"),
+        "requests": (200, "different ones"),
+        "clients": (5, "requests before each round's faults, and again after them"),
+        "max-tokens": (160, "of a reply"),
+        "seed": (0, "of all choices"),
+    }
+    for name, (default, about) in numbers.items():
+        parser.add_argument(f"--{name}", type=type(default), default=default, help=about)
     options = parser.parse_args(arguments)
-    if not 0 < options.clients < options.requests:
-        parser.error("--requests must be above --clients, and that above 0")
-    report = run(options)
-    print(json.dumps(report, indent=2))
-    return int(bool(report["lost"] or report["changed"]))
+    began = time.monotonic()
+    with tempfile.TemporaryDirectory() as folder:
+        if not options.model:
+            options.model, options.swap = (build_tiny(f"{folder}/tiny-{n}", n) for n in (1, 2))
+        report = run(options)
+    print(json.dumps(vars(report) | {"seconds": round(time.monotonic() - began)}, indent=2))
+    return int(bool(report.lost or report.changed or report.left_over))
 
 
 if __name__ == "__main__":

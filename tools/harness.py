@@ -68,12 +68,15 @@ def serve(*flags: str) -> Iterator[Served]:
             yield Served(port, process.pid)
         finally:
             process.terminate()
+            if "Traceback" in (text := Path(file.name).read_text()):
+                print(text[text.index("Traceback") :][:3000], file=sys.stderr)
 
 
 def stage_seconds(server: Served) -> dict[str, float]:
     """The CPU time of each stage so far, which leaves out the workers."""
-    family = psutil.Process(server.pid).children(recursive=True)
-    stages = {line[line.index("stage") + 1]: p for p in family if "stage" in (line := p.cmdline())}
+    stages = {name: psutil.Process(each["pid"]) for name, each in server.stats()["stages"].items()}
+    entries = psutil.Process(server.pid).children()
+    stages["frontend"] = next(each for each in entries if each.cmdline()[-1] == "frontend")
     return {name: sum(process.cpu_times()[:2]) for name, process in stages.items()}
 
 

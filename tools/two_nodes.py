@@ -27,8 +27,8 @@ from typing import Any
 
 from minivllm.loader.prepare import prepare
 from minivllm.settings import EngineSettings
-from tools.chaos import make_work, send_all
 from tools.harness import Served, serve, stream_all
+from tools.mixed_requests import make_work, send_all
 
 HEAD, OTHER = "10.77.0.1", "10.77.0.2"
 APART = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
@@ -149,7 +149,7 @@ def inside(model_folder: str, scratch: Path) -> int:
     os.environ.pop("XDG_CACHE_HOME", None)
     model = f"--model={start_head(model_folder)}"
     home = make_home(scratch / "other")
-    work = make_work(REQUESTS, random.Random(0))
+    work = make_work(REQUESTS, random.Random(0), 32)
     failed = False
     with serve(model) as server:
         expected = send_all(server, work, CLIENTS)

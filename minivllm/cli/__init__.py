@@ -5,14 +5,22 @@ import io
 import os
 import sys
 
-from minivllm.cli.parser import build_parser
+from minivllm import supervisor
 from minivllm.errors import MinivllmError
-from minivllm.utils.terminal import print_note
 
 
 def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    name = arguments[1] if arguments[:1] == ["stage"] and arguments[1:] else ""
+    if supervisor.is_needed(name):  # before the imports below, which it would only hold in memory
+        return supervisor.Supervisor(name, arguments).run()
+    from minivllm.cli.parser import build_parser
+    from minivllm.utils.terminal import print_note
+
     options = vars(build_parser().parse_args(arguments))
     command = options.pop("command")
+    if command == "stage" and supervisor.is_needed(options["name"]):  # its flags came first
+        return supervisor.Supervisor(options["name"], arguments).run()
     if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack a character of the text
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -1,7 +1,7 @@
 """Live changes, one at a time. Each is a generator that yields while it has to wait."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
@@ -18,19 +18,28 @@ from minivllm.wire import messages as m
 
 Change = Waiting[dict[str, Any]]  # returns the content of its answer
 MakeRoom = Callable[[Cluster, int], Waiting[None]]  # for a model with this many bytes of weights
+KEPT_ANSWERS = 256  # for changes that are asked for again, as their answers were lost with a stage
 
 
 class ChangeQueue:
-    def __init__(self, cluster: Cluster, instances: Iterator[int], make_room: MakeRoom) -> None:
+    def __init__(
+        self, cluster: Cluster, new_instance: Callable[[], int], make_room: MakeRoom
+    ) -> None:
         self._cluster = cluster
-        self._instances = instances
+        self._new_instance = new_instance
         self._make_room = make_room
         self._received: list[m.Message] = []  # for the change that is under way
         self.pending: deque[tuple[m.Admin | None, Waiting[Any]]] = deque()
+        self.preparers: list[str] = []  # the one that is running, if any
+        self._answers: deque[m.Answer | m.RequestFailed] = deque(maxlen=KEPT_ANSWERS)
         if not cluster.alias:
             self.pending.append((None, self._open()))
 
     def submit(self, request: m.Admin) -> None:
+        if answers := [each for each in self._answers if each.id == request.id]:
+            return self._cluster.send(m.DETOKENIZER, answers[0])
+        if any(each and each.id == request.id for each, _ in self.pending):
+            return
         actions: dict[str, Callable[..., Change]] = {
             "open": self._open,
             "model": self._swap,
@@ -51,6 +60,11 @@ class ChangeQueue:
         """Stop the workers. The other stages keep the model, so that a request can still come."""
         self.pending.append((None, self._sleep()))
 
+    def finish_switch(self) -> None:
+        """Unload what a lost scheduler kept only for open requests, once those have ended."""
+        if self._cluster.current:
+            self.pending.appendleft((None, self._switch(self._cluster.current)))
+
     def inherit(self, live: dict[str, Any]) -> None:
         self.pending.append((None, self._configure(**live)))
 
@@ -69,10 +83,10 @@ class ChangeQueue:
             except StopIteration as end:
                 if request:
                     log.info("admin change", action=request.action, asked=request.fields)
-                    answers.append((m.DETOKENIZER, m.Answer(request.id, end.value)))
+                    answers.append(self._answer(m.Answer(request.id, end.value)))
             except RequestError as error:
                 if request:
-                    answers.append((m.DETOKENIZER, m.RequestFailed.from_error(request.id, error)))
+                    answers.append(self._answer(m.RequestFailed.from_error(request.id, error)))
                 elif self._cluster.alias:
                     log.error("a change failed", model=self._cluster.alias, cause=str(error))
                 else:
@@ -80,6 +94,10 @@ class ChangeQueue:
             self.pending.popleft()
             self._received.clear()
         return answers
+
+    def _answer(self, answer: m.Answer | m.RequestFailed) -> m.Outgoing:
+        self._answers.append(answer)
+        return m.DETOKENIZER, answer
 
     @property
     def _serving(self) -> Deployment:
@@ -131,9 +149,6 @@ class ChangeQueue:
         except RequestError as error:
             message = f"{old.manifest.name} is still served, since the swap failed: {error}"
             raise RequestError(message, error.code, "model", error.status) from None
-        while not old.tracker.drained:
-            yield
-        yield from self._unload(old)
         return {"model": model, "previous": old.manifest.name}
 
     def _switch_to(self, model: str, revision: str | None) -> Waiting[None]:
@@ -168,10 +183,19 @@ class ChangeQueue:
             else:  # the server is about to stop
                 fleet.remove_workers(fleet.slots)
             raise
-        cluster.current = deployment  # `Switch` comes back behind the old model's last request
-        facts = (manifest.name, loaded.max_model_len, loaded.info)
-        deployment.switch = m.Switch(*facts, cluster.alias, offered)
+        cluster.current = deployment
+        facts = (manifest.name, loaded.max_model_len, loaded.info, cluster.alias, offered)
+        deployment.switch = m.Switch(*facts, manifest.instance, prepared.weight_bytes)
+        yield from self._switch(deployment)
+
+    def _switch(self, deployment: Deployment) -> Waiting[None]:
+        """Its `Switch` comes back when no request needs an older model or adapter. Unload those."""
         yield from self._send_round_ring(deployment.switch)
+        for old in [each for each in self._cluster.deployments.values() if each is not deployment]:
+            while not old.tracker.drained:
+                yield
+            yield from self._unload(old)
+        yield from adapters.unload_unlisted(self._cluster, deployment)
 
     def _wanted_adapters(self) -> list[m.Adapter]:
         if self._cluster.current:
@@ -194,33 +218,41 @@ class ChangeQueue:
             yield from adapters.unload_unlisted(cluster, deployment)
             raise
         deployment.switch = replace(deployment.switch, adapters=offered)
-        self._received.clear()  # of the `Switch` of a first load
-        yield from self._send_round_ring(deployment.switch)
-        yield from adapters.unload_unlisted(cluster, deployment)
+        yield from self._switch(deployment)
         return {"adapters": [each.name for each in offered]}
 
     def _prepare(self, model: str, revision: str | None) -> Waiting[m.Prepared]:
-        child = f"preparer.{(instance := next(self._instances))}"
+        child = f"preparer.{(instance := self._new_instance())}"
         self._cluster.send(
             m.EXECUTOR, m.Prepare(child, instance, model, revision, self._cluster.alias)
         )
-        while True:
-            for message in self._received:
-                if isinstance(message, m.Prepared) and message.manifest.instance == instance:
-                    return message
-                if isinstance(message, m.Exited) and message.child == child and message.reason:
-                    raise RequestError(message.reason, "load_failed")
-            yield
+        self.preparers = [child]
+        try:
+            while True:
+                for message in self._received:
+                    if isinstance(message, m.Prepared) and message.manifest.instance == instance:
+                        return message
+                    if isinstance(message, m.Exited) and message.child == child and message.reason:
+                        if message.with_executor:
+                            return (yield from self._prepare(model, revision))
+                        raise RequestError(message.reason, "load_failed")
+                yield
+        finally:
+            self.preparers = []
 
     def _unload(self, deployment: Deployment) -> Waiting[None]:
         yield from _stop_workers(deployment.fleet, deployment.fleet.slots)
         del self._cluster.deployments[deployment.manifest.instance]
         self._cluster.send(m.DETOKENIZER, m.Unload(deployment.manifest.instance))
 
-    def _send_round_ring(self, message: m.Message) -> Waiting[Any]:
-        """Send a message through every stage, and return it as it comes back."""
-        self._cluster.send(m.DETOKENIZER, message)
-        while not (found := [each for each in self._received if type(each) is type(message)]):
+    def _send_round_ring(self, message: m.ModelLoaded | m.Switch) -> Waiting[Any]:
+        """Send a message through every stage, again in each new epoch, and return it as it returns."""
+        self._received.clear()
+        sent_in = None
+        while not (found := [each for each in self._received if _is_echo(each, message)]):
+            if sent_in != self._cluster.epoch:
+                sent_in = self._cluster.epoch
+                self._cluster.send(m.DETOKENIZER, message)
             yield
         return found[0]
 
@@ -261,6 +293,12 @@ class ChangeQueue:
         for call in [each.call(cluster.batch_limits, cluster.now) for each in cluster.replicas()]:
             failures.append((yield from call.wait()).failure)
         return [each for each in failures if each and each.code != "worker_lost"]
+
+
+def _is_echo(received: m.Message, sent: m.ModelLoaded | m.Switch) -> bool:
+    if isinstance(sent, m.ModelLoaded) and isinstance(received, m.ModelLoaded):
+        return received.manifest.instance == sent.manifest.instance
+    return received == sent
 
 
 def _check_memory(neighbours: list[WorkerSlot], workers: int, weight_bytes: int) -> None:

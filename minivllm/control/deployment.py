@@ -22,7 +22,7 @@ class Deployment:
         self.manifest = manifest
         self.weight_bytes = weight_bytes
         self.switch = m.Switch(manifest.name, 0)  # the last that went round the ring for it
-        self.tracker = RequestTracker()
+        self.tracker = RequestTracker(resumable=context.detect_freezes)
         self.fleet = Fleet(manifest, context, self.tracker, self._on_worker_lost)
         self.unrouted: dict[str, Sequence] = {}  # until a worker is there to take them
         self.past_evictions = 0  # of workers that are gone
@@ -42,6 +42,16 @@ class Deployment:
 
     def add_request(self, request: m.TokenizedRequest, now: float) -> None:
         self.unrouted |= self.tracker.add(request, now)
+
+    def resume(self, request: m.TokenizedRequest, resume: m.Resume, now: float) -> None:
+        self.unrouted |= self.tracker.resume(request, resume, now)
+
+    def drop_requests(self) -> None:
+        """End every request unheard. What they have computed stays in the prefix cache."""
+        for sequences in list(self.tracker.open.values()):
+            for sequence in list(sequences.values()):
+                self._finish(sequence)
+        self.tracker.take_outputs()
 
     def abort(self, abort: m.Abort) -> None:
         sequences = self.tracker.open.get(abort.id, {})
@@ -120,6 +130,7 @@ class Cluster(FleetContext):
     """What stands behind one model's name: its live settings, and its deployments."""
 
     now: float = 0  # the time of the last flush
+    epoch: int = 0  # the last whose marker this stage has passed on
     deployments: dict[int, Deployment] = field(default_factory=dict)  # by instance: two in a swap
     current: Deployment | None = None  # the one that new requests get
 

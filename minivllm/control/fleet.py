@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from msgspec.structs import replace
+
 from minivllm.control.replica import Replica
 from minivllm.scheduler.tracker import RequestTracker
 from minivllm.settings import Settings
@@ -82,6 +84,22 @@ class Fleet:
         self.slots = sorted(self.slots + added, key=lambda slot: slot.id)
         return added
 
+    def adopt(self, spawn: m.Spawn, now: float) -> bool:
+        """Take over a lost scheduler's worker, if it is wanted. One on Ray admits no other's key."""
+        settings = self.context.settings
+        wanted = len(self.slots) < settings.workers and settings.launcher == "local"
+        if not wanted or any(slot.id == spawn.worker_id for slot in self.slots):
+            return False
+        spawn = replace(spawn, limits=self.context.batch_limits)
+        self.slots.append(
+            WorkerSlot(spawn.worker_id, "loading", now + settings.load_timeout_s, spawn)
+        )
+        self.context.send(spawn.child, m.Adopt(spawn.limits, list(self.adapters)))
+        return True
+
+    def children(self) -> list[str]:
+        return [slot.spawn.child for slot in (*self.slots, *self.stopping) if slot.spawn]
+
     def remove_workers(self, slots: list[WorkerSlot]) -> None:
         """Stop these workers. Their sequences go on elsewhere, as after a crash."""
         self.slots = [slot for slot in self.slots if slot not in slots]
@@ -106,6 +124,8 @@ class Fleet:
                     slot.node = message.address.host if message.address else None
                 elif isinstance(message, m.Exited):
                     self._on_exit(slot, message.reason or f"{child} exited", now)
+                    if message.with_executor:
+                        slot.failed_loads = slot.failures = slot.deadline = 0
                 elif slot.status == "loading":
                     self._on_ready(slot, slot.spawn, message, now)
 
@@ -157,6 +177,7 @@ class Fleet:
             return self._on_freeze(slot, f"on {slot.node} computes {unlike}", now)
         send = functools.partial(self.context.send, ready.worker)
         slot.replica = Replica(ready, self.context.settings, self.tracker, send, now)
+        slot.replica.cache_computed()
         slot.status = "ready"
         slot.pid = ready.pid
         slot.failed_loads = 0
@@ -210,5 +231,5 @@ class Fleet:
         if replica := self.replicas.pop(slot.spawn.child, None):
             slot.replica = None
             replica.fail_calls(reason)
-            replica.send(m.HangUp())
             self.on_loss(replica, crashed)
+        self.context.send(slot.spawn.child, m.HangUp())

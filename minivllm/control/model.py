@@ -1,7 +1,7 @@
 """One of the server's models in the scheduler's stage: its workers' messages, and its steps."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 
 from minivllm.control.changes import ChangeQueue, MakeRoom
 from minivllm.control.deployment import Cluster, Deployment
@@ -10,9 +10,11 @@ from minivllm.wire import messages as m
 
 
 class ModelControl:
-    def __init__(self, cluster: Cluster, instances: Iterator[int], make_room: MakeRoom) -> None:
+    def __init__(
+        self, cluster: Cluster, new_instance: Callable[[], int], make_room: MakeRoom
+    ) -> None:
         self.cluster = cluster
-        self.changes = ChangeQueue(cluster, instances, make_room)
+        self.changes = ChangeQueue(cluster, new_instance, make_room)
         self.used_at = -math.inf  # when it last had a request or a change
         self._metrics = StepMetrics(log_batches=cluster.detect_freezes)
 
@@ -28,6 +30,11 @@ class ModelControl:
     def loaded(self) -> list[Deployment]:
         """Return the deployments that take memory."""
         return [d for d in self.cluster.deployments.values() if d.fleet.slots or d.fleet.stopping]
+
+    def children(self) -> list[str]:
+        """Name the executor's children that this model waits for."""
+        fleets = (each.fleet for each in self.cluster.deployments.values())
+        return [*self.changes.preparers, *(child for fleet in fleets for child in fleet.children())]
 
     def on_worker_message(self, message: m.FromWorker, now: float) -> bool:
         """Return False if the worker is not one of this model's."""

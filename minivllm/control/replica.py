@@ -11,10 +11,12 @@ from minivllm.errors import RequestError
 from minivllm.scheduler.batch import Limits, ScheduledBatch
 from minivllm.scheduler.cache.block_pool import BlockPool, PrefixCache
 from minivllm.scheduler.cache.coordinator import make_cache_manager
+from minivllm.scheduler.cache.hashing import block_hash_input, block_hashes
 from minivllm.scheduler.cache.saved_blocks import SavedBlocks
 from minivllm.scheduler.grammar_gate import GrammarGate
 from minivllm.scheduler.queue import WaitingQueue
 from minivllm.scheduler.scheduler import Scheduler
+from minivllm.scheduler.sequence import Sequence
 from minivllm.scheduler.speculation.policy import SpeculationPolicy
 from minivllm.scheduler.tracker import RequestTracker
 from minivllm.settings import Settings
@@ -103,6 +105,19 @@ class Replica:
     @property
     def evictions(self) -> int:
         return sum(pool.evictions for pool in self.prefix_cache.pools if pool.block_bytes)
+
+    def cache_computed(self) -> None:
+        """Put an adopted worker's full blocks in its prefix cache, so that streams go on at once."""
+        pool = self.pool
+        found = {}
+        for each in self.ready.computed:
+            request = m.SequenceRequest("", 0, each.tokens, 0, m.Sampling(0, 0, 1, 0), [], [])
+            request.cache_salt, request.adapter = each.cache_salt, each.adapter
+            request.images = each.images
+            sequence = Sequence(request, m.TokenizedRequest("", request, [], 1), 0, 0)
+            for index in range(len(block_hashes(sequence, pool.block_size))):
+                found[each.blocks[index]] = block_hash_input(sequence, index, pool.block_size)
+        pool.restore(found)
 
     def configure(self, settings: Settings) -> None:
         self.settings = settings

@@ -1,12 +1,15 @@
 """The scheduler's stage of the ring: it hands each message to its owner, then sends out steps."""
 
-import itertools
 from collections import Counter
 
+from msgspec.structs import replace
+
+from minivllm.control.adoption import adopt_workers, restore_models
 from minivllm.control.deployment import Cluster, Deployment
 from minivllm.control.model import ModelControl
 from minivllm.control.residency import Residency
-from minivllm.settings import LIVE_SETTINGS, Settings
+from minivllm.settings import LIVE_SETTINGS, Settings, changed_settings
+from minivllm.wire import codec
 from minivllm.wire import messages as m
 from minivllm.wire.loop import Stage
 
@@ -16,15 +19,22 @@ OWN_PAUSE = 1.5  # seconds between flushes that show that this process was itsel
 
 
 class SchedulerStage(Stage):
-    def __init__(self, settings: Settings, in_process: bool = False) -> None:
+    def __init__(
+        self, settings: Settings, in_process: bool = False, restarted: bool = False
+    ) -> None:
+        """A `restarted` stage gets its models from its first `Epoch`."""
         self.models: dict[str, ModelControl] = {}  # by alias; the main model's is ""
         self._residency = Residency(self.models)
         self._outbox: list[m.Outgoing] = []
-        instances, incarnations = itertools.count(1), Counter[int]()
+        self._adopting = restarted  # until the executor has listed its children
+        self._last_instance = 0
+        incarnations = Counter[int]()
         for alias in ("", *settings.models):
             cluster = Cluster(settings.of_model(alias), not in_process, self._outbox, incarnations)
             cluster.alias = alias
-            self.models[alias] = ModelControl(cluster, instances, self._residency.make_room)
+            self.models[alias] = ModelControl(
+                cluster, self._new_instance, self._residency.make_room
+            )
         self.cluster = self.models[""].cluster
         self._passed_on = settings  # as the other models last inherited them
         self._more_follow = False
@@ -41,6 +51,12 @@ class SchedulerStage(Stage):
                 deployments = self._deployments()
                 for request in requests:
                     deployments[request.shared.instance].add_request(request, now)
+            case m.Resume():
+                request = codec.decode(message.request)
+                assert isinstance(request, m.TokenizedRequest)
+                self._deployments()[request.shared.instance].resume(request, message, now)
+            case m.Epoch():
+                self._pass_on(message, now)
             case m.Abort():
                 for deployment in self._deployments().values():
                     deployment.abort(message)
@@ -62,7 +78,19 @@ class SchedulerStage(Stage):
             self._report_after = min(self._report_after, TICK)
         return []
 
+    def begin_epoch(self, epoch: m.Epoch) -> None:
+        self._more_follow = False
+        for deployment in self._deployments().values():
+            deployment.drop_requests()
+
     def flush(self, now: float) -> list[m.Outgoing]:
+        if not self._adopting:
+            self._advance(now)
+        outgoing = self._outbox.copy()
+        self._outbox.clear()
+        return outgoing
+
+    def _advance(self, now: float) -> None:
         models = self.models.values()
         held_up = now - self.cluster.now > OWN_PAUSE  # so the workers' silence shows nothing
         for model in models:
@@ -80,9 +108,38 @@ class SchedulerStage(Stage):
             if self._more_follow:
                 self.wake_at = min(self.wake_at, model.batch_window_end(now))
         self._report(now, at_once=bool(answers))  # so that an answer finds the figures up to date
-        outgoing = self._outbox + answers
-        self._outbox.clear()
-        return outgoing
+        self._outbox += answers
+
+    def _pass_on(self, epoch: m.Epoch, now: float) -> None:
+        """An epoch's marker goes to the executor and back, and then on round the ring."""
+        if epoch.children is None or epoch.children.running is None:
+            expected = [child for model in self.models.values() for child in model.children()]
+            return self.cluster.send(m.EXECUTOR, replace(epoch, children=m.Children(expected)))
+        if self._adopting:
+            self._adopting = False
+            self._adopt(epoch, epoch.children.running, now)
+        self.cluster.send(m.DETOKENIZER, replace(epoch, children=None))
+        for model in self.models.values():
+            model.cluster.epoch = epoch.number
+        self._report_after = 0
+
+    def _adopt(self, epoch: m.Epoch, children: list[m.Prepare | m.Spawn], now: float) -> None:
+        settings = self._passed_on = changed_settings(self.cluster.settings, epoch.live_settings)
+        clusters = {alias: model.cluster for alias, model in self.models.items()}
+        for alias, cluster in clusters.items():
+            cluster.settings = settings.of_model(alias)
+        preparing = [each.instance for each in children if isinstance(each, m.Prepare)]
+        self._last_instance = max(
+            [0, *preparing, *(each.manifest.instance for each in epoch.models)]
+        )
+        restore_models(clusters, epoch)
+        adopt_workers(clusters, epoch, children, now)
+        for model in self.models.values():
+            model.changes.finish_switch()
+
+    def _new_instance(self) -> int:
+        self._last_instance += 1
+        return self._last_instance
 
     def _deployments(self) -> dict[int, Deployment]:
         clusters = (model.cluster for model in self.models.values())
@@ -109,5 +166,7 @@ class SchedulerStage(Stage):
             self._report_after = IDLE_REPORT
             stats = self.models[""].stats(now)
             stats.others = {alias: each.stats(now) for alias, each in self.models.items() if alias}
+            live = {*LIVE_SETTINGS, "workers"}
+            stats.live_settings = self.cluster.settings.model_dump(include=live, exclude_unset=True)
             self.cluster.send(m.DETOKENIZER, stats)
         self.wake_at = min(self.wake_at, self._reported_at + self._report_after)

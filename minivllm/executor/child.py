@@ -1,9 +1,10 @@
 """The program that the executor's children run: prepare a model, or be a worker."""
 
+import ctypes
 import os
+import signal
 import sys
 import threading
-from collections.abc import Callable
 from typing import NoReturn
 
 from minivllm.errors import MinivllmError, ModelError
@@ -17,6 +18,7 @@ from minivllm.wire.transport import Sockets, Transport
 from minivllm.worker.snapshots.store import FolderStore, RemoteStore, SnapshotStore
 
 TO_PARENT = 99  # the descriptor that stdout moves to
+PR_SET_PDEATHSIG = 1
 
 
 def main() -> int:
@@ -42,7 +44,9 @@ def main() -> int:
 def _open_transport(launch: m.Prepare | m.Spawn, settings: Settings) -> Transport:
     folder = RunFolder(settings.port)
     transport = Transport(folder, launch.child)
-    _die_with_parent(lambda: folder.remove(launch.child))
+    _die_with_parent()
+    # Even if this process is stopped, or its threads cannot run.
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     return transport
 
 
@@ -101,10 +105,9 @@ def _run(spawn: m.Spawn, settings: Settings, transport: Sockets, store: Snapshot
     run_worker(Worker(spawn, settings, store), transport, lambda error: _fail(spawn.child, error))
 
 
-def _die_with_parent(clean_up: Callable[[], None] = lambda: None) -> None:
+def _die_with_parent() -> None:
     def watch() -> None:
         os.read(0, 1)  # the pipe closes when the parent ends, however it ends
-        clean_up()
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -30,6 +30,7 @@ class ExecutorStage(Stage):
     defer: Defer
     place: Callable[[m.Spawn], Child] | None = None  # starts a worker elsewhere, never the preparer
     _children: dict[str, Child] = field(default_factory=dict)
+    _launches: dict[str, m.Prepare | m.Spawn] = field(default_factory=dict)
     _busy: dict[str, threading.Event] = field(default_factory=dict)  # set when a child's call ends
 
     def handle(self, message: m.Message, now: float) -> list[m.Outgoing]:
@@ -44,9 +45,16 @@ class ExecutorStage(Stage):
                 self._in_thread(name, self._children[name].wait)
                 return [(m.SCHEDULER, message)]
             case m.Exited(name):
-                del self._children[name], self._busy[name]
+                del self._children[name], self._launches[name], self._busy[name]
                 self.folder.remove(name)
                 return [(m.SCHEDULER, message)]
+            case m.Epoch(children=m.Children(expected)):
+                lost = [name for name in expected if name not in self._children]
+                message.children = m.Children([], list(self._launches.values()))
+                exits = (
+                    m.Exited(name, f"{name} was lost with the executor", True) for name in lost
+                )
+                return [(m.SCHEDULER, each) for each in (*exits, message)]
         return super().handle(message, now)
 
     def kill_children(self) -> None:
@@ -67,6 +75,7 @@ class ExecutorStage(Stage):
             reason = f"{launch.child} could not be started: {error.strerror}"
             return [(m.SCHEDULER, m.Exited(launch.child, reason))]
         self._children[launch.child] = child
+        self._launches[launch.child] = launch
         self._in_thread(launch.child, child.start)
         return []
 

@@ -17,6 +17,7 @@ from minivllm.frontend.admission import Admission
 from minivllm.frontend.keys import Caller, Keys
 from minivllm.frontend.models import Models
 from minivllm.frontend.outcomes import Outcomes
+from minivllm.frontend.recovery import Recovery
 from minivllm.frontend.reply import Reply, size_of
 from minivllm.settings import Settings
 from minivllm.utils.logs import log
@@ -46,6 +47,7 @@ class Gateway:
         self.outcomes = self.outcomes_of[""]  # which also counts requests that reach no model
         self.admission = Admission(self.settings.queue_high, self.settings.reopening_depth)
         self.replies: dict[str, Reply] = {}
+        self.recovery = Recovery(self.models, self.replies, self.send, self.fail)
         self.ready = asyncio.Event()  # set once, when every stage has the model
         self.stopping = False
         self.latest = m.Stats(False, {})
@@ -76,6 +78,10 @@ class Gateway:
             "open_replies": len(self.replies),
             "overloaded": self.admission.shedding,
             "overload_refusals": self.admission.refused,
+            "stages": {
+                name: {"pid": each.pid, "restarts": each.restarts}
+                for name, each in self.recovery.stages.items()
+            },
             **figures,
             **age,
             **self._other_models(caller or self.keys.unnamed),
@@ -117,10 +123,9 @@ class Gateway:
         try:
             with catch_bugs(request.id):
                 caller.begin(request)
-                if isinstance(request, m.Admin):
-                    self.send(m.SCHEDULER, request)
-                else:
-                    self.models.submit(request)
+                if not isinstance(request, m.Admin):
+                    self.models.bind(request)
+                self.recovery.submit(reply)
                 yield reply
         except RequestError as raised:
             self.fail(reply, raised)
@@ -131,6 +136,7 @@ class Gateway:
             self.admission.count(request.id, 0, caller=caller.name)
             caller.end(self.clock())
             self.take(reply)
+            self.recovery.forget(reply)
             del self.replies[request.id]
             for sequence_id in reply.started:
                 del self._started[sequence_id]
@@ -165,12 +171,25 @@ class Gateway:
     def fail(self, reply: Reply, error: RequestError) -> None:
         if not reply.over:
             reply.error = error
-            reply.over = True
-            reply.wake()
             if not self.models.withdraw(reply.request):
                 self.send(m.TOKENIZER, m.Abort(reply.request.id, reply.unfinished()))
+            self._end(reply)
 
     def handle(self, message: m.Message) -> None:
+        if isinstance(message, m.Hello):
+            self.recovery.on_hello(message, self.latest.live_settings, self.clock())
+        elif isinstance(message, m.Epoch):
+            self.recovery.on_epoch(message)
+        elif not self.recovery.epoch:  # else it is from before the marker, and will come again
+            self._take_in(message)
+        self.recovery.advance(self.clock())
+
+    def _end(self, reply: Reply) -> None:
+        reply.over = True
+        reply.wake()
+        self.models.release(reply.request)
+
+    def _take_in(self, message: m.Message) -> None:
         match message:
             case m.Deltas():
                 self._deliver(message)
@@ -182,8 +201,7 @@ class Gateway:
                 self.models.end_opening(request_id)
                 if reply := self._open(request_id):
                     reply.answer = content
-                    reply.over = True
-                    reply.wake()
+                    self._end(reply)
             case m.Stats(serving):
                 self.latest = message
                 self.models.on_stats(message)
@@ -195,7 +213,7 @@ class Gateway:
             case m.CacheMiss():
                 log.debug("cache miss", **asdict(message))
             case m.ModelLoaded():
-                self.send(m.TOKENIZER, message)
+                self.models.on_loaded(message)
             case m.Switch():
                 self.models.on_switch(message)
             case _:
@@ -212,11 +230,15 @@ class Gateway:
 
     def _deliver(self, deltas: m.Deltas) -> None:
         now = self.clock()
+        self.recovery.losses = 0
+        for request_id, tokenized in deltas.tokenized.items():
+            if reply := self._open(request_id):
+                reply.tokenized = tokenized
         for sequence_id, prompt_tokens in deltas.started.items():
             request_id, index = m.split_sequence_id(sequence_id)
             if reply := self._open(request_id):
                 self._started[sequence_id] = (reply, index)
-                reply.started.append(sequence_id)
+                reply.started[sequence_id] = m.Progress(deltas.cached.get(sequence_id, 0))
                 reply.queued -= 1
                 self.admission.count(request_id, reply.queued, reply.n, reply.caller.name)
                 if not index % reply.n:
@@ -239,14 +261,18 @@ class Gateway:
         if delta.token is not None:
             self.outcomes_of[reply.request.model].token(reply, index, now)
             reply.caller.generation_tokens += 1
+            reply.started[delta.sequence_id].tokens.append(delta.token)
+        elif delta.logprobs:
+            reply.started[delta.sequence_id].prompt_logprobs += len(delta.logprobs)
         reply.deltas.append((index, delta))
         reply.buffered_bytes += (size := size_of(delta))
         self._buffered_bytes += size
         if delta.finish:
             reply.finishes[index] = delta.finish
-            reply.over = len(reply.finishes) == reply.choices
             if delta.finish.early:
                 self.send(m.TOKENIZER, m.Abort(reply.request.id, [index]))
+            if len(reply.finishes) == reply.choices:
+                self._end(reply)
 
     def _drop_stalled(self, now: float) -> None:
         share = BUFFER_BYTES / len(self.replies)

@@ -92,6 +92,8 @@ class Metrics:
         stats = gateway.stats(self._caller)
         main = ModelMetrics(gateway.models.served[""].name)
         yield main.plain("healthy", "1 while /health is 200.", stats["status"] == "ok")
+        restarts = {name: each["restarts"] for name, each in stats["stages"].items()}
+        yield main.by("stage_restarts_total", "After crashes and freezes.", "stage", restarts)
         if "age_s" in stats:
             yield main.plain(
                 "stats_age_seconds", "The age of the scheduler's figures.", stats["age_s"]
@@ -116,8 +118,8 @@ class ModelMetrics:
         yield self.plain("model_loaded", "1 while it has a worker.", latest.serving)
         yield self.plain("prompt_tokens_total", "As in usage.", own.prompt_tokens)
         yield self.plain("generation_tokens_total", "As in usage.", own.generated_tokens)
-        yield self._by("request_success_total", "Choices ended.", "finished_reason", own.reasons)
-        yield self._by("request_errors_total", "Requests refused or failed.", "code", own.errors)
+        yield self.by("request_success_total", "Choices ended.", "finished_reason", own.reasons)
+        yield self.by("request_errors_total", "Requests refused or failed.", "code", own.errors)
         histograms = (own.first_token, own.gap, own.total, own.prompt_size, own.reply_size)
         counted = dict(zip(HISTOGRAMS, (each.counted() for each in histograms), strict=False))
         for name, each in (counted | latest.histograms).items():
@@ -134,18 +136,18 @@ class ModelMetrics:
     def _workers(self, workers: list[dict[str, Any]], restarts: dict[int, int]) -> Iterator[Metric]:
         """Yield the workers' metrics, by id. During a swap, two workers have each id."""
         statuses = Counter(worker["status"] for worker in workers)
-        yield self._by("workers", "By status.", "status", {s: statuses[s] for s in STATUSES})
+        yield self.by("workers", "By status.", "status", {s: statuses[s] for s in STATUSES})
         ready = {w["id"] for w in workers if w["status"] == "ready"}
         up = {worker["id"]: worker["id"] in ready for worker in workers}
-        yield self._by("worker_up", "1 if it takes work.", "worker", up)
+        yield self.by("worker_up", "1 if it takes work.", "worker", up)
         restarts = dict.fromkeys(up, 0) | restarts
-        yield self._by("worker_restarts_total", "After crashes and freezes.", "worker", restarts)
+        yield self.by("worker_restarts_total", "After crashes and freezes.", "worker", restarts)
         gpus = {(w["id"], g["gpu"]): g for w in workers if (g := w["gpu_memory"])}
         for key, about in GPU_MEMORY.items() if gpus else ():
             values = {labels: memory[key] for labels, memory in gpus.items()}
             yield self._family(f"gpu_memory_{key}", about, ["worker", "gpu"], values)
 
-    def _by(self, name: str, about: str, label: str, values: Mapping[Any, float]) -> Metric:
+    def by(self, name: str, about: str, label: str, values: Mapping[Any, float]) -> Metric:
         return self._family(name, about, [label], {(key,): v for key, v in values.items()})
 
     def _family(self, name: str, about: str, labels: list[str], values: dict[Any, float]) -> Metric:

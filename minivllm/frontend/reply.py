@@ -7,7 +7,16 @@ from typing import Any
 
 from minivllm.errors import RequestError
 from minivllm.frontend.keys import Caller
-from minivllm.wire.messages import Admin, FinishInfo, OutputDelta, Request, TokenizerInput
+from minivllm.wire.messages import (
+    Admin,
+    FinishInfo,
+    OutputDelta,
+    Progress,
+    Request,
+    Resume,
+    TokenizerInput,
+    make_sequence_id,
+)
 
 DELTA_BYTES = 200  # what buffering a token costs, apart from its text; likewise each logprob
 
@@ -22,7 +31,9 @@ class Reply:
     request: TokenizerInput | Admin
     arrived: float
     caller: Caller
-    started: list[str] = field(default_factory=list)  # sequence ids
+    started: dict[str, Progress] = field(default_factory=dict)  # by sequence id
+    tokenized: bytes = b""  # once it has started
+    losses: int = 0  # of stages while it was in the ring, since its last progress
     prompt_tokens: int = 0  # of the prompts that have started
     cached_tokens: int = 0  # likewise
     first_token_at: float | None = None
@@ -41,10 +52,21 @@ class Reply:
     def __post_init__(self) -> None:
         self.n = self.request.n if isinstance(self.request, Request) else 1
         self.choices = self.request.choices if isinstance(self.request, Request) else 1
-        self.queued = 0 if isinstance(self.request, Admin) else self.choices  # not yet started
+        self.is_admin = isinstance(self.request, Admin)
+        self.queued = 0 if self.is_admin else self.choices  # not yet started
 
     def unfinished(self) -> list[int]:
         return [index for index in range(self.choices) if index not in self.finishes]
+
+    def progress(self) -> int:
+        """Return a count that rises with whatever comes from the ring."""
+        sequences = self.started.values()
+        return len(self.finishes) + sum(1 + len(s.tokens) + s.prompt_logprobs for s in sequences)
+
+    def resume(self) -> Resume:
+        finished = {make_sequence_id(self.request.id, index) for index in self.finishes}
+        going_on = {name: each for name, each in self.started.items() if name not in finished}
+        return Resume(self.request.id, self.tokenized, going_on, sorted(finished))
 
     def wake(self) -> None:
         if self._changed and not self._changed.done():

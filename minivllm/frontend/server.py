@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import psutil
 import uvicorn
 import zmq
 
@@ -23,7 +24,7 @@ from minivllm.utils import host
 from minivllm.utils.logs import log
 from minivllm.wire import messages as m
 from minivllm.wire.folder import RunFolder
-from minivllm.wire.loop import CHECK_INTERVAL, Parent, StopSignal
+from minivllm.wire.loop import CHECK_INTERVAL, Parent, StopSignal, has_ended
 from minivllm.wire.transport import Transport
 
 if TYPE_CHECKING:
@@ -131,6 +132,9 @@ class Frontend:
             self._changed.clear()
             if self.parent.gone():
                 self._fail("the parent process is gone")
+            self.transport.mend()
+            gateway.recovery.advance(time.monotonic())
+            self._check_stages()
 
     def _receive_and_rest(self) -> None:
         """Read the inbox. With many streams, pause, so that each costly write has more tokens."""
@@ -149,14 +153,19 @@ class Frontend:
                 self._fail(message.reason)
             else:
                 self._gateway.handle(message)
+        if failure := self._gateway.recovery.failure:
+            self._fail(failure)
         return streams
 
     def _check_stages(self) -> None:
+        """A lost stage comes back, unless its supervisor is lost too or has given up."""
+        gateway = self._gateway
         for name, lifeline in self._lifelines.items():
             lifeline.update()
-            if lifeline.lost and (self._gateway.replies or not self._gateway.stopping):
-                self._receive()  # the stage may have said why
-                self._fail(f"the {name} has died")
+            hello = gateway.recovery.stages.get(name)
+            lost = hello and not lifeline.connected and has_ended(hello.supervisor)
+            if lost and (gateway.replies or not gateway.stopping):
+                self._fail(f"the {name} has died, and cannot be restarted")
 
     def _fail(self, reason: str) -> None:
         self._failure = self._failure or reason
@@ -187,9 +196,13 @@ class Frontend:
         self.transport.send_all((name, m.Shutdown(exit_code)) for name in self._lifelines)
         give_up = time.monotonic() + GRACE
         while time.monotonic() < give_up:
-            if all(line.lost or not line.seen for line in self._lifelines.values()):
-                break
+            if not any(line.connected for line in self._lifelines.values()):
+                return
             await asyncio.sleep(0.01)
+        for name, hello in self._gateway.recovery.stages.items():
+            with contextlib.suppress(psutil.Error):  # a stopped stage could not remove its files
+                if self._lifelines[name].connected:
+                    psutil.Process(hello.pid).resume()
 
 
 def _shutting_down() -> RequestError:

@@ -89,6 +89,12 @@ class Sequence:
     def least_chunk(self) -> int:
         return max(1, self.indivisible(self.num_scheduled + 1).stop - self.num_scheduled)
 
+    def resume(self, progress: m.Progress) -> None:
+        """Go on from where its client is, as after a preemption."""
+        self.started = True
+        self.tokens += progress.tokens
+        self.num_logprobs = max(0, progress.prompt_logprobs - 1) + len(progress.tokens)
+
     def start_on_worker(self, num_cached: int) -> m.NewSequence:
         """Drop the counts from any earlier admission, and describe the sequence to the worker."""
         self.num_computed = self.num_scheduled = num_cached
@@ -105,6 +111,7 @@ class Sequence:
             pooling=self.request.pooling,
             images=self.request.images,
             adapter=self.request.adapter,
+            cache_salt=self.request.cache_salt,
         )
 
     def resolve_drafts(self, max_drafts: int, output: m.ModelRunnerOutput) -> None:

@@ -8,12 +8,14 @@ from minivllm.scheduler.disk.stats import DiskStats
 from minivllm.scheduler.sequence import Sequence
 from minivllm.scheduler.speculation.stats import SpecDecodeStats
 from minivllm.utils.histogram import SECONDS, Histogram
-from minivllm.wire.messages import Outputs, Started, TokenizedRequest
+from minivllm.wire import codec
+from minivllm.wire.messages import Outputs, Resume, Started, TokenizedRequest
 
 
 class RequestTracker:
-    def __init__(self, serials: Iterator[int] | None = None) -> None:
+    def __init__(self, serials: Iterator[int] | None = None, resumable: bool = False) -> None:
         """Trackers whose sequences can meet in a queue must share their `serials`."""
+        self._resumable = resumable
         self.serials = serials or itertools.count()
         self.open: dict[str, dict[str, Sequence]] = {}  # by request id, then by sequence id
         self.outputs = Outputs()
@@ -21,7 +23,7 @@ class RequestTracker:
         self.disk_stats = DiskStats()
         self.prompt_tokens = self.cached_tokens = 0
         self.queue_times = Histogram(SECONDS)
-        self._unstarted: OrderedDict[str, float] = OrderedDict()  # arrival times, by request id
+        self._unstarted: OrderedDict[str, tuple[float, TokenizedRequest]] = OrderedDict()
 
     @property
     def drained(self) -> bool:
@@ -33,13 +35,24 @@ class RequestTracker:
             each.id: Sequence(each, request, next(self.serials), now)
             for each in request.sequence_requests()
         }
-        self._unstarted[request.id] = now
+        self._unstarted[request.id] = (now, request)
         return self.open[request.id]
+
+    def resume(self, request: TokenizedRequest, resume: Resume, now: float) -> dict[str, Sequence]:
+        sequences = self.add(request, now)
+        del self._unstarted[request.id]
+        for sequence_id in resume.finished:
+            del sequences[sequence_id]
+        for sequence_id, progress in resume.started.items():
+            (sequence := sequences[sequence_id]).resume(progress)
+            self.outputs.started.append(Started(sequence.request, progress.cached_tokens, progress))
+        return sequences
 
     def start(self, sequence: Sequence, num_cached: int, now: float) -> None:
         sequence.started = True
         self.queue_times.observe(now - sequence.arrived_at)
-        self._unstarted.pop(sequence.request_id, None)
+        if (first := self._unstarted.pop(sequence.request_id, None)) and self._resumable:
+            self.outputs.tokenized[sequence.request_id] = codec.encode(first[1])
         self.prompt_tokens += len(sequence.request.prompt)
         self.cached_tokens += num_cached
         self.outputs.started.append(Started(sequence.request, num_cached))
@@ -54,7 +67,7 @@ class RequestTracker:
 
     def unstarted_since(self, time: float) -> list[str]:
         """Return the ids of the requests that arrived by `time` and have started no sequence."""
-        early = itertools.takewhile(lambda entry: entry[1] <= time, self._unstarted.items())
+        early = itertools.takewhile(lambda entry: entry[1][0] <= time, self._unstarted.items())
         return [request_id for request_id, _ in early]
 
     def take_outputs(self) -> Outputs | None:

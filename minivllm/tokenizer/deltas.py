@@ -2,13 +2,14 @@
 
 from collections import deque
 from collections.abc import Iterator
+from itertools import islice
 
 from minivllm.tokenizer.incremental import IncrementalDetokenizer, Utf8Decoder
 from minivllm.tokenizer.parsers import make_parser
 from minivllm.tokenizer.parsers.base import Parsed, ReplyParser
 from minivllm.tokenizer.parsers.reasoning import ReasoningParser
 from minivllm.tokenizer.token_bytes import TokenBytes
-from minivllm.wire.messages import Logprob, Logprobs, OutputDelta, Started
+from minivllm.wire.messages import Logprob, Logprobs, OutputDelta, Progress, Started
 
 
 class DeltaWriter:
@@ -33,6 +34,13 @@ class DeltaWriter:
         first = self._logprob(request.prompt[0], None, next(self._prompt_offsets))
         logprobs = [first] if request.prompt_logprobs else None
         return [OutputDelta(self._id, None, request.echo, logprobs=logprobs)]
+
+    def replay(self, progress: Progress) -> None:
+        """Pass over what the client has had, to the state in which that left the last writer."""
+        scored = max(0, progress.prompt_logprobs - 1)
+        self._prompt_logprobs_left -= scored
+        deque(islice(self._prompt_offsets, scored), maxlen=0)
+        self.add_tokens(progress.tokens)
 
     def add_logprobs(self, logprobs: list[Logprobs]) -> list[OutputDelta]:
         """Return the prompt's logprobs at once, and keep the reply's until their tokens come."""

@@ -21,10 +21,18 @@ class DetokenizerStage(Stage):
     def __init__(self, defer: Defer) -> None:
         self._defer = defer
         self._token_bytes: dict[int, TokenBytes] = {}  # by model instance
+        self._files: dict[int, str] = {}  # for those that a restarted stage has yet to read
         self._writers: dict[str, DeltaWriter | None] = {}  # by sequence; None after a bug
         self._failed: set[str] = set()  # requests that met a bug, until they are released
         self._failures: list[m.RequestFailed] = []  # not yet sent
         self._recent = RecentPrompts()
+
+    def begin_epoch(self, epoch: m.Epoch) -> None:
+        self._writers.clear()
+        self._failed.clear()
+        self._files = {
+            each.manifest.instance: each.manifest.tokenizer_file for each in epoch.models
+        }
 
     def handle(self, message: m.Message, now: float) -> list[m.Outgoing]:
         match message:
@@ -38,7 +46,7 @@ class DetokenizerStage(Stage):
             case m.Unload(instance):
                 self._token_bytes.pop(instance, None)
                 return []
-            case m.RequestFailed() | m.Stats() | m.Switch() | m.Answer():
+            case m.RequestFailed() | m.Stats() | m.Switch() | m.Answer() | m.Epoch():
                 return [(m.FRONTEND, message)]
         return super().handle(message, now)
 
@@ -46,7 +54,8 @@ class DetokenizerStage(Stage):
         self._token_bytes[loaded.manifest.instance] = TokenBytes(loaded.manifest.tokenizer_file)
 
     def _on_outputs(self, outputs: m.Outputs) -> list[m.Message]:
-        started = {each.request.id: len(each.request.prompt) for each in outputs.started}
+        new = [each for each in outputs.started if not each.progress]
+        started = {each.request.id: len(each.request.prompt) for each in new}
         deltas = [delta for each in outputs.started for delta in self._start(each)]
         deltas += self._write(DeltaWriter.add_logprobs, outputs.logprobs)
         deltas += self._write(DeltaWriter.add_tokens, outputs.tokens)
@@ -64,8 +73,8 @@ class DetokenizerStage(Stage):
             for each in outputs.started
             if each.cached_tokens and each.request.id in started
         }
-        batch = [m.Deltas(started, deltas, cached)] if started or deltas else []
-        misses = filter(None, map(self._explain, outputs.started))
+        batch = [m.Deltas(started, deltas, cached, outputs.tokenized)] if started or deltas else []
+        misses = filter(None, map(self._explain, new))
         return [*misses, *batch, *failures, *outputs.failed]
 
     def _explain(self, started: m.Started) -> m.CacheMiss | None:
@@ -78,9 +87,14 @@ class DetokenizerStage(Stage):
     def _start(self, started: m.Started) -> list[m.OutputDelta]:
         request = started.request
         try:
+            if request.instance not in self._token_bytes:
+                self._token_bytes[request.instance] = TokenBytes(self._files[request.instance])
             writer = DeltaWriter(started, self._token_bytes[request.instance])
             self._writers[request.id] = writer
-            return writer.echo()
+            echo = writer.echo()
+            if started.progress:
+                writer.replay(started.progress)
+            return [] if started.progress else echo
         except BaseException as error:
             self._writers[request.id] = None
             self._fail(request.id, error)

@@ -161,7 +161,7 @@ class Encoder:
         shared = m.SequenceRequest("", model.instance, [], 0, sampling, request.stop, ends)
         shared.dimensions = dimensions
         shared.caller = request.caller
-        shared.adapter = request.adapter
+        shared.adapter = request.adapter_digest
         if request.caller or request.cache_salt:  # no salt can stand for another caller
             shared.cache_salt = json.dumps([request.caller, request.cache_salt])
         shared.skip_special_tokens = request.skip_special_tokens

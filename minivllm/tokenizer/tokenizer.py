@@ -2,12 +2,10 @@
 
 from collections.abc import Mapping
 
-from msgspec.structs import replace
-
 from minivllm.errors import RequestError
 from minivllm.settings import EngineSettings
-from minivllm.tokenizer.chat.model import read_template
 from minivllm.tokenizer.encoder import Encoder
+from minivllm.tokenizer.encoders import Encoders
 from minivllm.tokenizer.faults import report_bug, try_loading
 from minivllm.wire import codec
 from minivllm.wire import messages as m
@@ -22,34 +20,25 @@ Outcome = m.TokenizedRequest | m.Answer | m.RequestFailed
 class TokenizerStage(Stage):
     def __init__(self, settings: Mapping[str, EngineSettings], defer: Defer) -> None:
         """`settings` has each model's, by alias."""
-        self._settings = settings
-        paths = {alias: each.chat_template for alias, each in settings.items()}
-        self._templates = {alias: read_template(path) for alias, path in paths.items() if path}
-        self._encoders: dict[str, Encoder] = {}  # the frontend sends no request before a Switch
-        self._next_encoders: dict[str, Encoder] = {}  # loaded, and waiting for their Switch
-        self._adapters: dict[str, dict[str, str]] = {}  # by alias, the digest for each name
+        self._encoders = Encoders(settings)
         self._defer = defer
         self._encoding: dict[str, bool] = {}  # requests on threads: True if for the scheduler
         self._to_admit: dict[str, m.TokenizedRequest] = {}
         self._more_follow = False  # as the last Admit said
-        # Each is held until the requests that were on threads before it have left.
-        self._switches: list[tuple[m.Switch, set[str]]] = []
+
+    def begin_epoch(self, epoch: m.Epoch) -> None:
+        self._encoding.clear()
+        self._to_admit.clear()
+        self._more_follow = False
+        self._encoders.models |= {each.manifest.instance: each for each in epoch.models}
 
     def handle(self, message: m.Message, now: float) -> list[m.Outgoing]:
         match message:
-            case m.Request(adapter=name) if name and name not in self._adapters[message.model]:
-                error = RequestError(f"the adapter {name} is gone", "model_not_found", "model", 404)
-                return self._forward(m.RequestFailed.from_error(message.id, error))
             case m.Request() | m.Tokenize() | m.Detokenize():
-                if isinstance(message, m.Request) and message.adapter:
-                    message = replace(
-                        message, adapter=self._adapters[message.model][message.adapter]
-                    )
-                encoder = self._encoders[message.model]
-                if _size(message) <= INLINE_SIZE:
-                    return self._forward(_encode_or_fail(encoder, message))
+                if _size(message) <= INLINE_SIZE and message.instance in self._encoders.built:
+                    return self._forward(_encode_or_fail(self._encoders, message))
                 self._encoding[message.id] = isinstance(message, m.Request)
-                self._defer(lambda: self._encode_on_thread(encoder, message))
+                self._defer(lambda: self._encode_on_thread(message))
             case m.Encoded(request_id, outcome):
                 if outcome and self._encoding.pop(request_id, None) is not None:  # not aborted
                     return self._forward(outcome)
@@ -59,38 +48,30 @@ class TokenizerStage(Stage):
                 elif not self._to_admit.pop(request_id, None):
                     return [(m.SCHEDULER, message)]
             case m.ModelLoaded():
-                self._defer(lambda: try_loading(message, self._load))
+                self._defer(lambda: try_loading(message, self._encoders.load))
             case m.Staged(loaded):
                 return [(m.SCHEDULER, loaded)]
-            case m.Switch(alias=alias):
-                if alias in self._next_encoders:
-                    self._encoders[alias] = self._next_encoders.pop(alias)
-                self._adapters[alias] = {each.name: each.digest for each in message.adapters}
-                self._switches.append((message, set(self._encoding)))
+            case m.Switch():
+                self._encoders.drop_replaced(message)
+                return [(m.SCHEDULER, message)]
+            case m.Epoch() | m.Resume():
+                return [(m.SCHEDULER, message)]
             case _:
                 return super().handle(message, now)
         return []
 
     def flush(self, now: float) -> list[m.Outgoing]:
-        outgoing: list[m.Outgoing] = []
         more_follow = any(self._encoding.values())
-        if self._to_admit or more_follow != self._more_follow:
-            outgoing.append((m.SCHEDULER, m.Admit(list(self._to_admit.values()), more_follow)))
-            self._to_admit = {}
-            self._more_follow = more_follow
-        while self._switches and self._switches[0][1].isdisjoint(self._encoding):
-            outgoing.append((m.SCHEDULER, self._switches.pop(0)[0]))
-        return outgoing
+        if not self._to_admit and more_follow == self._more_follow:
+            return []
+        admit = m.Admit(list(self._to_admit.values()), more_follow)
+        self._to_admit = {}
+        self._more_follow = more_follow
+        return [(m.SCHEDULER, admit)]
 
-    def _load(self, loaded: m.ModelLoaded) -> None:
-        most = self._settings[loaded.alias].max_output_tokens
-        encoder = Encoder(loaded, most, self._templates.get(loaded.alias))
-        self._next_encoders[loaded.alias] = encoder
-        loaded.info = encoder.info
-
-    def _encode_on_thread(self, encoder: Encoder, request: m.TokenizerInput) -> m.Encoded:
+    def _encode_on_thread(self, request: m.TokenizerInput) -> m.Encoded:
         aborted = request.id not in self._encoding
-        return m.Encoded(request.id, None if aborted else _encode_or_fail(encoder, request))
+        return m.Encoded(request.id, None if aborted else _encode_or_fail(self._encoders, request))
 
     def _forward(self, outcome: Outcome) -> list[m.Outgoing]:
         if isinstance(outcome, m.TokenizedRequest):
@@ -99,10 +80,10 @@ class TokenizerStage(Stage):
         return [(m.FRONTEND if isinstance(outcome, m.Answer) else m.SCHEDULER, outcome)]
 
 
-def _encode_or_fail(encoder: Encoder, request: m.TokenizerInput) -> Outcome:
+def _encode_or_fail(encoders: Encoders, request: m.TokenizerInput) -> Outcome:
     """Return an outcome that can be sent, whatever bug the request meets."""
     try:
-        codec.check(outcome := _encode(encoder, request))
+        codec.check(outcome := _encode(encoders.get(request.instance), request))
     except BaseException as error:
         return report_bug(request.id, error)
     return outcome

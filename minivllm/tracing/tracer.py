@@ -255,6 +255,10 @@ class TracedStage(Stage):
         self._tracer.on_message(unix_time(), self._name, message)
         return self._trace(self._stage.handle(message, now))
 
+    def begin_epoch(self, epoch: m.Epoch) -> None:
+        self._tracer.close(unix_time())
+        self._stage.begin_epoch(epoch)
+
     def flush(self, now: float) -> list[m.Outgoing]:
         return self._trace(self._stage.flush(now))
 

@@ -18,7 +18,7 @@ def encode(message: Message) -> bytes:
     return frame
 
 
-def decode(frame: bytes) -> Message:
+def decode(frame: bytes | memoryview) -> Message:
     """Raise ValueError if a field is missing or has the wrong type."""
     message: Message = _DECODER.decode(frame)
     return message

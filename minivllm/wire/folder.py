@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from minivllm.errors import SettingsError
+from minivllm.wire.messages import EXECUTOR
 
 MAX_BASE_BYTES = 50  # a socket's whole path must fit in 104 bytes
 ADMIN_KEY = "admin_key"
@@ -30,6 +31,24 @@ class RunFolder:
     def __init__(self, port: int) -> None:
         self.port = port
         self.path = _base() / f"minivllm-{os.getuid()}-{port}"
+        self._locks: dict[str, int] = {}  # the descriptors of this process's claims, by name
+        self._admin_key: str | None = None
+
+    def create(self) -> None:
+        with contextlib.suppress(FileExistsError):
+            self.path.mkdir(mode=0o700)
+        self._check_private()
+
+    def has_sockets(self, name: str) -> bool:
+        return (self.path / f"{name}.inbox").exists()
+
+    def renew(self, name: str) -> None:
+        """Make the folder again, with the lock and the key that this process had in it."""
+        self.create()
+        if name in self._locks:
+            os.close(self._locks.pop(name))
+            self._locks[name] = self._lock(self.path / f"{name}.lock")
+        self._write_admin_key()
 
     def inbox(self, name: str) -> str:
         return f"ipc://{self.path / name}.inbox"
@@ -47,19 +66,25 @@ class RunFolder:
     @contextlib.contextmanager
     def offer_admin_key(self, key: str | None) -> Iterator[None]:
         (file := self.path / ADMIN_KEY).unlink(missing_ok=True)
-        if key:
-            file.touch(mode=0o600)
-            file.write_text(key + "\n")
+        self._admin_key = key
+        self._write_admin_key()
         try:
             yield
         finally:
+            self._admin_key = None
             file.unlink(missing_ok=True)
 
     def sweep(self, names: Iterable[str]) -> None:
         """Remove the files of each named process that is no longer running."""
         for name in names:
             with contextlib.suppress(SettingsError), self.claim(name):
-                pass
+                if name == EXECUTOR:
+                    self.remove_children()
+
+    def remove_children(self) -> None:
+        """Remove the files of the executor's children, which die with it."""
+        for path in [*self.path.glob("worker-*.inbox"), *self.path.glob("preparer.*.inbox")]:
+            self.remove(path.stem)
 
     def tapped(self) -> list[str]:
         """Return the names of the processes that have a tap socket."""
@@ -79,12 +104,13 @@ class RunFolder:
     @contextlib.contextmanager
     def claim(self, name: str) -> Iterator[None]:
         """Lock `name` for this process, since a second bind would silently steal its socket."""
-        lock = self._lock(self.path / f"{name}.lock")
+        self._locks[name] = self._lock(self.path / f"{name}.lock")
         try:
             yield
         finally:
-            self.remove(name)
-            os.close(lock)
+            if name in self._locks:  # else another server has taken the name since
+                self.remove(name)
+                os.close(self._locks.pop(name))
 
     def remove(self, name: str) -> None:
         for suffix in ("inbox", "tap", "lock"):
@@ -92,12 +118,15 @@ class RunFolder:
         with contextlib.suppress(OSError):  # the last process to leave succeeds
             self.path.rmdir()
 
+    def _write_admin_key(self) -> None:
+        if self._admin_key:
+            (file := self.path / ADMIN_KEY).touch(mode=0o600)
+            file.write_text(self._admin_key + "\n")
+
     def _lock(self, path: Path) -> int:
         while True:  # a server that is leaving may remove the file or the folder under us
-            with contextlib.suppress(FileExistsError):
-                self.path.mkdir(mode=0o700)
             with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as cleanup:
-                self._check_private()
+                self.create()
                 lock = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
                 cleanup.callback(os.close, lock)
                 try:

@@ -1,21 +1,24 @@
 """The loop that gives a stage its sockets. Stages themselves only take and return messages."""
 
 import contextlib
+import functools
 import math
-import os
 import signal
+import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 
 import psutil
 import zmq
 
 from minivllm.utils.logs import log
-from minivllm.wire.messages import FRONTEND, Fatal, Message, Outgoing, Shutdown
-from minivllm.wire.transport import Sockets, Transport
+from minivllm.wire.messages import FRONTEND, Epoch, Message, Outgoing, Shutdown
+from minivllm.wire.transport import Sockets, Transport, has_frame
 
 CHECK_INTERVAL = 0.5  # seconds between checks of the parent and of signals
+FRONTEND_WAIT = 3.0  # seconds that a restarted stage looks for the frontend
 
 # Runs a slow function off the loop, and passes the message that it returns to the stage's `handle`.
 Defer = Callable[[Callable[[], Message]], object]
@@ -29,6 +32,9 @@ class Stage:
 
     def handle(self, message: Message, now: float) -> list[Outgoing]:
         raise TypeError(f"{type(self).__name__} cannot handle {type(message).__name__}")
+
+    def begin_epoch(self, epoch: Epoch) -> None:
+        """Drop every request, since the frontend will send again those that are still open."""
 
     def flush(self, now: float) -> list[Outgoing]:
         """Run once the inbox is empty, so that messages that came together are batched."""
@@ -45,76 +51,120 @@ class StopSignal:
 
 
 class Parent:
-    """Notices that whatever started this process has died without stopping it."""
+    """Notices that whatever started a Procfile entry has died without stopping it."""
 
-    def __init__(self) -> None:
-        self._pid = os.getppid()
-        self._launcher: psutil.Process | None = None
+    def __init__(self, entry: int) -> None:
+        """`entry` is the pid of the frontend, or of a stage's supervisor."""
+        self._chain: list[psutil.Process] = []
         with contextlib.suppress(psutil.Error):
+            self._chain.append(psutil.Process(entry))
+            self._chain.append(parent := psutil.Process(self._chain[0].ppid()))
             # honcho runs each entry from a multiprocessing child, which outlives honcho itself.
-            parent = psutil.Process(self._pid)
             command = parent.cmdline()
             above = parent.parent()
             if above and "multiprocessing.forkserver" in " ".join(command):
-                self._launcher = above.parent()
+                self._chain += filter(None, [above.parent()])
             elif above and (command == above.cmdline() or "--multiprocessing-fork" in command):
-                self._launcher = above
+                self._chain.append(above)
 
     def gone(self) -> bool:
-        try:
-            dead = self._launcher is not None and self._launcher.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            dead = True
-        return dead or os.getppid() != self._pid
+        return any(has_ended(each.pid) for each in self._chain)
 
 
-def run_stage(stage: Stage, transport: Transport, stop: StopSignal, parent: Parent) -> int:
-    """Run until the frontend says to stop, and return the exit code.
+def has_ended(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return True
+    except (psutil.Error, OSError):  # no file is left to open, say
+        return False
 
-    A signal counts only while there is no frontend, because the frontend drains first.
-    """
-    frontend = transport.watch(FRONTEND)
-    poller = zmq.Poller()
-    for socket in (transport.inbox, frontend.monitor):
-        poller.register(socket, zmq.POLLIN)
-    check_at = 0.0
-    while True:
-        for message in transport.receive_waiting():
-            if isinstance(message, Shutdown):
-                return message.exit_code
-            transport.send_all(stage.handle(message, time.monotonic()))
+
+@dataclass
+class StageLoop:
+    stage: Stage
+    transport: Transport
+    stop: StopSignal
+    parent: Parent
+    on_turn: Callable[[], None]  # called about every `CHECK_INTERVAL`, as long as the loop turns
+
+    def __post_init__(self) -> None:
+        self._frontend = self.transport.watch(FRONTEND)
+        self._began = time.monotonic()
+        self._check_at = 0.0
+
+    def run(self) -> int:
+        """Run until the frontend says to stop, and return the exit code."""
+        stage, transport = self.stage, self.transport
+        poller = zmq.Poller()
+        for socket in (transport.inbox, self._frontend.monitor):
+            poller.register(socket, zmq.POLLIN)
+        while True:
+            for message in transport.receive_waiting():
+                if isinstance(message, Shutdown):
+                    return message.exit_code
+                transport.send_all(stage.handle(message, now := time.monotonic()))
+                if now >= self._check_at:
+                    break
+            transport.send_all(stage.flush(now := time.monotonic()))
+            if now >= self._check_at and (code := self._check(now)) is not None:
+                return code
+            timeout = max(0, min(stage.wake_at, self._check_at) - time.monotonic())
+            if self._frontend.monitor in dict(poller.poll(math.ceil(1000 * timeout))):
+                self._check_at = 0
+
+    def _check(self, now: float) -> int | None:
+        """A signal counts only while there is no frontend, because the frontend drains first."""
+        self._check_at = now + CHECK_INTERVAL
+        self.on_turn()
+        self.transport.mend()
+        frontend = self._frontend
+        frontend.update()
+        if frontend.connected or (frontend.seen and has_frame(self.transport.inbox)):
+            return None
+        restarted = self.transport.restarts > 0
+        if frontend.seen or (restarted and now - self._began > FRONTEND_WAIT):
+            log.error("stopping: the frontend is gone")
+            return 1
+        if self.parent.gone():
+            log.error("stopping: the parent process is gone")
+            return 1
+        return 0 if self.stop.received and not restarted else None
+
+
+class Threads:
+    """A `Defer` that sends each result to `receiver`, or else to this process."""
+
+    def __init__(
+        self,
+        transport: Sockets,
+        count: int,
+        fail: Callable[[BaseException], None],
+        receiver: str = "",
+    ) -> None:
+        self._pool = ThreadPoolExecutor(count)
+        self._send = functools.partial(transport.send, receiver or transport.name)
+        self._fail = fail
+        self._began: dict[int, float] = {}  # each running job's start, by thread
+        self._jobs: set[Future[None]] = set()
+
+    def __call__(self, work: Callable[[], Message]) -> None:
+        self._jobs.add(job := self._pool.submit(self._run, work))
+        job.add_done_callback(self._jobs.discard)
+
+    def longest_job(self) -> float:
+        """Return for how many seconds the oldest of the running jobs has run."""
         now = time.monotonic()
-        transport.send_all(stage.flush(now))
-        if now >= check_at:
-            check_at = now + CHECK_INTERVAL
-            frontend.update()
-            if frontend.lost or (not frontend.seen and parent.gone()):
-                lost = FRONTEND if frontend.lost else "parent process"
-                log.error(f"stopping: the {lost} is gone")
-                return 1
-            if stop.received and not frontend.seen:
-                return 0
-        timeout = max(0, min(stage.wake_at, check_at) - time.monotonic())
-        if frontend.monitor in dict(poller.poll(math.ceil(1000 * timeout))):
-            check_at = 0
+        return now - min(self._began.copy().values(), default=now)
 
+    def wait(self) -> None:
+        wait(self._jobs.copy())
 
-def defer_to_threads(
-    transport: Sockets,
-    threads: int,
-    receiver: str = "",
-    fail: Callable[[BaseException], None] | None = None,
-) -> Defer:
-    """Send each result to `receiver` or to this process. Errors go to `fail` or stop the server."""
-    pool = ThreadPoolExecutor(threads)
-
-    def run(work: Callable[[], Message]) -> None:
+    def _run(self, work: Callable[[], Message]) -> None:
+        self._began[threading.get_ident()] = time.monotonic()
         try:
-            transport.send(receiver or transport.name, work())
+            self._send(work())
         except BaseException as error:  # Rust panics are not Exceptions
-            if fail:
-                return fail(error)
-            log.exception("a background job failed")
-            transport.send(FRONTEND, Fatal(f"the {transport.name} failed: {type(error).__name__}"))
-
-    return lambda work: pool.submit(run, work)
+            self._fail(error)
+        finally:
+            del self._began[threading.get_ident()]

@@ -19,7 +19,7 @@ from minivllm.errors import MinivllmError
 from minivllm.wire import codec
 from minivllm.wire import messages as m
 from minivllm.wire.folder import RunFolder
-from minivllm.wire.transport import Transport, waiting_frames
+from minivllm.wire.transport import Transport, waiting_frames, without_stamp
 
 CONNECT_TIMEOUT = 20  # seconds that a worker waits for the scheduler to be connected
 
@@ -87,6 +87,12 @@ class WorkerEnd:
                 cause = f"the {receiver} is not connected to {self.name} at {where}"
                 self._fail(MinivllmError(f"{cause}; a firewall may be in the way"))
 
+    def receive_waiting(self) -> Iterator[m.Message]:
+        return map(codec.decode, map(without_stamp, waiting_frames(self.inbox)))
+
+    def mend(self) -> None:
+        """Do nothing: these sockets have no files."""
+
     def close(self, linger: float = 0.2) -> None:
         self._authenticator.stop()
         self._context.destroy(int(1000 * linger))
@@ -95,8 +101,8 @@ class WorkerEnd:
 class SchedulerEnd(Transport):
     """A `Transport` that connects to each worker as it is spawned, unknown to the stage."""
 
-    def __init__(self, folder: RunFolder, name: str) -> None:
-        super().__init__(folder, name)
+    def __init__(self, folder: RunFolder, name: str, restarts: int = 0) -> None:
+        super().__init__(folder, name, restarts)
         self._identity = Identity()
         self._addresses: dict[str, m.WorkerAddress] = {}
 
@@ -112,7 +118,7 @@ class SchedulerEnd(Transport):
             self._disconnect(receiver)
 
     def receive_waiting(self) -> Iterator[m.Message]:
-        for frame in waiting_frames(self.inbox):
+        for frame in self._current_frames():
             match message := codec.decode(frame):
                 case m.Spawned(child, _, m.WorkerAddress() as address):
                     self._connect(child, address)
@@ -122,7 +128,9 @@ class SchedulerEnd(Transport):
                     # No tap can reach the worker, and its clock may differ from ours.
                     kind = codec.WIRE_NAMES[type(message)]
                     with self._lock:
-                        self._publisher.publish(time.time(), message.worker, self.name, kind, frame)
+                        self._publisher.publish(
+                            time.time(), message.worker, self.name, kind, bytes(frame)
+                        )
             yield message
 
     def _connect(self, worker: str, address: m.WorkerAddress) -> None:

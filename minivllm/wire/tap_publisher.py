@@ -17,7 +17,8 @@ class TapPublisher:
     def __init__(self, context: "zmq.Context[zmq.Socket[bytes]]", address: str) -> None:
         self._socket = context.socket(zmq.XPUB)
         self._socket.sndhwm = BACKLOG
-        self._socket.bind(address)
+        self.bind = self._socket.bind
+        self.bind(address)
         self._counts = Counter[str]()  # by sender
         self._subscribed = False
         self._polled_at = 0.0

@@ -65,11 +65,12 @@ def test_sigkill_of_the_parent(start, honcho):
     assert server.assert_gone() == -signal.SIGKILL
 
 
-@pytest.mark.parametrize("process", ["tokenizer", "scheduler", "executor"])
-def test_a_death_is_an_error_event_and_a_failing_exit(start, process):
+@pytest.mark.parametrize("process", ["scheduler", "executor"])
+def test_a_death_with_no_supervisor_is_an_error_event_and_a_failing_exit(start, process):
     server = start()
-    stream = begun(server)
-    server.find(process).kill()
+    stream, stage = begun(server), server.find(process)
+    stage.parent().kill()
+    stage.kill()
     error = list(stream)[-1]["error"]
     assert error["code"] == "engine_failed" and process in error["message"]
     assert server.assert_gone() == 1

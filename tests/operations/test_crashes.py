@@ -77,10 +77,11 @@ def test_a_request_that_hits_a_fatal_error_fails_alone(tiny_llama, tmp_path):
         assert "failed: AssertionError: a planted fault" in server.log()
 
 
-def test_chaos_with_a_swap_between_real_models(capsys):
-    models = ["--model=gpt2", "--swap=HuggingFaceTB/SmolLM2-135M-Instruct"]
-    code = chaos.main([*models, "--requests=24", "--clients=8", "--faults=3", "--resizes=2"])
+def test_chaos_with_a_swap_and_a_drain(capsys):
+    code = chaos.main(
+        ["--faults=8", "--freezes=0", "--requests=24", "--clients=4", "--max-tokens=60"]
+    )
     report = json.loads(capsys.readouterr().out)
-    assert (code, report["lost"], report["changed"]) == (0, {}, [])
-    assert len(report["replies"]) == 2 and sum(report["replies"].values()) == 24
-    assert [report["events"][name] for name in ("kill", "freeze", "resize", "swap")] == [2, 1, 2, 1]
+    assert (code, report["lost"], report["changed"], report["left_over"]) == (0, [], [], [])
+    assert sum(report["faults"].values()) >= 7 and report["changes"]["swap"]
+    assert report["when"]["during a swap"] and report["when"]["during a drain"]

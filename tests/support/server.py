@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from minivllm.loader.prepare import prepare
+from minivllm.supervisor import SUPERVISED, VARIABLE
 from minivllm.wire.folder import RunFolder
 
 ROOT = Path(__file__).parents[2]
@@ -171,7 +172,8 @@ class Server(Client):
         """A stage or a child of the executor, by the last word of its command line."""
         for process in filter(alive, self.descendants()):
             with contextlib.suppress(psutil.NoSuchProcess):
-                if process.cmdline()[-1:] == [name]:
+                named = process.cmdline()[-1:] == [name]
+                if named and (name not in SUPERVISED or VARIABLE in process.environ()):
                     return process
         return None
 

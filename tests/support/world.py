@@ -19,7 +19,7 @@ FOREIGN = "foreign"  # a snapshot of this name counts as computed in another way
 class Process:
     """A pretend worker process. Its `sent` messages arrive in order, even after it has died."""
 
-    pool_on_host = True
+    pool_on_host = tables_hold = True
 
     def __init__(self, spawn, blocks, sliding, files, pick):
         self.spawn = spawn
@@ -41,6 +41,21 @@ class Process:
         asked = m.Capacity(size, limits.max_batch_tokens or 16, max(8, size))
         self.most = m.Capacity(*map(max, astuple(asked), astuple(self.most)))
         return asked
+
+    def adopt(self, adopt):
+        model = self.model
+        while self.disk.pending:
+            self.sent.append(self.disk.work())
+        computed = [
+            m.Computed(model.tokens[name][:-1], model.tables[name], new.cache_salt, new.adapter, [])
+            for name, new in model.admitted.items()
+            if self.tables_hold and len(model.tokens.get(name, ())) > len(new.tokens)
+        ]
+        model.tokens, model.tables, self.grammars = {}, {}, set()
+        self.adapters &= set(adopt.adapters)
+        self.spawn = replace(self.spawn, limits=adopt.limits)
+        self.load()
+        self.sent[-1].computed = [] if self.sliding else computed
 
     def load(self):
         self.loaded = True
@@ -68,7 +83,10 @@ class Process:
         """Returns the request that kills it, if one does."""
         match message:
             case m.SchedulerOutput():
+                self.tables_hold = True
                 return self._step(message)
+            case m.Adopt():
+                self.adopt(message)
             case m.Compile(request, grammar, ticket):
                 self.grammars.add(request)
                 failure = m.RequestFailed(request, "bad", "invalid_schema", None)
@@ -82,10 +100,12 @@ class Process:
             case m.Discard(request):
                 self.grammars.remove(request)
             case m.GiveBack(blocks, group):
+                self.tables_hold = False
                 slots = self.model.slots(group)
                 for slot in [slot for slot in slots if slot[0] in blocks]:
                     del slots[slot]
             case m.DiskFind() | m.DiskLoad() | m.DiskStore():
+                self.tables_hold = False
                 self.disk.pending.append(message)
             case m.WorkerCall(ticket, command):
                 self.sent.append(m.CallResult(self.name, ticket, **self._call(command, snapshots)))
@@ -234,7 +254,8 @@ class World:
 
     def flush(self):
         for receiver, message in self.stage.flush(self.now):
-            assert receiver != m.FRONTEND and receiver not in self.hung_up, message
+            assert receiver != m.FRONTEND, message
+            assert receiver not in self.hung_up or isinstance(message, m.HangUp), message
             if receiver == m.EXECUTOR:
                 self._execute(message)
             elif receiver == m.DETOKENIZER:

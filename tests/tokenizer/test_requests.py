@@ -133,13 +133,13 @@ def test_a_request_aborted_while_it_is_encoded_goes_no_further(tiny_llama, state
     assert stage.flush(0) == [(m.SCHEDULER, m.Admit([], False))]
 
 
-def test_a_switch_waits_behind_the_old_models_last_request(tiny_llama, state_dir):
+def test_a_request_is_encoded_for_the_model_that_it_is_bound_to(tiny_llama, state_dir):
     stage, deferred = stage_for(tiny_llama, state_dir)
     stage.handle(m.ModelLoaded(prepare(2, str(tiny_llama), None, state_dir), 1000), 0)
     stage.handle(deferred.pop()(), 0)
-    submit(stage, LONG, "old")
-    stage.handle(switch := m.Switch("new", 1000), 0)
-    assert sequence_for(stage, "My").instance == 2
-    stage.handle(deferred.pop()(), 0)
-    [(_, admit), (_, barrier)] = stage.flush(0)
-    assert (admit.requests[0].shared.instance, barrier) == (1, switch)
+    for instance in (2, 1):
+        bound = request(str(instance), "My")
+        m.Switch("", 1000, instance=instance).bind(bound)
+        stage.handle(bound, 0)
+    [(_, admit)] = stage.flush(0)
+    assert [each.shared.instance for each in admit.requests] == [2, 1]

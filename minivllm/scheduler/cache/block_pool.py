@@ -82,6 +82,14 @@ class BlockPool:
             self.by_hash[block_hash] = block
             self._hashes[block] = (block_hash, hash_input)
 
+    def restore(self, hash_inputs: dict[int, bytes]) -> None:
+        """Cache blocks of a new pool, which its worker has filled already."""
+        self.free = [block for block in self.free if block not in hash_inputs]
+        self.add_ref(list(hash_inputs))
+        for block, hash_input in hash_inputs.items():
+            self.cache_block(block, hash_input)
+        self.release(list(hash_inputs))
+
     def find(self, hash_input: bytes) -> int | None:
         return self.by_hash.get(hash_block(hash_input))
 

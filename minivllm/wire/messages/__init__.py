@@ -8,6 +8,7 @@ Tap recordings hold these messages, so a new field needs a default: see `tap/rec
 
 from minivllm.wire.messages.adapters import *  # noqa: F403
 from minivllm.wire.messages.base import *  # noqa: F403
+from minivllm.wire.messages.epochs import *  # noqa: F403
 from minivllm.wire.messages.images import *  # noqa: F403
 from minivllm.wire.messages.markup import *  # noqa: F403
 from minivllm.wire.messages.parts import *  # noqa: F403

@@ -233,6 +233,14 @@ class TokenizedRequest(Message, tag="Task"):
 # A reply
 
 
+class Progress(Struct):
+    """What the frontend has had of a sequence that has started."""
+
+    cached_tokens: int
+    tokens: list[int] = []
+    prompt_logprobs: int = 0  # entries, with the first token's, which is empty
+
+
 class FinishInfo(Message, tag="Ending"):
     reason: FinishReason
     prompt_tokens: int

@@ -31,9 +31,9 @@ class ModelLoaded(Message, tag="ModelLoaded"):
 
 
 class Switch(Message, tag="Switch"):
-    """A barrier sent round the ring after `ModelLoaded`: later requests are for that model.
+    """Sent round the ring after `ModelLoaded`, or alone if only the model's adapters change.
 
-    With no `ModelLoaded` before it, only the model's adapters change.
+    The frontend binds later requests to it, and passes it on when no open one needs what it ends.
     """
 
     model: str
@@ -41,6 +41,23 @@ class Switch(Message, tag="Switch"):
     info: parts.ModelInfo = field(default_factory=parts.ModelInfo)
     alias: str = ""
     adapters: list[Adapter] = []
+    instance: int = 1
+    weight_bytes: int = 0
+
+    def bind(self, request: "TokenizerInput") -> None:
+        request.instance = self.instance
+        if isinstance(request, Request) and request.adapter:
+            digests = {each.name: each.digest for each in self.adapters}
+            request.adapter_digest = digests.get(request.adapter, request.adapter)
+
+    def covers(self, request: "TokenizerInput") -> bool:
+        """Whether a request that is bound to an earlier one needs nothing that this one lacks."""
+        digest = request.adapter_digest if isinstance(request, Request) else ""
+        digests = (each.digest for each in self.adapters)
+        return request.instance == self.instance and (not digest or digest in digests)
+
+    def ends(self, loaded: ModelLoaded) -> bool:
+        return loaded.alias == self.alias and loaded.manifest.instance < self.instance
 
 
 class RequestFailed(Message, tag="Refused"):
@@ -76,6 +93,7 @@ class Stats(Message, tag="Stats"):
     restarts: list[tuple[int, int]] = []  # by worker, over all models
     queue_limited: bool = False  # whether the operator has set `queue_timeout_s`
     others: "dict[str, Stats]" = {}  # of the models besides the main one, by alias
+    live_settings: dict[str, Any] = {}  # those that were changed, for a restarted scheduler
 
 
 # To the tokenizer
@@ -104,7 +122,9 @@ class Request(Message, tag="Request"):
     include_stop: bool = False  # a stop string stays in the text
     model: str = ""  # an alias
     caller: str = ""  # the name of its key
-    adapter: str = ""  # its name, which the tokenizer replaces by its digest
+    adapter: str = ""  # its name
+    adapter_digest: str = ""  # this and the next are the `Switch`'s that it is bound to
+    instance: int = 1
 
     @property
     def choices(self) -> int:
@@ -117,12 +137,14 @@ class Tokenize(Message, tag="Tokenize"):
     special_tokens: bool | None  # whether to add a BOS and the like; None: as for generating
     with_names: bool
     model: str = ""
+    instance: int = 1
 
 
 class Detokenize(Message, tag="Detokenize"):
     id: str
     tokens: list[int]
     model: str = ""
+    instance: int = 1
 
 
 TokenizerInput = Request | Tokenize | Detokenize
@@ -164,6 +186,7 @@ class Admin(Message, tag="Admin"):
 class Started(Message, tag="Started"):
     request: parts.SequenceRequest = field(name="job")
     cached_tokens: int
+    progress: parts.Progress | None = None  # if it had started in an earlier epoch
 
 
 class Outputs(Message, tag="Outputs"):
@@ -176,6 +199,7 @@ class Outputs(Message, tag="Outputs"):
     read: dict[str, bytes | None] = {}
     failed: list[RequestFailed] = []
     released: list[str] = []  # each sequence's id comes here exactly once
+    tokenized: dict[str, bytes] = {}  # by id, each `TokenizedRequest` as it starts, for a `Resume`
 
 
 class Unload(Message, tag="Unload"):
@@ -189,6 +213,7 @@ class Deltas(Message, tag="Deltas"):
     started: dict[str, int]  # sequence ids, each with the length of its prompt
     items: list[parts.OutputDelta] = field(name="pieces")
     cached: dict[str, int] = {}  # for those that have started with a cache hit, its length
+    tokenized: dict[str, bytes] = {}  # as in `Outputs`
 
 
 class CacheMiss(Message, tag="CacheMiss"):

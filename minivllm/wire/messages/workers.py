@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import field
+from msgspec import Struct, field
 
 from minivllm.wire.messages.adapters import Adapter, LoadAdapter, UnloadAdapter
 from minivllm.wire.messages.base import Message
@@ -74,6 +74,16 @@ class SlidingGroup(Message, tag="SlidingGroup"):
     block_bytes: int
 
 
+class Computed(Struct):
+    """Tokens whose keys and values a worker holds, from steps that a lost scheduler sent."""
+
+    tokens: list[int]
+    blocks: list[int]
+    cache_salt: str
+    adapter: str
+    images: list[Image]
+
+
 class WorkerReady(Message, tag="WorkerReady"):
     worker: str
     pid: int
@@ -92,6 +102,7 @@ class WorkerReady(Message, tag="WorkerReady"):
     pool_on_host: bool = False  # the KV pool is in the host's memory, and not on a GPU
     sliding: list[SlidingGroup] = []  # cache groups 1 and up
     prefix_bytes: int | None = None  # with those: for all groups, in place of `prefix_blocks`
+    computed: list[Computed] = []  # after `Adopt`
 
 
 class ModelRunnerOutput(Message, tag="StepResult"):
@@ -169,6 +180,7 @@ class Exited(Message, tag="Exited"):
 
     child: str
     reason: str
+    with_executor: bool = False  # so through no fault of its own
 
 
 # To the executor
@@ -300,6 +312,7 @@ class NewSequence(Message, tag="NewSequence"):
     pooling: PoolingTask | None = None
     images: list[Image] = []
     adapter: str = ""
+    cache_salt: str = ""
 
 
 class Prefill(Message, tag="Prefill"):
