@@ -4,7 +4,7 @@ BIN := .venv/bin
 EDITABLE := -c constraints.txt --config-settings editable_mode=compat -e
 FAST := $(addprefix tests/,api control frontend scheduler tap tokenizer wire test_*.py worker/test_pool_size.py)
 
-.PHONY: run test test-fast lint check-install
+.PHONY: run test test-fast fuzz lint check-install
 
 # The model is downloaded on the first start.
 run: .venv/installed
@@ -20,6 +20,11 @@ test: .venv/installed-dev
 test-fast: .venv/installed-dev
 	OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 $(BIN)/pytest -q -n 2 --dist worksteal \
 		-p tests.support.fast -k 'not gpt2 and not SmolLM2' $(FAST)
+
+# The property tests and the simulation, for much longer and on new inputs.
+fuzz: .venv/installed-dev
+	OMP_NUM_THREADS=1 HYPOTHESIS_PROFILE=long SEEDS=3000 $(BIN)/pytest -q -n 2 --dist worksteal \
+		tests/properties tests/control/test_lost_stages.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

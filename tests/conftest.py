@@ -10,7 +10,10 @@ from tests.support import tiny
 from tests.support.server import ALL_THREADS, Server, free_port
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-hypothesis.settings.load_profile("seeded")
+hypothesis.settings.register_profile(
+    "long", deadline=None, database=None, max_examples=3000, print_blob=True
+)
+hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
