@@ -1,6 +1,5 @@
 """The ring inside one process: the server's own stages, with a queue in place of the sockets."""
 
-import itertools
 import sys
 import threading
 import time
@@ -22,6 +21,7 @@ from minivllm.worker.snapshots.store import FolderStore
 from minivllm.worker.worker import Worker
 
 Output = tuple[m.Request, m.OutputDelta | RequestError, bool]  # flagged if the request's last
+OPEN_IMAGES = 32  # of one call's requests; each takes megabytes once it is decoded
 NO_DEADLINES: dict[str, Any] = {"batch_window_ms": 0, "queue_timeout_s": sys.float_info.max}
 
 
@@ -53,9 +53,13 @@ class LocalRing:
         inbox: deque[tuple[str, int, m.OutputDelta | RequestError]] = deque()
         waiting = iter(requests)
         active: dict[str, tuple[m.Request, set[int]]] = {}  # each with its unfinished choices
+        images = 0
         try:
             while True:
-                for request in itertools.islice(waiting, at_once and at_once - len(active)):
+                while len(active) != at_once and images < OPEN_IMAGES:
+                    if not (request := next(waiting, None)):
+                        break
+                    images += len(request.images)
                     active[request.id] = (request, set(range(request.choices)))
                     self._inboxes[request.id] = inbox
                     self._mail.append((m.TOKENIZER, request))
@@ -71,6 +75,7 @@ class LocalRing:
                         unfinished.remove(index)
                     if last := not unfinished or isinstance(output, RequestError):
                         self._close(*active.pop(request_id))
+                        images -= len(request.images)
                     yield request, output, last
         finally:
             for request, unfinished in active.values():

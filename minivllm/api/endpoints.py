@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from minivllm.api.dialects import anthropic, native, ollama, openai, responses
+from minivllm.api.dialects import anthropic, native, ollama, openai, responses, scoring
 from minivllm.api.dialects.base import Endpoint, ModelEndpoint
 from minivllm.api.dialects.ollama import models
 from minivllm.api.served import Catalog
@@ -25,6 +25,10 @@ ENDPOINTS: dict[str, type[Endpoint]] = {
     "/chat": native.Chat,
     "/v1/embeddings": openai.Embeddings,
     "/embeddings": openai.Embeddings,
+    "/v1/rerank": scoring.Rerank,
+    "/rerank": scoring.Rerank,
+    "/v2/rerank": scoring.Rerank,
+    "/classify": scoring.Classify,
     "/tokenize": native.Tokenize,
     "/detokenize": native.Detokenize,
     "/v1/responses": responses.CreateResponse,

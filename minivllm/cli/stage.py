@@ -15,7 +15,7 @@ from minivllm.wire.folder import RunFolder
 from minivllm.wire.loop import Parent, Stage, StopSignal, defer_to_threads, run_stage
 from minivllm.wire.transport import Transport
 
-TOKENIZER_THREADS = 2
+TOKENIZER_THREADS = 2  # and as many again for chats with images
 MAX_CHILDREN = 256  # the executor waits for each child on a thread
 
 
@@ -70,7 +70,8 @@ def _build(
 
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the worker's
         defer = defer_to_threads(transport, TOKENIZER_THREADS)
-        return TokenizerStage({a: settings.of_model(a) for a in ("", *settings.models)}, defer)
+        by_alias = {alias: settings.of_model(alias) for alias in ("", *settings.models)}
+        return TokenizerStage(by_alias, defer, defer_to_threads(transport, TOKENIZER_THREADS))
     if name == m.SCHEDULER:
         from minivllm.control.stage import SchedulerStage
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from minivllm.control.changes import ChangeQueue, MakeRoom
 from minivllm.control.deployment import Cluster, Deployment
 from minivllm.control.report import StepMetrics, stats
+from minivllm.errors import RequestError
 from minivllm.wire import messages as m
 
 
@@ -39,13 +40,19 @@ class ModelControl:
                 deployment.progressed_at = now
                 self._metrics.record(replica.on_output(message, now), message, now)
             case m.Heartbeat():
-                if replica.scheduler.in_flight and message.progress != replica.heartbeat.progress:
+                busy = replica.scheduler.in_flight or replica.images.encoding
+                if busy and message.progress != replica.heartbeat.progress:
                     deployment.progressed_at = now
                 replica.on_heartbeat(message, now)
             case m.Compiled(failure=m.RequestFailed() as failure):
                 deployment.fail(message.request, failure.error())
             case m.Compiled():
                 replica.scheduler.grammars.on_compiled(message)
+            case m.ImageEncoded(error=cause):
+                deployment.progressed_at = now
+                error = RequestError(f"cannot encode an image: {cause}", "image_failed", status=500)
+                for request_id in replica.images.on_encoded(message):
+                    deployment.fail(request_id, error)
             case m.CallResult():
                 replica.on_call_result(message, now)
             case _ if replica.disk:

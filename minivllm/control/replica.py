@@ -13,6 +13,7 @@ from minivllm.scheduler.cache.block_pool import BlockPool, PrefixCache
 from minivllm.scheduler.cache.coordinator import make_cache_manager
 from minivllm.scheduler.cache.saved_blocks import SavedBlocks
 from minivllm.scheduler.grammar_gate import GrammarGate
+from minivllm.scheduler.image_gate import ImageGate
 from minivllm.scheduler.queue import WaitingQueue
 from minivllm.scheduler.scheduler import Scheduler
 from minivllm.scheduler.speculation.policy import SpeculationPolicy
@@ -82,6 +83,7 @@ class Replica:
         self.prefix_cache = PrefixCache(self._prefix_bytes)
         self.pool = BlockPool(ready.blocks, ready.block_size, ready.block_bytes, self.prefix_cache)
         self.scheduler = self._make_scheduler()
+        self.scheduler.images = self.images = ImageGate(self.send, self.scheduler.cache)
         self.disk: DiskTier | None = None
         if self.settings.disk_cache_mb:
             self.disk = DiskTier(self.scheduler, ready.sliding, self.send)

@@ -5,6 +5,7 @@ from collections import Counter
 
 from minivllm.control.deployment import Cluster, Deployment
 from minivllm.control.model import ModelControl
+from minivllm.control.pixels import too_many_pixels
 from minivllm.control.residency import Residency
 from minivllm.settings import LIVE_SETTINGS, Settings
 from minivllm.wire import messages as m
@@ -27,6 +28,7 @@ class SchedulerStage(Stage):
             self.models[alias] = ModelControl(cluster, instances, self._residency.make_room)
         self.cluster = self.models[""].cluster
         self._passed_on = settings  # as the other models last inherited them
+        self._in_process = in_process
         self._more_follow = False
         self._statuses: object = None  # of the workers, as last reported
         self._reported_at = self._report_after = 0.0
@@ -38,9 +40,7 @@ class SchedulerStage(Stage):
                 any(model.on_worker_message(message, now) for model in models)
             case m.Admit(requests, more_follow):
                 self._more_follow = more_follow
-                deployments = self._deployments()
-                for request in requests:
-                    deployments[request.shared.instance].add_request(request, now)
+                self._admit(requests, now)
             case m.Abort():
                 for deployment in self._deployments().values():
                     deployment.abort(message)
@@ -83,6 +83,15 @@ class SchedulerStage(Stage):
         outgoing = self._outbox + answers
         self._outbox.clear()
         return outgoing
+
+    def _admit(self, requests: list[m.TokenizedRequest], now: float) -> None:
+        deployments = self._deployments()
+        for request in requests:
+            bounded = request.pixels and not self._in_process  # `LocalRing` paces its requests
+            if bounded and (error := too_many_pixels(request.pixels, deployments.values())):
+                self.cluster.send(m.DETOKENIZER, m.RequestFailed.from_error(request.id, error))
+            else:
+                deployments[request.shared.instance].add_request(request, now)
 
     def _deployments(self) -> dict[int, Deployment]:
         clusters = (model.cluster for model in self.models.values())

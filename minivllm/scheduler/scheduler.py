@@ -14,6 +14,7 @@ from minivllm.scheduler.cache.interface import CacheManager
 from minivllm.scheduler.disk.gate import DiskGate
 from minivllm.scheduler.fairness import over_its_share, places
 from minivllm.scheduler.grammar_gate import GrammarGate
+from minivllm.scheduler.image_gate import ImageGate
 from minivllm.scheduler.queue import WaitingQueue
 from minivllm.scheduler.sequence import Sequence
 from minivllm.scheduler.speculation.policy import SpeculationPolicy
@@ -30,6 +31,7 @@ class Scheduler:
     grammars: GrammarGate
     speculation: SpeculationPolicy | None = None
     disk: DiskGate | None = None
+    images: ImageGate | None = None
 
     def __post_init__(self) -> None:
         self.running: dict[str, Sequence] = {}  # in the order of their admission
@@ -99,6 +101,8 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         """Drop a sequence that has finished, or a waiting one that moves to another worker."""
         self.grammars.release(sequence)
+        if self.images and sequence.pixels:
+            self.images.release(sequence)
         if self.disk:
             self.disk.release(sequence)
         if self.running.pop(sequence.id, None):
@@ -108,11 +112,12 @@ class Scheduler:
             self.waiting.remove(sequence)
 
     def sequences_in_flight(self) -> set[Sequence]:
-        """Return the sequences that the worker may be computing, or compiling a grammar for."""
+        """Return the sequences that the worker may be computing, or preparing for."""
         new_ids = {each.id for batch in self.in_flight for each in batch.step.new}
         admitted = {each for each in self.running.values() if each.id in new_ids}
         scheduled = {each for batch in self.in_flight for each, _ in batch.scheduled}
-        return scheduled | admitted | self.grammars.compiling()
+        encoding = self.images.waiting() if self.images else set()
+        return scheduled | admitted | encoding | self.grammars.compiling()
 
     def batch_window_end(self) -> float:
         """Return the time until which an idle worker waits for its batch to fill."""
@@ -187,13 +192,18 @@ class Scheduler:
             self._admit(batch, sequence, now)
 
     def _is_blocked(self, sequence: Sequence) -> bool:
-        """Whether a sequence must wait for its grammar, or for a prefix that is on its way."""
+        """Whether a sequence must wait for its grammar, its images, or a prefix that is on its way."""
         if not self.grammars.is_ready(sequence):
             return True
         producer = self.cache.prefix_producer(sequence)
         if producer and producer.priority <= sequence.priority:
             return True
-        return self.disk is not None and not self.disk.is_ready(sequence, self._can_allocate)
+        if self.disk and not self.disk.is_ready(sequence, self._can_allocate):
+            return True
+        return not self._has_images(sequence)
+
+    def _has_images(self, sequence: Sequence) -> bool:
+        return not (self.images and sequence.pixels) or self.images.is_ready(sequence)
 
     def _can_allocate(self, sequence: Sequence) -> bool:
         """Leave a spare block for each running sequence, or the new one is soon preempted."""
@@ -231,6 +241,8 @@ class Scheduler:
     def _schedule_alone(self, batch: ScheduledBatch, suspect: Sequence, now: float) -> None:
         if not self.in_flight and self.grammars.is_ready(suspect):
             if suspect in self.waiting:
+                if not self._has_images(suspect):
+                    return
                 self._admit(batch, suspect, now)
             self._suspect = suspect
             batch.fill([suspect])

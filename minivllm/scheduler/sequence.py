@@ -20,6 +20,7 @@ class Sequence:
         self.request = request
         self.request_id = parent.id
         self.grammar = parent.grammar
+        self.pixels = parent.pixels
         self.priority = parent.priority
         self.caller = request.caller
         self.serial = serial  # the order of arrival
@@ -62,7 +63,7 @@ class Sequence:
         The prefix cache holds only keys and values, so a cache hit must end before this position.
         """
         if self.request.dimensions:
-            return 0
+            return self.request.pooling.first if self.request.pooling else 0
         last = len(self.tokens) - 1
         return min(self.num_logprobs, last) if self.request.prompt_logprobs else last
 

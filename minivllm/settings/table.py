@@ -62,10 +62,16 @@ class EngineSettings(BaseModel):
     chat_template: UserPath | None = Field(
         None, description="A Jinja file to use in place of the model's chat template."
     )
-    pooling: Annotated[Literal["auto", "mean", "last", "cls"], ANY_CASE] = Field(
+    allowed_media_domains: Annotated[tuple[HostName, ...], BeforeValidator(split_names)] = Field(
+        (),
+        description="Hosts from which a request's image URLs are fetched, or `*`. A list in TOML, "
+        "else with commas. Unset: only data URLs work.",
+    )
+    pooling: Annotated[Literal["auto", "mean", "last", "cls", "rank"], ANY_CASE] = Field(
         "auto",
         description="Which hidden states make an embedding. `auto` follows the model's files, and "
-        "is `mean` if they are silent.",
+        "is `mean` if they are silent. `rank` makes a decoder a reranker that answers yes or no, "
+        "as Qwen3's does.",
     )
     device: Annotated[Literal["auto", "cpu", "cuda"], ANY_CASE] = Field(
         "auto", description="`auto` is CUDA if there is a GPU, else the CPU."
@@ -257,11 +263,6 @@ class Settings(NamedSettings):
         (),
         description="Names that the server answers to besides localhost, or `*`. A list in TOML, "
         "else with commas.",
-    )
-    allowed_media_domains: Annotated[tuple[HostName, ...], BeforeValidator(split_names)] = Field(
-        (),
-        description="Hosts from which a request's image URLs are fetched, or `*`. A list in TOML, "
-        "else with commas. Unset: only data URLs work.",
     )
     model_aliases: Annotated[tuple[str, ...], BeforeValidator(split_names)] = Field(
         (),

@@ -14,7 +14,7 @@ import zmq
 
 from minivllm.wire import codec
 from minivllm.wire.folder import RunFolder
-from minivllm.wire.messages import Message
+from minivllm.wire.messages import IMAGE_FIELDS, Message
 from minivllm.wire.transport import waiting_frames
 
 SCAN_INTERVAL = 0.2  # seconds between scans for new processes
@@ -35,13 +35,20 @@ class Tapped:
 
     @functools.cached_property
     def body(self) -> dict[str, Any]:
-        body: dict[str, Any] = msgpack.unpackb(self.frame)
+        body: dict[str, Any] = msgpack.unpackb(self.frame, object_hook=_without_images)
         del body[codec.TAG]
         return body
 
     @functools.cached_property
     def message(self) -> Message:
         return codec.decode(self.frame)
+
+
+def _without_images(fields: dict[str, Any]) -> dict[str, Any]:
+    for name in IMAGE_FIELDS:
+        if isinstance(data := fields.get(name), bytes) and data:
+            fields[name] = f"({len(data)} bytes)"
+    return fields
 
 
 class View:

@@ -12,6 +12,8 @@ import msgspec
 
 from minivllm.api.bodies import PRIORITIES
 from minivllm.api.checks import Json
+from minivllm.api.dialects import scoring
+from minivllm.api.images import as_parts
 from minivllm.errors import MinivllmError, RequestError
 from minivllm.tap.listener import Tapped, View
 from minivllm.utils.http_client import Client, with_status
@@ -79,9 +81,8 @@ async def _compare(client: Client, recorded: Recorded) -> str:
     before = recorded.reply
     reply = Reply(list)
     if request.pooling:
-        body: Json = {"input": request.prompts, "dimensions": request.pooling.dimensions}
-        body |= {"truncate": request.pooling.truncate} | _shared(request)
-        await client.call("POST", "/embeddings", body)
+        path, body = scoring.as_call(request)
+        await client.call("POST", path, body | _shared(request))
         return "answered"
     whole = recorded.finished_choices == request.choices
     async with aclosing(client.events(*as_call(request))) as events:
@@ -136,8 +137,9 @@ def _constraint(schema: m.Schema) -> Json:
 
 
 def _conversation(chat: m.Chat) -> Json:
+    turns = json.loads(chat.turns)
     return {
-        "messages": json.loads(chat.turns),
+        "messages": [turn | {"content": as_parts(turn["content"], chat.images)} for turn in turns],
         "tools": [json.loads(tool.definition) for tool in chat.tools],
         "tool_choice": _tool_choice(chat),
         "parallel_tool_calls": chat.parallel_calls,

@@ -20,8 +20,13 @@ Outcome = m.TokenizedRequest | m.Answer | m.RequestFailed
 
 
 class TokenizerStage(Stage):
-    def __init__(self, settings: Mapping[str, EngineSettings], defer: Defer) -> None:
-        """`settings` has each model's, by alias."""
+    def __init__(
+        self,
+        settings: Mapping[str, EngineSettings],
+        defer: Defer,
+        defer_images: Defer | None = None,
+    ) -> None:
+        """`settings` has each model's, by alias. On threads of their own, images hold up no text."""
         self._settings = settings
         paths = {alias: each.chat_template for alias, each in settings.items()}
         self._templates = {alias: read_template(path) for alias, path in paths.items() if path}
@@ -29,6 +34,7 @@ class TokenizerStage(Stage):
         self._next_encoders: dict[str, Encoder] = {}  # loaded, and waiting for their Switch
         self._adapters: dict[str, dict[str, str]] = {}  # by alias, the digest for each name
         self._defer = defer
+        self._defer_images = defer_images or defer
         self._encoding: dict[str, bool] = {}  # requests on threads: True if for the scheduler
         self._to_admit: dict[str, m.TokenizedRequest] = {}
         self._more_follow = False  # as the last Admit said
@@ -46,10 +52,12 @@ class TokenizerStage(Stage):
                         message, adapter=self._adapters[message.model][message.adapter]
                     )
                 encoder = self._encoders[message.model]
-                if _size(message) <= INLINE_SIZE:
+                has_images = _has_images(message)
+                if _size(message) <= INLINE_SIZE and not has_images:
                     return self._forward(_encode_or_fail(encoder, message))
                 self._encoding[message.id] = isinstance(message, m.Request)
-                self._defer(lambda: self._encode_on_thread(encoder, message))
+                defer = self._defer_images if has_images else self._defer
+                defer(lambda: self._encode_on_thread(encoder, message))
             case m.Encoded(request_id, outcome):
                 if outcome and self._encoding.pop(request_id, None) is not None:  # not aborted
                     return self._forward(outcome)
@@ -83,8 +91,8 @@ class TokenizerStage(Stage):
         return outgoing
 
     def _load(self, loaded: m.ModelLoaded) -> None:
-        most = self._settings[loaded.alias].max_output_tokens
-        encoder = Encoder(loaded, most, self._templates.get(loaded.alias))
+        own, template = self._settings[loaded.alias], self._templates.get(loaded.alias)
+        encoder = Encoder(loaded, own.max_output_tokens, template, own.allowed_media_domains)
         self._next_encoders[loaded.alias] = encoder
         loaded.info = encoder.info
 
@@ -117,6 +125,12 @@ def _encode(encoder: Encoder, request: m.TokenizerInput) -> Outcome:
         return encoder.detokenize(request)
     except RequestError as error:
         return m.RequestFailed.from_error(request.id, error)
+
+
+def _has_images(request: m.TokenizerInput) -> bool:
+    if isinstance(request, m.Tokenize):
+        return isinstance(request.prompt, m.Chat) and bool(request.prompt.images)
+    return isinstance(request, m.Request) and bool(request.images)
 
 
 def _size(request: m.TokenizerInput) -> int:

@@ -14,8 +14,9 @@ FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
 class AdapterFiles:
-    def __init__(self, state_dir: Path) -> None:
-        self._root = state_dir / "adapters"
+    def __init__(self, state_dir: Path, model: str) -> None:
+        """`model` is a fingerprint: one model's unloading must not take another's copy."""
+        self._root = state_dir / "adapters" / model
 
     def keep(self, adapter: Adapter) -> Adapter:
         """Return the adapter as its copy, with its digest."""

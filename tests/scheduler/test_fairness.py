@@ -42,7 +42,7 @@ def test_busy_keys_get_even_shares_and_then_stop_preempting():
     sim.add(*requests_of("b", 60), *requests_of("c", 60))
     for _ in range(100):
         tick(sim)
-    assert Counter(each.caller for each in sim.scheduler.running.values()) == dict(a=2, b=2, c=2)
+    assert Counter(each.caller for each in sim.scheduler.running.values()) == Counter("aabbcc")
     assert sim.scheduler.preemptions == 4
 
 

@@ -18,7 +18,7 @@ from minivllm.loader.sources.transfer import (
     first_bytes,
     with_retries,
 )
-from minivllm.utils.http_client import tls_context
+from minivllm.utils.tls import client_context
 
 TIMEOUT = 30  # seconds of silence
 ABSENT = (403, 404, 410)  # object stores answer 403 for a missing file
@@ -81,7 +81,7 @@ class _Transport(httpx2.BaseTransport):
         url = request.url
         proxy = None if proxy_bypass(url.netloc.decode()) else getproxies().get(url.scheme)
         proxy = proxy and (proxy if "://" in proxy else f"http://{proxy}")
-        return httpx2.HTTPTransport(tls_context(), proxy=proxy).handle_request(request)
+        return httpx2.HTTPTransport(client_context(), proxy=proxy).handle_request(request)
 
 
 def _absence_mark(path: Path) -> Path:

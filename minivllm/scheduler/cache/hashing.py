@@ -7,6 +7,7 @@ from minivllm.scheduler.sequence import Sequence
 
 ROOT_MARK = bytes(4)  # begins a root, which stands for the hash of the block before the first
 ADAPTER_MARK = b"LoRA"  # in its place, so that no snapshot computes such blocks from tokens alone
+IMAGE_MARK = b"Imag"  # likewise: begins the parent of a block that has tokens of an image
 NO_PARENT = bytes(16)  # the root without a salt
 
 
@@ -22,7 +23,7 @@ def root_hash(salt: str, adapter: str = "") -> bytes:
 
 def block_hashes(sequence: Sequence, block_size: int) -> list[bytes]:
     hashes = sequence.block_hashes
-    while (len(hashes) + 1) * block_size <= len(sequence.tokens):
+    while (len(hashes) + 1) * block_size <= len(sequence.tokens) and not sequence.request.whole:
         hashes.append(hash_block(block_hash_input(sequence, len(hashes), block_size)))
     return hashes
 
@@ -33,7 +34,12 @@ def block_hash_input(sequence: Sequence, index: int, block_size: int) -> bytes:
         parent = sequence.block_hashes[index - 1]
     else:
         parent = sequence.root or root_hash(sequence.request.cache_salt, sequence.request.adapter)
-    tokens = sequence.tokens[index * block_size : (index + 1) * block_size]
+    start, end = index * block_size, (index + 1) * block_size
+    for image in sequence.request.images:
+        if image.start < end and start < image.end:
+            place = struct.pack("<2i", image.start, image.end)
+            parent = IMAGE_MARK + hash_block(parent + place + image.digest)[len(IMAGE_MARK) :]
+    tokens = sequence.tokens[start:end]
     return struct.pack(f"<16s{block_size}i", parent, *tokens)
 
 

@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from minivllm.wire.messages.base import Message
-from minivllm.wire.messages.images import Image, ImageInput, VisionConfig
+from minivllm.wire.messages.images import Image, ImageInput, Pixels, VisionConfig
 from minivllm.wire.messages.markup import Markup
 from minivllm.wire.messages.pooling import Pair, PoolerConfig, PoolingTask
 
@@ -210,12 +210,14 @@ class TokenizedRequest(Message, tag="Task"):
     grammar: Grammar | None = None
     priority: int = NORMAL
     trace: str = ""  # as in `Request`
+    pixels: list[Pixels] = []  # for each of `shared.images`
+    pooling: list[PoolingTask] = []  # one for each prompt, if it has `dimensions`
 
     def sequence_requests(self) -> Iterator[SequenceRequest]:
         """Yield `n` sequences a prompt. Choices count from 0, and on from there for a repeat."""
         index = 0
         seen: dict[tuple[int, ...], int] = {}
-        for prompt, max_tokens, echo in self.prompts:
+        for number, (prompt, max_tokens, echo) in enumerate(self.prompts):
             first = seen.get(key := tuple(prompt), 0)
             seen[key] = first + self.n
             for choice in range(first, first + self.n):
@@ -225,6 +227,7 @@ class TokenizedRequest(Message, tag="Task"):
                     prompt=prompt,
                     max_tokens=max_tokens,
                     echo=echo,
+                    pooling=self.pooling[number] if self.pooling else None,
                     sampling=replace(self.shared.sampling, choice=choice),
                 )
                 index += 1

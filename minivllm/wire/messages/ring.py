@@ -9,6 +9,7 @@ from minivllm.utils.histogram import Counted
 from minivllm.wire.messages import parts
 from minivllm.wire.messages.adapters import Adapter
 from minivllm.wire.messages.base import Message
+from minivllm.wire.messages.images import ImageInput
 from minivllm.wire.messages.pooling import PoolingOptions
 
 STAGES = ("frontend", "tokenizer", "scheduler", "executor", "detokenizer")
@@ -109,6 +110,10 @@ class Request(Message, tag="Request"):
     @property
     def choices(self) -> int:
         return len(self.prompts) * self.n
+
+    @property
+    def images(self) -> list[ImageInput]:
+        return [i for each in self.prompts[:1] if isinstance(each, parts.Chat) for i in each.images]
 
 
 class Tokenize(Message, tag="Tokenize"):

@@ -6,7 +6,7 @@ from msgspec import field
 
 from minivllm.wire.messages.adapters import Adapter, LoadAdapter, UnloadAdapter
 from minivllm.wire.messages.base import Message
-from minivllm.wire.messages.images import Image
+from minivllm.wire.messages.images import Image, ImageEncoded
 from minivllm.wire.messages.parts import Grammar, Logprobs, Manifest, Sampling
 from minivllm.wire.messages.pooling import PoolingTask
 from minivllm.wire.messages.ring import RequestFailed
@@ -161,7 +161,7 @@ class DiskStored(Message, tag="DiskStored"):
 
 
 FromDisk = DiskFound | DiskLoaded | DiskStored
-FromWorker = ModelRunnerOutput | Heartbeat | Compiled | CallResult | FromDisk  # once it is ready
+FromWorker = ModelRunnerOutput | Heartbeat | Compiled | ImageEncoded | CallResult | FromDisk
 
 
 class Exited(Message, tag="Exited"):
