@@ -1,20 +1,23 @@
 """Messages in OpenAI's form, into which every dialect turns its own, and their wire form."""
 
 from collections.abc import Iterable
+from itertools import groupby
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter
 
 from minivllm.api import checks
-from minivllm.api.checks import Checked, Json, Text, invalid, json_text
+from minivllm.api.checks import Checked, Json, Text, by_type, invalid, json_text
+from minivllm.api.images import MAX_IMAGES, ImagePart
 from minivllm.api.tools import TOOL_LIST, Tool, ToolChoice, choose, describe
 from minivllm.errors import RequestError
 from minivllm.settings.values import ANY_CASE
-from minivllm.wire.messages import parts
+from minivllm.wire.messages import ImageInput, parts
 
 MESSAGE_LIST = Field(max_length=checks.MAX_MESSAGES, fail_fast=True)
 PART_LIST = Field(max_length=checks.MAX_PARTS, fail_fast=True)
 Role = Annotated[Literal["system", "developer", "user", "assistant", "tool"], ANY_CASE]
+Piece = str | ImageInput  # of a message's content
 
 
 def joined(texts: Iterable[str]) -> str:
@@ -26,26 +29,39 @@ class TextPart(Checked):
     type: Literal["text"]
     text: Text
 
+    def piece(self) -> str:
+        return self.text
+
 
 class RefusalPart(Checked):
     type: Literal["refusal"]
     refusal: Text
 
+    def piece(self) -> str:
+        return self.refusal
 
-def _flattened(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    if len(content) > checks.MAX_PARTS:
-        raise ValueError(f"must have at most {checks.MAX_PARTS} parts")
-    for part in content:
-        if (kind := part.get("type") if isinstance(part, dict) else None) not in (
-            "text",
-            "refusal",
-        ):
-            raise ValueError(f"only text and refusal parts are supported, not {kind!r:.50}")
-        if not isinstance(part.get(kind), str):
-            raise ValueError(f"a part's {kind} must be a string")
-    return joined(part[part["type"]] for part in content)
+
+Part = TextPart | RefusalPart | ImagePart
+_PARTS: TypeAdapter[list[Part]] = TypeAdapter(
+    Annotated[list[Annotated[Part, by_type(Part)]], PART_LIST]
+)
+
+
+def _content(given: Any) -> str | list[Piece]:
+    if isinstance(given, list):
+        return [part.piece() for part in _PARTS.validate_python(given)]
+    if not isinstance(given, str):
+        raise ValueError("Input should be a valid string, or a list of parts")
+    return checks.encodable(given)
+
+
+def _marked(pieces: list[Piece]) -> str:
+    """Write each image as its mark. Only texts have a line break between them."""
+    runs = groupby(pieces, lambda piece: isinstance(piece, str))
+    return "".join(
+        (joined if is_text else "".join)(p if isinstance(p, str) else p.mark for p in run)
+        for is_text, run in runs
+    )
 
 
 def _parsed(arguments: Any) -> Any:
@@ -81,7 +97,7 @@ class PastCall(Checked):
 class ChatMessage(Checked):
     role: Role
     content: Annotated[
-        Text, BeforeValidator(_flattened, json_schema_input_type=str | list[TextPart | RefusalPart])
+        str | list[Piece], PlainValidator(_content, json_schema_input_type=str | list[Part])
     ] = ""
     name: Text | None = None
     tool_calls: Annotated[list[PastCall], TOOL_LIST] = []
@@ -95,11 +111,18 @@ class ChatMessage(Checked):
     )
     function_call: None = Field(default=None, description="Not supported: use `tool_calls`.")
 
+    @classmethod
+    def of(cls, role: str, pieces: Iterable[Piece], tool_call_id: str | None = None) -> Self:
+        return cls.model_construct(role=role, content=list(pieces), tool_call_id=tool_call_id)
+
+    def pieces(self) -> list[Piece]:
+        return [self.content] if isinstance(self.content, str) else self.content
+
     def for_template(self) -> Json:
         """Return the message without its absent fields, since templates test for keys."""
         turn = {
             "role": "system" if self.role == "developer" else self.role,
-            "content": self.content or self.refusal or "",
+            "content": _marked(self.pieces()) or self.refusal or "",
             "name": self.name,
             "tool_calls": [call.model_dump(exclude_none=True) for call in self.tool_calls] or None,
             "tool_call_id": self.tool_call_id,
@@ -142,5 +165,17 @@ def make_chat(
         raise invalid("chat_template_kwargs", f"it must not set {min(taken)}")
     turns = json_text([message.for_template() for message in messages])
     chat = parts.Chat(turns, describe(tools), "auto", None, json_text(variables))
+    chat.images = _images(messages)
     choose(chat, choice)
     return chat
+
+
+def _images(messages: list[ChatMessage]) -> list[ImageInput]:
+    found = [(m.role, p) for m in messages for p in m.pieces() if isinstance(p, ImageInput)]
+    if roles := {role for role, _ in found} - {"user", "tool"}:
+        raise invalid(
+            "messages", f"only users and tools can give images, not the role {min(roles)}"
+        )
+    if len(found) > MAX_IMAGES:
+        raise invalid("messages", f"there are {len(found)} images; the limit is {MAX_IMAGES}")
+    return [image for _, image in found]

@@ -39,7 +39,7 @@ _LLAMA_SERVER: Unsupported = {
     "t_max_predict_ms": (0, -1),
     "reasoning_format": ("auto", "deepseek"),
     **dict.fromkeys(("n_indent", "n_probs"), (0,)),
-    **dict.fromkeys(("lora", "response_fields", "grammar_triggers"), ([],)),
+    **dict.fromkeys(("lora", "response_fields", "grammar_triggers", "image_data"), ([],)),
     **dict.fromkeys(("grammar_lazy", "post_sampling_probs", "return_tokens"), ()),
 }
 ANYWHERE = _OPENAI | _VLLM | SAMPLERS | _LLAMA_SERVER
@@ -51,7 +51,6 @@ WITHOUT_A_TEMPLATE: Unsupported = {
     "reasoning_effort": ("none",),
 }
 IN_EMBEDDINGS: Unsupported = {
-    **dict.fromkeys(("normalize", "use_activation"), (True,)),
     "embd_normalize": (2,),
     "embed_dtype": ("float32",),
     "endianness": ("native", "little"),

@@ -42,7 +42,7 @@ class CausalLM:
         """Cache the batch's keys and values. Return the selected hidden states, and the logits."""
         positions = self.positions.data[0] if self.positions else None
         x = self._ops.embed(batch, self._tokens.data[0], positions, self.embedding_scale)
-        x = self.norm(self.run_layers(batch, x))
+        x = self.norm(self.run_layers(batch, self._ops.merge_embeddings(batch, x)))
         return x, self.logits(self._ops.select_logit_rows(batch, x))
 
     def run_layers(self, batch: ForwardBatch, x: Hidden) -> Hidden:

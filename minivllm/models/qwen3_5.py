@@ -1,5 +1,6 @@
 """Qwen3.5 and Qwen3-Next: gated delta nets between gated attention, with an MLP or a mixture."""
 
+from dataclasses import replace
 from typing import Any, Self
 
 from minivllm.kernels.cache_spec import RecurrentSpec
@@ -27,17 +28,20 @@ class Qwen35Config(LlamaConfig, kw_only=True):
     linear_value_head_dim: int
     fused_projections: tuple[Fused, ...] = ()
     tiled_heads: bool = False  # as llama.cpp's converter leaves the value heads
+    mrope_section: tuple[int, ...] = ()  # how many frequencies follow time, rows and columns
 
     @classmethod
     def from_transformers(cls, hf: Any, **computed: Any) -> Self:
-        """Of a checkpoint that also sees images, read the text model. Its rope is a plain one."""
+        """Of a checkpoint that also sees images, read the text model."""
         text = hf.get_text_config()
+        sees = hasattr(hf, "vision_config")  # for text, the rope's three axes are one
         config = super().from_transformers(
             text,
             recurrent=read_recurrent(text, "linear_attention", text.linear_conv_kernel_dim),
             rope=read_rope(text, part=text.rope_parameters.get("partial_rotary_factor", 1)),
             tie_word_embeddings=hf.tie_word_embeddings or text.tie_word_embeddings,
             mlp_bias=False,
+            mrope_section=text.rope_parameters.get("mrope_section", (11, 11, 10)) if sees else (),
             **computed,
         )
         check_heads(config.linear_num_value_heads, config.linear_num_key_heads)
@@ -49,11 +53,19 @@ class Qwen35Config(LlamaConfig, kw_only=True):
     def mixer(self, weights: Weights, layer: int) -> Mixer:
         if self.recurrent[layer]:
             return self._delta_net(weights["linear_attn"], layer)
-        spec = self.attention_spec(layer, self.rope)
+        spec = replace(self.attention_spec(layer, self.rope), rope_axes=self._rope_axes())
         heads = {"self_attn.q_norm": spec.heads, "self_attn.k_norm": spec.kv_heads}
         qk_norm = GemmaRMSNorm(weights, heads, spec.head_size, self.rms_norm_eps)
         bias = self.attention_bias
         return GatedAttention(weights["self_attn"], self.hidden_size, spec, bias, qk_norm)
+
+    def _rope_axes(self) -> tuple[int, ...]:
+        """The axes take turns, and time gets what is left when another has had its share."""
+        if not (shares := self.mrope_section):
+            return ()
+        return tuple(
+            i % 3 if i // 3 < shares[i % 3] else 0 for i in range(len(self.rope.frequencies))
+        )
 
     def _delta_net(self, weights: Weights, layer: int) -> Mixer:
         heads = self.linear_num_value_heads, self.linear_num_key_heads

@@ -32,20 +32,18 @@ class ImageGate:
 
         Ask right before the admission, since cached blocks may be evicted meanwhile.
         """
-        cached = (
-            0 if self._cache.prefix_producer(sequence) else self._cache.reusable_tokens(sequence)
-        )
-        ready = True
-        for image, pixels in zip(sequence.request.images, sequence.pixels, strict=True):
-            lacking = image.end > cached and image.digest not in self._entries
-            if lacking and len(self.encoding) < AT_ONCE:
-                self._entries[image.digest] = _Entry(image.end - image.start)
-                self.encoding.add(image.digest)
-                self._send(EncodeImage(image.digest, pixels))
-            if entry := self._entries.get(image.digest):
+        cache = self._cache
+        cached = 0 if cache.prefix_producer(sequence) else cache.reusable_tokens(sequence)
+        pairs = zip(sequence.request.images, sequence.pixels, strict=True)
+        needed = {image.digest: (image, pixels) for image, pixels in pairs if image.end > cached}
+        for digest, (image, pixels) in needed.items():
+            if digest not in self._entries and len(self.encoding) < AT_ONCE:
+                self._entries[digest] = _Entry(image.end - image.start)
+                self.encoding.add(digest)
+                self._send(EncodeImage(digest, pixels))
+            if entry := self._entries.get(digest):
                 entry.users.add(sequence)
-            ready &= image.end <= cached or not (lacking or image.digest in self.encoding)
-        return ready
+        return needed.keys() <= self._entries.keys() and self.encoding.isdisjoint(needed)
 
     def on_encoded(self, answer: ImageEncoded) -> set[str]:
         """Return the ids of the requests that have to fail."""

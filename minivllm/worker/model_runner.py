@@ -14,6 +14,9 @@ from minivllm.kernels.batch import BLOCK_SIZE
 from minivllm.kernels.interface import MAX_RUNS, Backend, Run
 from minivllm.utils.logs import log
 from minivllm.wire import messages as m
+from minivllm.worker.adapters import Adapters
+from minivllm.worker.image_encoder import Embeddings
+from minivllm.worker.images import SequenceImages
 from minivllm.worker.loading import LoadedModel
 from minivllm.worker.sampling.grammars import Grammars
 from minivllm.worker.sequence_state import Collector, SequenceState
@@ -47,6 +50,8 @@ class ModelRunner:
     grammars: Grammars
     manifest: m.Manifest
     proposer: Proposer | None
+    images: Embeddings  # the scheduler sees to it that a step's are here
+    adapters: Adapters
 
     def __post_init__(self) -> None:
         self.blocks_used = Counter[int]()  # by cache group: no id from this one on has been touched
@@ -62,8 +67,8 @@ class ModelRunner:
     def execute_model(self, step: m.SchedulerOutput) -> None:
         """Start a step. On a GPU this returns while it, and perhaps the one before, still runs."""
         self.collect(leave=0 if self._drafted or step.max_drafts else MAX_RUNS - 1)
-        self._update_states(step)
         output = m.ModelRunnerOutput(self.name, step.number)
+        self._update_states(step, output)
         self._update_processors(step, output)
         decodes = [each for each in step.decodes if not self._sequences[each].failed]
         prefills = self._not_failed(step.prefills)
@@ -120,13 +125,17 @@ class ModelRunner:
         awaited = [self._sequences[each].await_sample(index) for each, index in samples.items()]
         return PendingStep(run, collectors + awaited)
 
-    def _update_states(self, step: m.SchedulerOutput) -> None:
+    def _update_states(self, step: m.SchedulerOutput, output: m.ModelRunnerOutput) -> None:
         for sequence_id in step.forget:
             del self._sequences[sequence_id]
         for new in step.new:
             self._sequences[new.id] = SequenceState(
-                new, self.grammars, self.manifest.pooling, self.loaded.layout.groups
+                new, self.grammars, self.loaded.heads, self.loaded.layout.groups
             )
+            if new.adapter:
+                self._give_adapter(self._sequences[new.id], new.adapter, output)
+            if new.images:
+                self._sequences[new.id].images = SequenceImages(new.images, self.images)
         for sequence_id, blocks in step.blocks.items():
             self._sequences[sequence_id].tables.append(blocks)
             self.mark_used(0, max(blocks))
@@ -134,6 +143,15 @@ class ModelRunner:
             self._sequences[sequence_id].tables.place(entries)
             for group, _, block in entries:
                 self.mark_used(group, block)
+
+    def _give_adapter(
+        self, sequence: SequenceState, digest: str, output: m.ModelRunnerOutput
+    ) -> None:
+        try:
+            sequence.adapter_slot = self.adapters.slot(digest)
+        except KeyError:
+            cause = "a restarted worker could not load the adapter; load it again"
+            sequence.fail(RequestError(cause, "invalid_adapter", "model", 500), output)
 
     def _update_processors(self, step: m.SchedulerOutput, output: m.ModelRunnerOutput) -> None:
         """Penalties and grammars need the last sample on the host, so a GPU does wait for these."""
@@ -185,12 +203,12 @@ class ModelRunner:
         return None
 
     def _run_in_parts(self, chunks: list[m.Prefill], output: m.ModelRunnerOutput) -> None:
-        """Try again, then in parts. A request fails only if one token of it cannot run alone."""
+        """Try again, then in parts. A request fails only if its least part cannot run alone."""
         chunks = self._not_failed(chunks)
         if pending := self._try_run(chunks, [], {}, output):
             pending.collect(output)
-        elif sum(chunk.length for chunk in chunks) > 1:
-            for part in self._split(chunks):
+        elif chunks and len(parts := self._split(chunks)) > 1:
+            for part in parts:
                 self._run_in_parts(part, output)
         elif chunks:
             error = RequestError(NO_MEMORY, "out_of_memory", status=503)
@@ -201,9 +219,12 @@ class ModelRunner:
             return [chunks[: len(chunks) // 2], chunks[len(chunks) // 2 :]]
         [whole] = chunks
         end = whole.start + whole.length
-        cuts = [whole.start + whole.length // 2]
-        if self._sequences[whole.id].tables.fill_gaps(whole, self.loaded.scratch_blocks):
-            cuts = [at for at in range(whole.start + 1, end) if at % BLOCK_SIZE == 0]
+        sequence = self._sequences[whole.id]
+        inside = range(whole.start + 1, end) if self.loaded.pools else ()  # an encoder has none
+        places = [at for at in inside if not sequence.images or sequence.images.can_cut(at)]
+        cuts = places[(len(places) - 1) // 2 :][:1]
+        if cuts and sequence.tables.fill_gaps(whole, self.loaded.scratch_blocks):
+            cuts = [at for at in places if at % BLOCK_SIZE == 0] or cuts
         bounds = itertools.pairwise([whole.start, *cuts, end])
         return [[m.Prefill(whole.id, start, stop - start)] for start, stop in bounds]
 

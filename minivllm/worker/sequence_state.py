@@ -7,8 +7,10 @@ from minivllm.errors import RequestError
 from minivllm.kernels.batch import Batch, LogitsAdjustment, LogprobsRequest, pending_sample
 from minivllm.kernels.interface import Outcome
 from minivllm.kernels.noise import stream_key
+from minivllm.models.heads import Heads
 from minivllm.wire import messages as m
 from minivllm.worker.block_tables import BlockTables
+from minivllm.worker.images import SequenceImages
 from minivllm.worker.pooler import Pooler
 from minivllm.worker.sampling.grammars import Grammars
 from minivllm.worker.sampling.logits_processor import LogitsProcessor, Matcher, needs_tokens
@@ -25,7 +27,7 @@ class SequenceState:
         self,
         new: m.NewSequence,
         grammars: Grammars,
-        pooling: list[str],
+        heads: Heads,
         groups: Sequence[int] = (0,),
     ) -> None:
         self.id = new.id
@@ -34,9 +36,11 @@ class SequenceState:
         self.failed = False
         self.needs_tokens = needs_tokens(new.sampling)
         self.processor = None
+        self.images: SequenceImages | None = None
+        self.adapter_slot = 0
         self._new = new
         self._request_id = m.split_sequence_id(new.id)[0]
-        self._pooler = Pooler(pooling, new.dimensions) if new.dimensions else None
+        self._pooler = Pooler(heads, new) if new.dimensions else None
         self._noise_key = stream_key(new.sampling.seed, new.sampling.choice)
         allowed = new.sampling.allowed_token_ids
         if self.needs_tokens or new.sampling.logit_bias or allowed:
@@ -48,15 +52,27 @@ class SequenceState:
     def add_decode(self, batch: Batch) -> int:
         """Add the last token to the batch, and return the index of its sample."""
         batch.add_decode(self.tokens[-1], len(self.tokens) - 1, self.tables.by_pool)
+        self.mark_reply_rows(batch)
         return self.add_sample(batch, self.adjustment())
+
+    def mark_reply_rows(self, batch: Batch) -> None:
+        """Give the rows just added, which follow the prompt, their adapter and rope positions."""
+        if self.adapter_slot:
+            batch.set_adapter(self.adapter_slot)
+        if self.images:
+            self.images.follow(batch)
 
     def add_prefill(self, batch: Batch, start: int, length: int) -> list[Collector]:
         """Add a chunk to the batch, and return the collector of its pooling or prompt logprobs."""
         end = start + length
         batch.add_prefill(self.tokens[start:end], start, self.tables.by_pool)
+        if self.adapter_slot:
+            batch.set_adapter(self.adapter_slot)
+        if self.images:
+            self.images.add_to(batch, start, end)
+        if self._pooler:
+            return self._pooler.add_chunk(batch, start, end)
         wanted = range(max(start, self._new.output_start), end)
-        if self._pooler and wanted:
-            return [partial(self._pool, batch.add_pooled(len(wanted)), end == len(self.tokens))]
         if (top := self._new.sampling.logprobs) is None:
             return []
         first = batch.sample_count
@@ -108,9 +124,3 @@ class SequenceState:
             logprob, top_tokens, top = outcome.logprobs[index]
             logprob, *top = (v if v > LOWEST_LOGPROB else LOWEST_LOGPROB for v in (logprob, *top))
             output.logprobs.setdefault(self.id, []).append((logprob, top_tokens, top))
-
-    def _pool(self, rows: slice, last: bool, outcome: Outcome, output: m.ModelRunnerOutput) -> None:
-        assert self._pooler and outcome.hidden is not None
-        self._pooler.add(outcome.hidden[rows])
-        if last:
-            output.embeddings[self.id] = self._pooler.embedding()

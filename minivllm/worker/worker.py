@@ -18,9 +18,12 @@ from minivllm.utils import host
 from minivllm.utils.logs import log
 from minivllm.wire import messages as m
 from minivllm.wire.loop import Defer
+from minivllm.worker.adapter_files import AdapterFiles
+from minivllm.worker.adapters import Adapters
 from minivllm.worker.devices import choose_backend
 from minivllm.worker.disk.cache import DiskCache
 from minivllm.worker.disk.folder import BlockFolder
+from minivllm.worker.image_encoder import ImageEncoder
 from minivllm.worker.loading import LoadedModels
 from minivllm.worker.model_runner import ModelRunner
 from minivllm.worker.sampling.grammars import Grammars
@@ -42,13 +45,23 @@ class Worker:
         self.name = spawn.child
         self._settings = settings
         self.backend = choose_backend(settings, spawn.worker_id)
+        self._images = ImageEncoder(spawn.manifest, settings, self.backend.place)
         self._share_cores(spawn.workers)
         speculation = choose_speculation(spawn.manifest, settings, self.backend)
         self.loaded = LoadedModels(spawn, settings, self.backend, speculation)
         self.grammars = Grammars(spawn.manifest)
         self._proposer = self._choose_proposer()
+        self._adapters = Adapters(self.loaded.main)
+        self._adapter_files = AdapterFiles(settings.state_dir, fingerprint(spawn.manifest))
         self.model_runner = ModelRunner(
-            self.name, self.loaded.main, self.backend, self.grammars, spawn.manifest, self._proposer
+            self.name,
+            self.loaded.main,
+            self.backend,
+            self.grammars,
+            spawn.manifest,
+            self._proposer,
+            self._images.embeddings,
+            self._adapters,
         )
         self._snapshots = self._open_snapshots(spawn.manifest, store)
         folder = BlockFolder(settings.state_dir / "prefix-cache", settings.disk_cache_mb << 20)
@@ -77,6 +90,10 @@ class Worker:
                 defer(lambda: m.Compiled(self.name, request_id, ticket, build()))
             case m.Discard(request_id):
                 self.grammars.discard(request_id)
+            case m.EncodeImage(digest):
+                defer(lambda: m.ImageEncoded(self.name, digest, self._images.encode(message)))
+            case m.DropImages(digests):
+                self._images.drop(digests)
             case m.Share(workers):
                 self._share_cores(workers)
             case m.GiveBack(blocks, group):
@@ -89,7 +106,7 @@ class Worker:
                 defer(lambda: self._disk.load(message))
             case m.DiskStore():
                 defer(lambda: self._disk.store(message))
-            case m.WorkerCall(command=m.BatchLimits()):
+            case m.WorkerCall(command=m.BatchLimits() | m.LoadAdapter() | m.UnloadAdapter()):
                 self.model_runner.collect()
                 self.model_runner.results.append(self._call(message))
             case m.WorkerCall(command=command):
@@ -103,8 +120,9 @@ class Worker:
     def heartbeat(self) -> m.Heartbeat:
         """Report progress and memory. Any thread may call it."""
         progress = sum(each.runner.progress() for each in self.loaded.models)
+        progress += self.model_runner.progress + self._images.progress
         memory = device_memory.gpu_memory(self.backend.place), self.backend.spare_memory()
-        return m.Heartbeat(self.name, progress + self.model_runner.progress, *memory)
+        return m.Heartbeat(self.name, progress, *memory)
 
     def idle(self) -> bool:
         """Do a little of the work that a later step would have to do. False if there is none."""
@@ -137,13 +155,19 @@ class Worker:
         self._prefault_from = time.monotonic() + PREFAULT_PAUSE
 
     def _share_cores(self, workers: int) -> None:
-        self.backend.use_threads(self._settings.threads or max(1, host.usable_cores() // workers))
+        self._images.threads = self._settings.threads or max(1, host.usable_cores() // workers)
+        self.backend.use_threads(self._images.threads)
 
     def _call(self, call: m.WorkerCall) -> m.CallResult:
         result = m.CallResult(self.name, call.ticket)
         try:
             if isinstance(call.command, m.BatchLimits):
                 result.capacity = self.loaded.limit_steps(call.command)
+            elif isinstance(call.command, m.LoadAdapter):
+                result.adapter = self._load_adapter(call.command.adapter)
+            elif isinstance(call.command, m.UnloadAdapter):
+                self._adapters.unload(call.command.digest)
+                self._adapter_files.drop(call.command.digest)
             elif isinstance(call.command, m.CheckSnapshot):
                 result.block_keys, result.must_recompute = self._snapshots.check(call.command.name)
             elif isinstance(call.command, m.SaveBlocks):
@@ -155,6 +179,15 @@ class Worker:
         except RequestError as error:
             result.failure = m.RequestFailed.from_error("", error)
         return result
+
+    def _load_adapter(self, adapter: m.Adapter) -> m.Adapter:
+        copy = self._adapter_files.keep(adapter)
+        try:
+            self._adapters.load(copy)
+        except RequestError:
+            self._adapter_files.drop(copy.digest)
+            raise
+        return replace(adapter, digest=copy.digest)
 
     def _open_snapshots(self, model: m.Manifest, store: SnapshotStore) -> Snapshots:
         loaded = self.loaded.main

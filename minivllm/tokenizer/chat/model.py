@@ -13,6 +13,7 @@ from minivllm.tokenizer.chat.rewrites import Turns
 from minivllm.tokenizer.chat.template import ChatTemplate
 from minivllm.tokenizer.grammars.calls import guided_types
 from minivllm.tokenizer.grammars.reply import ReplyGrammar
+from minivllm.tokenizer.images.layouts import FAMILIES
 from minivllm.tokenizer.parsers.literals import argument_types
 from minivllm.utils.logs import log
 from minivllm.wire import messages as m
@@ -33,11 +34,11 @@ class ChatModel:
         added = tokenizer.get_added_tokens_decoder()
         self._end_tokens = list(filter(None, map(tokenizer.id_to_token, manifest.eos_tokens)))
         special = {token.content: token.special for token in added.values()}
+        image = FAMILIES[manifest.vision.family].placeholder if manifest.vision else ""
 
         def learn(text: str) -> ChatRenderer:
-            return ChatRenderer(
-                ChatTemplate(text, manifest.special_tokens), special, self._end_tokens
-            )
+            template = ChatTemplate(text, manifest.special_tokens)
+            return ChatRenderer(template, special, self._end_tokens, image)
 
         self._default = learn(sources.get("default", PLAIN_TEMPLATE))
         self._for_tools = learn(sources["tool_use"]) if "tool_use" in sources else self._default

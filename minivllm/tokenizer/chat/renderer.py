@@ -10,6 +10,7 @@ from minivllm.errors import RequestError
 from minivllm.tokenizer.chat import conventions
 from minivllm.tokenizer.chat.learning import Prober, learn_markup
 from minivllm.tokenizer.chat.learning_calls import KEY, OTHER_KEY, VALUE, learn_calls, probe_calls
+from minivllm.tokenizer.chat.parts import PartsWriter
 from minivllm.tokenizer.chat.reshaping import (
     AS_TEXT,
     PLAIN,
@@ -46,8 +47,12 @@ _CONTINUE = "zqcontinuez"  # marks the end of a message that the reply goes on f
 class ChatRenderer:
     """One template, and what was learnt from it. `added` says which added tokens are special."""
 
-    def __init__(self, template: ChatTemplate, added: Mapping[str, bool], ends: list[str]) -> None:
+    def __init__(
+        self, template: ChatTemplate, added: Mapping[str, bool], ends: list[str], image: str = ""
+    ) -> None:
+        """`image` is the model's placeholder for one, if it sees."""
         self._template = template
+        self._writer = PartsWriter(template, image)
         self.shows_tools = PROBE_TOOLS[0] in self._attempt(tools=_TOOLS)
         self._no_tools: Json = {} if self._attempt() else {"tools": []}  # some cannot take None
         self._probe_variables = {"tools": _TOOLS} if self.shows_tools else {}
@@ -72,10 +77,11 @@ class ChatRenderer:
         if chat.continue_final:
             variables["add_generation_prompt"] = False
             turns = [*turns[:-1], turns[-1] | {"content": turns[-1]["content"] + _CONTINUE}]
+        marks = [image.mark for image in chat.images]
         errors = []
         for shaped, shown in self._forms(turns, tools):
             try:
-                text = self._template.render(shaped, **variables | shown)
+                text = self._writer.render(shaped, marks, **variables | shown)
             except RequestError as error:
                 errors.append(error)
             else:
@@ -105,7 +111,7 @@ class ChatRenderer:
 
     def _learn(self, ends: list[str]) -> None:
         def render(turns: Turns, **variables: object) -> str:
-            return self._template.render(turns, **self._probe_variables | variables)
+            return self._writer.render(turns, **self._probe_variables | variables)
 
         self._shape = probe_shape(render, self._calls, Shape())
         own = Shape(self._shape.rewrites & _OF_FIELDS)
@@ -122,7 +128,7 @@ class ChatRenderer:
 
     def _attempt(self, **variables: object) -> str:
         with contextlib.suppress(RequestError):
-            return self._template.render(conversation("U"), **variables)
+            return self._writer.render(conversation("U"), **variables)
         return ""
 
     def _forms(self, turns: Turns, tools: list[Json]) -> Iterator[tuple[Turns, Json]]:

@@ -8,6 +8,8 @@
 Numbers are little-endian. A hash input is the previous block's hash (16 bytes), then the block's
 tokens as int32, so the file also holds all that is needed to compute its contents again. A first
 block has zeros for that hash, or with a cache salt 4 zeros and 12 bytes of the salt's digest.
+A block with an image's tokens has "Imag" and 12 bytes that cover that hash and the image. It and
+the blocks after it cannot be computed again.
 
 A model with windows or recurrent layers has version 2. Its header also has `sliding`, the bytes of
 a block of each cache group from 1 on. Such a block is "G", the group's number (1 byte), its hash

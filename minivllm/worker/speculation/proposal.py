@@ -44,6 +44,7 @@ class DraftProposal:
         known = self.sequence.tokens
         first_sample = batch.sample_count
         batch.add_prefill([known[-1], *self.tokens], len(known) - 1, self.sequence.tables.by_pool)
+        self.sequence.mark_reply_rows(batch)
         for index, adjustment in enumerate(self.adjustments):
             self.sequence.add_sample(batch, adjustment, back=len(self.tokens) - index)
         return partial(self._verify, first_sample)

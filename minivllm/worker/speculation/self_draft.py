@@ -23,6 +23,8 @@ class SelfDraftProposer:
                 token = (proposal.tokens or sequence.tokens)[-1]
                 position = len(sequence.tokens) + len(proposal.tokens) - 1
                 batch.add_decode(token, position, sequence.tables.by_pool)
+                if sequence.images:
+                    sequence.images.follow(batch)
                 sequence.add_sample(batch, proposal.adjustments[-1], draft=True)
             sampled = self._copy.runner.start().wait().tokens
             active = [p for p, token in zip(active, sampled, strict=True) if p.append(token)]

@@ -112,7 +112,7 @@ def test_models_are_in_anthropics_shape_for_its_clients(served, api):
         ({"max_tokens": None}, "max_tokens is required"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
-            "messages[0].content[0]: the type 'image' is not supported",
+            "messages[0].content[0].source is required",
         ),
         (
             {"messages": [{"role": "user", "content": [{"type": "thinking"}]}]},

@@ -101,7 +101,8 @@ def test_the_model_is_described(served, api):
     [
         ({"options": {"temperature": -1}}, "options.temperature"),
         ({"options": {"mirostat": 2}}, "options.mirostat is not supported"),
-        ({"images": ["aGk="]}, "images are not supported"),
+        ({"images": ["aGk="]}, "this model cannot take images"),
+        ({"raw": True, "images": ["aGk="]}, "images: a raw prompt"),
         ({"format": "yaml"}, "format: must be"),
         ({"think": 5}, "think: "),
         ({"raw": True, "system": "a"}, "system: "),

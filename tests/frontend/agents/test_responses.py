@@ -184,9 +184,9 @@ def test_a_dropped_stream_is_taken_up_with_nothing_lost_or_repeated(served, api)
         ({"input": []}, "input", "is required"),
         ({"input": [{"role": "robot", "content": "a"}]}, "input", "input[0].role"),
         (
-            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+            {"input": [{"role": "user", "content": [{"type": "input_image", "file_id": "f"}]}]},
             "input",
-            "input[0].content[0]: the type 'input_image' is not supported",
+            "input[0].content[0].file_id: this server stores no files",
         ),
         (
             {"input": [{"type": "function_call", "name": "f"}]},

@@ -3,22 +3,17 @@
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator
+from pydantic import BeforeValidator, Field, WrapValidator
 
 from minivllm.api import checks, structured
 from minivllm.api.bodies import ConversationBody, EmbeddingBody, GenerationBody, top_count
 from minivllm.api.checks import WHOLE, Checked, Json, JsonObject, Text, invalid
 from minivllm.api.conversation import MESSAGE_LIST, ChatMessage, ends_with_a_prefill
+from minivllm.api.images import MAX_IMAGES, from_base64
 from minivllm.api.params import Prompts, TopCount
 from minivllm.api.tools import Tool, Tools
 from minivllm.api.unsupported import SAMPLERS, refuse_unsupported
 from minivllm.wire import messages as m
-
-
-def _no_images(images: list[Any]) -> list[Any]:
-    if images:
-        raise ValueError("images are not supported")
-    return images
 
 
 def _format(given: Any) -> Any:
@@ -38,7 +33,7 @@ def _think(given: Any) -> Any:
 
 
 Think = Annotated[bool | str, BeforeValidator(_think)]
-NoImages = Annotated[list[Any], AfterValidator(_no_images)]
+Images = Annotated[list[Text], Field(max_length=MAX_IMAGES, description="Files, in base64.")]
 Format = Annotated[
     JsonObject | None, BeforeValidator(_format, json_schema_input_type=Literal["", "json"] | Json)
 ]
@@ -105,10 +100,11 @@ class OllamaBody(ConversationBody):
 class OllamaMessage(ChatMessage):
     thinking: Text | None = None
     tool_name: Text | None = None
-    images: NoImages = []
+    images: Images = []
 
     def turn(self) -> ChatMessage:
-        own = {"reasoning_content": self.thinking, "name": self.tool_name}
+        content = [*map(from_base64, self.images), *self.pieces()]
+        own = {"reasoning_content": self.thinking, "name": self.tool_name, "content": content}
         return self.model_copy(update={name: value for name, value in own.items() if value})
 
 
@@ -127,24 +123,27 @@ class OllamaGenerateBody(OllamaBody):
     prompt: Text = ""
     system: Text = ""
     raw: bool = Field(False, description="Use no template.")
-    images: NoImages = []
+    images: Images = []
 
     def is_empty(self) -> bool:
-        return not self.prompt
+        return not (self.prompt or self.images)
 
     def prompt_for_model(self) -> m.Prompt:
-        if self.raw and self.system:
-            raise invalid("system", "a raw prompt has no template to put it in")
+        if self.raw and (self.system or self.images):
+            param = "system" if self.system else "images"
+            raise invalid(param, "a raw prompt has no template to put it in")
         if self.raw:
             return self.prompt
         system = [ChatMessage(role="system", content=self.system)] if self.system else []
-        return self._chat([*system, ChatMessage(role="user", content=self.prompt)], [])
+        user = ChatMessage.of("user", [*map(from_base64, self.images), self.prompt])
+        return self._chat([*system, user], [])
 
 
 class EmbedBody(EmbeddingBody):
     input: Annotated[Prompts, WrapValidator(_or_nothing)] = []
     encoding_format: Literal["float"] = "float"
     truncate: bool = Field(True, description="Cut an input that is too long.")
+    normalize: bool | None = True
 
 
 class OlderEmbedBody(Checked):

@@ -3,38 +3,68 @@
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field, field_validator
 
 from minivllm.api.blocks import unseal
-from minivllm.api.checks import Checked, Json, Text, by_type
+from minivllm.api.checks import Checked, Json, Text, by_type, invalid
 from minivllm.api.conversation import (
     PART_LIST,
     ChatMessage,
     PastCall,
+    Piece,
     RefusalPart,
     assistant_message,
     joined,
 )
 from minivllm.api.dialects.responses.tools import flat_name
+from minivllm.api.images import Detail, Url, from_url
 
 
 class ItemText(Checked):
     type: Literal["input_text", "output_text", "text", "summary_text", "reasoning_text"]
     text: Text
 
+    def piece(self) -> str:
+        return self.text
+
+
+class ItemImage(Checked):
+    type: Literal["input_image"]
+    file_id: None = Field(default=None, description="Not supported: use `image_url`.")
+    image_url: Url
+    detail: Detail = "auto"
+
+    @field_validator("file_id", mode="before")
+    @classmethod
+    def _no_files(cls, _: Any) -> None:
+        raise ValueError("this server stores no files; give an image_url")
+
+    def piece(self) -> Piece:
+        return from_url(self.image_url, self.detail)
+
 
 def _as_parts(content: Any) -> Any:
     return [{"type": "input_text", "text": content}] if isinstance(content, str) else content
 
 
-_Parts = Annotated[
-    list[Annotated[ItemText | RefusalPart, by_type(ItemText | RefusalPart)]], PART_LIST
-]
+Part = ItemText | RefusalPart | ItemImage
+_Parts = Annotated[list[Annotated[Part, by_type(Part)]], PART_LIST]
 Parts = Annotated[_Parts, BeforeValidator(_as_parts, json_schema_input_type=str | _Parts)]
 
 
-def _texts(parts: list[ItemText | RefusalPart]) -> list[str]:
-    return [part.text if isinstance(part, ItemText) else part.refusal for part in parts]
+def _texts(parts: list[Part]) -> list[str]:
+    texts = [part.piece() for part in parts if not isinstance(part, ItemImage)]
+    if len(texts) < len(parts):
+        raise invalid("input", "only users and tools can give images")
+    return texts
+
+
+def _listed(parts: list[Part], text: Json) -> list[Json]:
+    """`text` has the other fields of a part with text."""
+    return [
+        p.model_dump(exclude_none=True) if isinstance(p, ItemImage) else text | {"text": p.piece()}
+        for p in parts
+    ]
 
 
 class BaseItem(Checked):
@@ -52,8 +82,8 @@ class MessageItem(BaseItem):
 
     def listed(self) -> Json:
         ours = self.role == "assistant"
-        part = {"type": "output_text", "annotations": []} if ours else {"type": "input_text"}
-        return super().listed() | {"content": [{**part, "text": t} for t in _texts(self.content)]}
+        part: Json = {"type": "output_text", "annotations": []} if ours else {"type": "input_text"}
+        return super().listed() | {"content": _listed(self.content, part)}
 
 
 class ReasoningItem(BaseItem):
@@ -96,6 +126,8 @@ class CallOutputItem(BaseItem):
     output: Parts
 
     def listed(self) -> Json:
+        if any(isinstance(part, ItemImage) for part in self.output):
+            return super().listed() | {"output": _listed(self.output, {"type": "input_text"})}
         return super().listed() | {"output": joined(_texts(self.output))}
 
 
@@ -168,9 +200,8 @@ def turns(items: Iterable[Item]) -> Iterator[ChatMessage]:
                     turn.texts += _texts(item.content)
             case MessageItem():
                 yield from turn.flush()
-                yield ChatMessage(role=item.role, content=joined(_texts(item.content)))
+                yield ChatMessage.of(item.role, (part.piece() for part in item.content))
             case CallOutputItem():
                 yield from turn.flush()
-                text = joined(_texts(item.output))
-                yield ChatMessage(role="tool", content=text, tool_call_id=item.call_id)
+                yield ChatMessage.of("tool", (part.piece() for part in item.output), item.call_id)
     yield from turn.flush()
