@@ -6,12 +6,16 @@ from typing import Any
 
 import msgspec
 import transformers
+from tokenizers import normalizers
 
 from minivllm.errors import ModelError
+from minivllm.loader.describe_heads import describe_heads, is_classifier
 from minivllm.loader.description import model_fields, sampling_defaults
-from minivllm.loader.pooling import read_pooling
+from minivllm.loader.pooling import read_pipeline
+from minivllm.loader.vision import read_vision
 from minivllm.models.config import ModelConfig, Unsupported
-from minivllm.models.registry import FAMILIES
+from minivllm.models.encoders.base import EncoderConfig
+from minivllm.models.registry import ENCODERS, FAMILIES
 from minivllm.models.transformers.config import TransformersConfig, refusal, transformers_config
 
 
@@ -29,6 +33,10 @@ def describe(folder: Path, tokenizer_file: Path) -> dict[str, Any]:
         tokenizer = wrapper.backend_tokenizer
     except Exception as error:
         raise ModelError(f"the tokenizer is not usable: {' '.join(str(error).split())}") from None
+    pipeline = read_pipeline(folder)
+    if pipeline.lower_case and isinstance(model, EncoderConfig):
+        steps = (normalizers.Lowercase(), tokenizer.normalizer)
+        tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
     tokenizer.no_truncation()
     tokenizer.no_padding()
     tokenizer.save(str(tokenizer_file), pretty=False)
@@ -39,20 +47,21 @@ def describe(folder: Path, tokenizer_file: Path) -> dict[str, Any]:
     holders = (generation, stated, stated.get("text_config") or {})
     ends = [*(each.get("eos_token_id") for each in holders), wrapper.eos_token_id]
     templates = wrapper.chat_template or {}
-    # An embedding model may be saved with no head. Its embedding then stands in, never read.
-    headless = not model.tie_word_embeddings and _saved_without_head(config)
-    model.tie_word_embeddings |= headless
+    cannot_generate = _why_no_text(config, model)
+    if cannot_generate and not isinstance(model, EncoderConfig):
+        model.tie_word_embeddings = True  # its embedding stands in for the head, and is never read
     decoder = {"architecture": config.model_type, **msgspec.to_builtins(model)}
     return {
         **model_fields(decoder, tokenizer.get_vocab(), _yarn_length(config.get_text_config())),
-        "cannot_generate": "its checkpoint is for embeddings, and has no head" if headless else "",
+        "cannot_generate": cannot_generate,
         "eos_tokens": _end_tokens(ends, model.vocab_size),
         "sampling": sampling_defaults(generation, "generation_config.json"),
         "chat_templates": {"default": templates} if isinstance(templates, str) else templates,
         "special_tokens": {
             k: v for k, v in wrapper.special_tokens_map.items() if isinstance(v, str)
         },
-        **read_pooling(folder),
+        **describe_heads(config, model, wrapper, pipeline),
+        **(read_vision(folder, config, wrapper) if isinstance(model, ModelConfig) else {}),
     }
 
 
@@ -65,6 +74,11 @@ def _config(folder: Path) -> Any:
 
 
 def _model_config(hf: Any) -> ModelConfig | TransformersConfig:
+    if hf.model_type in ENCODERS and not getattr(hf, "is_decoder", False):
+        try:
+            return ENCODERS[hf.model_type][0].from_transformers(hf)
+        except Unsupported as error:
+            raise refusal(hf.model_type, f"it has {error}") from None
     if hf.model_type not in FAMILIES:
         return transformers_config(hf, "it is not in the table of architectures")
     config_type, _ = FAMILIES[hf.model_type]
@@ -93,6 +107,16 @@ def _yarn_length(hf: Any) -> float:
     ropes = [each for each in (given, *given.values()) if isinstance(each, dict)]
     yarns = [each for each in ropes if each.get("rope_type") == "yarn" and each.get("factor")]
     return max((y["factor"] * y["original_max_position_embeddings"] for y in yarns), default=0)
+
+
+def _why_no_text(config: Any, model: ModelConfig | TransformersConfig) -> str:
+    if is_classifier(config):
+        return "it is a classifier or a reranker, which gives scores"
+    if isinstance(model, EncoderConfig):
+        return "it is an encoder"
+    if not model.tie_word_embeddings and _saved_without_head(config):
+        return "its checkpoint is for embeddings, and has no head"
+    return ""
 
 
 def _saved_without_head(config: Any) -> bool:

@@ -13,14 +13,15 @@ from minivllm.kernels.cache_spec import CacheSpec
 from minivllm.kernels.interface import Backend, KVPool, Runner
 from minivllm.kernels.rounding import BITS
 from minivllm.kernels.weight_file import open_weights
-from minivllm.layers.weights import Weights
+from minivllm.layers.weights import LinearModules, Weights, WeightSource
 from minivllm.loader.digests import check_unchanged, fingerprint
 from minivllm.loader.formats.gguf.header import is_gguf
 from minivllm.loader.formats.gguf.source import GGUFSource
 from minivllm.loader.formats.safetensors import SafetensorsSource
 from minivllm.loader.formats.safetensors_files import list_tensors
 from minivllm.loader.formats.safetensors_quantized import open_safetensors
-from minivllm.models.registry import build_model
+from minivllm.models.heads import Heads, load_heads
+from minivllm.models.registry import ENCODERS, build_model
 from minivllm.settings import EngineSettings
 from minivllm.utils.logs import log
 from minivllm.wire.messages import Manifest
@@ -31,19 +32,17 @@ class Model(NamedTuple):
     cache_specs: Sequence[CacheSpec]
     bind: Callable[[Batch, Sequence[KVPool], Tensor], Runner]  # as `Backend.bind`
     numerics: str = ""  # what the model adds to the backend's
+    linears: Sequence[LinearModules] = ()  # those that an adapter may change
 
 
 def load_model(manifest: Manifest, settings: EngineSettings, backend: Backend) -> Model:
     check_unchanged(manifest, settings.state_dir)
     if "config" in manifest.decoder:
         return _load_transformers(manifest, settings, backend)
-    source: GGUFSource | SafetensorsSource
-    if is_gguf(Path(manifest.weight_files[0])):
-        source = GGUFSource(manifest.weight_files, settings.precision, settings.arithmetic)
-    else:
-        source = open_safetensors(manifest, settings)
-        if manifest.decoder["tie_word_embeddings"]:
-            source.tie_head()
+    source = _open(manifest, settings)
+    if _is_needlessly_wide(manifest, settings, source):
+        settings = settings.model_copy(update={"precision": "fp16"})
+        source = _open(manifest, settings)
     weights = Weights(source, backend.ops, {})
     model = build_model(
         manifest.decoder, weights, settings.max_model_len or manifest.context_length
@@ -57,9 +56,37 @@ def load_model(manifest: Manifest, settings: EngineSettings, backend: Backend) -
         parts = file[name] if file else parameter.pack()
         parameter.data = list(map(backend.ops.load_linear, parts))
     specs = [spec for layer in model.layers for spec in layer.mixer.specs]
-    return Model(
-        model.precision, specs, functools.partial(backend.bind, model.forward), model.numerics
-    )
+    bind = functools.partial(backend.bind, model.forward)
+    return Model(model.precision, specs, bind, model.numerics, weights.linears)
+
+
+def load_model_heads(manifest: Manifest, settings: EngineSettings) -> Heads:
+    """Heads are small, so they are read as they are stored, whatever the `precision`."""
+    own = dict(zip(manifest.pooler.files[::-1], manifest.weight_files[::-1], strict=False))
+    as_stored = settings.model_copy(update={"precision": "auto", "arithmetic": "auto"})
+
+    @functools.cache
+    def source(file: str) -> WeightSource:
+        return SafetensorsSource([own[file]], "auto") if file else _open(manifest, as_stored)
+
+    return load_heads(manifest, source)
+
+
+def _open(manifest: Manifest, settings: EngineSettings) -> GGUFSource | SafetensorsSource:
+    if is_gguf(Path(manifest.weight_files[0])):
+        return GGUFSource(manifest.weight_files, settings.precision, settings.arithmetic)
+    source = open_safetensors(manifest, settings)
+    if manifest.decoder["tie_word_embeddings"]:
+        source.tie_head()
+    return source
+
+
+def _is_needlessly_wide(manifest: Manifest, settings: EngineSettings, source: WeightSource) -> bool:
+    """Most encoders are published in fp32. At 16 bits they run twice as fast, and agree with it."""
+    if not manifest.pooler.bidirectional or settings.precision != "auto":
+        return False
+    tokens = ENCODERS[manifest.decoder["architecture"]][0].tokens_module
+    return source.precision_of(f"{tokens}.weight") == "fp32"
 
 
 def _load_transformers(manifest: Manifest, settings: EngineSettings, backend: Backend) -> Model:

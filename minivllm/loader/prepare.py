@@ -12,6 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from minivllm.errors import ModelError
@@ -22,16 +23,19 @@ from minivllm.loader.formats.gguf.files import fetch_checkpoint
 from minivllm.loader.formats.gguf.naming import choose_file, split_name
 from minivllm.loader.formats.quantization_config import read_quantization
 from minivllm.loader.formats.safetensors_files import fetch_weights
-from minivllm.loader.pooling import POOLING_FILES, override_pooling
+from minivllm.loader.pooling import fetch_pooling_files, is_pooling_file
+from minivllm.loader.rerankers import apply_pooling_setting
 from minivllm.loader.screening import check_adapter, check_config
 from minivllm.loader.sizes import Footprint, footprint_of
 from minivllm.loader.sources import Source, open_source
 from minivllm.loader.survey import other_gguf_files, survey_gguf, survey_safetensors
 from minivllm.loader.tied_head import has_own_head
+from minivllm.loader.vision import VISION_FILES, with_tower
 from minivllm.utils.logs import log
 from minivllm.wire.messages import Manifest
+from minivllm.wire.messages.pooling import PoolerConfig
 
-DESCRIPTION_VERSION = 4  # raise it when `describe` would return something else for the same files
+DESCRIPTION_VERSION = 5  # raise it when `describe` would return something else for the same files
 EXTRAS = (
     "generation_config.json",
     "tokenizer_config.json",
@@ -39,9 +43,14 @@ EXTRAS = (
     "added_tokens.json",
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
-    *POOLING_FILES,
+    *VISION_FILES,
 )
-VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",))
+VOCABULARIES = (
+    ("tokenizer.json",),
+    ("vocab.json", "merges.txt"),
+    ("tokenizer.model",),
+    ("vocab.txt",),
+)
 
 
 class Located(NamedTuple):
@@ -74,7 +83,13 @@ def prepare(
     manifest.draft = drafter and _fetch(instance, drafter, state_dir, drafts_for=manifest)
     if budget and not all(each.exact for each in footprints):
         budget.check(model, [footprint_of(each) for each in (manifest, manifest.draft) if each])
-    return override_pooling(manifest, pooling)
+    return _of_some_use(apply_pooling_setting(manifest, pooling))
+
+
+def _of_some_use(model: Manifest) -> Manifest:
+    if model.pooler.bidirectional and model.cannot_embed and not model.pooler.classifier:
+        raise ModelError(f"{model.name} is an encoder that cannot embed: {model.cannot_embed}")
+    return model
 
 
 def fetch_here(model: Manifest, state_dir: Path, budget: Budget | None = None) -> Manifest:
@@ -132,6 +147,9 @@ def _fetch(
     with _explained(model.name, model.source.caveat):
         fields = model.fetch(drafts_for)
         weights = fields.pop("weight_files")
+        fields["vision"] = with_tower(fields.get("vision"), weights)
+        fields["pooler"] = msgspec.convert(fields["pooler"], PoolerConfig)
+        weights += _fetch_heads(model.source, fields)
         digests = [file_digest(path, state_dir) for path in weights]
         if fields["decoder"]["tie_word_embeddings"] and has_own_head(weights, digests, state_dir):
             log.warning("config.json ties lm_head to the embedding, but it has its own weights")
@@ -146,10 +164,22 @@ def _fetch(
     )
 
 
+def _fetch_heads(source: Source, fields: dict[str, Any]) -> list[Path]:
+    """Fetch the weights of the layers that follow pooling. Without them a model cannot embed."""
+    pooler: PoolerConfig = fields["pooler"]
+    files = fetch_present(source, pooler.files)
+    if missing := [name for name in pooler.files if name not in files]:
+        fields["cannot_embed"] = f"it has no {missing[0]}, and pickled weights are never loaded"
+        fields["pooler"] = replace(pooler, layers=[], classifier=None)
+        return []
+    return [files[name] for name in pooler.files]
+
+
 def _locate_safetensors(source: Source, model: str, state_dir: Path) -> Located:
     """Small files come first, so that a model we cannot run is refused before its weights come."""
     files = _config(source, model) | _vocabulary(source, model) | fetch_present(source, EXTRAS)
-    hashes = (hashlib.sha256(p.name.encode() + p.read_bytes()).digest() for p in files.values())
+    files |= fetch_pooling_files(source)
+    hashes = (hashlib.sha256(name.encode() + p.read_bytes()).digest() for name, p in files.items())
     description = _described(b"".join(hashes), partial(_describe_folder, files), state_dir)
     config, decoder = files["config.json"], description["decoder"]
     scheme = read_quantization(source, model, config, decoder)
@@ -187,6 +217,8 @@ def _locate_gguf(source: Source, name: str, model: str, state_dir: Path) -> Loca
 
 
 def _check_draft(draft: str, description: dict[str, Any], target: Manifest) -> None:
+    if target.pooler.bidirectional:
+        raise ModelError(f"{target.name} is an encoder, so it cannot have a draft_model")
     if description["vocabulary_digest"] != target.vocabulary_digest:
         raise ModelError(
             f"the draft_model {draft} has another vocabulary than {target.name}; "
@@ -213,7 +245,7 @@ def _vocabulary(source: Source, model: str) -> Files:
         if len(files := fetch_present(source, names)) == len(names):
             return files
     raise ModelError(
-        f"{model} has no tokenizer.json, vocab.json with merges.txt, or tokenizer.model"
+        f"{model} has no tokenizer.json, vocab.json with merges.txt, tokenizer.model or vocab.txt"
     )
 
 
@@ -261,7 +293,7 @@ def _tidy_copies(files: Files, folder: Path) -> Path:
             with contextlib.suppress(UnicodeError):  # transformers reports a damaged template
                 data = data.decode(json.detect_encoding(data)).encode()
             (folder / name).write_bytes(data)
-        elif name.endswith(".json") and name not in POOLING_FILES:
+        elif name.endswith(".json") and not is_pooling_file(name):
             (folder / name).write_text(json.dumps(read_json(path)))
         else:
             shutil.copyfile(path, folder / name)

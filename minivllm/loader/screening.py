@@ -1,4 +1,4 @@
-"""Refuse what is plainly no causal decoder, before the seconds that transformers takes to import.
+"""Refuse a kind of model that we cannot run, before the seconds that transformers takes to import.
 
 A model that passes may still be refused once transformers has read its config.
 """
@@ -12,11 +12,18 @@ from minivllm.loader.sources import Source
 from minivllm.utils.logs import log
 
 ADAPTER = "adapter_config.json"
-CLASSIFIER = re.compile(r"For(\w*Classification|QuestionAnswering|MultipleChoice|\w*Reward\w*)$")
+OTHER_HEAD = re.compile(
+    r"For((?!Sequence)\w*Classification|QuestionAnswering|MultipleChoice|\w*Reward\w*)$"
+)
+# As in the registry, which imports torch.
+ENCODERS = (
+    *("bert", "roberta", "xlm-roberta", "camembert", "distilbert", "mpnet"),
+    *("modernbert", "nomic_bert"),
+)
 ENCODER = re.compile(r"(?!modernbert-decoder).*bert|(electra|mpnet|longformer|big_bird)$")
 # Those for which transformers has no class that runs the text model alone.
 VISION = re.compile(
-    r"llava|idefics|paligemma|smolvlm|internvl|qwen2_vl|qwen2_5_vl|qwen3_vl|clip|siglip|blip"
+    r"llava|idefics(?!3)|paligemma|internvl|qwen2_vl|qwen2_5_vl|qwen3_vl|clip|siglip|blip"
 )
 
 
@@ -32,8 +39,8 @@ def check_adapter(source: Source, model: str, has_config: bool) -> None:
         return
     if not has_config or (names and WEIGHTS not in names and INDEX not in names):
         raise ModelError(
-            f"{model} is a LoRA adapter ({ADAPTER}), which minivllm cannot apply. Merge it into "
-            "its base model, with PEFT's merge_and_unload, and serve the result"
+            f"{model} is a LoRA adapter ({ADAPTER}), not a model. Give its base model as `model`, "
+            "and name the adapter in `adapters`"
         )
     log.warning(f"the LoRA adapter beside the weights ({ADAPTER}) is not applied", model=model)
 
@@ -44,12 +51,14 @@ def _other_kind(config: dict[str, Any]) -> str | None:
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     if VISION.match(kind) or ("patch_size" in text and "vocab_size" not in text):
         return "it is a vision model, and not one whose text model runs alone"
-    if CLASSIFIER.search(name):
-        return f"it is a classifier ({name}), and there is no route that gives its scores"
+    if OTHER_HEAD.search(name):
+        return f"no route gives the results of its head ({name})"
+    if kind in ENCODERS:
+        return None
     if config.get("is_encoder_decoder") or kind in ("t5", "mt5"):
         return "it is not a decoder, but an encoder-decoder"
     if (ENCODER.match(kind) or name.endswith("ForMaskedLM")) and not config.get("is_decoder"):
-        return "it is not a decoder, but an encoder, whose attention looks in both directions"
+        return f"it is an encoder, and of those only these run: {', '.join(ENCODERS)}"
     if any(map(_looks_both_ways, (config, text))):
         return "its attention looks in both directions"
     return None

@@ -36,7 +36,7 @@ class ModelConfig(msgspec.Struct, kw_only=True):
     def from_transformers(cls, hf: Any, **computed: Any) -> Self:
         """Take each field that is not `computed` from the attribute of its name."""
         found = {name: getattr(hf, name, None) for name in cls.__struct_fields__}
-        found["activation"] = _activation(getattr(hf, cls.activation_key))
+        found["activation"] = cls.read_activation(getattr(hf, cls.activation_key))
         found |= {"head_dim": _head_dim(hf)} | computed
         config = msgspec.convert({k: v for k, v in found.items() if v is not None}, cls)
         for name, value in found.items():
@@ -46,6 +46,14 @@ class ModelConfig(msgspec.Struct, kw_only=True):
         if heads % kv_heads:
             raise ModelError(f"{heads} heads cannot share {kv_heads} KV heads evenly")
         return config
+
+    @classmethod
+    def read_activation(cls, name: str) -> Activation:
+        if name in ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"):
+            return "gelu_tanh"
+        if name in ("silu", "swish"):
+            return "silu"
+        raise Unsupported(f"the activation {name!r}")
 
     def for_length(self, length: int) -> Self:
         """The config for serving sequences of at most `length` tokens."""
@@ -61,14 +69,6 @@ class ModelConfig(msgspec.Struct, kw_only=True):
     ) -> AttentionSpec:
         heads = (self.num_attention_heads, self.num_key_value_heads, self.head_dim)
         return AttentionSpec(layer, *heads, scale or 1 / math.sqrt(self.head_dim), window, 0, rope)
-
-
-def _activation(name: str) -> Activation:
-    if name in ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"):
-        return "gelu_tanh"
-    if name in ("silu", "swish"):
-        return "silu"
-    raise Unsupported(f"the activation {name!r}")
 
 
 def read_windows(hf: Any) -> list[int]:

@@ -23,9 +23,12 @@ from minivllm.models import (
     qwen3_5,
     qwen3_moe,
     smollm3,
+    smolvlm,
 )
 from minivllm.models.causal_lm import CausalLM
 from minivllm.models.config import ModelConfig
+from minivllm.models.encoders import bert, modernbert, mpnet, nomic_bert
+from minivllm.models.encoders.base import Encoder, EncoderConfig
 
 # By the `model_type` of config.json.
 FAMILIES: dict[str, tuple[type[ModelConfig], Callable[[Any, Weights], CausalLM]]] = {
@@ -53,14 +56,26 @@ FAMILIES: dict[str, tuple[type[ModelConfig], Callable[[Any, Weights], CausalLM]]
     "phi": (phi.PhiConfig, phi.Phi),
     "gemma3_text": (gemma3.Gemma3Config, gemma3.Gemma3),
     "gemma3": (gemma3.Gemma3Config, gemma3.Gemma3),
+    "idefics3": (smolvlm.SmolVLMConfig, llama.Llama),
+    "smolvlm": (smolvlm.SmolVLMConfig, llama.Llama),
+}
+ENCODERS: dict[str, tuple[type[EncoderConfig], Callable[[Any, Weights], Encoder]]] = {
+    "bert": (bert.BertConfig, bert.Bert),
+    "roberta": (bert.RobertaConfig, bert.Bert),
+    "xlm-roberta": (bert.RobertaConfig, bert.Bert),
+    "camembert": (bert.RobertaConfig, bert.Bert),
+    "distilbert": (bert.DistilBertConfig, bert.Bert),
+    "mpnet": (mpnet.MPNetConfig, bert.Bert),
+    "modernbert": (modernbert.ModernBertConfig, modernbert.ModernBert),
+    "nomic_bert": (nomic_bert.NomicBertConfig, nomic_bert.NomicBert),
 }
 # The others once ran on transformers' layers, and a snapshot from those has other bits.
 FIRST_FAMILIES = ("gpt2", "llama", "mistral", "qwen2", "qwen3", "phi", "gemma3_text", "gemma3")
 
 
-def build_model(description: dict[str, Any], weights: Weights, length: int) -> CausalLM:
+def build_model(description: dict[str, Any], weights: Weights, length: int) -> CausalLM | Encoder:
     """`description` is a manifest's: the architecture, and the fields of its family's config."""
-    config_type, model_type = FAMILIES[description["architecture"]]
+    config_type, model_type = (FAMILIES | ENCODERS)[description["architecture"]]
     model = model_type(msgspec.convert(description, config_type).for_length(length), weights)
     model.layers[-1].mixer.is_last = True
     if description["architecture"] not in FIRST_FAMILIES:

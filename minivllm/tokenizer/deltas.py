@@ -1,7 +1,8 @@
 """A sequence's deltas: its echoed prompt, then each token's text, reasoning, logprobs and calls."""
 
+from array import array
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from minivllm.tokenizer.incremental import IncrementalDetokenizer, Utf8Decoder
 from minivllm.tokenizer.parsers import make_parser
@@ -12,7 +13,11 @@ from minivllm.wire.messages import Logprob, Logprobs, OutputDelta, Started
 
 
 class DeltaWriter:
-    def __init__(self, started: Started, token_bytes: TokenBytes) -> None:
+    def __init__(
+        self, started: Started, token_bytes: TokenBytes, labels: Sequence[str] = ()
+    ) -> None:
+        """`labels` are those of the model's classifier."""
+        self._labels = labels
         self._request = request = started.request
         self._id = request.id
         self._token_bytes = token_bytes
@@ -66,8 +71,13 @@ class DeltaWriter:
         return deltas
 
     def finish_without_tokens(self, embedding: bytes | None) -> list[OutputDelta]:
+        """A classifier's text is the label with the best score."""
         finish = self._detokenizer.end("length")
-        return [OutputDelta(self._id, None, "", finish, embedding=embedding)]
+        label = ""
+        if embedding and self._request.pooling and self._request.pooling.scores:
+            scores = array("f", embedding)
+            label = self._labels[scores.index(max(scores))]
+        return [OutputDelta(self._id, None, label, finish, embedding=embedding)]
 
     def _parse(self, text: str, parser: ReplyParser) -> Parsed:
         """Parse a token's text, and amend how the reply finishes."""

@@ -21,6 +21,7 @@ class DetokenizerStage(Stage):
     def __init__(self, defer: Defer) -> None:
         self._defer = defer
         self._token_bytes: dict[int, TokenBytes] = {}  # by model instance
+        self._labels: dict[int, list[str]] = {}  # likewise, for classifiers
         self._writers: dict[str, DeltaWriter | None] = {}  # by sequence; None after a bug
         self._failed: set[str] = set()  # requests that met a bug, until they are released
         self._failures: list[m.RequestFailed] = []  # not yet sent
@@ -37,6 +38,7 @@ class DetokenizerStage(Stage):
                 return [(m.FRONTEND, loaded)]
             case m.Unload(instance):
                 self._token_bytes.pop(instance, None)
+                self._labels.pop(instance, None)
                 return []
             case m.RequestFailed() | m.Stats() | m.Switch() | m.Answer():
                 return [(m.FRONTEND, message)]
@@ -44,6 +46,8 @@ class DetokenizerStage(Stage):
 
     def _load(self, loaded: m.ModelLoaded) -> None:
         self._token_bytes[loaded.manifest.instance] = TokenBytes(loaded.manifest.tokenizer_file)
+        if classifier := loaded.manifest.pooler.classifier:
+            self._labels[loaded.manifest.instance] = classifier.labels
 
     def _on_outputs(self, outputs: m.Outputs) -> list[m.Message]:
         started = {each.request.id: len(each.request.prompt) for each in outputs.started}
@@ -78,7 +82,8 @@ class DetokenizerStage(Stage):
     def _start(self, started: m.Started) -> list[m.OutputDelta]:
         request = started.request
         try:
-            writer = DeltaWriter(started, self._token_bytes[request.instance])
+            labels = self._labels.get(request.instance, ())
+            writer = DeltaWriter(started, self._token_bytes[request.instance], labels)
             self._writers[request.id] = writer
             return writer.echo()
         except BaseException as error:

@@ -6,8 +6,11 @@ import os
 import re
 
 from minivllm.tokenizer.chat.model import ChatModel
+from minivllm.tokenizer.pooling import why_not
 from minivllm.wire.messages import Manifest, ModelInfo
+from minivllm.wire.messages.pooling import Task
 
+CAPABILITIES: dict[Task, str] = {"embed": "embedding", "rerank": "rerank", "classify": "classify"}
 _GGUF_TYPE = re.compile(r"(?<![A-Z0-9])(I?Q\d(_[A-Z0-9]+)*|MXFP4|B?F16|F32)(?![A-Z0-9])")
 
 
@@ -25,6 +28,7 @@ def model_info(model: Manifest, chat: ChatModel) -> ModelInfo:
     info.chat_template = chat.source
     if not model.cannot_generate:
         info.capabilities = ["completion", "tools", *["thinking"] * chat.thinks]
-    if not model.cannot_embed:
-        info.capabilities.append("embedding")
+    info.capabilities += [name for task, name in CAPABILITIES.items() if not why_not(model, task)]
+    if model.vision:
+        info.capabilities.append("vision")
     return info

@@ -11,11 +11,12 @@ from minivllm.errors import SettingsError
 from minivllm.kernels.batch import Batch, LogitsAdjustment, LogprobsRequest
 from minivllm.kernels.cache_spec import AttentionSpec, CacheGroup, cache_groups
 from minivllm.kernels.interface import Backend, KVPool, Runner
-from minivllm.loader.load import load_model
+from minivllm.loader.load import load_model, load_model_heads
 from minivllm.settings import EngineSettings
 from minivllm.wire.messages import BatchLimits, Capacity, Manifest, Spawn
 from minivllm.worker.cache_layout import SCRATCH_BLOCKS, CacheLayout
 from minivllm.worker.pool_size import size_pool
+from minivllm.worker.step_size import step_sizes
 
 HOST_PREFIX_CACHE_MB = 2048  # the default; the memory of a CPU machine is not ours alone
 STEP_MEMORY = ("a step's working memory", "lower max_batch_tokens or max_batch_size")
@@ -40,6 +41,9 @@ class LoadedModel:
         """No id from `vocab_limit` on is ever sampled."""
         self._model = load_model(manifest, settings, backend)
         self._backend = backend
+        self.heads = load_model_heads(manifest, settings)
+        self.ops = backend.ops
+        self.linears = self._model.linears
         self.precision = self._model.precision
         self.vocabulary = manifest.vocab_size
         kv_dtype = backend.kv_dtype(settings.kv_dtype, self.precision)
@@ -50,6 +54,7 @@ class LoadedModel:
         self.layout = lay_out(pools, list(map(backend.block_bytes, pools)))
         self.numerics = backend.numerics(self.precision, kv_dtype)
         self._context_length = manifest.context_length
+        self._is_encoder = manifest.pooler.bidirectional
         self._allowed = torch.arange(manifest.vocab_size) < vocab_limit
         self._allowed[manifest.missing_tokens] = False
 
@@ -57,7 +62,7 @@ class LoadedModel:
         """`blocks` has the size of each of the scheduler's cache groups."""
         self.pools, self.batch, self.runner = self.allocate(blocks, rows, sequences, length)
         self.scratch_blocks = range(blocks[-1], blocks[-1] + SCRATCH_BLOCKS)
-        warm_up(self.batch, self.runner)
+        (warm_up_encoder if self._is_encoder else warm_up)(self.batch, self.runner)
 
     def allocate(
         self, blocks: list[int], rows: int, sequences: int, length: int
@@ -70,6 +75,10 @@ class LoadedModel:
     def pools_of(self, group: int) -> list[KVPool]:
         """Return the pools whose block ids are those of one of the scheduler's cache groups."""
         return [p for p, own in zip(self.pools, self.layout.groups, strict=True) if own == group]
+
+    def rebind(self) -> None:
+        """Make a new runner, as the model's ops have changed. No run may be under way."""
+        self.runner = self._model.bind(self.batch, self.pools, self._allowed)
 
     def make_room(self, rows: int, sequences: int) -> None:
         old = self.batch
@@ -105,14 +114,16 @@ class LoadedModels:
     ) -> None:
         self._backend = backend
         manifest = spawn.manifest
-        length = spawn.max_model_len or requested_length(settings, manifest.context_length)
-        self.speculation = speculation
+        length = spawn.max_model_len or requested_length(settings, manifest)
+        self.speculation = "off" if manifest.pooler.bidirectional else speculation
+        self._steps = step_sizes(manifest, backend, length)
         with _must_fit("the weights", "use a smaller model or a narrower precision"):
             self.main = LoadedModel(manifest, manifest.vocab_size, settings, backend)
             self.draft = self._load_draft(manifest, settings)
         self.models = [each for each in (self.main, self.draft) if each]
 
-        sequences, rows = self._sizes(spawn.limits)
+        sequences, tokens = self._steps.within(spawn.limits)
+        rows = tokens + self._steps.overshoot
         sliding = self.main.layout.sliding
         trial = [1] * (1 + len(sliding))
         with _must_fit(*STEP_MEMORY):
@@ -139,11 +150,11 @@ class LoadedModels:
 
     def limit_steps(self, limits: BatchLimits) -> Capacity:
         """Grow the batches if these limits need it. No run may be under way."""
-        sequences, rows = self._sizes(limits)
+        sequences, tokens = self._steps.within(limits)
         with _must_fit(*STEP_MEMORY):
             for each in self.models:
-                each.make_room(rows, sequences)
-        return Capacity(sequences, rows, len(self.main.batch.samples))
+                each.make_room(tokens + self._steps.overshoot, sequences)
+        return Capacity(sequences, tokens, len(self.main.batch.samples))
 
     def _load_draft(self, manifest: Manifest, settings: EngineSettings) -> LoadedModel | None:
         if self.speculation == "self":
@@ -154,13 +165,10 @@ class LoadedModels:
             )
         return None
 
-    def _sizes(self, limits: BatchLimits) -> tuple[int, int]:
-        sequences = limits.max_batch_size or self._backend.max_batch_size
-        return sequences, limits.max_batch_tokens or max(self._backend.max_batch_tokens, sequences)
 
-
-def requested_length(settings: EngineSettings, context_length: int) -> int:
-    length = settings.max_model_len or context_length
+def requested_length(settings: EngineSettings, manifest: Manifest) -> int:
+    context_length = manifest.context_length
+    length = settings.max_model_len or manifest.pooler.default_length or context_length
     if length > context_length:
         message = f"max_model_len is {length}, but the model's context is {context_length}"
         raise SettingsError(message)
@@ -173,6 +181,12 @@ def warm_up(batch: Batch, runner: Runner) -> None:
     sample, one = batch.add_sample(0, 0, 1, 0), np.ones(1, np.float32)
     batch.adjustments[sample] = LogitsAdjustment(np.zeros(1, np.int32), one, one, None)
     batch.logprob_requests[sample] = LogprobsRequest(1)
+    runner.start().wait()
+
+
+def warm_up_encoder(batch: Batch, runner: Runner) -> None:
+    batch.add_prefill([0], 0, np.zeros(1, np.int32))
+    batch.add_pooled(1)
     runner.start().wait()
 
 

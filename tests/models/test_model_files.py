@@ -103,8 +103,8 @@ def test_the_pooling_setting_replaces_a_mode_but_not_a_module(folder, tiny_llama
     (folder / "1_Pooling").mkdir()
     (folder / "1_Pooling/config.json").write_text('{"pooling_mode": "median"}')
     assert LLM(folder, pooling="mean").embed("My dog") == LLM(tiny_llama).embed("My dog")
-    (folder / "modules.json").write_text('[{"type": "models.Dense", "path": "2_Dense"}]')
-    with pytest.raises(RequestError, match="a Dense module"):
+    (folder / "modules.json").write_text('[{"type": "models.CNN", "path": "2_CNN"}]')
+    with pytest.raises(RequestError, match="a CNN module"):
         LLM(folder, pooling="mean").embed("My dog")
 
 
@@ -112,10 +112,10 @@ REFUSED = [
     ("both directions", {"model_type": "llama", "is_causal": False}),
     ("both directions", {"model_type": "gemma3", "text_config": {"is_causal": False}}),
     ("both directions", {"model_type": "gemma3_text", "use_bidirectional_attention": True}),
-    ("classifier", {"model_type": "qwen3", "architectures": ["Qwen3ForSequenceClassification"]}),
-    ("classifier", {"model_type": "qwen2", "architectures": ["Qwen2ForRewardModel"]}),
-    ("but an encoder,", {"model_type": "xlm-roberta"}),
-    ("but an encoder,", {"model_type": "new", "architectures": ["NewForMaskedLM"]}),
+    ("its head", {"model_type": "bert", "architectures": ["BertForTokenClassification"]}),
+    ("its head", {"model_type": "qwen2", "architectures": ["Qwen2ForRewardModel"]}),
+    ("is an encoder, and", {"model_type": "deberta-v2"}),
+    ("is an encoder, and", {"model_type": "new", "architectures": ["NewForMaskedLM"]}),
     ("an encoder-decoder", {"model_type": "whisper", "is_encoder_decoder": True}),
     ("a vision model", {"model_type": "qwen2_5_vl"}),
     ("a vision model", {"model_type": "vit", "patch_size": 16}),

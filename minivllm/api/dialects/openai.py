@@ -15,6 +15,11 @@ from minivllm.api.unsupported import ANYWHERE, IN_EMBEDDINGS, WITHOUT_A_TEMPLATE
 from minivllm.wire.messages import FinishInfo, FinishReason, Logprob, OutputDelta
 
 _MARK = "\0"  # stands for the text in a chunk's template
+POOLING_UNSUPPORTED = {
+    name: neutral
+    for name, neutral in (ANYWHERE | IN_EMBEDDINGS).items()
+    if name not in bodies.EmbeddingBody.model_fields
+}
 
 
 class Generation(ModelEndpoint):
@@ -49,7 +54,7 @@ class Completions(Generation):
     def reply(self, result: list[Choice]) -> shapes.Completion:
         choices = [self._choice(i, c.text, c.logprobs, c.finish) for i, c in enumerate(result)]
         usage = total_usage(result, self.request.n)
-        return {**_head(self, "text_completion"), "choices": choices, "usage": usage}
+        return {**head(self, "text_completion"), "choices": choices, "usage": usage}
 
     def chunk(self, index: int, delta: OutputDelta, first: bool) -> Json:
         return {"choices": [self._choice(index, delta.text, delta.logprobs or [], delta.finish)]}
@@ -72,7 +77,7 @@ class ChatCompletions(Generation):
     chunk_object = "chat.completion.chunk"
 
     def reply(self, result: list[Choice]) -> shapes.ChatCompletion:
-        reply = cast(shapes.ChatCompletion, _head(self, "chat.completion"))
+        reply = cast(shapes.ChatCompletion, head(self, "chat.completion"))
         reply["choices"] = [self._choice(index, choice) for index, choice in enumerate(result)]
         reply["usage"] = total_usage(result, self.request.n)
         if dropped := result[0].finish.dropped_messages:
@@ -121,7 +126,7 @@ class Embeddings(ModelEndpoint):
     body: bodies.EmbeddingBody
     body_type = bodies.EmbeddingBody
     reply_type = shapes.Embeddings
-    unsupported = ANYWHERE | IN_EMBEDDINGS
+    unsupported = POOLING_UNSUPPORTED
 
     def reply(self, result: list[Choice]) -> shapes.Embeddings:
         packed = self.body.encoding_format == "base64"
@@ -129,9 +134,7 @@ class Embeddings(ModelEndpoint):
         for index, choice in enumerate(result):
             vector = base64.b64encode(choice.embedding).decode() if packed else choice.vector()
             data.append({"object": "embedding", "index": index, "embedding": vector})
-        count = total_usage(result, 1)["prompt_tokens"]
-        usage = shapes.EmbeddingUsage(prompt_tokens=count, total_tokens=count)
-        return {**_head(self, "list"), "data": data, "usage": usage}
+        return {**head(self, "list"), "data": data, "usage": pooling_usage(result)}
 
 
 class ChunkWriter(StreamWriter):
@@ -140,7 +143,7 @@ class ChunkWriter(StreamWriter):
     def __init__(self, endpoint: Generation) -> None:
         self._endpoint = endpoint
         self._options = endpoint.body.stream_options
-        self._head = _head(endpoint, endpoint.chunk_object)
+        self._head = head(endpoint, endpoint.chunk_object)
         self._usage = StreamUsage(endpoint.request)
         # Most of a choice's chunks differ only in their text, so the rest is encoded once.
         self._templates: dict[int, tuple[bytes, bytes, bytes]] = {}
@@ -167,6 +170,11 @@ class ChunkWriter(StreamWriter):
 
     def _chunk(self, index: int, delta: OutputDelta, first: bool) -> Json:
         return {**self._head, **self._endpoint.chunk(index, delta, first)}
+
+
+def pooling_usage(result: list[Choice]) -> shapes.EmbeddingUsage:
+    count = sum(choice.finish.prompt_tokens for choice in result)
+    return {"prompt_tokens": count, "total_tokens": count}
 
 
 def model_card(served: Served) -> shapes.ModelCard:
@@ -230,6 +238,6 @@ def _candidate(token_bytes: bytes, logprob: float | None) -> shapes.Candidate:
     return {"token": token_text(token_bytes), "logprob": logprob, "bytes": list(token_bytes)}
 
 
-def _head(endpoint: ModelEndpoint, kind: str) -> shapes.Head:
+def head(endpoint: ModelEndpoint, kind: str) -> shapes.Head:
     now = int(time.time())
     return {"id": endpoint.request.id, "object": kind, "created": now, "model": endpoint.model}

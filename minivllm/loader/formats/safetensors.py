@@ -22,7 +22,11 @@ from minivllm.loader.formats.safetensors_experts import (
 )
 from minivllm.loader.formats.safetensors_files import Stored, list_tensors
 
-PREFIXES = ("transformer.", "model.", "language_model.", "model.")  # each may or may not be there
+PREFIXES = (  # each may or may not be there
+    *("bert.", "distilbert.", "mpnet.", "nomic_bert.", "roberta."),
+    *("transformer.", "model.", "language_model.", "model.", "text_model."),
+)
+OLDER_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 # Mixtral's and Granite's mixtures each have two sets of names. What follows "block_sparse_moe.":
 ALIASES = {
     r"gate\.": "mlp.gate.",
@@ -43,7 +47,7 @@ class SafetensorsSource:
         self.quantized = self._bits is not None  # whether any matrix comes as codes
         self._modules: dict[str, dict[str, Stored]] = {}  # then by the last part of the name
         for each in list_tensors(files):
-            module, _, part = _usual_name(each.name).rpartition(".")
+            module, _, part = usual_name(each.name).rpartition(".")
             self._modules.setdefault(module, {})[part] = each
 
     def tie_head(self) -> None:
@@ -127,8 +131,10 @@ class SafetensorsSource:
         return loaded
 
 
-def _usual_name(stored: str) -> str:
+def usual_name(stored: str) -> str:
     name = functools.reduce(str.removeprefix, PREFIXES, stored)
+    for older, usual in OLDER_NAMES.items():
+        name = name.replace(older, usual)
     for pattern, usual in ALIASES.items() if "block_sparse_moe" in name else ():
         name = re.sub(rf"block_sparse_moe\.{pattern}", usual, name)
     return name

@@ -7,10 +7,11 @@ from typing import Any
 from minivllm.loader.description import model_fields, sampling_defaults
 from minivllm.loader.formats.gguf.architectures import architecture_of
 from minivllm.loader.formats.gguf.checkpoint import Checkpoint
+from minivllm.loader.formats.gguf.encoder_vocabulary import EncoderVocabulary
+from minivllm.loader.formats.gguf.heads import describe_heads
 from minivllm.loader.formats.gguf.rope import yarn_length
 from minivllm.loader.formats.gguf.vocabulary import Vocabulary
 
-POOLING = {0: "mean", 1: "mean", 2: "cls", 3: "lasttoken"}  # 0 is a model that names none
 TEMPLATES = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
 SAMPLING = {
     "temperature": "temp",
@@ -24,21 +25,21 @@ SAMPLING = {
 def describe(files: Sequence[Path], tokenizer_file: Path) -> dict[str, Any]:
     """Write the tokenizer, and return the manifest's other fields."""
     checkpoint = Checkpoint(files, vocabulary=True)
-    vocabulary = Vocabulary(checkpoint)
+    file = architecture_of(checkpoint)
+    vocabulary = (EncoderVocabulary if file.bidirectional else Vocabulary)(checkpoint)
     tokenizer = vocabulary.tokenizer()
     tokenizer.save(str(tokenizer_file), pretty=False)
     special_tokens = vocabulary.special_tokens()
     bos = special_tokens.get("bos_token", "")
     adds_bos = tokenizer.encode("a").tokens[:1] == [bos]
-    decoder = architecture_of(checkpoint).config()
+    decoder = file.config()
     return {
         **model_fields(decoder, vocabulary.original_ids(), yarn_length(checkpoint)),
-        "cannot_generate": "",
         "eos_tokens": vocabulary.end_tokens(),
         "sampling": sampling_defaults(_sampling(checkpoint), f"the sampling of {checkpoint.path}"),
         "chat_templates": _templates(checkpoint, bos if adds_bos else ""),
         "special_tokens": special_tokens,
-        **_pooling(checkpoint),
+        **describe_heads(file, decoder),
     }
 
 
@@ -57,9 +58,3 @@ def _sampling(checkpoint: Checkpoint) -> dict[str, Any]:
     keys = {name: f"general.sampling.{key}" for name, key in SAMPLING.items()}
     found = {name: checkpoint.get(key, int | float, None) for name, key in keys.items()}
     return {name: round(value, 6) for name, value in found.items() if value is not None}
-
-
-def _pooling(checkpoint: Checkpoint) -> dict[str, Any]:
-    if (kind := checkpoint.get(".pooling_type", int, 0)) not in POOLING:
-        return {"pooling": [], "cannot_embed": f"its GGUF pooling type, {kind}, is not supported"}
-    return {"pooling": [POOLING[kind]]}

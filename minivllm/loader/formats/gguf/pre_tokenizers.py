@@ -36,6 +36,7 @@ _BY_NAMES = {
     "gpt-2 phi-2 mpt olmo jais trillion gigachat a.x-4.0 mellum granite-docling exaone4": (
         PreTokenizer((GPT2,))
     ),
+    "roberta-bpe modern-bert": PreTokenizer((GPT2,)),
     "smollm starcoder refact command-r codeshell exaone minerva-7b": PreTokenizer((DIGIT, GPT2)),
     "llama3 llama-v3 llama-bpe falcon3 midm-2.0 lfm2": PreTokenizer((LLAMA3,), True, True),
     "dbrx smaug-bpe": PreTokenizer((LLAMA3,)),

@@ -1,6 +1,7 @@
 """Build a tokenizer that gives llama.cpp's ids from the vocabulary in a GGUF file."""
 
 import re
+from collections.abc import Callable
 
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
@@ -35,7 +36,7 @@ class Vocabulary:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         model = checkpoint.get(KEY + "model", str)
-        if model not in ("gpt2", "llama", "gemma4"):
+        if model not in self._builders():
             raise ModelError(f"{checkpoint.path} has the tokenizer {model!r}, which we do not read")
         self._model = model
         self._sentencepiece = model == "llama"
@@ -59,9 +60,8 @@ class Vocabulary:
         return {name: self._tokens[number] for name, number in found.items() if number is not None}
 
     def tokenizer(self) -> Tokenizer:
-        builders = {"gpt2": self._byte_level, "llama": self._from_scores, "gemma4": self._gemma4}
         try:
-            tokenizer = builders[self._model]()
+            tokenizer = self._builders()[self._model]()
             tokenizer.add_tokens(self._added_tokens())
         except ModelError:
             raise
@@ -69,6 +69,9 @@ class Vocabulary:
             path = self._checkpoint.path
             raise ModelError(f"the tokenizer of {path} is not usable: {error}") from None
         return tokenizer
+
+    def _builders(self) -> dict[str, Callable[[], Tokenizer]]:
+        return {"gpt2": self._byte_level, "llama": self._from_scores, "gemma4": self._gemma4}
 
     def _id_of(self, role: str) -> int | None:
         default = SENTENCEPIECE_IDS.get(role) if self._sentencepiece else None

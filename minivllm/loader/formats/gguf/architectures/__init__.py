@@ -4,6 +4,7 @@ import re
 
 from minivllm.errors import ModelError
 from minivllm.loader.formats.gguf.architectures import (
+    encoders,
     gemma3,
     gemma4,
     gpt2,
@@ -42,6 +43,9 @@ ARCHITECTURES: dict[str, type[Architecture]] = {
     "phi3": phi3.Phi3,
     "gemma3": gemma3.Gemma3,
     "gemma4": gemma4.Gemma4,
+    "bert": encoders.Bert,
+    "modern-bert": encoders.ModernBert,
+    "nomic-bert": encoders.NomicBert,
 }
 
 
@@ -65,12 +69,11 @@ def check_supported(checkpoint: Checkpoint) -> None:
     path = checkpoint.path
     name = checkpoint.architecture
     check_kind(str(path), checkpoint.get("general.type", str, "model"), name)
-    if "cls.output.weight" in checkpoint.tensors:
-        raise ModelError(f"{path} is a classifier, and there is no route that gives its scores")
     if checkpoint.get("prism.hadamard.version", int, 0):
         raise checkpoint.unsupported("weights with a Hadamard transform folded in")
     known = re.compile("|".join((COMMON, *ARCHITECTURES[name].tensors)))
     file = architecture_of(checkpoint)
+    file.head()  # it refuses a classifier that we cannot run
     for tensor in checkpoint.tensors.values():
         layer = re.match(r"blk\.(\d{1,9})\.", tensor.name)
         if layer and file.layers <= int(layer[1]) < file.blocks:

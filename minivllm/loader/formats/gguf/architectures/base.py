@@ -13,6 +13,7 @@ from minivllm.errors import ModelError
 from minivllm.loader.formats.gguf.checkpoint import Checkpoint, Count
 from minivllm.loader.formats.gguf.rope import RopeFields, read_rope
 from minivllm.loader.formats.gguf.rows import Rows
+from minivllm.wire.messages.pooling import HeadLayer
 
 Fields = dict[str, Any]
 IDS = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
@@ -41,6 +42,8 @@ class Architecture:
     interleaved_rope = False  # whether the rows of Q and K are permuted into pairs
     partial_rope = False  # whether rope may span only a part of each head
     activations = "fp16"  # on a GPU
+    bidirectional = False
+    head_pooling = "cls"  # of an encoder's classifier, unless the file says
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -53,7 +56,7 @@ class Architecture:
 
     def config(self) -> Fields:
         """Return a manifest's `decoder`. A subclass adds the fields of its family's config."""
-        if not self.get(".attention.causal", bool, True):
+        if not (self.bidirectional or self.get(".attention.causal", bool, True)):
             raise self.checkpoint.unsupported("attention in both directions")
         heads = self.heads()
         return {
@@ -68,6 +71,12 @@ class Architecture:
             "max_position_embeddings": self.get(".context_length", Count),
             "tie_word_embeddings": "output.weight" not in self.checkpoint.tensors,
         }
+
+    def head(self) -> list[HeadLayer]:
+        """Return a classifier's layers, or none."""
+        if "cls.output.weight" in self.checkpoint.tensors:
+            raise self.checkpoint.unsupported(f"a classifier on a {self.model_type} model")
+        return []
 
     def heads(self, layer: int = 0) -> Heads:
         """A hybrid's file may count KV heads for each layer, with 0 for its recurrent ones."""

@@ -10,6 +10,7 @@ from minivllm.loader.formats.gguf.architectures.base import (
     Fields,
 )
 from minivllm.loader.formats.gguf.architectures.llama import LlamaLike
+from minivllm.wire.messages.pooling import HeadLayer
 
 
 class Qwen2(LlamaLike):
@@ -22,7 +23,12 @@ class Qwen2(LlamaLike):
 
 class Qwen3(Qwen2):
     model_type = "qwen3"
-    tensors: ClassVar[tuple[str, ...]] = (GATED, QK_NORMS)
+    tensors: ClassVar[tuple[str, ...]] = (GATED, QK_NORMS, r"cls\.output\.weight")
+
+    def head(self) -> list[HeadLayer]:
+        """For a reranker, the converter keeps the LM head's rows for "yes" and "no"."""
+        found = "cls.output.weight" in self.checkpoint.tensors
+        return [HeadLayer("linear", "cls.output", 2)] if found else []
 
 
 class Qwen3Moe(Qwen3):

@@ -1,0 +1,161 @@
+"""Time 1,000 embeddings: minivllm and llama-server over HTTP, sentence-transformers in process.
+
+    python -m tools.embedding_speed minivllm [-- FLAGS]
+    python -m tools.embedding_speed sentence-transformers
+    python -m tools.embedding_speed llama-server --program PROGRAM --gguf FILE [-- FLAGS]
+
+Each tries its ways on a sample, and then runs every text in the fastest. FLAGS go to the server.
+"""
+
+import argparse
+import base64
+import contextlib
+import itertools
+import json
+import math
+import random
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pydoc_data.topics import topics
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from minivllm.utils import host
+from tools.harness import Served, serve
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+SHORTEST, LONGEST = 6, 250  # tokens; the lengths between are spread evenly on a log scale
+SAMPLE, CHECKED = 128, 32  # texts that settings are tried on, and that are compared
+
+Embed = Callable[[list[str]], NDArray[np.float32]]
+Ways = Iterator[tuple[str, Embed]]  # each with a description of its settings
+
+
+def make_texts(count: int) -> list[str]:
+    """Cut passages from Python's language reference. None is too long for any of the three."""
+    tokenizer = Tokenizer.from_pretrained(MODEL)
+    tokenizer.no_padding()
+    words = [word for word in " ".join(topics.values()).split() if any(map(str.isalpha, word))]
+    chance, texts, total = random.Random(0), [], 0
+    for _ in range(count):
+        length = round(math.exp(chance.uniform(math.log(SHORTEST), math.log(LONGEST))))
+        start = chance.randrange(len(words) - LONGEST)
+        text = " ".join(words[start : start + length])
+        tokenizer.enable_truncation(length)
+        texts.append(text[: tokenizer.encode(text).offsets[-2][1]])
+        total += length
+    print(f"{count} texts, {total} tokens", flush=True)
+    return texts
+
+
+def over_http(server: Served, label: str) -> Ways:
+    def post(texts: list[str]) -> list[NDArray[np.float32]]:
+        body = {"input": texts, "encoding_format": "base64"}
+        with server.open("POST", "/v1/embeddings", body) as response:
+            data = json.load(response)["data"]
+        return [np.frombuffer(base64.b64decode(each["embedding"]), "<f4") for each in data]
+
+    def embed(texts: list[str], size: int, clients: int) -> NDArray[np.float32]:
+        parts = [texts[at : at + size] for at in range(0, len(texts), size)]
+        with ThreadPoolExecutor(clients) as threads:
+            return np.stack([row for rows in threads.map(post, parts) for row in rows])
+
+    yield f"{label}, one request", lambda texts: embed(texts, len(texts), 1)
+    yield f"{label}, 4 clients with 32 texts a request", lambda texts: embed(texts, 32, 4)
+
+
+def in_process() -> Ways:
+    import torch
+    from sentence_transformers import SentenceTransformer
+
+    torch.set_num_threads(host.usable_cores())
+    for dtype in ("float32", "bfloat16"):
+        model = SentenceTransformer(MODEL, device="cpu", model_kwargs={"dtype": dtype})
+        for size in (8, 16, 32, 64):
+            yield f"{dtype}, batch_size {size}", partial(model.encode, batch_size=size)
+
+
+@contextlib.contextmanager
+def llama_server(program: str, file: str, flags: list[str]) -> Iterator[Served]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [program, "-m", file, "--embeddings", "--host", "127.0.0.1", "--port", str(port)]
+    command += ["-t", str(host.usable_cores()), *flags]
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(command, stdout=quiet, stderr=quiet) as process:
+        try:
+            server = Served(port, process.pid)
+            while not _is_healthy(server):
+                if process.poll() is not None:
+                    raise RuntimeError(f"{command} did not start")
+                time.sleep(0.05)
+            yield server
+        finally:
+            process.terminate()
+
+
+def _is_healthy(server: Served) -> bool:
+    with contextlib.suppress(ConnectionError), server.open("GET", "/health") as response:
+        return response.status == 200
+    return False
+
+
+def seconds(embed: Embed, texts: list[str]) -> float:
+    began = time.perf_counter()
+    embed(texts)
+    return time.perf_counter() - began
+
+
+def report(ways: Ways, texts: list[str], rounds: int, sample: int) -> NDArray[np.float32]:
+    """Print the figures, and return the fastest way's first embeddings."""
+    tried = []
+    for label, embed in ways:
+        embed(texts[:8])
+        tried.append((seconds(embed, texts[:sample]), label, embed))
+        print(f"  {sample / tried[-1][0]:5.0f} texts/s on {sample}: {label}", flush=True)
+    _, label, embed = min(tried, key=lambda each: each[0])
+    if times := [seconds(embed, texts) for _ in range(rounds)]:
+        each = ", ".join(f"{one:.2f}" for one in times)
+        print(f"{len(texts) / statistics.median(times):.0f} texts/s ({each} s): {label}")
+    return embed(texts[:CHECKED])
+
+
+def main() -> None:
+    flags = iter(sys.argv[1:])
+    ours = list(itertools.takewhile(lambda each: each != "--", flags))
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("what", choices=["minivllm", "sentence-transformers", "llama-server"])
+    parser.add_argument("--program", default="llama-server")
+    parser.add_argument("--gguf", help="the model as a GGUF file, for llama-server")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--sample", type=int, default=SAMPLE)
+    parser.add_argument("--cosine", action="store_true", help="compare with float32 afterwards")
+    args = parser.parse_args(ours)
+    texts = make_texts(1000)
+    with contextlib.ExitStack() as stack:
+        if args.what == "minivllm":
+            ways = over_http(stack.enter_context(serve(f"--model={MODEL}", *flags)), "minivllm")
+        elif args.what == "llama-server":
+            server = stack.enter_context(llama_server(args.program, args.gguf, list(flags)))
+            ways = over_http(server, "llama-server")
+        else:
+            ways = in_process()
+        found = report(ways, texts, args.rounds, args.sample)
+    if args.cosine:
+        expected = next(in_process())[1](texts[:CHECKED])
+        cosines = (found * expected).sum(1) / np.linalg.norm(found, axis=1)
+        print(f"lowest cosine with float32: {cosines.min():.6f}")
+
+
+if __name__ == "__main__":
+    main()
