@@ -18,7 +18,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from minivllm import LLM, SamplingParams, SettingsError
 from minivllm.utils.tls import check_certificate
-from tests.support import tiny
+from tests.support import adapters, tiny
 from tests.support.server import Server, describe_now, eventually, free_port
 
 PROMPT = tiny.ids(70)
@@ -125,7 +125,7 @@ def test_one_keys_prompts_are_no_cache_hits_for_another(app):
 def test_a_stream_keeps_its_adapter_through_a_lost_folder_and_a_killed_worker(
     app, tiny_llama, tmp_path
 ):
-    folder = build_adapter(tiny_llama, tmp_path / "lora")
+    folder = adapters.build(tiny_llama, tmp_path / "lora")
     assert "the adapter sql" in admin(app, "load-adapter", "sql", folder, "--base=other")
     assert admin(app, "load-adapter", "sql", folder) == {"adapters": ["sql"]}
     assert app.ann.models.retrieve("sql").parent == "main"

@@ -25,7 +25,7 @@ def test_an_encoders_prompts_run_whole_and_are_not_cached(lengths):
     requests = [sequence_request(f"r{n}", [1] * length, 0) for n, length in enumerate(lengths)]
     for each in requests:
         each.whole, each.dimensions = True, 4
-    sim = Simulator(tokens=BUDGET).add(*requests).run()
+    sim = Simulator(tokens=BUDGET, samples=99).add(*requests).run()
     assert sorted(chunk.length for chunk in chunks_of(sim)) == sorted(lengths)
     assert all(sum(c.length for c in step.prefills) < BUDGET + max(lengths) for step in sim.steps)
     assert not sim.pool.by_hash

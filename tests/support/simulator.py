@@ -247,7 +247,11 @@ class Simulator:
     def add(self, *requests, priority=m.NORMAL):
         for each in requests:
             alone = SimpleNamespace(
-                id=each.id, grammar=None, priority=priority, sequence_requests=[each].copy
+                id=each.id,
+                grammar=None,
+                pixels=[],
+                priority=priority,
+                sequence_requests=[each].copy,
             )
             self.scheduler.waiting.add(*self.tracker.add(alone, self.now).values())
         return self
