@@ -1,4 +1,4 @@
-"""Seeded requests of every kind and in every dialect, and what must never change in their replies."""
+"""Seeded requests of every kind and dialect, and what must never change in their replies."""
 
 import contextlib
 import http.client

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from minivllm.tracing.spans import Spans
 
 LONGEST_JOB = 120  # seconds on a thread, after which the stage counts as frozen
-TOKENIZER_THREADS = 2
+TOKENIZER_THREADS = 2  # and as many again for chats with images
 MAX_CHILDREN = 256  # the executor waits for each child on a thread
 
 
@@ -122,7 +122,8 @@ class StageProcess:
 
             os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the worker's
             by_alias = {alias: settings.of_model(alias) for alias in ("", *settings.models)}
-            return TokenizerStage(by_alias, self._threads(transport, TOKENIZER_THREADS))
+            for_text, for_images = (self._threads(transport, TOKENIZER_THREADS) for _ in range(2))
+            return TokenizerStage(by_alias, for_text, for_images)
         if self.name == m.SCHEDULER:
             from minivllm.control.stage import SchedulerStage
 

@@ -246,7 +246,7 @@ class ChangeQueue:
         self._cluster.send(m.DETOKENIZER, m.Unload(deployment.manifest.instance))
 
     def _send_round_ring(self, message: m.ModelLoaded | m.Switch) -> Waiting[Any]:
-        """Send a message through every stage, again in each new epoch, and return it as it returns."""
+        """Send a message through every stage, again in each new epoch, and return it from there."""
         self._received.clear()
         sent_in = None
         while not (found := [each for each in self._received if _is_echo(each, message)]):

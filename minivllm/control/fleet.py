@@ -85,7 +85,7 @@ class Fleet:
         return added
 
     def adopt(self, spawn: m.Spawn, now: float) -> bool:
-        """Take over a lost scheduler's worker, if it is wanted. One on Ray admits no other's key."""
+        """Take over a lost scheduler's worker, if it is wanted. One on Ray admits no new key."""
         settings = self.context.settings
         wanted = len(self.slots) < settings.workers and settings.launcher == "local"
         if not wanted or any(slot.id == spawn.worker_id for slot in self.slots):

@@ -14,6 +14,7 @@ from minivllm.scheduler.cache.coordinator import make_cache_manager
 from minivllm.scheduler.cache.hashing import block_hash_input, block_hashes
 from minivllm.scheduler.cache.saved_blocks import SavedBlocks
 from minivllm.scheduler.grammar_gate import GrammarGate
+from minivllm.scheduler.image_gate import ImageGate
 from minivllm.scheduler.queue import WaitingQueue
 from minivllm.scheduler.scheduler import Scheduler
 from minivllm.scheduler.sequence import Sequence
@@ -84,6 +85,7 @@ class Replica:
         self.prefix_cache = PrefixCache(self._prefix_bytes)
         self.pool = BlockPool(ready.blocks, ready.block_size, ready.block_bytes, self.prefix_cache)
         self.scheduler = self._make_scheduler()
+        self.scheduler.images = self.images = ImageGate(self.send, self.scheduler.cache)
         self.disk: DiskTier | None = None
         if self.settings.disk_cache_mb:
             self.disk = DiskTier(self.scheduler, ready.sliding, self.send)
@@ -107,7 +109,7 @@ class Replica:
         return sum(pool.evictions for pool in self.prefix_cache.pools if pool.block_bytes)
 
     def cache_computed(self) -> None:
-        """Put an adopted worker's full blocks in its prefix cache, so that streams go on at once."""
+        """Put an adopted worker's full blocks in the prefix cache, for streams to go on at once."""
         pool = self.pool
         found = {}
         for each in self.ready.computed:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from minivllm.control.adoption import adopt_workers, restore_models
 from minivllm.control.deployment import Cluster, Deployment
 from minivllm.control.model import ModelControl
+from minivllm.control.pixels import too_many_pixels
 from minivllm.control.residency import Residency
 from minivllm.settings import LIVE_SETTINGS, Settings, changed_settings
 from minivllm.wire import codec
@@ -37,6 +38,7 @@ class SchedulerStage(Stage):
             )
         self.cluster = self.models[""].cluster
         self._passed_on = settings  # as the other models last inherited them
+        self._in_process = in_process
         self._more_follow = False
         self._statuses: object = None  # of the workers, as last reported
         self._reported_at = self._report_after = 0.0
@@ -48,9 +50,7 @@ class SchedulerStage(Stage):
                 any(model.on_worker_message(message, now) for model in models)
             case m.Admit(requests, more_follow):
                 self._more_follow = more_follow
-                deployments = self._deployments()
-                for request in requests:
-                    deployments[request.shared.instance].add_request(request, now)
+                self._admit(requests, now)
             case m.Resume():
                 request = codec.decode(message.request)
                 assert isinstance(request, m.TokenizedRequest)
@@ -140,6 +140,15 @@ class SchedulerStage(Stage):
     def _new_instance(self) -> int:
         self._last_instance += 1
         return self._last_instance
+
+    def _admit(self, requests: list[m.TokenizedRequest], now: float) -> None:
+        deployments = self._deployments()
+        for request in requests:
+            bounded = request.pixels and not self._in_process  # `LocalRing` paces its requests
+            if bounded and (error := too_many_pixels(request.pixels, deployments.values())):
+                self.cluster.send(m.DETOKENIZER, m.RequestFailed.from_error(request.id, error))
+            else:
+                deployments[request.shared.instance].add_request(request, now)
 
     def _deployments(self) -> dict[int, Deployment]:
         clusters = (model.cluster for model in self.models.values())

@@ -21,7 +21,8 @@ class DetokenizerStage(Stage):
     def __init__(self, defer: Defer) -> None:
         self._defer = defer
         self._token_bytes: dict[int, TokenBytes] = {}  # by model instance
-        self._files: dict[int, str] = {}  # for those that a restarted stage has yet to read
+        self._labels: dict[int, list[str]] = {}  # likewise, for classifiers
+        self._known: dict[int, m.ModelLoaded] = {}  # a restarted stage loads these when it must
         self._writers: dict[str, DeltaWriter | None] = {}  # by sequence; None after a bug
         self._failed: set[str] = set()  # requests that met a bug, until they are released
         self._failures: list[m.RequestFailed] = []  # not yet sent
@@ -30,9 +31,7 @@ class DetokenizerStage(Stage):
     def begin_epoch(self, epoch: m.Epoch) -> None:
         self._writers.clear()
         self._failed.clear()
-        self._files = {
-            each.manifest.instance: each.manifest.tokenizer_file for each in epoch.models
-        }
+        self._known = {each.manifest.instance: each for each in epoch.models}
 
     def handle(self, message: m.Message, now: float) -> list[m.Outgoing]:
         match message:
@@ -45,6 +44,7 @@ class DetokenizerStage(Stage):
                 return [(m.FRONTEND, loaded)]
             case m.Unload(instance):
                 self._token_bytes.pop(instance, None)
+                self._labels.pop(instance, None)
                 return []
             case m.RequestFailed() | m.Stats() | m.Switch() | m.Answer() | m.Epoch():
                 return [(m.FRONTEND, message)]
@@ -52,6 +52,8 @@ class DetokenizerStage(Stage):
 
     def _load(self, loaded: m.ModelLoaded) -> None:
         self._token_bytes[loaded.manifest.instance] = TokenBytes(loaded.manifest.tokenizer_file)
+        if classifier := loaded.manifest.pooler.classifier:
+            self._labels[loaded.manifest.instance] = classifier.labels
 
     def _on_outputs(self, outputs: m.Outputs) -> list[m.Message]:
         new = [each for each in outputs.started if not each.progress]
@@ -88,8 +90,9 @@ class DetokenizerStage(Stage):
         request = started.request
         try:
             if request.instance not in self._token_bytes:
-                self._token_bytes[request.instance] = TokenBytes(self._files[request.instance])
-            writer = DeltaWriter(started, self._token_bytes[request.instance])
+                self._load(self._known[request.instance])
+            labels = self._labels.get(request.instance, ())
+            writer = DeltaWriter(started, self._token_bytes[request.instance], labels)
             self._writers[request.id] = writer
             echo = writer.echo()
             if started.progress:

@@ -22,8 +22,8 @@ class Encoders:
         self._lock = threading.Lock()
 
     def load(self, loaded: m.ModelLoaded) -> None:
-        most = self._settings[loaded.alias].max_output_tokens
-        encoder = Encoder(loaded, most, self._templates.get(loaded.alias))
+        own, template = self._settings[loaded.alias], self._templates.get(loaded.alias)
+        encoder = Encoder(loaded, own.max_output_tokens, template, own.allowed_media_domains)
         self.models[loaded.manifest.instance] = loaded
         self.built[loaded.manifest.instance] = encoder
         loaded.info = encoder.info

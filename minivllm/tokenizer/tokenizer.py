@@ -18,10 +18,16 @@ Outcome = m.TokenizedRequest | m.Answer | m.RequestFailed
 
 
 class TokenizerStage(Stage):
-    def __init__(self, settings: Mapping[str, EngineSettings], defer: Defer) -> None:
-        """`settings` has each model's, by alias."""
+    def __init__(
+        self,
+        settings: Mapping[str, EngineSettings],
+        defer: Defer,
+        defer_images: Defer | None = None,
+    ) -> None:
+        """`settings` has each model's, by alias. Images have their threads, to hold up no text."""
         self._encoders = Encoders(settings)
         self._defer = defer
+        self._defer_images = defer_images or defer
         self._encoding: dict[str, bool] = {}  # requests on threads: True if for the scheduler
         self._to_admit: dict[str, m.TokenizedRequest] = {}
         self._more_follow = False  # as the last Admit said
@@ -35,10 +41,13 @@ class TokenizerStage(Stage):
     def handle(self, message: m.Message, now: float) -> list[m.Outgoing]:
         match message:
             case m.Request() | m.Tokenize() | m.Detokenize():
-                if _size(message) <= INLINE_SIZE and message.instance in self._encoders.built:
+                has_images = _has_images(message)
+                is_quick = _size(message) <= INLINE_SIZE and not has_images
+                if is_quick and message.instance in self._encoders.built:
                     return self._forward(_encode_or_fail(self._encoders, message))
                 self._encoding[message.id] = isinstance(message, m.Request)
-                self._defer(lambda: self._encode_on_thread(message))
+                defer = self._defer_images if has_images else self._defer
+                defer(lambda: self._encode_on_thread(message))
             case m.Encoded(request_id, outcome):
                 if outcome and self._encoding.pop(request_id, None) is not None:  # not aborted
                     return self._forward(outcome)
@@ -98,6 +107,12 @@ def _encode(encoder: Encoder, request: m.TokenizerInput) -> Outcome:
         return encoder.detokenize(request)
     except RequestError as error:
         return m.RequestFailed.from_error(request.id, error)
+
+
+def _has_images(request: m.TokenizerInput) -> bool:
+    if isinstance(request, m.Tokenize):
+        return isinstance(request.prompt, m.Chat) and bool(request.prompt.images)
+    return isinstance(request, m.Request) and bool(request.images)
 
 
 def _size(request: m.TokenizerInput) -> int:

@@ -77,7 +77,7 @@ if sys.orig_argv[-1] == "tokenizer" and "_MINIVLLM_SUPERVISOR" in os.environ:
         os.abort()
     from minivllm.tokenizer.encoder import Encoder
     sound = Encoder.encode
-    Encoder.encode = lambda self, request: os.abort() if "!" in request.prompts else sound(self, request)
+    Encoder.encode = lambda self, each: os.abort() if "!" in each.prompts else sound(self, each)
 """
 
 

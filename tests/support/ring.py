@@ -141,10 +141,9 @@ class Ring:
         self.exchanges.pop(reply.request.id).close()
 
     def send(self, sender, receiver, message):
-        if receiver in m.STAGES or receiver in self.children:
-            if not isinstance(message, m.HangUp):
-                edge = (sender, self.restarts.get(sender, 0), receiver)
-                self.edges[edge].append(codec.encode(message))
+        if not isinstance(message, m.HangUp):
+            edge = (sender, self.restarts.get(sender, 0), receiver)
+            self.edges[edge].append(codec.encode(message))
 
     def kill(self, name):
         if self.stages.pop(name, None):

@@ -88,6 +88,9 @@ class Grammars:
     def discard(self, request_id: str) -> None:
         self._by_request.pop(request_id).cancel()
 
+    def discard_all(self) -> None:
+        self._by_request.clear()
+
     def new_matcher(self, request_id: str) -> GrammarMatcher:
         return self._by_request[request_id].result(timeout=0).copy()
 
