@@ -127,7 +127,7 @@ class StageProcess:
         if self.name == m.SCHEDULER:
             from minivllm.control.stage import SchedulerStage
 
-            return SchedulerStage(settings, restarted=transport.restarts > 0)
+            return SchedulerStage(settings, restarts=transport.restarts)
         if self.name == m.DETOKENIZER:
             from minivllm.tokenizer.detokenizer import DetokenizerStage
 

@@ -5,14 +5,21 @@ from minivllm.control.replica import Waiting
 from minivllm.errors import RequestError
 from minivllm.wire import messages as m
 
+TRIES = 3  # workers that may be lost while they read an adapter, which may itself be the cause
+
 
 def load(cluster: Cluster, deployment: Deployment, wanted: m.Adapter) -> Waiting[m.Adapter]:
     """Have one worker read and check the folder, and then every other load those same files."""
     fleet = deployment.fleet
-    if not fleet.replicas:
-        raise RequestError("no worker is ready; try again", "no_worker", status=503)
-    first = next(iter(fleet.replicas.values()))
-    result = yield from first.call(m.LoadAdapter(wanted), cluster.now).wait()
+    for _ in range(TRIES):
+        while not fleet.replicas:
+            if cause := fleet.outage(cluster.now) if fleet.slots else "the model is not loaded":
+                raise RequestError(f"no worker is ready: {cause}", "no_worker", status=503)
+            yield
+        first = next(iter(fleet.replicas.values()))
+        result = yield from first.call(m.LoadAdapter(wanted), cluster.now).wait()
+        if not (result.failure and result.failure.code == "worker_lost"):
+            break
     if result.failure:
         raise result.failure.error()
     assert result.adapter

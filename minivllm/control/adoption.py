@@ -27,10 +27,6 @@ def adopt_workers(
     for child in children:
         cluster = clusters[child.alias]
         if isinstance(child, m.Spawn):
-            number = int(child.child.rpartition(".")[2])
-            cluster.incarnations[child.worker_id] = max(
-                number, cluster.incarnations[child.worker_id]
-            )
             deployment = cluster.deployments.get(child.manifest.instance)
             if deployment and deployment.fleet.adopt(child, now):
                 continue

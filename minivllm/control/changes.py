@@ -1,7 +1,7 @@
 """Live changes, one at a time. Each is a generator that yields while it has to wait."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from msgspec.structs import replace
@@ -22,11 +22,9 @@ KEPT_ANSWERS = 256  # for changes that are asked for again, as their answers wer
 
 
 class ChangeQueue:
-    def __init__(
-        self, cluster: Cluster, new_instance: Callable[[], int], make_room: MakeRoom
-    ) -> None:
+    def __init__(self, cluster: Cluster, instances: Iterator[int], make_room: MakeRoom) -> None:
         self._cluster = cluster
-        self._new_instance = new_instance
+        self._instances = instances
         self._make_room = make_room
         self._received: list[m.Message] = []  # for the change that is under way
         self.pending: deque[tuple[m.Admin | None, Waiting[Any]]] = deque()
@@ -222,7 +220,7 @@ class ChangeQueue:
         return {"adapters": [each.name for each in offered]}
 
     def _prepare(self, model: str, revision: str | None) -> Waiting[m.Prepared]:
-        child = f"preparer.{(instance := self._new_instance())}"
+        child = f"preparer.{(instance := next(self._instances))}"
         self._cluster.send(
             m.EXECUTOR, m.Prepare(child, instance, model, revision, self._cluster.alias)
         )

@@ -1,7 +1,7 @@
 """One of the server's models in the scheduler's stage: its workers' messages, and its steps."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 
 from minivllm.control.changes import ChangeQueue, MakeRoom
 from minivllm.control.deployment import Cluster, Deployment
@@ -11,11 +11,9 @@ from minivllm.wire import messages as m
 
 
 class ModelControl:
-    def __init__(
-        self, cluster: Cluster, new_instance: Callable[[], int], make_room: MakeRoom
-    ) -> None:
+    def __init__(self, cluster: Cluster, instances: Iterator[int], make_room: MakeRoom) -> None:
         self.cluster = cluster
-        self.changes = ChangeQueue(cluster, new_instance, make_room)
+        self.changes = ChangeQueue(cluster, instances, make_room)
         self.used_at = -math.inf  # when it last had a request or a change
         self._metrics = StepMetrics(log_batches=cluster.detect_freezes)
 

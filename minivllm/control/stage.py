@@ -1,5 +1,6 @@
 """The scheduler's stage of the ring: it hands each message to its owner, then sends out steps."""
 
+import itertools
 from collections import Counter
 
 from msgspec.structs import replace
@@ -9,7 +10,7 @@ from minivllm.control.deployment import Cluster, Deployment
 from minivllm.control.model import ModelControl
 from minivllm.control.pixels import too_many_pixels
 from minivllm.control.residency import Residency
-from minivllm.settings import LIVE_SETTINGS, Settings, changed_settings
+from minivllm.settings import LIVE_SETTINGS, MAX_WORKERS, Settings, changed_settings
 from minivllm.wire import codec
 from minivllm.wire import messages as m
 from minivllm.wire.loop import Stage
@@ -17,25 +18,22 @@ from minivllm.wire.loop import Stage
 TICK = 0.25  # seconds between checks of the deadlines, and between Stats while there is work
 IDLE_REPORT = 1.0  # seconds between Stats otherwise
 OWN_PAUSE = 1.5  # seconds between flushes that show that this process was itself held up
+NUMBERS = 1_000_000  # of model instances and of workers, for each process of this stage
 
 
 class SchedulerStage(Stage):
-    def __init__(
-        self, settings: Settings, in_process: bool = False, restarted: bool = False
-    ) -> None:
-        """A `restarted` stage gets its models from its first `Epoch`."""
+    def __init__(self, settings: Settings, in_process: bool = False, restarts: int = 0) -> None:
+        """A restarted stage gets its models from its first `Epoch`."""
         self.models: dict[str, ModelControl] = {}  # by alias; the main model's is ""
         self._residency = Residency(self.models)
         self._outbox: list[m.Outgoing] = []
-        self._adopting = restarted  # until the executor has listed its children
-        self._last_instance = 0
-        incarnations = Counter[int]()
+        self._adopting = restarts > 0  # until the executor has listed its children
+        instances = itertools.count(1 + NUMBERS * restarts)
+        incarnations = Counter(dict.fromkeys(range(MAX_WORKERS), NUMBERS * restarts))
         for alias in ("", *settings.models):
             cluster = Cluster(settings.of_model(alias), not in_process, self._outbox, incarnations)
             cluster.alias = alias
-            self.models[alias] = ModelControl(
-                cluster, self._new_instance, self._residency.make_room
-            )
+            self.models[alias] = ModelControl(cluster, instances, self._residency.make_room)
         self.cluster = self.models[""].cluster
         self._passed_on = settings  # as the other models last inherited them
         self._in_process = in_process
@@ -128,18 +126,10 @@ class SchedulerStage(Stage):
         clusters = {alias: model.cluster for alias, model in self.models.items()}
         for alias, cluster in clusters.items():
             cluster.settings = settings.of_model(alias)
-        preparing = [each.instance for each in children if isinstance(each, m.Prepare)]
-        self._last_instance = max(
-            [0, *preparing, *(each.manifest.instance for each in epoch.models)]
-        )
         restore_models(clusters, epoch)
         adopt_workers(clusters, epoch, children, now)
         for model in self.models.values():
             model.changes.finish_switch()
-
-    def _new_instance(self) -> int:
-        self._last_instance += 1
-        return self._last_instance
 
     def _admit(self, requests: list[m.TokenizedRequest], now: float) -> None:
         deployments = self._deployments()

@@ -76,7 +76,7 @@ class Child:
     def kill(self, reason="it was killed"):
         if self.ring.children.get(self.name) is self:
             del self.ring.children[self.name]
-            self.ring.cut_off(self.name, whole_inbox=True)
+            self.ring.cut_off(self.name)
             self.ring.exits.append((self.name, m.Exited(self.name, reason)))
 
     def work(self):
@@ -155,12 +155,15 @@ class Ring:
                     child.kill()
                 self.exits.clear()
 
-    def cut_off(self, name, whole_inbox=False):
-        for (sender, _, receiver), queue in self.edges.items():
-            lost = self.random.randint(0, len(queue)) if name in (sender, receiver) else 0
-            whole = whole_inbox and receiver == name
-            for _ in range(len(queue) if whole else lost):
-                queue.pop() if sender == name else queue.popleft()
+    def cut_off(self, name):
+        """A queue is lost whole once neither of its ends is there."""
+        alive = {m.FRONTEND, *self.stages, *self.children}
+        for (sender, restarts, receiver), queue in self.edges.items():
+            if name in (sender, receiver):
+                sends = sender in alive and restarts == self.restarts.get(sender, 0)
+                kept = self.random.randint(0, len(queue)) if sends or receiver in alive else 0
+                while len(queue) > kept:
+                    queue.pop() if sender == name else queue.popleft()
 
     def run_until(self, condition, seconds=200):
         give_up = self.now + seconds
@@ -209,7 +212,7 @@ class Ring:
         by_alias = {alias: self.settings.of_model(alias) for alias in ("", *self.settings.models)}
         self.cores[name] = {
             m.TOKENIZER: lambda: TokenizerStage(by_alias, defer),
-            m.SCHEDULER: lambda: SchedulerStage(self.settings, restarted=restarts > 0),
+            m.SCHEDULER: lambda: SchedulerStage(self.settings, restarts=restarts),
             m.EXECUTOR: lambda: ExecutorStage({}, mock.Mock(), defer),
             m.DETOKENIZER: lambda: DetokenizerStage(defer),
         }[name]()
