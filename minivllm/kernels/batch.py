@@ -14,6 +14,7 @@ from minivllm.kernels.noise import position_key
 
 BLOCK_SIZE = 32  # tokens per block of the KV pool
 NO_BLOCK = -1  # in a block table, where a cache group keeps nothing
+ROPE_AXES = 3  # of M-RoPE: time, height and width
 
 # The rows of one sequence: the first, how many, and the first one's position in the sequence.
 SPAN = np.dtype([("row", "i8"), ("length", "i8"), ("start", "i8")])
@@ -75,6 +76,11 @@ class Batch:
         self.tokens = np.zeros(max_rows, np.int32)
         self.positions = np.zeros(max_rows, np.int32)
         self.owners = np.zeros(max_rows, np.int32)  # each row's index in `spans`
+        self._extras = np.zeros((3 + ROPE_AXES, max_rows), np.int32)  # all 0 for a row of text
+        self.token_types = self._extras[0]
+        self.adapters = self._extras[1]  # each row's slot
+        self.lookahead = self._extras[2]  # how many later rows each row attends to
+        self.rope_shifts = self._extras[3:]  # for each axis, the rope position less the position
         self.spans = np.zeros(max_sequences, SPAN)
         max_blocks = -(-max_length // BLOCK_SIZE)
         self.tables = np.zeros((groups, max_sequences, max_blocks), np.int32)  # by cache group
@@ -87,9 +93,13 @@ class Batch:
         self._selected = self.selected.data
         self._spans = self.spans.view("B").data
         self._samples = self.samples.view("B").data
+        self.row_count = 0
         self.clear()
 
     def clear(self) -> None:
+        self._extras[:, : self.row_count] = 0
+        self.embeddings: list[tuple[int, NDArray[np.float32]]] = []  # a first row, and vectors
+        self.adapted = False  # whether any row has an adapter
         self.row_count = self.span_count = self.selected_count = self.sample_count = 0
         self.adjustments: dict[int, LogitsAdjustment] = {}  # by sample index, as is the next
         self.logprob_requests: dict[int, LogprobsRequest] = {}
@@ -108,6 +118,33 @@ class Batch:
         self._positions[row] = position
         self._owners[row] = self.span_count
         self._add_span(1, position, table)
+
+    def set_adapter(self, slot: int) -> None:
+        """Give the last span an adapter. Slot 0 is the base model."""
+        self.adapters[self._last_span()[0] : self.row_count] = slot
+        self.adapted |= slot > 0
+
+    def set_token_type(self, position: int, token_type: int) -> None:
+        """Set the type of the last span's tokens, from `position` on."""
+        self.token_types[self._rows(position, 0).start : self.row_count] = token_type
+
+    def give_embeddings(self, position: int, vectors: NDArray[np.float32]) -> None:
+        """Give the embeddings of some rows of the last span, for `Ops.merge_embeddings`."""
+        first = self._rows(position, len(vectors)).start
+        self.embeddings.append((first, np.ascontiguousarray(vectors, np.float32)))
+
+    def see_each_other(self, position: int, count: int) -> None:
+        """Let a run of the last span's rows attend to each other, in both directions."""
+        self.lookahead[self._rows(position, count)] = np.arange(count)[::-1]
+
+    def shift_rope(self, delta: int) -> None:
+        """Move the rope positions of the whole last span, on every axis."""
+        self.rope_shifts[:, self._last_span()[0] : self.row_count] = delta
+
+    def set_rope_positions(self, position: int, axes: NDArray[np.int32]) -> None:
+        """`axes` is [ROPE_AXES, rows], for rows of the last span. Each must be below max_length."""
+        rows = self._rows(position, axes.shape[1])
+        self.rope_shifts[:, rows] = axes - self.positions[rows]
 
     def add_sample(
         self,
@@ -129,10 +166,13 @@ class Batch:
         """Ask for the logprob of a token that is known to follow `row`."""
         self.logprob_requests[self._append_sample(row, 0, 0, 1, 0, 0)] = request
 
-    def add_pooled(self, count: int) -> slice:
-        """Ask for the hidden states of the last rows added. Returns their place in the outcome."""
+    def add_pooled(self, count: int, back: int = 0) -> slice:
+        """Ask for the hidden states of the last rows added, or of those that end `back` before.
+
+        Returns their place in the outcome.
+        """
         added = slice(self.selected_count, self.selected_count + count)
-        self.selected[added] = np.arange(self.row_count - count, self.row_count)
+        self.selected[added] = np.arange(self.row_count - count, self.row_count) - back
         self.selected_count += count
         self.pools = True
         return added
@@ -143,6 +183,16 @@ class Batch:
         selected = self.selected[: self.selected_count]
         logit_rows = self.samples["selected"][: self.sample_count]
         return self.tokens[:rows], self.positions[:rows], selected, logit_rows
+
+    def _last_span(self) -> tuple[int, ...]:
+        return _SPAN_BYTES.unpack_from(self._spans, (self.span_count - 1) * SPAN.itemsize)
+
+    def _rows(self, position: int, count: int) -> slice:
+        """Return the rows of `count` positions of the last span."""
+        row, length, start = self._last_span()
+        if not start <= position <= start + length - count:
+            raise ValueError(f"{count} rows from position {position} do not lie in the last span")
+        return slice(row + position - start, row + position - start + count)
 
     def _append_sample(self, row: int, *fields: float) -> int:
         """`fields` are those of SAMPLE, from the temperature on."""

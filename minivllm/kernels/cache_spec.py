@@ -13,6 +13,8 @@ from torch import Tensor
 
 from minivllm.kernels.batch import BLOCK_SIZE
 
+MAX_DISTANCE = 128  # between a query and a key; further keys get the same bias as at this one
+
 
 class Rope(NamedTuple):
     """Rotary position embedding, over the first `2 * len(frequencies)` values of each head."""
@@ -40,6 +42,17 @@ class AttentionSpec:
     rope: Rope | None = None
     dtype: str = "fp32"  # of the keys and values, as the setting `kv_dtype` names it
     shared: bool = False  # `layer` is an earlier one, so this one's input has only queries
+    rope_axes: tuple[int, ...] = ()  # for M-RoPE: the axis whose position each frequency takes
+
+
+@dataclass(frozen=True)
+class EncoderAttentionSpec:
+    """Attention in both directions, over a sequence that lies whole in one step: no cache."""
+
+    heads: int
+    head_size: int
+    scale: float
+    reach: int = 0  # how far a query sees to either side; 0 is the whole sequence
 
 
 @dataclass(frozen=True)

@@ -143,9 +143,16 @@ class GenericBackend(Protocol[B, H, L, N, V, P]):
     def kv_pool(self, group: CacheGroup, blocks: int, max_length: int) -> P: ...
 
     def bind(
-        self, forward: Callable[[B], tuple[H, H]], batch: Batch, pools: Sequence[P], allowed: Tensor
+        self,
+        forward: Callable[[B], tuple[H, H | None]],
+        batch: Batch,
+        pools: Sequence[P],
+        allowed: Tensor,
     ) -> Runner:
-        """`forward` returns selected hidden states and logits. Only `allowed` ids are sampled."""
+        """`forward` returns selected hidden states and logits. Only `allowed` ids are sampled.
+
+        An encoder has no logits, and so its batches may have no samples.
+        """
 
     def torch_dtype(self, wanted: torch.dtype | None, stored: torch.dtype) -> torch.dtype:
         """The dtype for torch layers to compute in. Call it before making their pool."""

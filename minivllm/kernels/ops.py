@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NewType, Protocol, TypeVar
+from typing import Literal, NamedTuple, NewType, Protocol, TypeVar
 
 from torch import Tensor
 
-from minivllm.kernels.cache_spec import AttentionSpec, ConvSpec, RecurrentSpec
+from minivllm.kernels.cache_spec import AttentionSpec, ConvSpec, EncoderAttentionSpec, RecurrentSpec
 from minivllm.kernels.quantized import Quantized
 from minivllm.kernels.weight_file import Fields
 
 # "swiglu_oai" is gpt-oss's, for a gated layer only: with the gate cut at SWIGLU_LIMIT, and the
 # value at either sign of it, it gives gate * sigmoid(SWIGLU_ALPHA * gate) * (value + 1).
-Activation = Literal["gelu_tanh", "silu", "sigmoid", "swiglu_oai"]
+Activation = Literal["gelu", "gelu_tanh", "silu", "sigmoid", "swiglu_oai"]
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
+MAX_ADAPTERS, MAX_RANK = 256, 512  # of LoRA: slots run from 1 to MAX_ADAPTERS
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,13 @@ class ExpertsSpec:
     top_k: int
     activation: Activation
     normalize: bool = True  # whether the softmax that weighs them is over the chosen ones alone
+
+
+class LowRank(NamedTuple):
+    """What LoRA adds to some outputs of a linear layer: x @ down.T @ up.T. The rank may be 0."""
+
+    down: Tensor  # [rank, inputs], in float32 or float16
+    up: Tensor  # [outputs, rank], likewise
 
 
 B_in = TypeVar("B_in", contravariant=True)  # a step's batch, with the KV pools
@@ -47,13 +55,33 @@ class GenericOps(Protocol[B_in, H, L, N, V]):
     def load_linear(self, packed: Fields) -> L:
         """Put on the device what `pack_linear` returned, now or on an earlier start."""
 
+    def count_outputs(self, weight: L) -> int:
+        """The rows of the matrix that was packed, a gate's included."""
+
+    def set_adapter(self, weight: L, slot: int, updates: Sequence[LowRank]) -> None:
+        """From now on `linear` adds these, side by side, for the rows that have this slot.
+
+        Every slot has the same widths. A pass that was bound before a weight's first adapter must
+        be bound again. No run may be under way.
+        """
+
     def load_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centred: bool) -> N:
         """The weights of a layer norm if `centred`, else of an RMS norm."""
 
     def load_vector(self, values: Tensor) -> V: ...
 
-    def embed(self, batch: B_in, tokens: L, positions: L | None = None, scale: float = 1) -> H:
-        """Each token's row of `tokens` times `scale`, plus its position's row of `positions`."""
+    def embed(
+        self,
+        batch: B_in,
+        tokens: L,
+        positions: L | None = None,
+        scale: float = 1,
+        types: L | None = None,
+    ) -> H:
+        """Each token's row of `tokens` times `scale`, plus those of its position and its type."""
+
+    def merge_embeddings(self, batch: B_in, x: H) -> H:
+        """Overwrite the rows whose embeddings the batch gives."""
 
     def norm(self, x: H, weight: N, residual: H | None = None) -> H: ...
 
@@ -86,6 +114,20 @@ class GenericOps(Protocol[B_in, H, L, N, V]):
         `sinks` has a score for each head, which joins its softmax and has no value.
         """
 
+    def encoder_attention(
+        self,
+        batch: B_in,
+        qkv: H,
+        spec: EncoderAttentionSpec,
+        rope: V | None = None,
+        distance_bias: V | None = None,
+    ) -> H:
+        """Attend within each span, which must start at position 0. `qkv` may be overwritten.
+
+        `rope` is a `Rope.table` for whole heads. `distance_bias` is [heads, 2 * MAX_DISTANCE + 1],
+        and is added to the scores: its middle is for a key at the query's own position.
+        """
+
     def experts(
         self,
         x: H,
@@ -112,7 +154,7 @@ class GenericOps(Protocol[B_in, H, L, N, V]):
         """
 
     def select_hidden(self, batch: B_in, x: H) -> H:
-        """The rows that are sampled from, scored or pooled."""
+        """The rows that are sampled from, scored or pooled. A later `linear` takes only those."""
 
     def select_logit_rows(self, batch: B_in, selected: H) -> H:
         """Of the selected rows, one for each sample."""

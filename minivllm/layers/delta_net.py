@@ -43,6 +43,8 @@ class GatedDeltaNet(Mixer):
         modules = [f"in_proj_{name}" for name in sizes]
         order = _order(spec, fused) if fused else None
         self._in = Linear(weights, modules, hidden_size, list(sizes.values()), False, order=order)
+        if spec.tiled:  # an adapter has transformers' order of heads, and not the file's
+            self._in.modules.order, out.modules.input_order = _tiled_orders(spec)
         self._norm = RMSNorm(weights, {"norm": spec.heads}, spec.value_size, eps)
         self._value_size = spec.value_size
 
@@ -50,6 +52,15 @@ class GatedDeltaNet(Mixer):
         ba, z, qkv = self._split(self._in(x), self._widths)
         y = self._ops.norm_heads(self._core(batch, qkv, ba), self._norm.weight, self._value_size)
         return self._ops.gate(y, z, "silu")
+
+
+def _tiled_orders(spec: RecurrentSpec) -> tuple[Tensor, Tensor]:
+    """Where transformers has each of b, a, z, the queries, keys and values; and each result."""
+    heads = torch.arange(spec.heads).view(spec.key_heads, -1).T.flatten()
+    values = torch.arange(spec.heads * spec.value_size).view(spec.heads, -1)[heads].flatten()
+    parts = [heads, heads, values, torch.arange(2 * spec.key_heads * spec.key_size), values]
+    shifted = [part + sum(map(len, parts[:index])) for index, part in enumerate(parts)]
+    return torch.cat(shifted), values
 
 
 def _order(spec: RecurrentSpec, fused: Collection[Fused]) -> Tensor:

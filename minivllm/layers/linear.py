@@ -1,6 +1,7 @@
 """Linear layers and embedding tables."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from minivllm.kernels.ops import Activation, Hidden
 from minivllm.kernels.quantized import Matrix, Quantized, stack_alike
 from minivllm.kernels.rounding import quantize
 from minivllm.kernels.weight_file import Fields
-from minivllm.layers.weights import Parameter, Weights
+from minivllm.layers.weights import LinearModules, Parameter, Weights
 from minivllm.utils.logs import log
 
 
@@ -47,6 +48,24 @@ class Linear:
 
         self._ops = weights.ops
         self._weight = weights.parameters[names[0]] = Parameter(pack)
+        whole_names = (weights.prefix + module for module in modules)
+        sizes = list(zip(whole_names, outputs if modules[1:] else [sum(outputs)], strict=True))
+        self.modules = LinearModules(self._weight, inputs, sizes, order)
+        weights.linears.append(self.modules)
+
+    @classmethod
+    def of(
+        cls,
+        weights: Weights,
+        name: str,
+        read: Callable[[], tuple[Matrix, Tensor | None]],
+        gated: bool = False,
+    ) -> Self:
+        """A layer of the matrix and the bias that `read` composes. LoRA cannot adapt it."""
+        layer = cls.__new__(cls)
+        layer._ops = ops = weights.ops
+        layer._weight = weights.add_parameter(name, lambda: [ops.pack_linear(*read(), gated)])
+        return layer
 
     def __call__(
         self, x: Hidden, activation: Activation | None = None, residual: Hidden | None = None
@@ -75,11 +94,15 @@ def _of_one_kind(names: Sequence[str], parts: Sequence[Matrix]) -> Matrix:
     return quantize(torch.cat(floats), 8)
 
 
-def embedding(weights: Weights, module: str, rows: int, width: int, bias: str = "") -> Parameter:
+def embedding(
+    weights: Weights, module: str, rows: int, width: int, bias: str = "", first_row: int = 0
+) -> Parameter:
     """An embedding table or an LM head, with the tensor named `bias`. Tied ones share one copy."""
 
     def pack() -> list[Fields]:
         table = weights.source.table(f"{module}.weight", rows, width)
+        kept = slice(first_row, None)
+        table = table.rows(kept) if isinstance(table, Quantized) else table[kept]
         shift = weights.source.vector([bias], rows) if bias else None
         return [weights.ops.pack_linear(table, shift, False)]
 

@@ -10,6 +10,7 @@ from minivllm.layers.weights import Weights
 class RMSNorm:
     UNWEIGHTED = ""  # in place of a module's name, for heads whose norm has no weights
     centred = False
+    has_bias = False
     offset = 0  # added to the stored weights
 
     def __init__(
@@ -36,7 +37,7 @@ class RMSNorm:
             return torch.cat([read_one(name, kind).repeat(n) for name, n in repeats.items()])
 
         scale = (read(tensor) + self.offset) * factor
-        bias = read("bias") if self.centred else None
+        bias = read("bias") if self.has_bias else None
         self.weight = weights.ops.load_norm(scale, bias, eps, self.centred)
         self._ops = weights.ops
 
@@ -47,4 +48,9 @@ class RMSNorm:
 class LayerNorm(RMSNorm):
     """RMSNorm of the input less its mean, plus a bias."""
 
+    centred = True
+    has_bias = True
+
+
+class UnbiasedLayerNorm(RMSNorm):
     centred = True

@@ -49,6 +49,17 @@ class Parameter:
     data: list[LinearWeight] = field(init=False)
 
 
+@dataclass(eq=False)
+class LinearModules:
+    """The checkpoint's modules that one linear layer is made of, which LoRA may adapt."""
+
+    weight: Parameter
+    inputs: int
+    outputs: list[tuple[str, int]]  # each module's whole name, and its size
+    order: Tensor | None  # output i is transformers' output order[i], of the same module
+    input_order: Tensor | None = None  # likewise
+
+
 @dataclass(frozen=True)
 class Weights:
     """The part of a checkpoint under one prefix: `weights["layers.0"]["mlp"]`."""
@@ -58,6 +69,7 @@ class Weights:
     parameters: dict[str, Parameter]  # of the whole model, by name
     prefix: str = ""
     transposed: bool = False  # whether projections are stored as [inputs, outputs]
+    linears: list[LinearModules] = field(default_factory=list)  # of the whole model
 
     def __getitem__(self, module: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{module}.")

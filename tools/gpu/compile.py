@@ -23,6 +23,7 @@ SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}  # for sm_80's code, the limit of a
 KERNELS = {"increment", "_embed", "_normalize", "_activate", "_product", "_sample"}
 KERNELS |= {"_rotate_and_store", "_attend", "_merge", "_smooth_and_rotate", "_quantized_product"}
 KERNELS |= {"_route", "_sort", "_weighted_sum", "_convolve", "_prepare", "_recur"}
+KERNELS |= {"_attend_both_ways", "_shrink", "_expand"}
 
 
 def launch_all(architecture: int, dtype: torch.dtype) -> None:
@@ -31,7 +32,9 @@ def launch_all(architecture: int, dtype: torch.dtype) -> None:
     launches.launch_quantized(dtype)
     turn = (architecture == 80) == (dtype == torch.float16)
     launches.launch_dense(dtype, like_gpt2=turn)
+    launches.launch_lora(dtype)
     for launch, models in (
+        (launches.launch_encoder, launches.ENCODERS),
         (launches.launch_attention, launches.ATTENTION),
         (launches.launch_mixture, launches.MIXTURES),
         (launches.launch_recurrent, launches.RECURRENT),

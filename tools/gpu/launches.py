@@ -9,14 +9,21 @@ import torch
 from torch import Tensor
 
 from minivllm.kernels.batch import Batch
-from minivllm.kernels.cache_spec import AttentionSpec, ConvSpec, RecurrentSpec, Rope, cache_groups
+from minivllm.kernels.cache_spec import (
+    AttentionSpec,
+    ConvSpec,
+    EncoderAttentionSpec,
+    RecurrentSpec,
+    Rope,
+    cache_groups,
+)
 from minivllm.kernels.cuda.backend import CudaBackend
 from minivllm.kernels.cuda.gpu import Interpreter, Work
-from minivllm.kernels.cuda.inputs import CudaBatch
+from minivllm.kernels.cuda.inputs import AdaptedRows, CudaBatch
 from minivllm.kernels.cuda.ops import CudaOps, Linear
 from minivllm.kernels.cuda.runner import OUTPUT_ALIGNMENT
 from minivllm.kernels.interface import FLOATS
-from minivllm.kernels.ops import ExpertsSpec
+from minivllm.kernels.ops import ExpertsSpec, LowRank
 from minivllm.kernels.rounding import quantize
 from minivllm.worker.loading import warm_up
 from tests.support.codes import KINDS, random_codes
@@ -53,9 +60,14 @@ ATTENTION = {
     "gpt2": _attention(12, 12, 64, 0),
     "llama-3-8b": _attention(32, 8, 128, 128),
     "gpt-oss-20b": _attention(64, 8, 64, 64, window=128),
-    "qwen3.5-35b-a3b": _attention(16, 2, 256, 64),
+    "qwen3.5-35b-a3b": _attention(16, 2, 256, 64, rope_axes=(0, 1, 2, 0) * 8),
     "gemma-2-9b": _attention(16, 8, 256, 256, window=4096, softcap=50.0),
     "gemma-4-26b-a4b": _attention(16, 2, 512, 128),
+}
+ENCODERS = {
+    "all-mpnet-base-v2": EncoderAttentionSpec(12, 64, 0.1),
+    "modernbert-base": EncoderAttentionSpec(12, 64, 0.1, reach=64),
+    "all-minilm-l6-v2": EncoderAttentionSpec(12, 32, 0.1),
 }
 MIXTURES = {
     "qwen3-30b-a3b": Mixture(2048, 768, ExpertsSpec(128, 8, "silu"), "Q4_K"),
@@ -100,6 +112,25 @@ def launch_attention(dtype: torch.dtype, model: str) -> None:
     _step(dtype, [spec], layer, 50_257 if model == "gpt2" else 128_256)
 
 
+def launch_encoder(dtype: torch.dtype, model: str) -> None:
+    ops, spec, batch = CudaOps(Compiler(), deterministic=False), ENCODERS[model], _one_token()
+    rope = torch.ones(spec.head_size) if model == "modernbert-base" else None
+    bias = torch.ones(1) if model == "all-mpnet-base-v2" else None
+    qkv = torch.empty(1, 3 * spec.heads * spec.head_size, dtype=dtype)
+    mixed = ops.encoder_attention(batch, qkv, spec, rope, bias)
+    ops.gate(mixed, mixed, "gelu")
+
+
+def launch_lora(dtype: torch.dtype) -> None:
+    """Llama-3-8B's queries, keys and values."""
+    ops, ids = CudaOps(Compiler(), deterministic=True), torch.zeros(1, dtype=torch.int32)
+    qkv = load(ops, torch.empty(6144, 4096, dtype=dtype))
+    updates = [LowRank(torch.empty(16, 4096), torch.empty(n, 16)) for n in (4096, 1024, 1024)]
+    ops.set_adapter(qkv, 1, updates)
+    ops.adapted = AdaptedRows(ids, ids, ids)
+    ops.linear(torch.empty(1, 4096, dtype=dtype), qkv)
+
+
 def launch_recurrent(dtype: torch.dtype, model: str) -> None:
     spec = RECURRENT[model]
     conv = ConvSpec(0, 2 * spec.key_heads * spec.key_size + spec.heads * spec.value_size, 4)
@@ -140,8 +171,9 @@ def launch_mixture(dtype: torch.dtype, model: str) -> None:
 
 def _one_token() -> Any:
     ids = torch.zeros(1, dtype=torch.int32)
-    parts = dict.fromkeys(("count_rows", "tokens", "positions"), ids)
-    return mock.Mock(inputs=mock.Mock(rows=1, sampled=ids, parts=parts))
+    names = ("count_rows", "count_spans", "spans", "tokens", "positions", "owners", "rope_shifts")
+    parts = dict.fromkeys(names, ids)
+    return mock.Mock(inputs=mock.Mock(rows=1, sequences=1, sampled=ids, parts=parts))
 
 
 def launch_dense(dtype: torch.dtype, like_gpt2: bool) -> None:

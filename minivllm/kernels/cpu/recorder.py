@@ -4,14 +4,24 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from minivllm.kernels.cache_spec import AttentionSpec, CacheSpec, ConvSpec, RecurrentSpec, locate
-from minivllm.kernels.cpu.attention.pages import FORMATS
+from minivllm.kernels.cache_spec import (
+    AttentionSpec,
+    CacheSpec,
+    ConvSpec,
+    EncoderAttentionSpec,
+    RecurrentSpec,
+    locate,
+)
+from minivllm.kernels.cpu.adapters import AdapterTable
+from minivllm.kernels.cpu.attention.encoder import attend_both_ways
+from minivllm.kernels.cpu.attention.pages import FORMATS, PageLayout
 from minivllm.kernels.cpu.attention.products import product_kernel
 from minivllm.kernels.cpu.kv_pool import CpuKVPool, layer_bytes, page_layout
-from minivllm.kernels.cpu.matmul import fixed_point
+from minivllm.kernels.cpu.matmul import fixed_point, lora
 from minivllm.kernels.cpu.matmul.linear import band_rows
 from minivllm.kernels.cpu.matmul.packing import pack_matrix, pack_vector
 from minivllm.kernels.cpu.ops import experts, pointwise, recurrent
@@ -23,18 +33,19 @@ from minivllm.kernels.cpu.runtime.recording import Buffer, Call, Hidden
 from minivllm.kernels.cpu.simd import records
 from minivllm.kernels.cpu.simd.memory import Arena
 from minivllm.kernels.cpu.simd.specialize import compile_variant
-from minivllm.kernels.ops import Activation, ExpertsSpec
+from minivllm.kernels.ops import Activation, ExpertsSpec, LowRank
 from minivllm.kernels.quantized import Quantized
 from minivllm.kernels.weight_file import Fields
 
 ACTIVATIONS = {
     None: records.IDENTITY,
+    "gelu": records.GELU,
     "gelu_tanh": records.GELU_TANH,
     "silu": records.SILU,
     "sigmoid": records.SIGMOID,
     "swiglu_oai": records.SWIGLU_OAI,
 }
-NOT_FOR_OP = ("inputs", "outputs", "layout", "order", "gains")  # of a packed weight's fields
+NOT_FOR_OP = ("inputs", "outputs", "layout", "order", "gains", "lora")  # of a weight's fields
 CONV_CHANNELS = 1024  # in a work item
 
 
@@ -69,6 +80,14 @@ class CpuOps:
             self.mapped_bytes += packed["weight"].nbytes
         return packed
 
+    def count_outputs(self, weight: Fields) -> int:
+        return int(weight["outputs"] * (1 + weight["gated"]))
+
+    def set_adapter(self, weight: Fields, slot: int, updates: Sequence[LowRank]) -> None:
+        if "lora" not in weight:
+            weight["lora"] = AdapterTable(updates)
+        weight["lora"].set(slot, updates)
+
     def load_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centred: bool) -> Fields:
         scale, shift = (0 if v is None else pack_vector(self._arena, v) for v in (weight, bias))
         fields = {"weight": scale, "bias": shift, "depth": len(weight)}
@@ -83,13 +102,18 @@ class CpuOps:
         tokens: Fields,
         positions: Fields | None = None,
         scale: float = 1,
+        types: Fields | None = None,
     ) -> Hidden:
         fields = self._op_fields(tokens, look_up_kernel)
         x = Hidden(tokens["inputs"], batch.calls).record(records.EMBED, **fields, scale=scale)
-        if positions:
-            fields = self._op_fields(positions, look_up_kernel)
-            x.record(records.EMBED, **fields, scale=1, by_position=True, accumulate=True)
+        for index, table in ((records.BY_POSITION, positions), (records.BY_TYPE, types)):
+            if table:
+                fields = self._op_fields(table, look_up_kernel)
+                x.record(records.EMBED, **fields, scale=1, index=index, accumulate=True)
         return x
+
+    def merge_embeddings(self, batch: RecordedBatch, x: Hidden) -> Hidden:
+        return x.record(records.MERGE)
 
     def norm(self, x: Hidden, weight: Fields, residual: Hidden | None = None) -> Hidden:
         out = residual or x.like(x.width)
@@ -106,7 +130,9 @@ class CpuOps:
         activation: Activation | None = None,
         residual: Hidden | None = None,
     ) -> Hidden:
-        return self._product(_prepared(x, weight), weight, activation, residual, y=x)
+        delta = self._low_rank(x, weight) if "lora" in weight else 0
+        prepared = _prepared(x, weight)
+        return self._product(prepared, weight, activation, residual, y=x, delta_rows=delta)
 
     def concat(self, parts: Sequence[Hidden]) -> Hidden:
         out = parts[0].like(sum(part.width for part in parts))
@@ -146,10 +172,33 @@ class CpuOps:
             fields["value_function"] = product_kernel(page, values=True).address
         if (rope := pool.ropes.get(spec.rope)) is not None:
             fields |= {"rope": rope, "rope_size": rope.shape[1]}
+        if spec.rope_axes:
+            fields["rope_axes"] = np.array(spec.rope_axes, np.int32)
         if not spec.shared:
             qkv.record(records.STORE_KV, splits=spec.kv_heads, **fields)
         out = qkv.like(spec.heads * spec.head_size)
         return qkv.record(records.ATTEND, out, bias=0 if sinks is None else sinks, **fields)
+
+    def encoder_attention(
+        self,
+        batch: RecordedBatch,
+        qkv: Hidden,
+        spec: EncoderAttentionSpec,
+        rope: Buffer | None = None,
+        distance_bias: Buffer | None = None,
+    ) -> Hidden:
+        page = PageLayout("fp32", spec.head_size)
+        fields: Fields = {name: getattr(spec, name) for name in ("heads", "head_size", "scale")}
+        fields |= {"window": spec.reach, "values": page.values, "page_bytes": page.size}
+        fields["function"] = self._compiled(attend_both_ways)
+        with caching_in(self._state_dir):
+            fields["key_function"] = product_kernel(page, values=False).address
+            fields["value_function"] = product_kernel(page, values=True).address
+        if rope is not None:
+            fields |= {"rope": rope, "rope_size": spec.head_size}
+        if distance_bias is not None:
+            fields["bias"] = distance_bias
+        return qkv.record(records.ATTEND_BOTH_WAYS, qkv.like(spec.heads * spec.head_size), **fields)
 
     def experts(
         self,
@@ -213,6 +262,15 @@ class CpuOps:
         fields = self._op_fields(weight, multiply_kernel)
         fields |= {"accumulate": residual is not None, "activation": ACTIVATIONS[activation]}
         return x.record(records.LINEAR, residual or x.like(weight["outputs"]), **fields, **more)
+
+    def _low_rank(self, x: Hidden, weight: Fields) -> Hidden:
+        """Return what the adapters add to the weight's product. Only their rows are written."""
+        table: AdapterTable = weight["lora"]
+        fields: Fields = {"weight": table.entries, "modules": table.entries.shape[1]}
+        fields["function"] = self._compiled(lora.add_low_rank)
+        with caching_in(self._state_dir):
+            fields["value_function"] = lora.product_kernel(table.dtype).address
+        return x.record(records.LORA, x.like(self.count_outputs(weight)), **fields)
 
     def _pointwise(self, x: Hidden, residual: Hidden | None, **fields: Any) -> Hidden:
         fields |= {"function": self._compiled(pointwise.apply), "accumulate": residual is not None}

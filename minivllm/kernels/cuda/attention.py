@@ -52,7 +52,8 @@ def _launch(
     chunk = min(64, max(16, CHUNK_BYTES // (width * qkv.itemsize)))
     # Products in float32 use no tensor cores, and so twice the registers for each byte.
     heavy = grid.queries * width * qkv.itemsize**2 > 2 * CHUNK_BYTES
-    step = [parts[key] for key in (f"count_{name}_tiles", f"{name}_tiles", "positions", "tables")]
+    names = (f"count_{name}_tiles", f"{name}_tiles", "positions", "lookahead", "tables")
+    step = [parts[key] for key in names]
     _attend[grid.tiles, spec.kv_heads, grid.splits](
         *(qkv, qkv.stride(0), keys, values, sinks, sums, scales, *step),
         LOG2_E.value * spec.scale,
@@ -83,6 +84,7 @@ def _attend(
     tile_count: tl.tensor,
     tiles: tl.tensor,
     positions: tl.tensor,
+    lookahead: tl.tensor,
     tables: tl.tensor,
     scale: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -106,6 +108,8 @@ def _attend(
     row, column = (first + token).to(tl.int64), tl.arange(0, WIDTH)[None, :]
     live = (token < tokens)[:, None] & (column < SIZE)
     q = tl.load(qkv + (row * qkv_stride + head * SIZE)[:, None] + column, live, other=0)
+    ahead = tl.load(lookahead + row, token < tokens, other=0)
+    end = start + tokens + tl.load(lookahead + first + tokens - 1)
 
     top = tl.full([QUERIES], -1e30, tl.float32)  # finite, for a split in which a query sees no key
     total = tl.zeros([QUERIES], tl.float32)
@@ -117,9 +121,9 @@ def _attend(
     origin = split * CHUNK
     if WINDOW:  # whole rounds are skipped, so that each chunk stays with its split
         origin += tl.maximum(start + 1 - WINDOW, 0) // (splits * CHUNK) * (splits * CHUNK)
-    for begin in range(origin, start + tokens, splits * CHUNK):
+    for begin in range(origin, end, splits * CHUNK):
         seen = begin + tl.arange(0, CHUNK)
-        stored = seen < start + tokens  # later slots hold stale bits
+        stored = seen < end  # later slots hold stale bits
         if WINDOW:  # and earlier blocks may have been freed
             stored &= seen > start - WINDOW
         block = tl.load(table + seen // PAGE, stored, other=0).to(tl.int64)
@@ -130,7 +134,7 @@ def _attend(
         if CAP > 0:  # CAP * tanh(scores / CAP)
             scores = CAP * (2 * tl.sigmoid(tl.maximum(scores * (2 / CAP), -60)) - 1)
         age = (start + token)[:, None] - seen[None, :]
-        visible = age >= 0
+        visible = age >= -ahead[:, None]
         if WINDOW:
             visible &= age < WINDOW
         scores = tl.where(visible, scores, -float("inf"))

@@ -19,7 +19,7 @@ from minivllm.kernels.torch_pool import TorchKVPool
 
 LARGE_GPU = 30 << 30  # bytes
 
-Forward = Callable[[CudaBatch], tuple[Tensor, Tensor]]
+Forward = Callable[[CudaBatch], tuple[Tensor, Tensor | None]]
 
 
 class CudaBackend:
@@ -84,13 +84,17 @@ class CudaBackend:
         allowed: Tensor,
         graphs: bool = True,
     ) -> CudaRunner:
-        def run(inputs: Inputs) -> tuple[Tensor, Tensor]:
+        def run(inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+            ops.adapted = inputs.adapted_rows("all")
             return forward(CudaBatch(inputs, pools))
 
         ops = self.ops
         limits = len(batch.spans), ops.device.sm_count, ops.deterministic
         tilings = [Tiling(p.group.attention[0], *limits) for p in pools if p.group.attention]
-        return CudaRunner(ops.device, run, batch, tilings, allowed, ops.dtype, graphs)
+        graphs = graphs and bool(pools)  # an encoder's steps all pool, and so none would replay one
+        return CudaRunner(
+            ops.device, run, batch, tilings, allowed, ops.dtype, graphs, ops.has_adapters
+        )
 
     def torch_dtype(self, wanted: torch.dtype | None, stored: torch.dtype) -> torch.dtype:
         return self.ops.adopt(wanted or stored)

@@ -12,6 +12,7 @@ from minivllm.kernels.ops import Activation
 
 TILE = 1024  # values for each program
 GELU_SCALE = tl.constexpr(2 * math.sqrt(2 / math.pi))
+SQRT_HALF = tl.constexpr(math.sqrt(0.5))
 SWIGLU_ALPHA, SWIGLU_LIMIT = tl.constexpr(ops.SWIGLU_ALPHA), tl.constexpr(ops.SWIGLU_LIMIT)
 
 
@@ -84,7 +85,9 @@ def _locate(
 
 @triton.jit
 def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION is not None:  # each is a sigmoid, or x times one
+    if ACTIVATION == "gelu":
+        x = 0.5 * x * (1 + tl.erf(x * SQRT_HALF))
+    elif ACTIVATION is not None:  # each is a sigmoid, or x times one
         z = x
         if ACTIVATION == "gelu_tanh":
             z = (x + 0.044715 * x * x * x) * GELU_SCALE

@@ -12,19 +12,32 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from minivllm.kernels.batch import BLOCK_SIZE, Batch
+from minivllm.kernels import adapter_tiles
+from minivllm.kernels.batch import BLOCK_SIZE, ROPE_AXES, Batch
 from minivllm.kernels.cache_spec import CacheSpec, locate
 from minivllm.kernels.cuda.tiling import Grid, Tiling
+from minivllm.kernels.ops import MAX_ADAPTERS
 from minivllm.kernels.torch_pool import TorchKVPool
 
 ALIGNMENT = 4  # words
+PER_ROW = ("tokens", "positions", "owners", "token_types", "lookahead")
 PER_SAMPLE = ("inverse_temperature", "top_k", "top_p", "log_min_p", "key")
 FLOAT_PARTS = ("inverse_temperature", "top_p", "log_min_p")
 TYPES = dict.fromkeys(FLOAT_PARTS, torch.float32) | {"key": torch.int64}  # the rest are int32
 TILE_COUNTS = ("count_decode_rows", "count_decode_tiles", "count_prefill_tiles")
+ADAPTER_TILE = 16  # rows; a tensor core takes no fewer
+ADAPTED = ("all", "selected")  # the rows that a linear layer may be given
 
 Parts = dict[str, Tensor]
 Values = dict[str, Any]  # arrays and numbers, by the name of their part
+
+
+class AdaptedRows(NamedTuple):
+    """`AdapterTiles` on the device."""
+
+    tile_count: Tensor
+    tiles: Tensor
+    rows: Tensor
 
 
 @dataclass(frozen=True)
@@ -39,6 +52,12 @@ class Inputs:
     parts: Parts
     group_parts: Sequence[Parts]  # each cache group's own, with the common ones
     sampled: Tensor  # the previous step's tokens, until this step's replace them
+    adapted: bool = False  # whether LoRA's kernels are launched
+    embeddings: Sequence[tuple[int, NDArray[np.float32]]] = ()  # as the batch's; never in a graph
+
+    def adapted_rows(self, which: str) -> AdaptedRows | None:
+        parts = (self.parts[f"{which}_{name}"] for name in AdaptedRows._fields)
+        return AdaptedRows(*parts) if self.adapted else None
 
     def indices(self) -> tuple[Tensor, ...]:
         """Like `Batch.indices`, with each pending token replaced by the one that was sampled."""
@@ -98,11 +117,15 @@ class InputBuffer:
                 offsets = group * table.size + table.shape[1] * np.arange(len(spans))
                 values = _tile_values(*tilings[group].cut(spans, bucket, offsets))
             else:
-                values = _span_values(spans, owners)
-                values["previous_blocks"] = table[owners, indices - 1]
+                values = {
+                    "span_offsets": np.arange(len(owners)) - spans["row"][owners],  # in its span
+                    "previous_blocks": table[owners, indices - 1],
+                }
             _write(parts, values | {"blocks": table[owners, indices]})
         tables = tables[: len(tilings)]
         _write(self.parts, _common_values(batch) | {"tables": tables})
+        if batch.adapted:
+            _write(self.parts, _adapter_values(batch))
         return len(self.words) - len(self.parts["tables"]) + tables.size
 
 
@@ -118,13 +141,16 @@ def _write(parts: Parts, values: Values) -> None:
 
 def _common_values(batch: Batch) -> Values:
     rows = batch.row_count
+    spans = batch.spans[: batch.span_count]
     samples = batch.samples[: batch.sample_count]
     inverse = 1 / np.maximum(samples["temperature"], 1e-30)
     return {
         "count_rows": rows,
         "count_samples": len(samples),
-        "tokens": batch.tokens[:rows],
-        "positions": batch.positions[:rows],
+        "count_spans": len(spans),
+        "spans": np.stack([spans["row"], spans["length"]], axis=1),
+        **{name: getattr(batch, name)[:rows] for name in PER_ROW},
+        "rope_shifts": batch.rope_shifts[:, :rows].T,
         "selected": _zero_filled(batch.selected[: batch.selected_count], len(batch.selected)),
         "logit_rows": _zero_filled(samples["selected"], len(batch.samples)),
         "inverse_temperature": np.where(samples["temperature"] > 0, inverse, 0),
@@ -140,12 +166,18 @@ def _tile_values(decode: NDArray[np.int64], prefill: NDArray[np.int64]) -> Value
     return {"decode_tiles": decode, "prefill_tiles": prefill, **dict(counts)}
 
 
-def _span_values(spans: NDArray[np.void], owners: NDArray[np.int32]) -> Values:
-    return {
-        "count_spans": len(spans),
-        "spans": np.stack([spans["row"], spans["length"]], axis=1),
-        "span_offsets": np.arange(len(owners)) - spans["row"][owners],  # each row's, in its span
-    }
+def _adapter_values(batch: Batch) -> Values:
+    slots = batch.adapters[: batch.row_count]
+    selected = slots[batch.selected[: batch.selected_count]]
+    values: Values = {}
+    for which, own in zip(ADAPTED, (slots, selected), strict=True):
+        rows, tiles = adapter_tiles.cut_by_adapter(own, ADAPTER_TILE)
+        values |= {
+            f"{which}_tile_count": len(tiles),
+            f"{which}_tiles": tiles,
+            f"{which}_rows": rows,
+        }
+    return values
 
 
 def _zero_filled(indices: NDArray[Any], size: int) -> NDArray[Any]:
@@ -160,14 +192,18 @@ def _sizes(batch: Batch) -> list[dict[str, int]]:
     """
     rows, samples = len(batch.tokens), len(batch.samples)
     group = {
-        **dict.fromkeys((*TILE_COUNTS, "count_spans"), 1),
+        **dict.fromkeys(TILE_COUNTS, 1),
         **dict.fromkeys(("blocks", "previous_blocks", "span_offsets"), rows),
         **dict.fromkeys(("decode_tiles", "prefill_tiles"), 3 * rows),
-        "spans": 2 * len(batch.spans),
     }
+    tiles = adapter_tiles.WORDS * min(rows, MAX_ADAPTERS + rows // ADAPTER_TILE)
+    lora = {"tile_count": 1, "tiles": tiles, "rows": rows}
     common = {
-        **dict.fromkeys(("count_rows", "count_samples"), 1),
-        **dict.fromkeys(("tokens", "positions", "selected"), rows),
+        **dict.fromkeys(("count_rows", "count_samples", "count_spans"), 1),
+        **dict.fromkeys((*PER_ROW, "selected"), rows),
+        "spans": 2 * len(batch.spans),
+        "rope_shifts": ROPE_AXES * rows,
+        **{f"{which}_{name}": size for which in ADAPTED for name, size in lora.items()},
         **dict.fromkeys(("logit_rows", *PER_SAMPLE), samples),
         "key": 2 * samples,
         "tables": batch.tables.size,

@@ -8,40 +8,45 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from minivllm.errors import SettingsError
-from minivllm.kernels.cache_spec import AttentionSpec, ConvSpec, RecurrentSpec
+from minivllm.kernels.cache_spec import AttentionSpec, ConvSpec, EncoderAttentionSpec, RecurrentSpec
 from minivllm.kernels.cuda import (
     attention,
     convolution,
     elementwise,
+    encoder_attention,
     linear_attention,
     product,
     quantized_product,
-    rope,
     rowwise,
 )
 from minivllm.kernels.cuda.gpu import Device
-from minivllm.kernels.cuda.inputs import CudaBatch
+from minivllm.kernels.cuda.inputs import AdaptedRows, CudaBatch
+from minivllm.kernels.cuda.lora import AdapterTable
 from minivllm.kernels.cuda.quantized_weight import QuantizedWeight, tensor_fields, tensor_from
+from minivllm.kernels.cuda.rope import rotate, rotate_and_store
 from minivllm.kernels.cuda.routing import RowGroups, route
 from minivllm.kernels.cuda.rowwise import Norm
 from minivllm.kernels.cuda.runner import OUTPUT_ALIGNMENT
-from minivllm.kernels.ops import Activation, ExpertsSpec
+from minivllm.kernels.ops import Activation, ExpertsSpec, LowRank
 from minivllm.kernels.quantized import Quantized
 from minivllm.kernels.weight_file import Fields
 
 
-@dataclass(frozen=True)
+@dataclass
 class Linear:
     weight: Tensor | QuantizedWeight  # if dense, padded with zeros to OUTPUT_ALIGNMENT, like `bias`
     bias: Tensor | None
     outputs: int  # of each expert
     gated: bool
+    adapters: AdapterTable | None = None
 
 
 @dataclass
 class CudaOps:
     device: Device
     deterministic: bool
+    has_adapters: bool = False  # whether any weight has ever had one
+    adapted: AdaptedRows | None = None  # of the rows that the pass now has
 
     def adopt(self, dtype: torch.dtype) -> torch.dtype:
         """Return the dtype of all activations: the first that was offered."""
@@ -76,6 +81,14 @@ class CudaOps:
         bias = None if packed["bias"] is None else torch.tensor(packed["bias"]).to(place, dtype)
         return Linear(weight, bias, packed["outputs"], packed["gated"])
 
+    def count_outputs(self, weight: Linear) -> int:
+        return weight.outputs
+
+    def set_adapter(self, weight: Linear, slot: int, updates: Sequence[LowRank]) -> None:
+        weight.adapters = weight.adapters or AdapterTable(updates, self.device.place)
+        weight.adapters.set(slot, updates, self.dtype)
+        self.has_adapters = True
+
     def load_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centred: bool) -> Norm:
         shift = None if bias is None else bias.to(self.device.place, torch.float32)
         return weight.to(self.device.place, torch.float32), shift, eps, centred
@@ -84,10 +97,20 @@ class CudaOps:
         return values.to(self.device.place, torch.float32).contiguous().flatten()
 
     def embed(
-        self, batch: CudaBatch, tokens: Linear, positions: Linear | None = None, scale: float = 1
+        self,
+        batch: CudaBatch,
+        tokens: Linear,
+        positions: Linear | None = None,
+        scale: float = 1,
+        types: Linear | None = None,
     ) -> Tensor:
-        by_position = positions.weight if positions else None
-        return rowwise.embed(batch.inputs, tokens.weight, by_position, scale, self.dtype)
+        by_position, by_type = (table.weight if table else None for table in (positions, types))
+        return rowwise.embed(batch.inputs, tokens.weight, by_position, by_type, scale, self.dtype)
+
+    def merge_embeddings(self, batch: CudaBatch, x: Tensor) -> Tensor:
+        for row, vectors in batch.inputs.embeddings:
+            x[row : row + len(vectors)] = torch.tensor(vectors, device=x.device)
+        return x
 
     def norm(self, x: Tensor, weight: Norm, residual: Tensor | None = None) -> Tensor:
         out = x.new_empty(x.shape) if residual is None else residual
@@ -130,8 +153,20 @@ class CudaOps:
         self, batch: CudaBatch, qkv: Tensor, spec: AttentionSpec, sinks: Tensor | None = None
     ) -> Tensor:
         cache = batch.cache(spec)
-        rope.rotate_and_store(cache, qkv, spec)
+        rotate_and_store(cache, qkv, spec)
         return attention.attend(cache, qkv, spec, sinks)
+
+    def encoder_attention(
+        self,
+        batch: CudaBatch,
+        qkv: Tensor,
+        spec: EncoderAttentionSpec,
+        rope: Tensor | None = None,
+        distance_bias: Tensor | None = None,
+    ) -> Tensor:
+        if rope is not None:
+            rotate(batch.inputs.parts, qkv, spec, rope)
+        return encoder_attention.attend(batch.inputs, qkv, spec, distance_bias)
 
     def experts(
         self,
@@ -163,6 +198,7 @@ class CudaOps:
         return linear_attention.attend(batch, qkv, gates, weight, spec)
 
     def select_hidden(self, batch: CudaBatch, x: Tensor) -> Tensor:
+        self.adapted = batch.inputs.adapted_rows("selected")
         return x.index_select(0, batch.inputs.parts["selected"][: batch.inputs.selected])
 
     def select_logit_rows(self, batch: CudaBatch, selected: Tensor) -> Tensor:
@@ -176,9 +212,12 @@ class CudaOps:
         activation: Activation | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        if not (activation or linear.gated):  # the product adds the residual itself
-            return self._multiply(x, linear, groups, residual)[:, : linear.outputs]
-        y = self._multiply(x, linear, groups, None)[:, : linear.outputs]
+        plain = not (activation or linear.gated)  # so the product adds the residual itself
+        y = self._multiply(x, linear, groups, residual if plain else None)[:, : linear.outputs]
+        if linear.adapters and self.adapted:
+            linear.adapters.add_to(y, x, self.adapted)
+        if plain:
+            return y
         half = linear.outputs // 2
         y, values = (y[:, :half], y[:, half:]) if linear.gated else (y, None)
         return elementwise.activate(y, activation, values, residual)

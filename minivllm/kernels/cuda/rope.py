@@ -4,30 +4,61 @@ Queries are rotated in place. Keys are rotated on their way to the cache, and va
 A layer that shares an earlier one's cache has only queries.
 """
 
+import functools
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from minivllm.kernels.cache_spec import AttentionSpec
+from minivllm.kernels.batch import ROPE_AXES
+from minivllm.kernels.cache_spec import AttentionSpec, EncoderAttentionSpec
 from minivllm.kernels.cuda.attention import PAGE
-from minivllm.kernels.cuda.inputs import LayerCache
+from minivllm.kernels.cuda.inputs import LayerCache, Parts
 
 HEADS_PER_PROGRAM = 16
+AXES = tl.constexpr(ROPE_AXES)
 
 
 def rotate_and_store(cache: LayerCache, qkv: Tensor, spec: AttentionSpec) -> None:
     keys, values = cache.pool.layers[cache.place]
     rope = cache.pool.ropes[spec.rope] if spec.rope else None
-    parts = cache.parts
-    kv_heads = 0 if spec.shared else spec.kv_heads
-    _rotate_and_store[len(qkv), triton.cdiv(spec.heads + 2 * kv_heads, HEADS_PER_PROGRAM)](
-        *(qkv, qkv.stride(0), keys, values, rope),
-        *(parts["count_rows"], parts["positions"], parts["blocks"]),
-        HEADS=spec.heads,
+    axes = _on_device(spec.rope_axes, qkv.device) if spec.rope_axes else None
+    sizes = spec.heads, 0 if spec.shared else spec.kv_heads, spec.head_size
+    _launch(cache.parts, qkv, (keys, values, cache.parts["blocks"]), rope, axes, *sizes)
+
+
+def rotate(parts: Parts, qkv: Tensor, spec: EncoderAttentionSpec, rope: Tensor) -> None:
+    """Rotate an encoder's queries and keys in place: to the kernel, they are all queries."""
+    unused = (qkv, qkv, parts["positions"])
+    table = rope.view(-1, spec.head_size)
+    _launch(parts, qkv, unused, table, None, 2 * spec.heads, 0, spec.head_size)
+
+
+@functools.cache
+def _on_device(axes: tuple[int, ...], place: torch.device) -> Tensor:
+    """Copied by the run that comes before a graph's capture, and then kept for the graph."""
+    return torch.tensor(axes, dtype=torch.int32, device=place)
+
+
+def _launch(
+    parts: Parts,
+    qkv: Tensor,
+    cache: tuple[Tensor, Tensor, Tensor],
+    rope: Tensor | None,
+    axes: Tensor | None,
+    heads: int,
+    kv_heads: int,
+    size: int,
+) -> None:
+    _rotate_and_store[len(qkv), triton.cdiv(heads + 2 * kv_heads, HEADS_PER_PROGRAM)](
+        *(qkv, qkv.stride(0), *cache, rope, axes),
+        *(parts["count_rows"], parts["positions"], parts["rope_shifts"]),
+        HEADS=heads,
         KV_HEADS=kv_heads,
-        SIZE=spec.head_size,
+        SIZE=size,
         ROTARY=0 if rope is None else rope.shape[1],
-        HALF_WIDTH=triton.next_power_of_2(triton.cdiv(spec.head_size, 2)),
+        HALF_WIDTH=triton.next_power_of_2(triton.cdiv(size, 2)),
         GROUP=HEADS_PER_PROGRAM,
     )
 
@@ -38,10 +69,12 @@ def _rotate_and_store(
     qkv_stride: tl.constexpr,
     keys: tl.tensor,
     values: tl.tensor,
+    blocks: tl.tensor,
     rope: tl.tensor,
+    axes: tl.tensor,
     row_count: tl.tensor,
     positions: tl.tensor,
-    blocks: tl.tensor,
+    shifts: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -73,6 +106,10 @@ def _rotate_and_store(
     b = tl.load(source + second, is_head & in_second, other=0).to(tl.float32)
     if rope is not None:
         angles = rope + position * ROTARY + column
+        if axes is not None:
+            angles += (
+                tl.load(shifts + row * AXES + tl.load(axes + column, rotated, other=0)) * ROTARY
+            )
         cos = tl.where(is_value, 1.0, tl.load(angles, rotated, other=1))
         sin = tl.where(is_value, 0.0, tl.load(angles + ROTARY // 2, rotated, other=0))
         a, b = a * cos - b * sin, b * cos + a * sin

@@ -17,6 +17,7 @@ def embed(
     inputs: Inputs,
     by_token: Tensor | QuantizedWeight,
     by_position: Tensor | QuantizedWeight | None,
+    by_type: Tensor | QuantizedWeight | None,
     scale: float,
     dtype: torch.dtype,
 ) -> Tensor:
@@ -24,8 +25,9 @@ def embed(
     width = by_token.inputs if isinstance(by_token, QuantizedWeight) else by_token.shape[1]
     out = inputs.sampled.new_empty(inputs.rows, width, dtype=dtype)
     _add_rows(out, by_token, inputs, "tokens", scale, accumulate=False)
-    if by_position is not None:
-        _add_rows(out, by_position, inputs, "positions", 1, accumulate=True)
+    for table, ids in ((by_position, "positions"), (by_type, "token_types")):
+        if table is not None:
+            _add_rows(out, table, inputs, ids, 1, accumulate=True)
     return out
 
 

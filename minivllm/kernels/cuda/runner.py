@@ -4,6 +4,7 @@ import bisect
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -41,13 +42,15 @@ class CudaRunner:
     def __init__(
         self,
         device: Device,
-        forward: Callable[[Inputs], tuple[Tensor, Tensor]],
+        forward: Callable[[Inputs], tuple[Tensor, Tensor | None]],
         batch: Batch,
         tilings: Sequence[Tiling],
         allowed: Tensor,
         dtype: torch.dtype,
         graphs: bool = True,
+        adapters: bool = False,
     ) -> None:
+        """With `adapters` each bucket has a second graph, so that other steps launch no LoRA."""
         self._device = device
         self._forward = forward
         self._batch = batch
@@ -64,11 +67,12 @@ class CudaRunner:
         self._slots = itertools.cycle([_Slot(device, batch) for _ in range(MAX_RUNS)])
 
         self._buckets = bucket_sizes(len(batch.tokens), len(batch.spans)) if graphs else []
-        works: list[Work] = [functools.partial(self._compute, n) for n in reversed(self._buckets)]
-        self._graphs = dict(zip(reversed(self._buckets), device.capture(works), strict=True))
-        if len(batch.tokens) not in self._graphs:
+        keys = [(n, adapted) for n in reversed(self._buckets) for adapted in {adapters, False}]
+        works: list[Work] = [functools.partial(self._compute_padded, *key) for key in keys]
+        self._graphs = dict(zip(keys, device.capture(works), strict=True))
+        if len(batch.tokens) not in self._buckets:
             # The largest step, all padding. torch keeps its memory, so no later step has to ask.
-            device.submit(lambda: self._compute(len(batch.tokens))).wait()
+            device.submit(lambda: self._compute_padded(len(batch.tokens), adapters)).wait()
 
     def start(self) -> Run:
         """Logits adjustment, logprobs and pooling, if a step has any, run outside the graph."""
@@ -76,7 +80,7 @@ class CudaRunner:
         slot = next(self._slots)
         # The caller refills the batch while the device works, so `work` and `wait` use copies.
         real, selected, samples = batch.row_count, batch.selected_count, batch.sample_count
-        pools = batch.pools
+        pools, adapted, embeddings = batch.pools, batch.adapted, batch.embeddings
         index = bisect.bisect_left(self._buckets, real)
         rows = self._buckets[index] if index < len(self._buckets) else real
         used = slot.inputs.fill(batch, self._tilings, rows)
@@ -87,11 +91,14 @@ class CudaRunner:
 
         def work() -> None:
             self._inputs.words[:used].copy_(slot.inputs.words[:used], non_blocking=True)
-            if pools:  # a graph selects no more rows than it can sample from
-                states = self._compute(rows, (selected, max(1, samples)))
-                hidden.append(states.to("cpu", non_blocking=True))
+            # A graph selects no more rows than it can sample from, and is given no embeddings.
+            if pools or embeddings or (rows, adapted) not in self._graphs:
+                inputs = self._padded_inputs(rows, (selected, max(1, samples)) if pools else None)
+                states = self._compute(replace(inputs, adapted=adapted, embeddings=embeddings))
+                if pools:
+                    hidden.append(states.to("cpu", non_blocking=True))
             else:
-                self._graphs.get(rows, lambda: self._compute(rows))()
+                self._graphs[rows, adapted]()
             if adjust:
                 resample(self._padded_inputs(rows), *adjust.apply(self._logits), self._allowed)
             gather.launch(self._logits, self._sampled)
@@ -122,10 +129,13 @@ class CudaRunner:
         parts = self._inputs.parts, self._inputs.group_parts
         return Inputs(rows, selected, samples, sequences, grids, *parts, self._sampled)
 
-    def _compute(self, rows: int, counts: tuple[int, int] | None = None) -> Tensor:
+    def _compute_padded(self, rows: int, adapted: bool) -> None:
+        self._compute(replace(self._padded_inputs(rows), adapted=adapted))
+
+    def _compute(self, inputs: Inputs) -> Tensor:
         """Launch the model and the sampler. For capture, this must not read the batch or wait."""
-        inputs = self._padded_inputs(rows, counts)
         hidden, logits = self._forward(inputs)
-        self._logits[: inputs.samples].copy_(logits)  # or every graph would have to keep its own
-        sample_tokens(inputs, logits, self._allowed)
+        if logits is not None:
+            self._logits[: inputs.samples].copy_(logits)  # or every graph would keep its own
+            sample_tokens(inputs, logits, self._allowed)
         return hidden

@@ -17,7 +17,7 @@ from minivllm.kernels.noise import uniforms
 from minivllm.kernels.reference.ops import ReferenceBatch, ReferenceOps
 from minivllm.kernels.torch_pool import TorchKVPool
 
-Forward = Callable[[ReferenceBatch], tuple[Tensor, Tensor]]
+Forward = Callable[[ReferenceBatch], tuple[Tensor, Tensor | None]]
 
 
 def sample_token(logits: Tensor, sample: np.void) -> int:
@@ -56,7 +56,12 @@ class ReferenceRunner:
     @torch.no_grad()
     def _compute(self) -> Outcome:
         batch = self.step.inputs
-        hidden, self._logits = self.forward(self.step)
+        self.ops.adapters = batch.adapters[: batch.row_count]
+        hidden, logits = self.forward(self.step)
+        states = hidden.cpu().numpy() if batch.pools else None
+        if logits is None:
+            return Outcome([], hidden=states)
+        self._logits = logits
         masked = self._logits.masked_fill(~self.allowed, -torch.inf)
         if batch.adjustments:
             rows, adjusted = AdjustLogits(batch.adjustments, masked.shape[1]).apply(masked)
@@ -64,7 +69,7 @@ class ReferenceRunner:
         tokens = list(map(sample_token, masked, batch.samples))
         gather = GatherLogprobs(batch.logprob_requests)
         gather.launch(self._logits, torch.tensor(tokens, device=masked.device), wait=True)
-        return Outcome(tokens, gather.read(), hidden.cpu().numpy() if batch.pools else None)
+        return Outcome(tokens, gather.read(), states)
 
 
 class ReferenceBackend:

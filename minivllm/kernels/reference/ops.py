@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +12,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from minivllm.kernels.batch import BLOCK_SIZE, Batch
-from minivllm.kernels.cache_spec import AttentionSpec, CacheSpec, ConvSpec, RecurrentSpec, locate
-from minivllm.kernels.ops import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, ExpertsSpec
+from minivllm.kernels.cache_spec import (
+    MAX_DISTANCE,
+    AttentionSpec,
+    CacheSpec,
+    ConvSpec,
+    EncoderAttentionSpec,
+    RecurrentSpec,
+    locate,
+)
+from minivllm.kernels.ops import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, ExpertsSpec, LowRank
 from minivllm.kernels.quantized import Quantized
 from minivllm.kernels.reference.recurrent import convolve, recur
 from minivllm.kernels.torch_pool import TorchKVPool
@@ -23,6 +31,7 @@ ACTIVATIONS: dict[Activation | None, Any] = {
     None: lambda x: x,
     "sigmoid": torch.sigmoid,
     "silu": functional.silu,
+    "gelu": functional.gelu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
 }
 
@@ -49,17 +58,29 @@ class Linear(NamedTuple):
     bias: Tensor | None
     gated: bool
     experts: int
+    adapters: dict[int, list[LowRank]]  # by slot
 
-    def apply(self, x: Tensor, activation: Activation | None, expert: int = 0) -> Tensor:
+    def apply(
+        self, x: Tensor, activation: Activation | None, expert: int = 0, delta: Tensor | None = None
+    ) -> Tensor:
         size = len(self.weight) // self.experts
         rows = slice(expert * size, (expert + 1) * size)
         y = functional.linear(x, self.floats(rows), None if self.bias is None else self.bias[rows])
+        y = _plus(y, delta)
         if activation == "swiglu_oai":
             gate, up = y.clamp(max=SWIGLU_LIMIT).chunk(2, dim=1)
             return gate * torch.sigmoid(SWIGLU_ALPHA * gate) * (up.clamp(min=-SWIGLU_LIMIT) + 1)
         y, factor = y.chunk(2, dim=1) if self.gated else (y, 1)
         result: Tensor = ACTIVATIONS[activation](y) * factor
         return result
+
+    def delta(self, x: Tensor, slots: NDArray[np.int32]) -> Tensor:
+        """What each row's adapter adds."""
+        delta = x.new_zeros(len(x), len(self.weight))
+        for slot in self.adapters.keys() & slots.tolist():
+            rows = torch.from_numpy(slots == slot).to(x.device)
+            delta[rows] = torch.cat([x[rows] @ a.T @ b.T for a, b in self.adapters[slot]], dim=1)
+        return delta
 
     def floats(self, rows: Tensor | slice) -> Tensor:
         weight = self.weight
@@ -83,6 +104,7 @@ class Norm(NamedTuple):
 class ReferenceOps:
     place: torch.device
     progress: int = 0  # rises with each product and each attention
+    adapters: NDArray[np.int32] = field(init=False)  # the slots of the rows that the pass now has
 
     def pack_linear(
         self, weight: Tensor | Quantized, bias: Tensor | None, gated: bool, experts: int = 1
@@ -91,7 +113,15 @@ class ReferenceOps:
 
     def load_linear(self, packed: Fields) -> Linear:
         weight, bias = packed["weight"].to(self.place), self._float(packed["bias"])
-        return Linear(weight, bias, packed["gated"], packed["experts"])
+        return Linear(weight, bias, packed["gated"], packed["experts"], {})
+
+    def count_outputs(self, weight: Linear) -> int:
+        return len(weight.weight)
+
+    def set_adapter(self, weight: Linear, slot: int, updates: Sequence[LowRank]) -> None:
+        weight.adapters[slot] = [
+            LowRank(*(matrix.to(self.place, torch.float32) for matrix in each)) for each in updates
+        ]
 
     def load_norm(self, weight: Tensor, bias: Tensor | None, eps: float, centred: bool) -> Norm:
         return Norm(weight.to(self.place, torch.float32), self._float(bias), eps, centred)
@@ -105,10 +135,17 @@ class ReferenceOps:
         tokens: Linear,
         positions: Linear | None = None,
         scale: float = 1,
+        types: Linear | None = None,
     ) -> Tensor:
         ids, places, *_ = map(self.indices, batch.inputs.indices())
         x = scale * tokens.floats(ids)
-        return x + positions.floats(places) if positions else x
+        x = x + positions.floats(places) if positions else x
+        return x + types.floats(self.indices(batch.inputs.token_types[: len(x)])) if types else x
+
+    def merge_embeddings(self, batch: ReferenceBatch, x: Tensor) -> Tensor:
+        for row, vectors in batch.inputs.embeddings:
+            x[row : row + len(vectors)] = torch.tensor(vectors)
+        return x
 
     def norm(self, x: Tensor, weight: Norm, residual: Tensor | None = None) -> Tensor:
         return _plus(weight.apply(x, x.shape[1]), residual)
@@ -125,7 +162,8 @@ class ReferenceOps:
         residual: Tensor | None = None,
     ) -> Tensor:
         self.progress += 1
-        return _plus(weight.apply(x, activation), residual)
+        delta = weight.delta(x, self.adapters) if weight.adapters else None
+        return _plus(weight.apply(x, activation, delta=delta), residual)
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), dim=1)
@@ -157,7 +195,7 @@ class ReferenceOps:
         heads = qkv.unflatten(1, (-1, spec.head_size))
         q, k, v = heads.tensor_split([spec.heads, spec.heads + spec.kv_heads], dim=1)
         if spec.rope:
-            angles = pool.ropes[spec.rope][self.indices(batch.inputs.positions[: len(qkv)]), None]
+            angles = self._angles(batch.inputs, pool.ropes[spec.rope], spec.rope_axes)[:, None]
             q, k = rotate(q, angles), rotate(k, angles)
         mixed = []
         for rows, start, table in batch.spans(spec):
@@ -166,8 +204,26 @@ class ReferenceOps:
             slots = self.indices(table[blocks] * BLOCK_SIZE + offsets)
             if not spec.shared:
                 keys[slots[start - first :]], values[slots[start - first :]] = k[rows], v[rows]
-            mixed.append(attend(q[rows], keys[slots], values[slots], spec, sinks))
+            lookahead = self.indices(batch.inputs.lookahead[rows])
+            mixed.append(attend(q[rows], keys[slots], values[slots], lookahead, spec, sinks))
         return torch.cat(mixed)
+
+    def encoder_attention(
+        self,
+        batch: ReferenceBatch,
+        qkv: Tensor,
+        spec: EncoderAttentionSpec,
+        rope: Tensor | None = None,
+        distance_bias: Tensor | None = None,
+    ) -> Tensor:
+        self.progress += 1
+        q, k, v = qkv.unflatten(1, (3, spec.heads, spec.head_size)).unbind(1)
+        if rope is not None:
+            angles = self._angles(batch.inputs, rope.view(-1, spec.head_size))[:, None]
+            q, k = rotate(q, angles), rotate(k, angles)
+        lengths = batch.inputs.spans["length"][: batch.inputs.span_count].tolist()
+        spans = zip(q.split(lengths), k.split(lengths), v.split(lengths), strict=True)
+        return torch.cat([attend_both_ways(*each, spec, distance_bias) for each in spans])
 
     def experts(
         self,
@@ -219,6 +275,7 @@ class ReferenceOps:
 
     def select_hidden(self, batch: ReferenceBatch, x: Tensor) -> Tensor:
         *_, selected, _ = batch.inputs.indices()
+        self.adapters = batch.inputs.adapters[selected]
         return x[self.indices(selected)]
 
     def select_logit_rows(self, batch: ReferenceBatch, selected: Tensor) -> Tensor:
@@ -227,6 +284,14 @@ class ReferenceOps:
 
     def indices(self, array: NDArray[np.integer]) -> Tensor:
         return torch.tensor(array.tolist(), dtype=torch.long, device=self.place)
+
+    def _angles(self, batch: Batch, table: Tensor, axes: tuple[int, ...] = ()) -> Tensor:
+        """Each row's cosines and sines."""
+        positions = batch.positions[: batch.row_count]
+        if not axes:
+            return table[self.indices(positions)]
+        shifts = batch.rope_shifts[list(2 * axes), : batch.row_count]
+        return table.gather(0, self.indices((positions + shifts).T))
 
     def _float(self, tensor: Tensor | None) -> Tensor | None:
         return None if tensor is None else tensor.to(self.place, torch.float32)
@@ -242,7 +307,9 @@ def rotate(heads: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, sinks: Tensor | None) -> Tensor:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, lookahead: Tensor, spec: AttentionSpec, sinks: Tensor | None
+) -> Tensor:
     """Attend over one sequence. q, k and v are [token, head, head_size]; q has the last tokens."""
     grouped = q.unflatten(1, (k.shape[1], -1))
     scores = torch.einsum("qhgd,khd->hgqk", grouped, k) * spec.scale
@@ -250,9 +317,22 @@ def attend(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, sinks: Tensor |
         scores = spec.softcap * torch.tanh(scores / spec.softcap)
     positions = torch.arange(len(k), device=k.device)
     age = positions[len(k) - len(q) :, None] - positions
-    masked = (age < 0) | (age >= (spec.window or len(k)))
+    masked = (age < -lookahead[:, None]) | (age >= (spec.window or len(k)))
     scores = scores.masked_fill(masked, -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.view(k.shape[1], -1, 1, 1).expand(-1, -1, len(q), 1)], 3)
     weights = scores.softmax(-1)[..., : len(k)]
     return torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1)
+
+
+def attend_both_ways(
+    q: Tensor, k: Tensor, v: Tensor, spec: EncoderAttentionSpec, distance_bias: Tensor | None
+) -> Tensor:
+    scores = torch.einsum("qhd,khd->hqk", q, k) * spec.scale
+    positions = torch.arange(len(k), device=k.device)
+    distance = positions - positions[:, None]
+    if distance_bias is not None:
+        columns = distance.clamp(-MAX_DISTANCE, MAX_DISTANCE) + MAX_DISTANCE
+        scores = scores + distance_bias.view(spec.heads, -1)[:, columns]
+    scores = scores.masked_fill(distance.abs() > (spec.reach or len(k)), -torch.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1)

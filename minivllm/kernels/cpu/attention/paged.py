@@ -15,6 +15,7 @@ from minivllm.kernels.cpu.attention.pages import (
     block_table,
     padded_head,
     page_address,
+    rope_angles,
     rotate,
     window_start,
 )
@@ -41,7 +42,7 @@ class Tile(NamedTuple):
     shared: int  # leading blocks that all of the tile's sequences have
     skipped: int  # leading blocks that lie before every query's window
     stride: int  # from one strip to the next
-    ends: Pointer  # for each query, its position plus 1
+    ends: Pointer  # for each query, the last position that it sees plus 1
     heads: Pointer  # the queries in strips, and later their results in rows
     scores: Pointer  # a strip for each block of the whole sequence
     pages: Pointer  # the addresses of a chunk's keys or values
@@ -49,7 +50,7 @@ class Tile(NamedTuple):
 
 def scratch_floats(head_size: int, max_length: int) -> int:
     per_query = 2 + head_size + BLOCK_SIZE + max_length + 2 * BLOCK_SIZE
-    return (MAX_QUERIES + 1) * per_query + head_size + LANES + PAGE_LIST
+    return (MAX_QUERIES + 1) * per_query + 2 * head_size + LANES + PAGE_LIST
 
 
 @kernel
@@ -68,14 +69,14 @@ def attend(op: Op, step: Step, item: int, scratch: int) -> None:
     buffer = advance(heads, -(-size // BLOCK_SIZE) * stride)
     for i in range(count):
         row, head = (first + i) // group, kv_head * group + (first + i) % group
-        ends[i] = int32s(step.positions)[row] + 1
-        least, most = min(least, ends[i]), max(most, ends[i])
+        ends[i] = int32s(step.positions)[row] + 1 + int32s(step.lookahead)[row]
+        least, most = min(least, _first_seen(op, step, row)), max(most, ends[i])
         query = advance(floats(op.x), row * op.x_stride + head * size)
-        rotate(op, query, ends[i] - 1, op.scale, buffer)
+        rotate(op, query, rope_angles(op, step, row, advance(buffer, size)), op.scale, buffer)
         for at in range(0, size, LANES):
-            store(heads, i * BLOCK_SIZE + _in_strips(at, stride), load(buffer, at))
+            store(heads, i * BLOCK_SIZE + in_strips(at, stride), load(buffer, at))
 
-    skipped = window_start(op, least) // BLOCK_SIZE
+    skipped = least // BLOCK_SIZE
     origin = skipped * BLOCK_SIZE
     scores = advance(buffer, -skipped * stride)
     shared = query_tile[query_tiles.SHARED]
@@ -85,7 +86,7 @@ def attend(op: Op, step: Step, item: int, scratch: int) -> None:
     _sweep(op, step, tile, False)
     for i in range(count):
         own = advance(buffer, i * BLOCK_SIZE)
-        start, end = window_start(op, ends[i]) - origin, ends[i] - origin
+        start, end = _first_seen(op, step, (first + i) // group) - origin, ends[i] - origin
         if op.softcap:
             soft_cap(own, stride, end, op.softcap)
         sink = floats(op.bias)[kv_head * group + (first + i) % group] if op.bias else NO_SINK
@@ -102,6 +103,11 @@ def attend(op: Op, step: Step, item: int, scratch: int) -> None:
 
 
 @kernel
+def _first_seen(op: Op, step: Step, row: int) -> int:
+    return window_start(op, int32s(step.positions)[row] + 1)
+
+
+@kernel
 def _sweep(op: Op, step: Step, tile: Tile, values: bool) -> None:
     """Visit the keys, or else the values: the shared blocks, and then each sequence's own."""
     group = op.heads // op.kv_heads
@@ -114,7 +120,7 @@ def _sweep(op: Op, step: Step, tile: Tile, values: bool) -> None:
         high = low + 1 if tile.shared else tile.queries
         while high < tile.queries and owners[(tile.first + high) // group] == span:
             high += 1
-        start = max(tile.shared, window_start(op, tile.ends[low]) // BLOCK_SIZE)
+        start = max(tile.shared, _first_seen(op, step, (tile.first + low) // group) // BLOCK_SIZE)
         stop = -(-tile.ends[high - 1] // BLOCK_SIZE)
         _visit_blocks(op, tile, block_table(op, step, span), start, stop, low, high, values)
         low = high
@@ -152,7 +158,7 @@ def _multiply(
 
 
 @kernel
-def _in_strips(position: int, stride: int) -> int:
+def in_strips(position: int, stride: int) -> int:
     return position // BLOCK_SIZE * stride + position % BLOCK_SIZE
 
 
@@ -160,7 +166,7 @@ def _in_strips(position: int, stride: int) -> int:
 def soft_cap(scores: Pointer, stride: int, length: int, cap: float) -> None:
     """Replace each of one query's scores with cap * tanh(score / cap)."""
     for position in range(0, length, LANES):
-        at = _in_strips(position, stride)
+        at = in_strips(position, stride)
         store(scores, at, capped(load(scores, at), cap))
 
 
@@ -171,7 +177,7 @@ def exponentiate(
     """Turn one query's scores into softmax numerators, zero outside start:end. Return their sum."""
     strips = -(-end // BLOCK_SIZE)
     for position in range(start):
-        scores[_in_strips(position, stride)] = -np.inf
+        scores[in_strips(position, stride)] = -np.inf
     for lane in range(0, BLOCK_SIZE, LANES):
         at = (strips - 1) * stride + lane
         left = end - (strips - 1) * BLOCK_SIZE - lane

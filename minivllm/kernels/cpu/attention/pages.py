@@ -87,13 +87,26 @@ def page_address(op: Op, block: int, kv_head: int) -> int:
 
 
 @kernel
-def rotate(op: Op, head: Pointer, position: int, scale: float, out: Pointer) -> None:
+def rope_angles(op: Op, step: Step, row: int, scratch: Pointer) -> Pointer:
+    """Return a row's cosines and sines. For M-RoPE they are gathered into `scratch`."""
+    angles = advance(floats(op.rope), int32s(step.positions)[row] * op.rope_size)
+    if not op.rope_axes:
+        return angles
+    half = op.rope_size // 2
+    for i in range(half):
+        shift = int32s(step.rope_shifts)[int32s(op.rope_axes)[i] * step.rope_stride + row]
+        scratch[i] = angles[shift * op.rope_size + i]
+        scratch[half + i] = angles[shift * op.rope_size + half + i]
+    return scratch
+
+
+@kernel
+def rotate(op: Op, head: Pointer, angles: Pointer, scale: float, out: Pointer) -> None:
     """Copy a head to `out`, scaled, with RoPE applied to its first `op.rope_size` elements."""
     factor = np.float32(scale)
     half = op.rope_size // 2
     for i in range(op.rope_size, op.head_size):
         out[i] = head[i] * factor
-    angles = advance(floats(op.rope), position * op.rope_size)
     for i in range(half):
         out[i] = (head[i] * angles[i] - head[half + i] * angles[half + i]) * factor
     for i in range(half):
@@ -107,7 +120,7 @@ def store_kv(op: Op, step: Step, row: int, kv_head: int, scratch: Pointer) -> No
     block, slot = position // BLOCK_SIZE, position % BLOCK_SIZE
     page = page_address(op, block_table(op, step, int32s(step.owners)[row])[block], kv_head)
     key = advance(floats(op.x), row * op.x_stride + (op.heads + kv_head) * size)
-    rotate(op, key, position, 1.0, scratch)
+    rotate(op, key, rope_angles(op, step, row, advance(scratch, size)), 1.0, scratch)
     scales = advance(floats(page + op.page_bytes), slot - 2 * BLOCK_SIZE)
     _store_head(op, scratch, page, slot, BLOCK_SIZE, scales)
     value = advance(key, op.kv_heads * size)

@@ -1,8 +1,8 @@
 """A linear layer: cache blocking around the microkernels, and a fused epilogue.
 
 A work item is a *band* of input rows times a group of weight panels, and is done a tile at a time.
-Among experts, a band has one expert's rows. The epilogue applies the bias, activation, gate and
-residual.
+Among experts, a band has one expert's rows. The epilogue applies the bias, LoRA's delta, the
+activation, the gate and the residual.
 """
 
 from typing import NamedTuple
@@ -229,6 +229,12 @@ def _epilogue(op: Op, row: int, height: int, panel: int, sums: Pointer) -> None:
         if op.bias:
             low = low + load(floats(op.bias), panel * PANEL)
             high = high + load(floats(op.bias), panel * PANEL + LANES)
+        if op.delta_rows and machine.int32s(op.adapters)[row + index]:
+            delta = advance(floats(op.delta_rows), (row + index) * op.delta_rows_stride)
+            low = low + load(delta, place * (LANES if op.gated else PANEL))
+            high = high + load(
+                delta, place * LANES + op.out_width if op.gated else place * PANEL + LANES
+            )
         out = advance(floats(op.out), (row + index) * op.out_stride)
         if op.activation == records.SWIGLU_OAI:
             _write(op, out, place * LANES, swiglu_oai(low, high))

@@ -14,7 +14,7 @@ from minivllm.kernels.cpu.simd.vector import LANES, load, splat, store
 @kernel
 def embed(op: Op, step: Step, row: int, scratch: Pointer) -> None:
     """Read a column of a packed matrix, so that a tied embedding is stored only once."""
-    index = int32s(step.positions if op.by_position else step.tokens)[row]
+    index = int32s((step.tokens, step.positions, step.token_types)[op.index])[row]
     out = advance(floats(op.out), row * op.out_stride)
     quantized = op.format == records.QUANTIZED
     if quantized:
@@ -25,6 +25,14 @@ def embed(op: Op, step: Step, row: int, scratch: Pointer) -> None:
     for depth in range(op.out_width):
         value = (scratch[depth] if quantized else _weight(op, index, depth)) * np.float32(op.scale)
         out[depth] = out[depth] + value if op.accumulate else value
+
+
+@kernel
+def merge_embedding(op: Op, step: Step, row: int) -> None:
+    given = machine.int64s(step.embeddings)[row]
+    if given:
+        for column in range(op.out_width):
+            floats(op.out)[row * op.out_stride + column] = floats(given)[column]
 
 
 @kernel

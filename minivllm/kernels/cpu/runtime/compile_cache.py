@@ -15,7 +15,7 @@ from minivllm.kernels.cpu.runtime.program import work
 from minivllm.kernels.cpu.simd.vector import LANES
 from minivllm.utils.logs import log
 
-KERNELS_VERSION = 9  # raise it with any change to the code of a kernel
+KERNELS_VERSION = 10  # raise it with any change to the code of a kernel
 LINKED: list[Any] = [multiply_weights, gemv, multiply_fixed_point, gemv_fixed_point]
 
 

@@ -2,12 +2,19 @@
 
 from typing import Any
 
+from minivllm.kernels.cpu.attention.encoder import piece_count
 from minivllm.kernels.cpu.attention.paged import attend
 from minivllm.kernels.cpu.attention.pages import store_kv
 from minivllm.kernels.cpu.attention.query_tiles import query_tile_count
 from minivllm.kernels.cpu.matmul.linear import linear_items
 from minivllm.kernels.cpu.ops.logits import adjust, gather_logprobs
-from minivllm.kernels.cpu.ops.rowwise import copy_row, embed, normalize, prepare_row
+from minivllm.kernels.cpu.ops.rowwise import (
+    copy_row,
+    embed,
+    merge_embedding,
+    normalize,
+    prepare_row,
+)
 from minivllm.kernels.cpu.ops.sampling import padded, sample_token
 from minivllm.kernels.cpu.simd import records
 from minivllm.kernels.cpu.simd.machine import (
@@ -41,6 +48,12 @@ def item_count(op: Op, step: Step) -> int:
         return linear_items(op, rows, step.threads)
     if op.kind == records.ATTEND:
         return op.kv_heads * query_tile_count(op)
+    if op.kind == records.ATTEND_BOTH_WAYS:
+        return op.heads * piece_count(step)
+    if op.kind == records.LORA:
+        return int32s(op.adapter_tiles)[0]
+    if op.kind == records.MERGE and not step.embeddings:
+        return 0
     if op.kind == records.ROUTE:
         return min(rows, 1)
     if op.kind == records.RECUR:
@@ -58,7 +71,7 @@ def do_item(op: Op, step: Step, samples: Any, options: Any, item: int, scratch: 
         attend(op, step, item, scratch)
     elif op.kind == records.SAMPLE:
         int32s(step.sampled)[item] = _sample(op, item, samples[item], options[item], scratch)
-    elif op.kind in (records.ROUTE, records.RECUR):
+    elif op.kind in (records.ROUTE, records.RECUR, records.ATTEND_BOTH_WAYS, records.LORA):
         call_address(op.function, (address_of(op), address_of(step), rows, item, scratch))
     else:
         bands = -(-rows // ROWS_PER_ITEM)
@@ -74,6 +87,8 @@ def do_item(op: Op, step: Step, samples: Any, options: Any, item: int, scratch: 
                 store_kv(op, step, row, item // bands, floats(scratch))
             elif op.kind == records.EMBED:
                 embed(op, step, row, floats(scratch))
+            elif op.kind == records.MERGE:
+                merge_embedding(op, step, row)
             elif op.kind == records.CONCAT:
                 copy_row(op, row, row)
             elif op.extent == records.SELECTED:  # only GATHER is left

@@ -35,10 +35,12 @@ class Hidden:
     ) -> "Hidden":
         """Record an operation that reads these hidden states, and return those that it writes.
 
-        `y` is a second input. `fields` are those of `records.OP`. An array stands for its address.
+        `y` is a second input. `fields` are those of `records.OP`: an array stands for its address,
+        and hidden states are one more input.
         """
         out = out or self
         operands = {"x": self, "out": out} | ({"y": y} if y else {})
+        operands |= {k: fields.pop(k) for k, v in list(fields.items()) if isinstance(v, Hidden)}
         self.calls.append(Call(operands, {"kind": kind, **fields}))
         return out
 

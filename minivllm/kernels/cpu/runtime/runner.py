@@ -8,22 +8,24 @@ from torch import Tensor
 
 from minivllm.kernels.batch import Batch
 from minivllm.kernels.cache_spec import AttentionSpec
+from minivllm.kernels.cpu.attention import encoder, query_tiles
 from minivllm.kernels.cpu.attention import paged as attention
-from minivllm.kernels.cpu.attention import query_tiles
-from minivllm.kernels.cpu.matmul import linear
+from minivllm.kernels.cpu.matmul import linear, lora
 from minivllm.kernels.cpu.matmul.packing import pack_vector
 from minivllm.kernels.cpu.ops import recurrent, sampling
 from minivllm.kernels.cpu.ops.logits import OptionsBuffer
 from minivllm.kernels.cpu.runtime import program
 from minivllm.kernels.cpu.runtime.recording import Buffer, Hidden, assign_buffers, build_table
+from minivllm.kernels.cpu.runtime.row_inputs import AdaptedRows, embedding_addresses
 from minivllm.kernels.cpu.runtime.thread_pool import Task, ThreadPool
 from minivllm.kernels.cpu.simd import records
 from minivllm.kernels.cpu.simd.memory import Arena, address
 from minivllm.kernels.interface import Outcome, Run, TorchLayers, TorchStep, run_now
 
 CALLS_PER_LAYER = 3  # for a model in torch: GIVEN (its QKV), STORE_KV and ATTEND
+ADAPTED_EXTENTS = (records.TOKENS, records.SELECTED)
 
-Outputs = tuple[Hidden, Hidden]  # of a recorded pass: the selected hidden states, and the logits
+Outputs = tuple[Hidden, Hidden | None]  # of a recorded pass: selected hidden states, and any logits
 
 
 class CpuRunner:
@@ -34,23 +36,21 @@ class CpuRunner:
         self._batch = batch
         self._thread_pool = pool
         self._arena = arena = Arena()  # of its own, so that a runner that is replaced frees it
-        mask = pack_vector(arena, torch.where(allowed, 0, -torch.inf), padding=-np.inf)
-        self._calls = logits.record(records.SAMPLE, bias=mask).calls  # they keep the arrays alive
+        if logits:
+            mask = pack_vector(arena, torch.where(allowed, 0, -torch.inf), padding=-np.inf)
+            logits.record(records.SAMPLE, bias=mask)
+        self._calls = hidden.calls  # they keep the arrays alive
         self._buffers = assign_buffers(self._calls, batch, arena)
         self.table = table = build_table(self._calls, self._buffers)
         self._hidden = self._buffer(hidden)
-        self._logits = self._buffer(logits)
+        self._logits = self._buffer(logits) if logits else np.zeros((0, 0), np.float32)
         self._options = OptionsBuffer(len(batch.samples))
         self._sampled = arena.zeros((len(batch.samples),), np.int32)
         self._step = self._step_record()
+        self._adapted = {each: AdaptedRows(len(batch.tokens)) for each in ADAPTED_EXTENTS}
         self._add_working_memory()
 
-        floats = program.PERSISTENT_FLOATS + max(
-            attention.scratch_floats(int(table["head_size"].max()), batch.max_length),
-            sampling.scratch_floats(logits.width),
-            linear.scratch_floats(int(table["x_stride"].max())),
-            recurrent.scratch_floats(int(table["head_size"].max()), int(table["value_size"].max())),
-        )
+        floats = program.PERSISTENT_FLOATS + self._scratch_floats()
         starts = np.zeros(len(table) + 1, np.int64)
         counters = arena.zeros((program.counter_words(pool.size),), np.int64)
         shared = (table, starts, self._step, batch.spans, batch.samples, self._options.records)
@@ -73,10 +73,24 @@ class CpuRunner:
     def _compute(self) -> Outcome:
         batch = self._batch
         self._options.fill(batch)
+        self._fill_adapters()
+        given = embedding_addresses(batch)
+        self._step["embeddings"] = address(given)
         self._forward_and_sample()
         tokens = self._sampled[: batch.sample_count].tolist()
         hidden = self._hidden[: batch.selected_count].copy() if batch.pools else None
         return Outcome(tokens, self._options.read(batch), hidden)
+
+    def _fill_adapters(self) -> None:
+        batch, threads = self._batch, self._thread_pool.in_use
+        if batch.adapted:
+            slots = batch.adapters[: batch.row_count]
+            selected = batch.selected[: batch.selected_count]
+            self._adapted[records.TOKENS].fill(slots, threads)
+            self._adapted[records.SELECTED].fill(slots[selected], threads)
+        else:
+            for rows in self._adapted.values():
+                rows.clear()
 
     def _forward_and_sample(self) -> None:
         self._run(0, len(self._calls))
@@ -100,14 +114,16 @@ class CpuRunner:
         step = np.zeros(1, records.STEP)
         step["table_stride"] = batch.tables.shape[2]
         step["pool_size"] = self._thread_pool.size
-        for name in ("tokens", "positions", "owners", "selected"):
+        step["rope_stride"] = batch.rope_shifts.shape[1]
+        by_row = ("tokens", "positions", "owners", "token_types", "lookahead", "rope_shifts")
+        for name in (*by_row, "selected"):
             step[name] = address(getattr(batch, name))
         step["sampled"] = address(self._sampled)
         step["span_table"] = address(batch.spans)
         return step
 
     def _add_working_memory(self) -> None:
-        """Give each cache group its block tables and query tiles, and the experts their lists."""
+        """Give each cache group its tables and query tiles, and experts and LoRA their lists."""
         table, rows = self.table, len(self._batch.tokens)
         for group, tables in enumerate(self._batch.tables):
             tiles = (1 + rows * int(table["heads"].max()), query_tiles.WORDS)
@@ -115,6 +131,22 @@ class CpuRunner:
             table["query_tiles"][table["group"] == group] = address(self._arena.zeros(tiles, "i8"))
         for name in ("bands", "slots", "shares"):
             table[name] = address(self._arena.zeros((2 * rows * int(table["top_k"].max()),), "i8"))
+        for extent, adapted in self._adapted.items():
+            for name, array in vars(adapted).items():
+                table[name][table["extent"] == extent] = address(array)
+
+    def _scratch_floats(self) -> int:
+        table, batch = self.table, self._batch
+        head_size = int(table["head_size"].max())
+        longest_span = len(batch.tokens) if records.ATTEND_BOTH_WAYS in table["kind"] else 0
+        return max(
+            attention.scratch_floats(head_size, batch.max_length),
+            encoder.scratch_floats(head_size, longest_span),
+            sampling.scratch_floats(self._logits.shape[1]),
+            linear.scratch_floats(int(table["x_stride"].max())),
+            recurrent.scratch_floats(head_size, int(table["value_size"].max())),
+            lora.SCRATCH_FLOATS,
+        )
 
 
 class TorchRunner(CpuRunner):

@@ -4,17 +4,30 @@ import numpy as np
 
 from minivllm.kernels.cpu.simd import records
 from minivllm.kernels.cpu.simd.machine import kernel
-from minivllm.kernels.cpu.simd.vector import Vector, exp, fma, maximum, splat
+from minivllm.kernels.cpu.simd.vector import Vector, exp, fma, maximum, minimum, splat
 from minivllm.kernels.ops import SWIGLU_ALPHA, SWIGLU_LIMIT
 
 _GELU_SCALE = 2 * np.sqrt(2 / np.pi)
+# log(Phi(-a)) for a in 0.._TAIL_END, highest power first. Fitted so that GELU is within 2e-7.
+_LOG_TAIL = (
+    1.96435597e-05,
+    -0.000503957084,
+    0.00550361639,
+    -0.0368689573,
+    -0.318112517,
+    -0.797913455,
+    -0.693146396,
+)
+_TAIL_END = 6
 
 
 @kernel
 def activate(kind: int, x: Vector) -> Vector:
-    """SiLU and GELU are both x times a sigmoid."""
+    """SiLU and the tanh form of GELU are both x times a sigmoid."""
     if kind == records.IDENTITY:
         return x
+    if kind == records.GELU:
+        return _gelu(x)
     z = x
     if kind == records.GELU_TANH:
         z = splat(_GELU_SCALE) * fma(splat(0.044715) * x * x, x, x)
@@ -32,6 +45,16 @@ def capped(x: Vector, cap: float) -> Vector:
     """cap * tanh(x / cap)."""
     falling = exp(splat(-2) * maximum(x * splat(1 / cap), splat(-20)))
     return splat(cap) * (splat(1) - falling) / (splat(1) + falling)
+
+
+@kernel
+def _gelu(x: Vector) -> Vector:
+    """x * Phi(x), as max(x, 0) - |x| * Phi(-|x|), which needs no division."""
+    size = minimum(maximum(splat(0) - x, x), splat(_TAIL_END))
+    log_tail = splat(_LOG_TAIL[0])
+    for coefficient in _LOG_TAIL[1:]:
+        log_tail = fma(log_tail, size, splat(coefficient))
+    return maximum(splat(0), x) - size * exp(log_tail)
 
 
 @kernel

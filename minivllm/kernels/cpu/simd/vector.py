@@ -74,6 +74,10 @@ def _emit_max(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
+def _emit_min(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", a, b), a, b)
+
+
 splat = primitive(VECTOR, types.float32)(emit_splat)
 fma = primitive(VECTOR, VECTOR, VECTOR, VECTOR)(emit_fma)
 
@@ -163,7 +167,7 @@ _operator(operator.add, ir.IRBuilder.fadd)
 _operator(operator.sub, ir.IRBuilder.fsub)
 _operator(operator.mul, ir.IRBuilder.fmul)
 _operator(operator.truediv, ir.IRBuilder.fdiv)
-maximum = _binary(_emit_max)  # gives its second argument where either is NaN
+maximum, minimum = _binary(_emit_max), _binary(_emit_min)  # the second argument, if either is NaN
 lane_sum, lane_max = _reduction(ir.IRBuilder.fadd), _reduction(_emit_max)
 
 EXP_FLOOR = -60.0  # far enough from the denormals, which are slow, that products stay clear too
