@@ -42,6 +42,10 @@ class Adapters:
         if slot := self._slots.pop(digest, 0):
             self._set(self._adapted, slot, {})
 
+    @property
+    def digests(self) -> set[str]:
+        return set(self._slots)
+
     def slot(self, digest: str) -> int:
         """For `Batch.set_adapter`."""
         return self._slots[digest]
