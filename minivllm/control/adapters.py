@@ -5,13 +5,13 @@ from minivllm.control.replica import Waiting
 from minivllm.errors import RequestError
 from minivllm.wire import messages as m
 
-TRIES = 3  # workers that may be lost while they read an adapter, which may itself be the cause
+RETRIES = 2  # once every worker was lost in reading an adapter, which may itself be the cause
 
 
 def load(cluster: Cluster, deployment: Deployment, wanted: m.Adapter) -> Waiting[m.Adapter]:
     """Have one worker read and check the folder, and then every other load those same files."""
     fleet = deployment.fleet
-    for _ in range(TRIES):
+    for _ in range(RETRIES + len(fleet.slots) + 1):
         while not fleet.replicas:
             if cause := fleet.outage(cluster.now) if fleet.slots else "the model is not loaded":
                 raise RequestError(f"no worker is ready: {cause}", "no_worker", status=503)
