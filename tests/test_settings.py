@@ -3,7 +3,17 @@ import tomllib
 import pytest
 
 from minivllm import SettingsError
-from minivllm.settings import Settings, as_environment, load_settings
+from minivllm.api.admin import accept_change
+from minivllm.api.served import Catalog
+from minivllm.cli.parser import build_parser
+from minivllm.frontend.keys import Keys
+from minivllm.settings import (
+    LIVE_SETTINGS,
+    Settings,
+    as_environment,
+    changed_settings,
+    load_settings,
+)
 from minivllm.settings.sources import unknown_variables
 from tests.support.server import ROOT
 from tools import settings_page
@@ -101,6 +111,40 @@ def test_a_bad_variable_or_path_is_named(load):
     with pytest.raises(SettingsError, match=r"cannot read the config file missing\.toml"):
         load(flags={"config": "missing.toml"})
     assert unknown_variables({"MINIVLLM_PROT": "1", "MINIVLLM_PORT": "1"}) == ["MINIVLLM_PROT"]
+
+
+def from_flags(*flags):
+    options = vars(build_parser().parse_args(["serve", *flags]))
+    return load_settings(Settings, options | {"command": None}, {})
+
+
+def test_every_api_key_works_however_it_is_given(load):
+    settings = from_flags("--api-key", "a,b", "--api-key=c", "--api-key", "[d]")
+    assert settings == load(b'api_key = ["a,b", "c", "[d]"]') == load(API_KEY='["a,b","c","[d]"]')
+    assert load_settings(Settings, {}, as_environment(settings)) == settings
+    keys = Keys(settings.api_key, {})
+    assert all(keys.identify({"x-api-key": key}) for key in ("a,b", "c", "[d]"))
+    assert load(API_KEY="a,b").api_key == ("a,b",)
+    for bad in (b"api_key = []", b'api_key = "two words"'):
+        with pytest.raises(SettingsError, match="invalid api_key in"):
+            load(bad)
+
+
+def test_no_repeated_flag_loses_part_of_a_list(capsys):
+    settings = from_flags("--allowed-hosts=a,b", "--allowed-hosts=c", "--models=d", "--models=e")
+    assert (settings.allowed_hosts, list(settings.models)) == (("a", "b", "c"), ["d", "e"])
+    assert from_flags("--port=1", "--port=2").port == 2
+    with pytest.raises(SystemExit):
+        from_flags("--keys={}", "--keys={}")
+    assert "only once" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", LIVE_SETTINGS)
+def test_null_unsets_a_live_setting(name):
+    before = Settings(**{name: "round-robin" if name == "routing" else 1}, port=1)
+    change = accept_change("config", {name: None}, "", Catalog([]))
+    after = changed_settings(before, change.fields)
+    assert after == Settings(port=1) and after.model_fields_set == {"port"}
 
 
 def test_the_manual_is_what_the_code_says():

@@ -46,7 +46,7 @@ class KeysBody(AdminBody):
 
 
 _LIVE: dict[str, Any] = {
-    name: (field.rebuild_annotation(), Field(None, description=field.description))
+    name: (field.rebuild_annotation() | None, Field(None, description=field.description))
     for name, field in Settings.model_fields.items()
     if name in LIVE_SETTINGS
 }
@@ -63,7 +63,7 @@ class AdminRoute(NamedTuple):
 ADMIN_ROUTES = {
     "model": AdminRoute("PUT", "/admin/model", "Swap the model.", ModelBody),
     "workers": AdminRoute("PUT", "/admin/workers", "Set the number of workers.", WorkersBody),
-    "config": AdminRoute("PATCH", "/admin/config", "Change live settings.", ConfigBody),
+    "config": AdminRoute("PATCH", "/admin/config", "Set live settings; null unsets.", ConfigBody),
     "save": AdminRoute("POST", "/admin/cache/save", "Save the prefix cache.", SnapshotBody),
     "load": AdminRoute("POST", "/admin/cache/load", "Restore a saved cache.", SnapshotBody),
     "load-adapter": AdminRoute("POST", "/admin/adapters/load", "Load an adapter.", LoadAdapterBody),
@@ -79,9 +79,9 @@ def accept_change(action: str, fields: Any, request_id: str, catalog: Catalog) -
         raise RequestError(message, "invalid_value", shown)
     checked = body.check(fields)
     alias = _adapters_model(checked, catalog) if isinstance(checked, UnloadAdapterBody) else ""
-    return Admin(
-        request_id, action, checked.model_dump(exclude_unset=True, exclude={"base"}), alias
-    )
+    values = checked.model_dump(exclude_unset=True, exclude={"base"})
+    nulls = dict.fromkeys(fields) if body is ConfigBody else {}
+    return Admin(request_id, action, nulls | values, alias)
 
 
 def _adapters_model(body: UnloadAdapterBody, catalog: Catalog) -> str:

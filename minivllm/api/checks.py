@@ -1,17 +1,17 @@
 """The limits on a request, and the base of the models that check one."""
 
-import json
 from typing import Annotated, Any, Self, get_args
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, PlainValidator, ValidationError
 
+from minivllm.api.parsing import dump_json, slices
+from minivllm.api.parsing import parse_json as parse_json
 from minivllm.errors import RequestError
 
 Json = dict[str, Any]
 
 MAX_BODY_BYTES = 8 << 20
-MAX_DEPTH = 64
 MAX_N = 128  # choices for each prompt
 MAX_CHOICES = 2048  # for all of a request's prompts or inputs
 MAX_MESSAGES = 8192
@@ -27,41 +27,16 @@ MAX_TOKENIZE = 1 << 21  # characters or ids
 INT32_MAX = 2**31 - 1
 
 
-def parse_json(data: bytes | bytearray | str, what: str = "the body") -> Any:
-    try:
-        value = json.loads(data)
-        check_depth(value)
-    except RecursionError:
-        message = f"{what}'s JSON is nested too deeply; the limit is {MAX_DEPTH} levels"
-        raise RequestError(message, "invalid_json") from None
-    except ValueError as error:
-        raise RequestError(f"{what} is not valid JSON: {error}", "invalid_json") from None
-    return value
-
-
 def as_object(body: Any) -> Json:
     if not isinstance(body, dict):
         raise RequestError("the body must be a JSON object", "invalid_json")
     return body
 
 
-def check_depth(value: Any) -> None:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        inner: list[Any] = []
-        for each in level:
-            if isinstance(each, dict | list):
-                items = each.values() if isinstance(each, dict) else each
-                if not {dict, list}.isdisjoint(map(type, items)):  # quick on a list of ids
-                    inner += items
-        if not (level := inner):
-            return
-    raise RecursionError
-
-
 def encodable(text: str) -> str:
     try:
-        text.encode()
+        if not text.isascii():
+            text.encode()
     except UnicodeEncodeError:
         raise ValueError("text must be valid Unicode, with no lone surrogate") from None
     return text
@@ -69,7 +44,7 @@ def encodable(text: str) -> str:
 
 def json_text(value: Any) -> str:
     try:
-        return encodable(json.dumps(value, ensure_ascii=False, allow_nan=False))
+        return encodable(dump_json(value))
     except (TypeError, RecursionError) as error:  # only Python callers can cause these
         raise ValueError(f"it must be plain JSON: {error}") from None
 
@@ -85,9 +60,12 @@ def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def _are_ids(values: list[Any]) -> bool:
+    return set(map(type, values)) == {int} and min(values) >= 0 and max(values) <= INT32_MAX
+
+
 def token_ids(value: Any) -> list[int]:
-    whole = isinstance(value, list) and set(map(type, value)) <= {int}
-    if not whole or min(value, default=0) < 0 or max(value, default=0) > INT32_MAX:
+    if not (isinstance(value, list) and all(map(_are_ids, slices(value)))):
         raise ValueError(f"token ids must be a list of integers from 0 to {INT32_MAX}")
     return list(value)
 

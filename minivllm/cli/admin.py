@@ -44,6 +44,8 @@ def _parse_change(text: str) -> tuple[str, Any]:
     if not equals:
         raise SettingsError(f"{text!r} must be like queue_high=200")
     name = usual_name(name.strip())
+    if value.strip().lower() in ("", "null", "none"):
+        return name, None
     with contextlib.suppress(ValueError):
         return name, int(value) if value.strip(" -").isdecimal() else float(value)
     return name, value.strip()

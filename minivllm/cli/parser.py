@@ -3,7 +3,7 @@
 import contextlib
 import math
 import re
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
+from argparse import SUPPRESS, Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,11 @@ from minivllm.settings import LIVE_SETTINGS, EngineSettings, NamedSettings, Sett
 from minivllm.wire.messages import STAGES
 
 MAX_COUNT = 1_000_000
+LIST_FLAGS = (  # their values have commas between them
+    *("cors_origins", "allowed_hosts", "allowed_media_domains"),
+    *("model_aliases", "models", "adapters"),
+)
+ONCE_FLAGS = ("config", "keys", "admin_key")  # a second one would be taken to add to the first
 SAMPLING_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "max_tokens": ("The most tokens that a reply may have.", {"type": int}),
     "temperature": ("0 is greedy.", {"type": float}),
@@ -90,7 +95,9 @@ def _add_admin(admin: ArgumentParser) -> None:
     swap = action("model", "Swap the model.")
     swap.add_argument("model", help="A hub name, a URL, a folder or a GGUF file.")
     swap.add_argument("--revision", help="A hub model's branch, tag or commit.")
-    action("config", "Change live settings, and print them all.").add_argument(
+    action(
+        "config", "Change live settings, and print them all. NAME=null unsets one."
+    ).add_argument(
         "changes", nargs="*", default=[], metavar="NAME=VALUE", help=", ".join(LIVE_SETTINGS)
     )
     action("keys", "Print the named keys' limits and usage, or replace the keys.").add_argument(
@@ -105,16 +112,31 @@ def _add_admin(admin: ArgumentParser) -> None:
     action("load", "Restore a saved prefix cache.").add_argument("name")
 
 
+class _Setting(Action):
+    """A repeated flag adds to a list of values, and replaces a single value."""
+
+    def __call__(self, _: ArgumentParser, found: Namespace, value: Any, __: Any = None) -> None:
+        if (before := getattr(found, self.dest, None)) is not None:
+            if self.dest in ONCE_FLAGS:
+                raise ArgumentError(self, "it may be given only once")
+            if self.dest in LIST_FLAGS:
+                value = f"{before},{value}"
+            elif self.dest == "api_key":
+                value = [*([before] if isinstance(before, str) else before), value]
+        setattr(found, self.dest, value)
+
+
 def _add_settings(parser: ArgumentParser, kind: type[EngineSettings], *only: str) -> None:
     """Add a flag for each setting, or for those in `only`."""
     group = parser.add_argument_group("settings (also MINIVLLM_<NAME>, or in the TOML file)")
-    group.add_argument("--config", metavar="FILE", help="A TOML file of settings.")
+    group.add_argument("--config", action=_Setting, metavar="FILE", help="A TOML file of settings.")
     for name, field in kind.model_fields.items():
         if name in only or not only:
             plain = field.default not in (None, ()) and field.default_factory is None
             text = f"{field.description} Default: {field.default}." if plain else field.description
             values = "|".join(choices_of(name)) or "VALUE"
-            flag = group.add_argument(f"--{name.replace('_', '-')}", metavar=values, help=text)
+            spelled = f"--{name.replace('_', '-')}"
+            flag = group.add_argument(spelled, action=_Setting, metavar=values, help=text)
             if field.annotation is bool:
                 flag.nargs = "?"
                 flag.const = "true"

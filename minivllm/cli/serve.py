@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import io
 import os
 import sys
+import threading
 from asyncio.subprocess import PIPE, STDOUT, Process
-from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from signal import SIGINT, SIGKILL, SIGTERM, Signals
 from typing import Any
@@ -15,6 +16,7 @@ from honcho.printer import Message, Printer
 
 from minivllm.settings import Settings, as_environment, configure_process
 from minivllm.utils import host
+from minivllm.utils.output import LineWriter
 from minivllm.utils.tls import check_certificate
 from minivllm.wire.messages import FRONTEND, STAGES
 
@@ -45,7 +47,8 @@ class Supervisor:
 
     def __init__(self, prefix: bool) -> None:
         self._printer = Printer(sys.stdout, "", max(map(len, STAGES)), prefix=prefix)
-        self._output = ThreadPoolExecutor(1)  # a paused or closed stdout must not stall the stages
+        self._output = LineWriter(self._report_loss)  # a paused stdout must not stall the stages
+        self._printing = threading.RLock()
         self._running: dict[str, Process] = {}
         self._signalled = False
 
@@ -73,7 +76,7 @@ class Supervisor:
         await asyncio.wait(exits, timeout=KILL_AFTER)
         self._signal_all(SIGKILL)
         codes = set(await asyncio.gather(*exits))
-        self._output.shutdown()
+        self._output.flush()
         return 0 if self._signalled and codes <= {0, -SIGTERM, -SIGINT} else 1
 
     async def _relay(self, name: str, colour: str) -> int:
@@ -103,4 +106,10 @@ class Supervisor:
 
     def _print(self, line: str | bytes, name: str = "system", colour: str | None = None) -> None:
         message = Message("line", line, datetime.now(), name, colour)
-        self._output.submit(self._printer.write, message)
+        with self._printing:
+            self._printer.output = text = io.StringIO()
+            self._printer.write(message)
+        self._output.write(sys.stdout, text.getvalue())
+
+    def _report_loss(self, lines: int) -> None:
+        self._print(f"the log was not being read, so {lines} lines were dropped")

@@ -3,7 +3,7 @@
 import hashlib
 import hmac
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,17 +75,17 @@ class Caller:
 
 
 class Keys:
-    def __init__(self, api_key: str | None, named: Mapping[str, KeySettings]) -> None:
+    def __init__(self, api_keys: Sequence[str] | None, named: Mapping[str, KeySettings]) -> None:
         self.unnamed = Caller()
         self.named: dict[str, Caller] = {}
-        self.required = api_key is not None
-        self._api_key = api_key
+        self.required = bool(api_keys)
+        self._api_keys = api_keys or ()
         self.replace(named)
 
     def replace(self, named: Mapping[str, KeySettings]) -> None:
         """A name that stays keeps its usage. A server that has had keys never opens again."""
         self.named = {name: self.named.get(name) or Caller(name) for name in named}
-        self._by_digest = {_digest(self._api_key): self.unnamed} if self._api_key else {}
+        self._by_digest = dict.fromkeys(map(_digest, self._api_keys), self.unnamed)
         for name, limits in named.items():
             self.named[name].limits = limits
             self._by_digest[_digest(limits.key)] = self.named[name]

@@ -10,7 +10,7 @@ from minivllm.errors import RequestError
 from minivllm.frontend.reply import Reply
 from minivllm.utils.histogram import COUNTS, SECONDS, Histogram
 from minivllm.utils.logs import log
-from minivllm.wire.messages import Admin, FinishReason, Request
+from minivllm.wire.messages import Admin, Chat, FinishReason, Request
 
 if TYPE_CHECKING:
     from minivllm.tracing.spans import Spans
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 # These codes and every finish reason are counted from 0, so that an alert sees their first rise.
 BUSY = ("overloaded", "queue_timeout", "no_worker")
 FAULTS = ("request_failed", "out_of_memory", "internal_error")
+
+SAMPLING = ("temperature", "top_k", "top_p", "presence_penalty", "frequency_penalty")  # in spans
 
 
 class Outcomes:
@@ -70,7 +72,8 @@ class Outcomes:
                 self._spans.add(parent, "stream", end - (now - reply.first_token_at), end)
             ours = reply.error and reply.error.status >= 500
             fault = fields["reason"] if ours or fields.get("reason") == "queue_timeout" else None
-            self._spans.end_request(reply.span, _attributes(reply, model, fields), fault)
+            attributes = _asked(reply.request, model) | _attributes(reply, model, fields)
+            self._spans.end_request(reply.span, attributes, fault)
         log.info("request", **fields)
 
 
@@ -89,9 +92,27 @@ def _describe(reply: Reply, now: float) -> dict[str, Any]:
     return fields | {"total_ms": round(1000 * (now - reply.arrived))}
 
 
+def _asked(request: Request, model: str) -> dict[str, Any]:
+    """Describe a request by OpenTelemetry's names. No user's text goes to a collector."""
+    operation = "chat" if isinstance(request.prompts[0], Chat) else "text_completion"
+    found: dict[str, Any] = {
+        "gen_ai.operation.name": "embeddings" if request.pooling else operation,
+        "gen_ai.provider.name": "minivllm",
+        "gen_ai.request.model": model,
+    }
+    if not request.pooling:
+        found |= {f"gen_ai.request.{name}": getattr(request.sampling, name) for name in SAMPLING}
+        found["gen_ai.request.seed"] = (request.sampling.seed + 2**63) % 2**64 - 2**63  # an int64
+        found["gen_ai.request.max_tokens"] = request.max_tokens
+        found["gen_ai.request.choice.count"] = request.n
+        as_json = request.schema and request.schema.syntax == "json"
+        found["gen_ai.output.type"] = "json" if as_json else "text"
+    return {name: value for name, value in found.items() if value is not None}
+
+
 def _attributes(reply: Reply, model: str, fields: dict[str, Any]) -> dict[str, Any]:
-    """Return a span's attributes, by OpenTelemetry's names. No user's text goes to a collector."""
-    found = {"gen_ai.request.model": model, "gen_ai.response.id": reply.request.id}
+    """Describe how a request ended, likewise."""
+    found = {"gen_ai.response.model": model, "gen_ai.response.id": reply.request.id}
     if reply.error:
         return found | {"error.type": reply.error.code}
     return found | {

@@ -58,8 +58,9 @@ def read_keys(path: Path) -> Any:
 
 
 def changed_settings(settings: Settings, changes: Mapping[str, Any]) -> Settings:
+    """A change to None unsets its setting."""
     values = settings.model_dump(exclude_unset=True) | dict(changes)
-    return _validate(Settings, {name: (value, "") for name, value in values.items()})
+    return _validate(Settings, {name: (v, "") for name, v in values.items() if v is not None})
 
 
 def as_environment(settings: EngineSettings) -> dict[str, str]:
@@ -76,7 +77,7 @@ def unknown_variables(environ: Mapping[str, str] = os.environ) -> list[str]:
 
 
 def _as_text(value: Any) -> str:
-    if isinstance(value, dict):
+    if isinstance(value, dict | list):
         return json.dumps(value, default=str)
     return ",".join(value) if isinstance(value, tuple) else str(value)
 

@@ -16,6 +16,7 @@ from minivllm.settings.values import (
     ANY_CASE,
     HostName,
     Key,
+    KeyList,
     Origin,
     RayAddress,
     UserPath,
@@ -112,7 +113,8 @@ class EngineSettings(BaseModel):
         ge=1,
         le=1024,
         description="Of each worker, for the `cpu` and `reference` backends. Unset: its share of "
-        "the physical cores, within the affinity mask and the cgroup's quota.",
+        "the physical cores, within the affinity mask and the cgroup's quota, but at most one "
+        "socket's and 64.",
     )
     deterministic: bool = Field(
         False,
@@ -229,8 +231,11 @@ class Settings(NamedSettings):
     grpc_port: int | None = Field(
         None, ge=1, le=65535, description="The gRPC port. Unset: no gRPC."
     )
-    api_key: Key | None = Field(
-        None, repr=False, description="What clients must send as a bearer token. Unset: no check."
+    api_key: KeyList | None = Field(
+        None,
+        repr=False,
+        description="What clients must send as a bearer token. For several, repeat the flag, or "
+        "give a list in TOML or JSON. Unset: no check.",
     )
     keys: Keys = Field(
         default_factory=dict,
@@ -262,6 +267,20 @@ class Settings(NamedSettings):
         (),
         description="Hosts from which a request's image URLs are fetched, or `*`. A list in TOML, "
         "else with commas. Unset: only data URLs work.",
+    )
+    max_connections: int = Field(
+        16_384,
+        ge=16,
+        le=10**6,
+        description="Over HTTP and gRPC together, lowered to fit the limit on open files. At the "
+        "limit, idle ones give way.",
+    )
+    request_memory_mb: int = Field(
+        256,
+        ge=1,
+        le=10**9,
+        description="Room for the bodies of open requests. When it is full, unfinished uploads "
+        "give way, and then large requests get 503.",
     )
     model_aliases: Annotated[tuple[str, ...], BeforeValidator(split_names)] = Field(
         (),
@@ -363,7 +382,7 @@ class Settings(NamedSettings):
         """Return why these named keys cannot be this server's, which also has these `models`."""
         known = {name.lower() for name in (*self.names_of(self.model), *models)}
         for name, each in keys.items():
-            if each.key in (self.api_key, self.admin_key):
+            if each.key in (*(self.api_key or ()), self.admin_key):
                 return f"the key {name} is the same as api_key or admin_key"
             if unknown := [model for model in each.models or () if model not in known]:
                 return f"the key {name} has the model {unknown[0]!r}, which is not one of ours"
@@ -380,6 +399,11 @@ class Settings(NamedSettings):
     @property
     def url(self) -> str:
         return url(self.host, self.port, tls=bool(self.tls_cert))
+
+    @property
+    def client_key(self) -> str | None:
+        """The key that our own commands send."""
+        return self.api_key[0] if self.api_key else None
 
     @property
     def one_machine(self) -> bool:

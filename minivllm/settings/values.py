@@ -1,11 +1,12 @@
 """The kinds of value that settings have, as a flag, a variable or a file writes them."""
 
+import contextlib
 import json
 import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
 
 def matching(pattern: str, description: str) -> AfterValidator:
@@ -34,9 +35,23 @@ def from_json(value: Any) -> Any:
     return json.loads(value) if isinstance(value, str) and value.lstrip()[:1] == "{" else value
 
 
+def _one_or_more(value: Any) -> Any:
+    """Take one key or several. A variable writes several as JSON, since a key may have a comma."""
+    with contextlib.suppress(ValueError):
+        if isinstance(value, str) and re.match(r'\s*\[\s*"', value):
+            return json.loads(value)
+    return [value] if isinstance(value, str) else value
+
+
 ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 Key = Annotated[str, matching(r"[!-~]+", "printable ASCII with no spaces")]
+KeyList = Annotated[
+    tuple[Key, ...],
+    Field(min_length=1),
+    BeforeValidator(_one_or_more),
+    PlainSerializer(lambda keys: keys[0] if len(keys) == 1 else list(keys)),
+]
 Origin = Annotated[
     str, matching(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]+", "like https://app.example")
 ]

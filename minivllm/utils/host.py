@@ -12,6 +12,7 @@ import shlex
 import socket
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,6 +22,9 @@ from minivllm.errors import SettingsError
 
 ROOT = Path("/")
 BACKLOG = 4096  # connections that wait to be accepted
+MAX_THREADS = 64  # of a worker, by default
+MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")  # past `high` it crawls
+SWITCH_INTERVAL = 0.0005  # seconds that a thread keeps the GIL while another wants it
 EXTRAS = {
     "grpc": ("grpc", "grpc_health", "grpc_reflection", "grpc_tools"),
     "otel": ("opentelemetry", "opentelemetry.sdk"),  # a parent first, or the search raises
@@ -31,8 +35,8 @@ EXTRAS = {
 
 def usable_cores(root: Path = ROOT) -> int:
     """Count physical cores, since hyper-threads share the arithmetic units that kernels fill."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [allowed or 1, psutil.cpu_count(logical=False) or allowed or 1]
+    cores = _cores(root)
+    limits = [len(cores), psutil.cpu_count(logical=False) or len(cores)]
     for group in _cgroups(root, "cpu"):
         quota = _numbers(group / "cpu.max") or [
             *_numbers(group / "cpu.cfs_quota_us"),
@@ -43,20 +47,27 @@ def usable_cores(root: Path = ROOT) -> int:
     return max(1, min(limits))
 
 
+def default_threads(workers: int = 1, root: Path = ROOT) -> int:
+    """Return a worker's share of the cores. Threads on two sockets would wait for remote memory."""
+    one_socket = max(Counter(package for package, _ in _cores(root)).values())
+    return max(1, min(usable_cores(root) // workers, one_socket, MAX_THREADS))
+
+
 def available_memory(root: Path = ROOT) -> int:
     limits = [psutil.virtual_memory().available]
     for group in _cgroups(root, "memory"):
-        for limit in _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes"):
-            # Only anonymous memory counts as taken: the kernel gives up file pages on demand.
+        for limit in _memory_limits(group):
+            # The kernel gives up the pages of files on demand, unless they are on a tmpfs.
             stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
-            limits.append(limit - int(stats.get("anon", stats.get("total_rss", 0))))
+            taken = ("anon", "shmem") if "anon" in stats else ("total_rss", "total_shmem")
+            limits.append(limit - sum(int(stats.get(name, 0)) for name in taken))
     return max(0, int(min(limits)))
 
 
 def total_memory(root: Path = ROOT) -> int:
     limits = [psutil.virtual_memory().total]
     for group in _cgroups(root, "memory"):
-        limits += _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
+        limits += _memory_limits(group)
     return int(min(limits))
 
 
@@ -79,6 +90,12 @@ def gpu_memory() -> int | None:
 def collect_less_often() -> None:
     """Run the GC rarely: steps and imports make thousands of objects, and almost no cycles."""
     gc.set_threshold(50_000)
+
+
+def keep_pauses_short() -> None:
+    """For an event loop: get the GIL back from threads soon, and keep the GC off the imports."""
+    sys.setswitchinterval(SWITCH_INTERVAL)
+    gc.freeze()
 
 
 def trim_heap() -> None:
@@ -132,6 +149,21 @@ def listen(host: str, port: int, setting: str = "port") -> socket.socket:
 def url(host: str, port: int, tls: bool = False) -> str:
     scheme = "https" if tls else "http"
     return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+
+
+def _cores(root: Path) -> set[tuple[str, str]]:
+    """Return the socket and the sibling CPUs of each core in the affinity mask."""
+    every = range(os.cpu_count() or 1)
+    found = set()
+    for cpu in os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else every:
+        topology = root / f"sys/devices/system/cpu/cpu{cpu}/topology"
+        siblings = _read(topology / "thread_siblings_list") or str(cpu)
+        found.add((_read(topology / "physical_package_id"), siblings))
+    return found
+
+
+def _memory_limits(group: Path) -> list[int]:
+    return [limit for name in MEMORY_LIMITS for limit in _numbers(group / name)]
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -1,6 +1,7 @@
 """structlog, set up the same way in every process."""
 
-import contextlib
+import atexit
+import functools
 import logging
 import re
 import sys
@@ -8,6 +9,8 @@ from typing import Any
 
 import structlog
 from structlog.typing import EventDict, Processor
+
+from minivllm.utils.output import LineWriter, honchos_pipe
 
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 
@@ -35,7 +38,7 @@ def configure_logs(level: str, style: str) -> None:
     structlog.configure(
         processors=[structlog.processors.add_log_level, stamp, *renderers],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=lambda *_: _Stderr(),
+        logger_factory=lambda *_: _stderr(),
     )
 
 
@@ -44,15 +47,32 @@ def route_library_logs() -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[_Bridge()], force=True)
 
 
+def flush_logs() -> None:
+    """Let a slow reader have the last lines. Call it before `os._exit`."""
+    _stderr().flush()
+
+
+@functools.cache
+def _stderr() -> "_Stderr":
+    atexit.register(flush_logs)
+    return _Stderr()
+
+
+def _report_loss(lines: int) -> None:
+    log.warning("the log was not being read, so lines were dropped", lines=lines)
+
+
 def _escape(_: Any, __: str, event: EventDict) -> EventDict:
     return {key: printable(v) if isinstance(v, str) else v for key, v in event.items()}
 
 
 class _Stderr:
+    def __init__(self) -> None:
+        self._writer = LineWriter(_report_loss, honchos_pipe())
+        self.flush = self._writer.flush
+
     def msg(self, line: str) -> None:
-        with contextlib.suppress(OSError):  # a stage must still clean up after its parent dies
-            sys.stderr.write(line + "\n")
-            sys.stderr.flush()
+        self._writer.write(sys.stderr, line + "\n")
 
     debug = info = warning = error = critical = exception = msg
 

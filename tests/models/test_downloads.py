@@ -35,6 +35,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(200, body=b"proxied")
         if site.down:
             return self.reply(503)
+        if site.limits:
+            return self.reply(429, site.limits.pop())
         api = re.match(r"/api/models/([^/]+/[^/?]+)(?:/revision/(\w+))?", self.path)
         file = re.match(r"/([^/]+/[^/]+)/resolve/(\w+)/(.+)", self.path)
         repo, revision, *name = (
@@ -58,25 +60,34 @@ class Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def send_file(self, path, commit):
+        if not path.exists() and self.server.page:
+            return self.reply(200, body=self.server.page)
         if not path.exists():
             return self.reply(404, {"X-Error-Code": "EntryNotFound"})
         body, site = path.read_bytes(), self.server
-        digest = hashlib.sha1(b"blob %d\0" % len(body) + body)
+        git_hash = hashlib.sha1 if len(commit) == 40 else hashlib.sha256
+        digest = git_hash(b"blob %d\0" % len(body) + body)
         if path.suffix == ".safetensors":
             digest = hashlib.sha256(body)
         headers = {"ETag": f'"{digest.hexdigest()}"', "X-Repo-Commit": commit}
         if wanted := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", "")):
             return self.reply(206, headers, body[: int(wanted[1]) + 1])
+        status = 200
+        rest = re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", ""))
+        if rest and site.resumes and self.headers["If-Range"] == headers["ETag"]:
+            site.starts.append(start := int(rest[1]))
+            headers["Content-Range"] = f"bytes {start}-{len(body) - 1}/{len(body)}"
+            status, body = 206, body[start:]
         if self.command == "GET":
             site.fetched.append(path.name)
             fault = site.faults.pop(0) if path.name == WEIGHTS and site.faults else None
             if fault == "busy":
                 return self.reply(503)
             if fault == "cut":
-                return self.reply(200, headers | {"Content-Length": len(body)}, body[:100])
+                return self.reply(status, headers | {"Content-Length": len(body)}, body[:100])
             if fault == "corrupt":
                 body = body[:-1] + bytes([body[-1] ^ 1])
-        self.reply(200, headers, body)
+        self.reply(status, headers, body)
 
     def reply(self, status, headers=None, body=b""):
         self.send_response(status)
@@ -98,7 +109,8 @@ def site(tiny_llama, tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.folders, server.url = {COMMITS["main"]: folder}, f"http://127.0.0.1:{server.server_port}"
     server.fetched, server.faults, server.authorizations = [], [], set()
-    server.down = server.gated = False
+    server.down = server.gated = server.page = server.resumes = False
+    server.limits, server.starts = [], []
     threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
     monkeypatch.setenv("HF_ENDPOINT", server.url)
     monkeypatch.setenv("HF_TOKEN", TOKEN)
@@ -164,6 +176,67 @@ def test_a_url_download_that_is_always_cut_says_where(site, tmp_path):
     site.faults += ["cut"] * 3
     with pytest.raises(ModelError, match=r"it ended after 100 of \d+ bytes"):
         open_source(f"{site.url}/files", None, tmp_path).fetch(WEIGHTS)
+
+
+def test_a_url_download_resumes_also_in_a_later_run_unless_the_file_changed(site, tmp_path):
+    def fetch(state, *faults):
+        site.faults += faults
+        return open_source(f"{site.url}/files", None, tmp_path / state).fetch(WEIGHTS).read_bytes()
+
+    site.resumes = True
+    published = site.folders[COMMITS["main"]] / WEIGHTS
+    assert fetch("at once", *["cut"] * 5) == published.read_bytes()
+    assert site.starts == [100, 200, 300, 400, 500]
+    for state in ("later", "changed"):
+        with pytest.raises(ModelError, match="HTTP 503"):
+            fetch(state, "cut", "busy", "busy")
+    site.starts.clear()
+    assert fetch("later") == published.read_bytes() and site.starts == [100]
+    published.write_bytes(b"new" * 1000)
+    assert fetch("changed") == b"new" * 1000
+
+
+def test_a_web_page_is_never_taken_for_a_file(site, expected, tmp_path):
+    site.page = b"\n<!DOCTYPE html>\n<title>Sign in</title>"
+    assert tokens(f"{site.url}/files") == expected
+    [config] = (tmp_path / "state/downloads").rglob("config.json")
+    config.write_bytes(site.page)  # as an earlier release kept one
+    assert tokens(f"{site.url}/files") == expected
+    for name in ("other", "other/m.gguf"):
+        with pytest.raises(ModelError, match="is a web page"):
+            tokens(f"{site.url}/files/{name}")
+
+
+def test_a_rate_limit_is_waited_out(site, model, tmp_path, monkeypatch):
+    pauses = []
+    monkeypatch.setattr("tenacity.nap.time.sleep", pauses.append)
+    site.limits += [{"Retry-After": "9999"}, {"RateLimit": '"api";r=0;t=55'}]
+    assert open_source(model, None, tmp_path).fetch("config.json")
+    assert pauses == [56, transfer.LONGEST_PAUSE]
+
+
+def test_sha_256_commit_ids_and_a_trailing_slash(site, expected, monkeypatch):
+    site.folders["c" * 64] = site.folders[COMMITS["main"]]
+    monkeypatch.setitem(COMMITS, "main", "c" * 64)
+    assert tokens("a/tiny/") == expected
+    site.down = True
+    assert tokens("a/tiny") == expected
+
+
+def test_offline_it_is_the_last_version_that_came_whole(site, tmp_path, expected, monkeypatch):
+    def offline():
+        site.down = True
+        found, site.down = tokens("a/tiny"), False
+        return found
+
+    assert tokens("a/tiny") == expected
+    monkeypatch.setitem(COMMITS, "main", "c" * 40)
+    site.folders["c" * 40] = tiny.build(tmp_path / "newer", num_hidden_layers=1)
+    site.faults += ["corrupt"] * 6
+    with pytest.raises(ModelError, match="its hash is not"):
+        tokens("a/tiny")
+    assert offline() == expected
+    assert tokens("a/tiny") == offline() != expected
 
 
 @pytest.mark.parametrize(

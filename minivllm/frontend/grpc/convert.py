@@ -1,6 +1,7 @@
 """Between minivllm.proto's messages and the core's: requests as bodies, choices as fields."""
 
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,13 @@ from msgspec.structs import asdict
 from minivllm.api import shapes
 from minivllm.api.checks import Json, invalid, parse_json
 from minivllm.api.dialects.base import ModelEndpoint
+from minivllm.api.parsing import slices
 from minivllm.api.results import Choice, call_id, total_usage
-from minivllm.wire.messages import OutputDelta, Request
+from minivllm.wire.messages import Logprob, OutputDelta
 
 PROTO = Path(__file__).parents[1] / "minivllm.proto"
+EVENT_LOGPROBS = 256
+EVENT_CHARACTERS = 1 << 18
 
 
 def load_service() -> Any:
@@ -53,7 +57,7 @@ def _plain(message: Any) -> Json:
         if field.message_type and field.message_type.GetOptions().map_entry:
             value = dict(value)
         elif field.is_repeated:
-            value = list(map(_plain, value)) if field.message_type else list(value)
+            value = list(map(_plain, value)) if field.message_type else _listed(value)
         elif field.message_type:
             value = _plain(value)
         elif field.name.endswith("_json"):
@@ -62,30 +66,56 @@ def _plain(message: Any) -> Json:
     return fields
 
 
-def whole_reply(endpoint: ModelEndpoint, choices: list[Choice]) -> Json:
+def _listed(values: Any) -> list[Any]:
+    listed: list[Any] = []
+    for part in slices(values):
+        listed += part
+    return listed
+
+
+def whole_reply(kind: Any, endpoint: ModelEndpoint, choices: list[Choice]) -> Any:
+    """Build a reply choice by choice, so that a thread gives up the GIL in between."""
     request = endpoint.request
-    usage = _usage(total_usage(choices, request.n))
-    head = {"id": request.id, "model": endpoint.model, "usage": usage}
-    if request.pooling:
-        return head | {"embeddings": [{"values": choice.vector()} for choice in choices]}
-    listed = []
+    reply = kind(id=request.id, model=endpoint.model, usage=_usage(total_usage(choices, request.n)))
     for index, choice in enumerate(choices):
+        if request.pooling:
+            reply.embeddings.add(values=choice.vector(), index=index)
+            continue
         calls = [{"index": at, **vars(call)} for at, call in enumerate(choice.calls)]
-        listed.append(_choice(index, choice, choice.tokens, calls))
-    return head | {"choices": listed, "seed": request.sampling.seed}
+        added = reply.choices.add(**_choice(index, choice, choice.tokens, calls))
+        for each in choice.logprobs or ():
+            added.logprobs.add(**_with_top(each))
+        reply.seed = request.sampling.seed
+    return reply
 
 
-def stream_event(
-    request: Request, index: int, delta: OutputDelta, usage: shapes.Usage | None
-) -> Json:
-    """Return a delta's event. The last one is given the `usage`, and has the seed too."""
+def stream_events(
+    endpoint: ModelEndpoint, index: int, delta: OutputDelta, usage: shapes.Usage | None
+) -> Iterator[Json]:
+    """Yield a delta's events, each far below the 4 MiB that clients take by default.
+
+    The last delta is given the `usage`.
+    """
+    request = endpoint.request
+    head = {"id": request.id} | ({"usage": _usage(usage)} if usage else {})
+    if request.pooling:
+        (choice := Choice()).add(delta)
+        embeddings = [{"values": choice.vector(), "index": index}]
+        yield head | {"model": endpoint.model, "embeddings": embeddings}
+        return
+    text, logprobs = delta.text, delta.logprobs or []
+    while len(logprobs) > EVENT_LOGPROBS or len(text) > EVENT_CHARACTERS:  # an echoed prompt
+        part = {"index": index, "text": text[:EVENT_CHARACTERS]}
+        part["logprobs"] = list(map(_with_top, logprobs[:EVENT_LOGPROBS]))
+        yield {"id": request.id, "choice": part}
+        text, logprobs = text[EVENT_CHARACTERS:], logprobs[EVENT_LOGPROBS:]
     calls = [
         asdict(call) | {"id": call.name and call_id(delta.sequence_id, call.index)}
         for call in delta.calls or ()
     ]
-    tokens = [] if delta.token is None else [delta.token]
-    event = {"id": request.id, "choice": _choice(index, delta, tokens, calls)}
-    return event | {"usage": _usage(usage), "seed": request.sampling.seed} if usage else event
+    last = _choice(index, delta, [] if delta.token is None else [delta.token], calls)
+    last |= {"text": text, "logprobs": list(map(_with_top, logprobs))}
+    yield head | {"choice": last} | ({"seed": request.sampling.seed} if usage else {})
 
 
 def _choice(index: int, output: Choice | OutputDelta, tokens: list[int], calls: list[Json]) -> Json:
@@ -95,14 +125,14 @@ def _choice(index: int, output: Choice | OutputDelta, tokens: list[int], calls: 
         "token_ids": tokens,
         "tool_calls": calls,
         "reasoning_content": output.reasoning,
-        "logprobs": [
-            _logprob(each.token_id, each.token_bytes, each.logprob)
-            | {"top": [_logprob(*top) for top in each.top]}
-            for each in output.logprobs or ()
-        ],
         "finish_reason": output.finish and output.finish.reason,
         "dropped_messages": output.finish and output.finish.dropped_messages,
     }
+
+
+def _with_top(entry: Logprob) -> Json:
+    top = [_logprob(*each) for each in entry.top]
+    return _logprob(entry.token_id, entry.token_bytes, entry.logprob) | {"top": top}
 
 
 def _logprob(token_id: int, token: bytes, logprob: float | None) -> Json:

@@ -1,6 +1,7 @@
-"""The layers that a request passes before its route: an id, pacing, and who may call."""
+"""The layers that a request passes before its route: an id, pacing, room, and who may call."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 
 from starlette.datastructures import Headers
@@ -14,10 +15,12 @@ from minivllm.frontend.gateway import Gateway
 from minivllm.frontend.http.browsers import BrowserGuard
 from minivllm.frontend.http.responses import error_response
 from minivllm.frontend.http.routes import routed
+from minivllm.frontend.intake import Intake, Share
 from minivllm.frontend.keys import check_admin_key
 from minivllm.frontend.outcomes import Outcomes
 from minivllm.settings import Settings
 
+WATCHED = ("/metrics", "/server/stats")  # these answer even with no room for another request
 AT_A_TIME = 32  # new requests in one turn of the event loop
 
 
@@ -27,6 +30,8 @@ def create_app(gateway: Gateway, settings: Settings, loopback: bool, admin_key: 
             check_admin_key(headers, admin_key)
             scope["caller"] = gateway.keys.unnamed
         elif scope["path"] != "/health" and scope["path"] not in page.FILES:
+            if scope.get("refusal") and scope["path"] not in WATCHED:
+                raise scope.pop("refusal")
             scope["caller"] = gateway.keys.identify(headers)
 
     app = _guarded(routed(gateway), check_caller, gateway.outcomes)
@@ -40,10 +45,10 @@ def create_app(gateway: Gateway, settings: Settings, loopback: bool, admin_key: 
             expose_headers=["x-request-id", "retry-after"],
         )
     browsers = BrowserGuard(settings, gateway.keys, loopback)
-    return _entrance(_guarded(app, browsers.check, gateway.outcomes))
+    return _entrance(_guarded(app, browsers.check, gateway.outcomes), gateway.intake)
 
 
-def _entrance(app: ASGIApp) -> ASGIApp:
+def _entrance(app: ASGIApp, intake: Intake) -> ASGIApp:
     """Give each request an id, and pace a burst so that /health and open streams get turns."""
     turnstile = asyncio.Semaphore(AT_A_TIME)
 
@@ -59,7 +64,8 @@ def _entrance(app: ASGIApp) -> ASGIApp:
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
             await send(message)
 
-        await app(scope, receive, send_with_id)
+        with contextlib.closing(Share(intake)) as scope["share"]:
+            await app(scope, receive, send_with_id)
 
     return enter
 

@@ -12,8 +12,10 @@ from starlette.types import Receive, Scope, Send
 
 from minivllm.api.dialects.base import Endpoint, StreamWriter, encode_json
 from minivllm.api.endpoints import dialect_of
+from minivllm.api.parsing import SLICE
 from minivllm.errors import RequestError
 from minivllm.frontend.gateway import LARGE_REPLY, Gateway, client_left
+from minivllm.frontend.intake import detached
 from minivllm.frontend.reply import Reply
 
 KEEP_ALIVE = 10.0  # seconds of silence before a keep-alive, so that proxies leave the stream open
@@ -40,6 +42,10 @@ def error_response(error: RequestError, scope: Scope) -> Response:
     return response
 
 
+def _is_long(answer: Mapping[str, Any]) -> bool:
+    return any(isinstance(value, list) and len(value) > SLICE for value in answer.values())
+
+
 @dataclass
 class Exchange:
     """A response that submits its own request, so that one `finally` covers every way to end."""
@@ -62,7 +68,7 @@ class Exchange:
                 finally:
                     watcher.cancel()
         except RequestError as raised:
-            error = self.endpoint.in_own_terms(raised)
+            error = self.endpoint.in_own_terms(detached(raised))
             if streaming:
                 await send({"type": "http.response.body", "body": streaming.error(error)})
             else:
@@ -88,7 +94,7 @@ class Exchange:
 
     async def _whole(self, reply: Reply) -> bytes:
         result = await self.gateway.gather(reply) if reply.answer is None else reply.answer
-        if reply.taken_bytes > LARGE_REPLY:
+        if reply.taken_bytes > LARGE_REPLY or _is_long(reply.answer or {}):
             return await asyncio.to_thread(lambda: encode_json(self.endpoint.reply(result), True))
         return encode_json(self.endpoint.reply(result))
 

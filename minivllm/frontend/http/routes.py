@@ -6,13 +6,13 @@ from typing import Any
 from prometheus_client.exposition import choose_encoder
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from minivllm.api.admin import ADMIN_ROUTES, KeysBody, accept_change
-from minivllm.api.checks import MAX_BODY_BYTES, invalid, parse_json
+from minivllm.api.checks import as_object, invalid
 from minivllm.api.dialects import anthropic, openai
 from minivllm.api.dialects.base import Endpoint
 from minivllm.api.dialects.responses import CreateResponse
@@ -20,10 +20,12 @@ from minivllm.api.endpoints import ENDPOINTS, LISTINGS, Listing, speaks_anthropi
 from minivllm.api.served import Catalog
 from minivllm.errors import RequestError, internal_error
 from minivllm.frontend import page
-from minivllm.frontend.gateway import Gateway, catch_bugs, client_left
+from minivllm.frontend.gateway import Gateway, catch_bugs
 from minivllm.frontend.http import openapi
 from minivllm.frontend.http.responses import Exchange, error_response, json_response
 from minivllm.frontend.http.stored import StoredRoutes
+from minivllm.frontend.http.uploads import check_body, read_body
+from minivllm.frontend.intake import detached
 from minivllm.frontend.metrics import Metrics
 from minivllm.utils.logs import log
 
@@ -64,12 +66,19 @@ class Routes:
         if error := self._gateway.over_limit(http.scope["caller"]):  # cheap, before any parsing
             raise error
         request_id = http.scope["request_id"]
-        with catch_bugs(request_id):
-            arguments = (parse_json(data), request_id, self._catalog(http))
+        catalog = self._catalog(http)
+
+        def accept(fields: Any) -> Endpoint:
             if kind is CreateResponse:
-                endpoint: Endpoint = CreateResponse(*arguments, self.stored.history(http))
-            else:
-                endpoint = kind(*arguments)
+                return CreateResponse(fields, request_id, catalog, self.stored.history(http))
+            return kind(fields, request_id, catalog)
+
+        with catch_bugs(request_id):
+            # A short body of the Responses API can refer to a long conversation in the store.
+            endpoint = await check_body(http, data, accept, slow=kind is CreateResponse)
+            if isinstance(endpoint, CreateResponse):
+                share = http.scope["share"]
+                share.resize(max(share.size, endpoint.state.record.size()))
             if endpoint.answer is not None:
                 if endpoint.loads_model:
                     self._gateway.models.open(endpoint.served.alias)
@@ -80,7 +89,7 @@ class Routes:
         return Exchange(self._gateway, endpoint, writer)
 
     async def change(self, action: str, http: Request) -> Response:
-        fields = parse_json(await read_body(http))
+        fields = await check_body(http, await read_body(http), as_object)
         admin = accept_change(action, fields, http.scope["request_id"], self._catalog(http))
         try:
             with self._gateway.exchange(admin) as reply:
@@ -91,7 +100,8 @@ class Routes:
 
     async def keys(self, http: Request) -> Response:
         if http.method == "PUT":
-            keys = KeysBody.check(parse_json(await read_body(http))).keys
+            data = await read_body(http)
+            keys = await check_body(http, data, lambda body: KeysBody.check(as_object(body)).keys)
             models = [name for each in self._catalog(http).models for name in each.names]
             if conflict := self._gateway.settings.conflict_in(keys, models):
                 raise invalid("keys", conflict)
@@ -127,7 +137,7 @@ class Routes:
         return Response(encode(metrics), headers={"content-type": content_type})
 
     async def refuse(self, http: Request, error: Any) -> Response:
-        self._gateway.outcomes.refuse(error, http.scope["request_id"])
+        self._gateway.outcomes.refuse(detached(error), http.scope["request_id"])
         return error_response(error, http.scope)
 
     async def no_route(self, http: Request, error: Any) -> Response:
@@ -146,19 +156,3 @@ class Routes:
 
     def _catalog(self, http: Request) -> Catalog:
         return self._gateway.catalog(http.scope["caller"])
-
-
-async def read_body(request: Request) -> bytearray:
-    message = f"the body is over {MAX_BODY_BYTES} bytes"
-    too_large = RequestError(message, "body_too_large", status=413)
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise too_large
-    except ClientDisconnect:
-        raise client_left() from None
-    return body

@@ -13,7 +13,7 @@ from minivllm.loader.sources.hub import HubSource
 from minivllm.loader.sources.url import UrlSource
 
 _HUB_URL = re.compile(
-    r"https?://(?:huggingface\.co|hf\.co)/([^?#]+?)(?:/(?:tree|resolve)/([^?#]+?))?/?",
+    r"https?://(?:huggingface\.co|hf\.co)/([^?#]+?)(?:/(?:tree|resolve)/([^?#]+?))?/*",
     re.IGNORECASE,
 )
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -41,6 +41,9 @@ class Source(Protocol):
 
     def address(self, name: str) -> str:
         """Return the `model` setting that names this one file."""
+
+    def keep(self) -> None:
+        """Note that all the model's files have come, so that a start offline takes these."""
 
 
 class FolderSource:
@@ -72,6 +75,9 @@ class FolderSource:
     def address(self, name: str) -> str:
         return str(Path(self.origin, name))
 
+    def keep(self) -> None:
+        pass
+
 
 def open_source(model: str, revision: str | None, state_dir: Path) -> Source:
     if page := _HUB_URL.fullmatch(model):
@@ -79,9 +85,9 @@ def open_source(model: str, revision: str | None, state_dir: Path) -> Source:
     is_url = model.lower().startswith(("http://", "https://"))
     folder = Path(model).expanduser()
     if not is_url and not folder.is_dir():
-        if folder.exists() or not _HUB_NAME.fullmatch(model):
+        if folder.exists() or not _HUB_NAME.fullmatch(name := model.rstrip("/")):
             raise ModelError(f"the model {model} is not a folder, a hub name or an HTTP(S) URL")
-        return HubSource(model, revision, state_dir)
+        return HubSource(name, revision, state_dir)
     if revision:
         raise ModelError("revision applies only to a model on the hub, not to a folder or a URL")
     return UrlSource(model, state_dir) if is_url else FolderSource(folder)

@@ -1,5 +1,6 @@
 """Files from the Hugging Face hub, through its shared cache, checked against the hub's hashes."""
 
+import contextlib
 import hashlib
 import os
 import re
@@ -25,7 +26,7 @@ class HubSource:
 
     def __init__(self, name: str, revision: str | None, state_dir: Path) -> None:
         self.origin = self._name = name
-        self._revision = revision or "main"
+        self._branch = self._revision = revision or "main"
         self._api = hub.HfApi(os.environ.get("HF_ENDPOINT"))
         self._checked = state_dir / "checked"
         # Each file's length by its name. None: the hub gave no listing, so use the cache alone.
@@ -77,6 +78,18 @@ class HubSource:
     def address(self, name: str) -> str:
         return f"{self._name}:{name}"
 
+    def keep(self) -> None:
+        """Move the cache's branch to this commit."""
+        ref = self._repo() / "refs" / self._branch
+        with contextlib.suppress(OSError):  # the cache may be read-only
+            if self.commit and self.commit != self._branch:
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                (draft := ref.with_name(f"{ref.name}.{os.getpid()}.tmp")).write_text(self.commit)
+                draft.replace(ref)
+
+    def _repo(self) -> Path:
+        return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=self._name, repo_type="model"))
+
     def _list(self) -> dict[str, int | None]:
         try:
             info = self._api.model_info(
@@ -84,6 +97,8 @@ class HubSource:
             )
         except Exception as error:
             raise self._explain(error) from None
+        # Files are asked for by commit, or the library would move the branch with the first one.
+        self._revision = info.sha or self._revision
         return {file.rfilename: file.size for file in info.siblings or []}
 
     def _download(self, name: str) -> Path:
@@ -103,19 +118,20 @@ class HubSource:
         """Take all later files from the commit of `path`, even if the branch moves."""
         snapshots = next(parent for parent in path.parents if parent.name == "snapshots")
         self.commit = self._revision = path.relative_to(snapshots).parts[0]
+        if not (self._repo() / "refs" / self._branch).exists():  # there is no older one to spare
+            self.keep()
         return path
 
     def _cached_names(self) -> set[str]:
-        repo = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=self._name, repo_type="model"))
         found = (
             path.relative_to(snapshot).as_posix()
-            for snapshot in repo.glob("snapshots/*")
+            for snapshot in self._repo().glob("snapshots/*")
             for path in snapshot.rglob("*")
         )
         return set(filter(self.cached, found))
 
     def _intact(self, path: Path) -> bool:
-        """Check a file by the hash that names it: SHA-256 for large files, else git's SHA-1."""
+        """Check a file by the hash that names it: a large file's SHA-256, or git's object id."""
         expected = path.readlink().name if path.is_symlink() else ""
         if not re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", expected):
             log.warning("the cache has no hash for this file, so it is unchecked", file=str(path))
@@ -125,10 +141,11 @@ class HubSource:
         if receipt.exists():
             return True
         git_header = b"blob %d\0" % info.st_size
-        digest = hashlib.sha256() if len(expected) == 64 else hashlib.sha1(git_header)
-        with path.open("rb") as file:
-            if hashlib.file_digest(file, lambda: digest).hexdigest() != expected:
-                return False
+        digests = [hashlib.sha1(git_header)]
+        if len(expected) == 64:  # git's ids are SHA-256 too in some repositories
+            digests = [hashlib.sha256(), hashlib.sha256(git_header)]
+        if not any(_hash_of(path, digest) == expected for digest in digests):
+            return False
         self._checked.mkdir(parents=True, exist_ok=True)
         receipt.touch()
         return True
@@ -137,7 +154,8 @@ class HubSource:
         """Reword a hub error, since the library's text can quote headers, and so the token."""
         while not isinstance(error, errors.HfHubHTTPError) and error.__cause__:
             error = error.__cause__
-        status = getattr(getattr(error, "response", None), "status_code", None)
+        response = getattr(error, "response", None)
+        status = getattr(response, "status_code", None)
         if isinstance(error, errors.GatedRepoError):
             return ModelError(
                 f"{self._name} is gated. Accept its terms at https://huggingface.co/{self._name}, "
@@ -153,4 +171,10 @@ class HubSource:
                 f"(HTTP {status}). Check the name; if the model is private or gated, set HF_TOKEN"
             )
         cause = f"HTTP {status}" if status else getattr(error, "strerror", "")
-        return TransientError(f"no good answer from the hub ({cause or type(error).__name__})")
+        message = f"no good answer from the hub ({cause or type(error).__name__})"
+        return TransientError(message, getattr(response, "headers", None))
+
+
+def _hash_of(path: Path, digest: "hashlib._Hash") -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: digest).hexdigest()

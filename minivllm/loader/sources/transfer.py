@@ -1,16 +1,20 @@
 """What all downloads share: retries, and progress that shows in a log as well as a terminal."""
 
 import contextlib
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
+from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 
 import tenacity
+from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 from tqdm import tqdm
 
 from minivllm.errors import ModelError
 from minivllm.utils.logs import log
 
 PAUSES = (0.5, 2.0, 5.0)  # seconds before each retry
+LONGEST_PAUSE = 310  # seconds that a server may ask for; the hub's limits last five minutes
 PEEK_TIMEOUT = 5  # seconds
 Result = TypeVar("Result")
 
@@ -18,15 +22,42 @@ Result = TypeVar("Result")
 class TransientError(Exception):
     """A failure that another attempt may not have."""
 
+    def __init__(self, cause: object, headers: Mapping[str, str] | None = None) -> None:
+        """`headers` are the reply's, which may say how long to wait."""
+        super().__init__(cause)
+        self.wait = _asked_wait(headers or {})
+
+
+def _asked_wait(headers: Mapping[str, str]) -> float:
+    if (limit := parse_ratelimit_headers(headers)) and not limit.remaining:
+        return limit.reset_in_seconds + 1
+    after = headers.get("retry-after", "").strip()
+    with contextlib.suppress(ValueError):
+        return int(after) if after.isdecimal() else _seconds_until(after)
+    return 0
+
+
+def _seconds_until(date: str) -> float:
+    return parsedate_to_datetime(date).timestamp() - time.time()
+
 
 def with_retries(what: str, attempt: Callable[[], Result]) -> Result:
+    def failure(state: tenacity.RetryCallState) -> TransientError:
+        error = state.outcome and state.outcome.exception()
+        assert isinstance(error, TransientError)
+        return error
+
+    def pause(state: tenacity.RetryCallState) -> float:
+        usual = PAUSES[min(state.attempt_number, len(PAUSES)) - 1]
+        return max(usual, min(failure(state).wait, LONGEST_PAUSE))
+
     def warn(state: tenacity.RetryCallState) -> None:
-        assert state.outcome
-        log.warning("download failed; retrying", file=what, cause=str(state.outcome.exception()))
+        details = {"file": what, "cause": str(failure(state)), "in_s": round(state.upcoming_sleep)}
+        log.warning("download failed; retrying", **details)
 
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception_type(TransientError),
-        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, PAUSES)),
+        wait=pause,
         stop=tenacity.stop_after_attempt(len(PAUSES) + 1),
         before_sleep=warn,
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import re
 from collections.abc import Collection
 from pathlib import Path
 from urllib.parse import quote, urlsplit
@@ -18,10 +19,12 @@ from minivllm.loader.sources.transfer import (
     first_bytes,
     with_retries,
 )
-from minivllm.utils.http_client import tls_context
+from minivllm.utils.logs import log
+from minivllm.utils.tls import client_context
 
 TIMEOUT = 30  # seconds of silence
 ABSENT = (403, 404, 410)  # object stores answer 403 for a missing file
+HTML = re.compile(rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body|meta|script|!--)[\s>]")
 
 
 class UrlSource:
@@ -40,7 +43,8 @@ class UrlSource:
         path = self._folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(self._folder / ".lock"):
-            if not path.exists():
+            if not self.cached(name):
+                path.unlink(missing_ok=True)  # a web page, as earlier releases kept
                 self._look_for(name, path)
         return path if path.exists() else None
 
@@ -49,11 +53,12 @@ class UrlSource:
 
     def cached(self, name: str) -> Path | None:
         path = self._folder / name
-        return path if path.is_file() else None
+        return path if path.is_file() and not _holds_page(path) else None
 
     def peek(self, name: str, count: int) -> bytes:
         absent = _absence_mark(self._folder / name).exists()
-        return b"" if absent else first_bytes(_client(), self.address(name), {}, count)
+        start = b"" if absent else first_bytes(_client(), self.address(name), {}, count)
+        return b"" if _is_page(start) else start
 
     def size(self, name: str) -> int | None:
         with contextlib.suppress(OSError, ValueError, httpx2.HTTPError, httpx2.InvalidURL):
@@ -64,13 +69,17 @@ class UrlSource:
     def address(self, name: str) -> str:
         return f"{self.origin}/{quote(name)}"
 
+    def keep(self) -> None:
+        pass
+
     def _look_for(self, name: str, path: Path) -> None:
         url = self.address(name)
+        required = name == "config.json" or name.lower().endswith(".gguf")
         if (absent := _absence_mark(path)).exists():
             # The file may have been added since, but a cached model must start offline.
             with contextlib.suppress(TransientError, ModelError):
-                _download(url, path, timeout=2)
-        elif not with_retries(url, lambda: _download(url, path)):
+                _download(url, path, required, timeout=2)
+        elif not with_retries(url, lambda: _download(url, path, required)):
             absent.touch()
 
 
@@ -81,7 +90,7 @@ class _Transport(httpx2.BaseTransport):
         url = request.url
         proxy = None if proxy_bypass(url.netloc.decode()) else getproxies().get(url.scheme)
         proxy = proxy and (proxy if "://" in proxy else f"http://{proxy}")
-        return httpx2.HTTPTransport(tls_context(), proxy=proxy).handle_request(request)
+        return httpx2.HTTPTransport(client_context(), proxy=proxy).handle_request(request)
 
 
 def _absence_mark(path: Path) -> Path:
@@ -93,32 +102,108 @@ def _client() -> httpx2.Client:
     return httpx2.Client(transport=_Transport(), headers=headers, follow_redirects=True)
 
 
-def _download(url: str, path: Path, timeout: float = TIMEOUT) -> bool:
-    """Return False if the server has no such file."""
-    partial = path.with_name(f".{path.name}.partial")
+def _is_page(start: bytes) -> bool:
+    """Tell a web page by its first bytes, since servers give odd types to a model's files."""
+    return bool(HTML.match(start))
+
+
+def _holds_page(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _is_page(file.read(1024))
+
+
+def _download(url: str, path: Path, required: bool, timeout: float = TIMEOUT) -> bool:
+    """Return False if the server has no such file. A cut transfer goes on from where it was."""
+    partial = PartialFile(path)
+    while True:
+        before = partial.resumable_bytes()
+        try:
+            found = _transfer(url, partial, timeout)
+            break
+        except TransientError:
+            if not 0 < before < partial.resumable_bytes():  # a resume that gains uses up no retry
+                raise
+    if found and _holds_page(partial.path):  # a login, or a site's answer to every address
+        partial.discard()
+        if required:
+            raise ModelError(f"{url} is a web page, not the file; give the raw files' address")
+        log.info("this address has a web page, so the file is taken to be absent", url=url)
+        return False
+    if found:
+        partial.path.replace(path)
+    partial.discard()
+    return found
+
+
+def _transfer(url: str, partial: "PartialFile", timeout: float) -> bool:
     try:
-        with _client().stream("GET", url, timeout=timeout) as reply:
-            if reply.is_server_error or reply.status_code in (408, 429):
-                raise TransientError(f"HTTP {reply.status_code}")
-            if reply.status_code in ABSENT:
+        with _client().stream("GET", url, headers=partial.headers(), timeout=timeout) as reply:
+            status = reply.status_code
+            if reply.is_server_error or status in (408, 429):
+                raise TransientError(f"HTTP {status}", reply.headers)
+            if status in ABSENT:
                 return False
+            if status in (206, 416) and not partial.continues_in(reply):
+                partial.discard()
+                raise TransientError("the server did not go on from where it was cut")
             if not reply.is_success:
-                raise ModelError(f"cannot download {url}: HTTP {reply.status_code}")
-            _save(reply, partial, path.name)
-        partial.replace(path)
+                raise ModelError(f"cannot download {url}: HTTP {status}")
+            partial.save(reply)
     except (OSError, ValueError, httpx2.HTTPError, httpx2.InvalidURL) as error:
-        raise TransientError(str(error)) from None
-    finally:
-        partial.unlink(missing_ok=True)
+        raise TransientError(error) from None
     return True
 
 
-def _save(reply: httpx2.Response, path: Path, name: str) -> None:
-    size = int(reply.headers.get("content-length", 0)) or None
-    with path.open("wb") as file, Progress(total=size, desc=name) as progress:
-        try:
-            for chunk in reply.iter_raw():
-                progress.update(file.write(chunk))
-        except httpx2.RemoteProtocolError as error:
-            cause = f"it ended after {file.tell()} of {size} bytes" if size else error
-            raise TransientError(cause) from None
+class PartialFile:
+    """What has come of a file, with the version that the server gave for it."""
+
+    def __init__(self, whole: Path) -> None:
+        self.path = whole.with_name(f".{whole.name}.partial")
+        self._name = whole.name
+        self._version = whole.with_name(f".{whole.name}.version")
+
+    def resumable_bytes(self) -> int:
+        return self.path.stat().st_size if self.path.exists() and self._version.exists() else 0
+
+    def headers(self) -> dict[str, str]:
+        """Ask for the rest, or for all if the file has changed."""
+        if not (start := self.resumable_bytes()):
+            return {}
+        return {"Range": f"bytes={start}-", "If-Range": self._version.read_text()}
+
+    def continues_in(self, reply: httpx2.Response) -> bool:
+        start = self.resumable_bytes()
+        same = start and _version_of(reply) in ("", self._version.read_text())
+        return bool(same) and reply.headers.get("content-range", "").startswith(f"bytes {start}-")
+
+    def save(self, reply: httpx2.Response) -> None:
+        size = reply.headers.get("content-length", "")
+        if reply.status_code == 206:
+            size = reply.headers["content-range"].rpartition("/")[2]
+        else:
+            self.discard()
+            if version := _version_of(reply):
+                self._version.write_text(version)
+        total = int(size) if size.isdecimal() else None
+        with (
+            self.path.open("ab") as file,
+            Progress(total=total, desc=self._name, initial=file.tell()) as progress,
+        ):
+            try:
+                for chunk in reply.iter_raw():
+                    progress.update(file.write(chunk))
+            except httpx2.RemoteProtocolError:
+                if total is None:
+                    raise
+            if total not in (None, file.tell()):
+                raise TransientError(f"it ended after {file.tell()} of {total} bytes")
+
+    def discard(self) -> None:
+        self._version.unlink(missing_ok=True)
+        self.path.unlink(missing_ok=True)
+
+
+def _version_of(reply: httpx2.Response) -> str:
+    """Return what `If-Range` can name, which a weak ETag is not."""
+    etag: str = reply.headers.get("etag", "")
+    return etag if etag.startswith('"') else reply.headers.get("last-modified", "")
