@@ -58,7 +58,7 @@ def blocks(value: Any) -> bytes:
 CUT = {"truncation": "auto", "max_tokens": 1, "max_output_tokens": 1}
 BODIES: dict[str, tuple[str, Callable[[], bytes]]] = {
     "3.5M ids": ("/generate", lambda: filled('{"prompt":[', "1", "]}")),
-    "2M ids": ("/generate", lambda: body(prompt=[300] * 1_750_000)),
+    "1.75M ids": ("/generate", lambda: body(prompt=[300] * 1_750_000)),
     "2.3M []": ("/generate", lambda: filled('{"prompt":"a","x":[', "[]", "]}")),
     "700k keys": ("/generate", lambda: body(**{f"{i:x}": 0 for i in range(700_000)})),
     "500k messages": (CHAT, lambda: filled('{"messages":[', '{"role":"user"}', "]}")),
@@ -70,6 +70,7 @@ BODIES: dict[str, tuple[str, Callable[[], bytes]]] = {
     "unused field": ("/generate", lambda: body(prompt="a", max_tokens=1, user="a" * SIZE)),
 }
 FURTHER: dict[str, tuple[str, Callable[[], bytes]]] = {  # these give other stages much work
+    "an ordinary prompt": ("/generate", lambda: body(prompt=[301] * 850, max_tokens=1)),
     "tokenize": ("/tokenize", lambda: body(prompt="1" * 2_000_000, return_token_strs=True)),
     "detokenize": ("/detokenize", lambda: body(tokens=[300] * 1_750_000)),
     "2,048 prompts": ("/generate", lambda: body(prompt=[[300] * 850] * 2048, stream=True)),

@@ -98,7 +98,7 @@ async def watch(tap: Tap, screen: Screen, clients: asyncio.Future[list[None]]) -
 
 
 async def show(settings: Settings, tokens: int) -> None:
-    client = Client(url(settings.host, settings.port), settings.api_key)
+    client = Client(url(settings.host, settings.port), settings.client_key)
     await client.call("GET", "/v1/models")
     screen = Screen(Console(), [Stream(*each) for each in QUESTIONS.items()])
     with contextlib.closing(Tap(RunFolder(settings.port))) as tap:

@@ -66,7 +66,7 @@ async def _targets(options: dict[str, Any]) -> list[Target]:
         settings = load_settings(Settings, {"config": options["config"]})
         servers = [settings.url]
         own_cert = settings.tls_cert
-        keys = keys or [settings.api_key]
+        keys = keys or [settings.client_key]
     elif options["config"]:
         raise SettingsError("--config names the server, so give it or a URL, not both")
     targets = []

@@ -25,7 +25,7 @@ def run(options: dict[str, Any]) -> int:
     sampling = take_sampling(options)
     settings = load_settings(Settings, options)
     client = Client(
-        base or settings.url, settings.api_key, own_cert=None if base else settings.tls_cert
+        base or settings.url, settings.client_key, own_cert=None if base else settings.tls_cert
     )
     asyncio.run(client.call("GET", "/v1/models"))
     history = opening

@@ -139,7 +139,7 @@ def _replay(requests: RequestCollector, settings: Settings, options: dict[str, A
         raise MinivllmError(f"{options['read']} has no request to replay")
     host.allow_many_files()
     own_cert = None if options["url"] else settings.tls_cert
-    client = Client(options["url"] or settings.url, settings.api_key, REPLAY_TIMEOUT, own_cert)
+    client = Client(options["url"] or settings.url, settings.client_key, REPLAY_TIMEOUT, own_cert)
     asyncio.run(client.call("GET", "/v1/models"))
     verdicts = asyncio.run(replay(client, list(requests.found.values()), options["speed"] or 1))
     print_note(", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common()))

@@ -14,6 +14,7 @@ from minivllm.api.results import Choice
 from minivllm.api.served import Catalog
 from minivllm.errors import RequestError, internal_error
 from minivllm.frontend.admission import Admission
+from minivllm.frontend.intake import Intake
 from minivllm.frontend.keys import Caller, Keys
 from minivllm.frontend.models import Models
 from minivllm.frontend.outcomes import Outcomes
@@ -46,6 +47,7 @@ class Gateway:
         self.outcomes_of = {alias: Outcomes(self.spans) for alias in self.models.served}
         self.outcomes = self.outcomes_of[""]  # which also counts requests that reach no model
         self.admission = Admission(self.settings.queue_high, self.settings.reopening_depth)
+        self.intake = Intake(self.settings.request_memory_mb)
         self.replies: dict[str, Reply] = {}
         self.recovery = Recovery(self.models, self.replies, self.send, self.fail)
         self.ready = asyncio.Event()  # set once, when every stage has the model

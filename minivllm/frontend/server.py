@@ -7,18 +7,17 @@ import secrets
 import signal
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import psutil
-import uvicorn
 import zmq
 
 from minivllm.errors import RequestError
 from minivllm.frontend.gateway import Gateway
 from minivllm.frontend.http.app import create_app
-from minivllm.frontend.http.protocol import Http1Protocol
+from minivllm.frontend.http.server import HttpServer
 from minivllm.settings import Settings
 from minivllm.utils import host
 from minivllm.utils.logs import log
@@ -34,12 +33,6 @@ if TYPE_CHECKING:
 GRACE = 1  # seconds for last events to reach their clients, and again for the stages to exit
 WRITES_PER_SECOND = 8000  # to all streams together
 SHORTEST_REST, LONGEST_REST = 0.005, 0.05  # seconds
-
-
-class _Http(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # uvicorn's own handling would cut streams off without a last event
 
 
 @dataclass
@@ -74,7 +67,9 @@ class Frontend:
         if not loopback and not self._gateway.keys.required:
             log.warning("anyone who can reach this machine can use the server; set api_key")
         grpc = await self._start_grpc()
-        http = _Http(self._http_config(loopback))
+        app = create_app(self._gateway, self.settings, loopback, self._admin_key)
+        http = HttpServer(app, self.settings, GRACE)
+        host.keep_pauses_short()
         serving = asyncio.create_task(http.serve([listener]))
         announcing = asyncio.create_task(self._announce())
         with self.folder.offer_admin_key(None if self.settings.admin_key else self._admin_key):
@@ -99,23 +94,6 @@ class Frontend:
         server = GrpcServer(self._gateway, self.settings, self.settings.grpc_port)
         await server.start()
         return server
-
-    def _http_config(self, loopback: bool) -> uvicorn.Config:
-        return uvicorn.Config(
-            create_app(self._gateway, self.settings, loopback, self._admin_key),
-            interface="asgi3",
-            lifespan="off",
-            http=Http1Protocol,
-            ws="none",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            backlog=host.BACKLOG,
-            timeout_graceful_shutdown=GRACE,
-            ssl_certfile=self.settings.tls_cert,
-            ssl_keyfile=self.settings.tls_key,
-        )
 
     async def _announce(self) -> None:
         await self._gateway.ready.wait()

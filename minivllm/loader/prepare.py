@@ -136,6 +136,7 @@ def _fetch(
         if fields["decoder"]["tie_word_embeddings"] and has_own_head(weights, digests, state_dir):
             log.warning("config.json ties lm_head to the embedding, but it has its own weights")
             fields["decoder"] = fields["decoder"] | {"tie_word_embeddings": False}
+    model.source.keep()
     return Manifest(
         instance=instance,
         name=model.name,

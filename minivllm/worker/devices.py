@@ -39,12 +39,14 @@ def choose_backend(settings: EngineSettings, worker_id: int) -> Backend:
     from minivllm.kernels.cpu.backend import CpuBackend
     from minivllm.kernels.cpu.simd.vector import FEATURES
 
-    if "+sse2" in FEATURES and "+f16c" not in FEATURES:  # LLVM would abort
+    # Without F16C, LLVM would abort; without FMA, it would call the C library for each product.
+    lacking = [name for name in ("F16C", "FMA") if f"+{name.lower()}" not in FEATURES]
+    if "+sse2" in FEATURES and lacking:
         raise SettingsError(
-            "this CPU lacks the F16C instructions. In a virtual machine, give it the host's CPU "
-            "type; or set backend = reference to run slowly"
+            f"this CPU lacks the {' and '.join(lacking)} instructions. In a virtual machine, give "
+            "it the host's CPU type; or set backend = reference to run slowly"
         )
-    threads = settings.threads or host.usable_cores()
+    threads = settings.threads or host.default_threads()
     return as_backend(CpuBackend(threads, settings.arithmetic, settings.state_dir))
 
 

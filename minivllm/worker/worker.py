@@ -137,7 +137,7 @@ class Worker:
         self._prefault_from = time.monotonic() + PREFAULT_PAUSE
 
     def _share_cores(self, workers: int) -> None:
-        self.backend.use_threads(self._settings.threads or max(1, host.usable_cores() // workers))
+        self.backend.use_threads(self._settings.threads or host.default_threads(workers))
 
     def _call(self, call: m.WorkerCall) -> m.CallResult:
         result = m.CallResult(self.name, call.ticket)

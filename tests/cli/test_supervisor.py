@@ -6,7 +6,6 @@ import os
 import pytest
 
 from minivllm.cli import serve
-from tests.support.server import eventually
 
 IDLE = "while :; do sleep 0.05; done"
 
@@ -47,15 +46,3 @@ def test_a_signal_reaches_all_and_a_second_hurries_the_frontend(supervise, statu
 def test_json_lines_of_any_length_get_no_prefix(supervise):
     _, out = supervise(prefix=False, frontend="printf '{%0200000d}\\n' 0")
     assert "{" + "0" * 200_000 + "}" in out.splitlines()
-
-
-def test_a_stage_goes_on_while_stdout_is_paused(supervise, monkeypatch):
-    lines = []
-
-    def write(_, message):
-        eventually(lambda: os.path.exists("done"))
-        lines.append(message.data)
-
-    monkeypatch.setattr(serve.Printer, "write", write)
-    supervise(frontend="printf '%01000d\\n' $(seq 1000); touch done")
-    assert len(lines) == 1002

@@ -100,8 +100,8 @@ def test_while_writing_a_stream(frontend, plant, path, writer):
     ("method", "function", "fails"),
     [
         ("Generate", "to_body", lambda request: request.prompt == ["bad"]),
-        ("Generate", "whole_reply", lambda endpoint, _: endpoint.body.prompt == ["bad"]),
-        ("GenerateStream", "stream_event", lambda request, *_: request.prompts == ["bad"]),
+        ("Generate", "whole_reply", lambda _, endpoint, __: endpoint.body.prompt == ["bad"]),
+        ("GenerateStream", "stream_events", lambda endpoint, *_: endpoint.body.prompt == ["bad"]),
     ],
 )
 def test_on_grpc(frontend, plant, method, function, fails):

@@ -35,7 +35,10 @@ def test_three_processes_add_to_the_callers_trace(watched, collector):
     assert len({span.about["process.pid"] for span in spans.values()}) == 3
     assert (root.about["service.name"], root.about["deployment"]) == ("minivllm", "test")
     assert root.about["gen_ai.response.id"] == reply["id"]
-    assert root.about["gen_ai.usage.output_tokens"] == 9
+    assert root.about["gen_ai.usage.output_tokens"] == root.about["gen_ai.request.max_tokens"] == 9
+    assert root.about["gen_ai.operation.name"] == "text_completion"
+    assert root.about["gen_ai.provider.name"] == "minivllm"
+    assert root.about["gen_ai.request.seed"] == reply["seed"]
     assert spans["prefill"].about["minivllm.tokens"] == reply["usage"]["prompt_tokens"]
     assert spans["decode"].about["minivllm.tokens"] == 8
     edges = [(spans[n].raw.start_time_unix_nano, spans[n].raw.end_time_unix_nano) for n in PHASES]

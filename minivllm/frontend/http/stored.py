@@ -88,6 +88,8 @@ class StoredRoutes:
             run = self._running[record.id] = BackgroundRun(self._gateway, endpoint, http)
         except RequestError as error:  # which the gateway has logged
             return responses.error_response(error, http.scope)
+        share = http.scope["share"].hand_over()
+        run.task.add_done_callback(lambda _: share.close())
         run.task.add_done_callback(lambda _: self._running.pop(record.id))
         return self._stream(record, 0) if endpoint.body.stream else _whole(record)
 

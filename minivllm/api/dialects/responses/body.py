@@ -67,9 +67,9 @@ class ResponsesBody(ConversationBody):
     text: TextConfig = TextConfig()
     reasoning: Reasoning = Reasoning()
     truncation: Truncation = "disabled"
-    include: list[str] = Field([], max_length=64)
+    include: list[str] = Field([], max_length=64, fail_fast=True)
     top_logprobs: TopCount = 0
-    metadata: dict[Text, Text] = Field({}, max_length=16)
+    metadata: dict[Text, Text] = Field({}, max_length=16, fail_fast=True)
     store: bool = True
     background: bool = False
 
