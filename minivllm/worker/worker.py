@@ -170,7 +170,7 @@ class Worker:
         self._prefault_from = time.monotonic() + PREFAULT_PAUSE
 
     def _share_cores(self, workers: int) -> None:
-        self._images.threads = self._settings.threads or max(1, host.usable_cores() // workers)
+        self._images.threads = self._settings.threads or host.default_threads(workers)
         self.backend.use_threads(self._images.threads)
 
     def _call(self, call: m.WorkerCall) -> m.CallResult:
