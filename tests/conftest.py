@@ -11,7 +11,7 @@ from tests.support.server import ALL_THREADS, Server, free_port
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.register_profile(
-    "long", deadline=None, database=None, max_examples=3000, print_blob=True
+    "long", deadline=None, database=None, max_examples=8000, print_blob=True
 )
 hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -73,7 +74,7 @@ class Fleet:
     replicas: dict[str, Replica] = field(default_factory=dict)
     max_model_len: int | None = None  # once it is promised, every worker must offer it
     adapters: dict[str, m.Adapter] = field(default_factory=dict)  # by digest; every worker has all
-    _had_worker_at: float = 0
+    _had_worker_at: float = math.inf
     _numerics: str = ""  # of the first worker
     _rivals: int = 0  # other models' workers that have work to do
 
@@ -130,7 +131,7 @@ class Fleet:
                     self._on_ready(slot, slot.spawn, message, now)
 
     def check_health(self, now: float) -> None:
-        if not self.slots:
+        if not self.slots or self._had_worker_at > now:
             self._had_worker_at = now
         for slot in self.slots:
             if slot.replica:

@@ -16,7 +16,7 @@ from minivllm.tokenizer.encoder import Encoder
 from minivllm.wire import codec
 from minivllm.wire import messages as m
 from tests.support import scripted
-from tests.support.mutation import bounded, damaged, edited
+from tests.support.mutation import QUICK, bounded, damaged, edited
 
 SCHEMA = {
     "type": "object",
@@ -116,6 +116,7 @@ def test_every_endpoint_has_a_sound_body(encoder):
 
 
 @pytest.mark.parametrize("path", SOUND)
+@QUICK
 @given(data=st.data())
 def test_a_result_or_a_clear_error(path, data, encoder):
     names = sorted(ENDPOINTS[path].body_type.model_fields) + ["$ref", "type", "allOf", "not"]

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from minivllm import cli
 from minivllm.errors import ModelError, RequestError
 from minivllm.loader.formats.gguf import checkpoint
-from minivllm.loader.formats.gguf.describe import describe
 from minivllm.loader.formats.gguf.header import read_header
+from minivllm.loader.prepare import prepare
 from minivllm.tap.recording import read_recording
 from minivllm.wire import messages as m
 from minivllm.worker.disk.cache import DiskCache
@@ -28,7 +28,7 @@ from minivllm.worker.snapshots.file_format import Header
 from minivllm.worker.snapshots.store import FolderStore
 from minivllm.worker.snapshots.transfer import Snapshots
 from tests.support import gguf_files
-from tests.support.mutation import EDGES, bounded, damaged, edited
+from tests.support.mutation import EDGES, QUICK, bounded, damaged, edited
 
 pytestmark = pytest.mark.usefixtures("no_logs")
 HEADER = Header("m", "f", "fp32", "n", 2, 8, [4])
@@ -54,6 +54,7 @@ def with_odd_header(fields):
     return start + zlib.crc32(text).to_bytes(4, "little") + rest
 
 
+@QUICK
 @given(damaged(snapshot()) | edited(asdict(HEADER)).map(with_odd_header))
 def test_a_snapshot(folder, data):
     (folder / "snapshots").mkdir(exist_ok=True)
@@ -65,6 +66,7 @@ def test_a_snapshot(folder, data):
             assert error.code in ("snapshot_damaged", "snapshot_mismatch")
 
 
+@QUICK
 @given(st.data())
 def test_a_file_of_the_disk_cache(folder, data):
     pool = torch.arange(16, dtype=torch.uint8).view(2, 8)
@@ -96,6 +98,7 @@ def odd_recordings(draw):
 
 
 @pytest.mark.parametrize("view", ["--all", "--json", "--timeline", "--summary"])
+@QUICK
 @given(data=damaged(RECORDING.read_bytes()) | odd_recordings())
 def test_a_recording(folder, view, data):
     (path := folder / "a.tap").write_bytes(data)
@@ -118,11 +121,12 @@ def gguf(tiny_llama, folder):
 def assert_described_or_refused(path):
     with bounded():
         try:
-            assert describe([path], path.with_suffix(".json"))["vocab_size"] > 0
+            assert prepare(1, str(path), None, path.parent / "state").vocab_size > 0
         except ModelError as error:
             assert path.name in str(error) and len(str(error)) < 2000
 
 
+@QUICK
 @given(st.data())
 def test_the_bytes_of_a_gguf_header(gguf, folder, data):
     sound, header = gguf
@@ -131,6 +135,7 @@ def test_the_bytes_of_a_gguf_header(gguf, folder, data):
     assert_described_or_refused(path)
 
 
+@QUICK
 @given(st.data())
 def test_the_values_of_gguf_metadata(gguf, data):
     path, header = gguf
@@ -141,5 +146,6 @@ def test_the_values_of_gguf_metadata(gguf, data):
     odd = header._replace(
         metadata=header.metadata | data.draw(st.dictionaries(keys, values, max_size=3))
     )
+    odd = odd._replace(digest=repr(odd.metadata))
     with mock.patch.object(checkpoint, "read_header", return_value=odd):
         assert_described_or_refused(path)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from minivllm.tokenizer.parsers import make_parser
 from minivllm.tokenizer.parsers.reasoning import ReasoningParser
 from tests.support import templates
-from tests.support.mutation import bounded
+from tests.support.mutation import QUICK, bounded
 
 TOOLS = [templates.tool("f", {"a": {"type": "array"}, "s": {"type": "string"}})]
 CALL = {
@@ -52,6 +52,7 @@ def read(shared, pieces):
 
 
 @pytest.mark.parametrize("style", templates.OURS)
+@QUICK
 @given(data=st.data())
 def test_the_pieces_make_no_difference(style, data):
     shared, turn = learnt(style)

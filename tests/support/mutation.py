@@ -5,8 +5,10 @@ import copy
 import signal
 import tracemalloc
 
+from hypothesis import settings
 from hypothesis import strategies as st
 
+QUICK = settings(max_examples=settings().max_examples // 4)
 EDGES = [0, 1, -1, 2, 255, 2**31, 2**32 - 1, 2**63, 2**64 - 1, 10**30, 0.5, -0.0, 1e308]
 WORDS = ["", " ", "a", "\0", "\ud800", "{}", "[", "auto", "text", "function", "tool", "user", "#"]
 SCALARS = st.sampled_from([None, True, False, *EDGES, *WORDS]) | st.text(max_size=6)

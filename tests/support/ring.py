@@ -102,7 +102,7 @@ class Ring:
         self.random = random.Random(seed)
         self.tokenizer_file, self.sliding = tokenizer_file, sliding
         self.settings = Settings(model="first", batch_window_ms=0, **settings)
-        self.now = 100.0
+        self.now = 100_000.0
         self.edges = defaultdict(deque)  # by sender, its restarts, and receiver
         self.restarts = dict.fromkeys(SUPERVISED, 0)
         self.stages, self.cores, self.fences, self.children = {}, {}, {m.FRONTEND: Fence()}, {}
