@@ -119,7 +119,7 @@ def test_every_endpoint_has_a_sound_body(encoder):
 @QUICK
 @given(data=st.data())
 def test_a_result_or_a_clear_error(path, data, encoder):
-    names = sorted(ENDPOINTS[path].body_type.model_fields) + ["$ref", "type", "allOf", "not"]
+    names = [*ENDPOINTS[path].body_type.model_fields, "$ref", "type", "allOf", "not"]
     texts = edited(SOUND[path], names).map(lambda body: json.dumps(body).encode())
     body = data.draw(texts | texts | texts.flatmap(damaged))
     with bounded():

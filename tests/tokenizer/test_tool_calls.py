@@ -107,6 +107,12 @@ def test_arguments_may_hold_any_text(arguments):
     assert parse("llama3", BARE.replace(F[1], text)) == ("", [("f", text)])
 
 
+def test_a_call_that_was_broken_before_the_limit_cut_it_is_content():
+    text = "<tool_call>{no JSON, and"
+    assert new_parser("hermes").parse(text, last=True, truncated=True).content == text
+    assert new_parser("hermes").parse(CALL[:18], last=True, truncated=True).content == ""
+
+
 def test_text_and_arguments_are_not_held_longer_than_needed():
     parser = new_parser("hermes")
     assert parser.parse("a <tool").content == "a" and parser.parse("s").content == " <tools"

@@ -20,6 +20,7 @@ class Scanner:
         self.text = ""
         self.at = 0
         self.ended = self.truncated = False
+        self.ran_out = False  # a read wanted more than the whole text
         self.may_go_back = False  # so the text before `at` is kept
 
     def feed(self, text: str, last: bool, truncated: bool) -> None:
@@ -33,6 +34,7 @@ class Scanner:
         """Return the next character without taking it, or "" at the end."""
         while self.at == len(self.text) and not self.ended:
             yield
+        self.ran_out |= self.at == len(self.text)
         return self.text[self.at : self.at + 1]
 
     def peek(self, *patterns: Pattern) -> Read[Found]:
@@ -41,6 +43,7 @@ class Scanner:
         for index, pattern in enumerate(patterns):
             while (match := pattern.match(self.text, self.at, partial=True)) and match.partial:
                 if self.ended:
+                    self.ran_out = True
                     cut_markup |= self.truncated and bool(TAG.match(match[0].lstrip()))
                     break
                 yield

@@ -79,7 +79,7 @@ class ToolCallParser(ReplyParser):
             yield from self._read_more_calls(self._form, bool(found[1].groupdict().get("list")))
             return True
         scanner.may_go_back = False
-        if tagged and scanner.truncated:
+        if tagged and scanner.truncated and scanner.ran_out:
             scanner.at = len(scanner.text)
             return True
         scanner.at = began

@@ -17,8 +17,9 @@ from minivllm.loader.formats.gguf.header import StoredTensor, read_header
 FLOAT_PRECISIONS = {Kind.F32: "fp32", Kind.F16: "fp16", Kind.BF16: "bf16"}
 ROPE_FACTORS = "rope_freqs.weight"
 LONG_FACTORS, SHORT_FACTORS = "rope_factors_long.weight", "rope_factors_short.weight"
+MAX_LAYERS = 4096
 REQUIRED: Any = object()
-Count = Annotated[int, msgspec.Meta(gt=0)]
+Count = Annotated[int, msgspec.Meta(gt=0, le=1 << 26)]  # more than any model has of anything
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
@@ -34,6 +35,8 @@ class Checkpoint:
             if header.metadata.get("split.no", 0) != number:
                 raise ModelError(f"{file} is not part {number + 1} of its model")
         self.architecture: str = self.get("general.architecture", str)
+        if (layers := self.get(".block_count", int, 0)) > MAX_LAYERS:
+            raise ModelError(f"{self.path} is corrupt: it claims {layers} layers")
 
     def get(self, key: str, kind: Any, default: Any = REQUIRED) -> Any:
         """Return a value of the type `kind`. A key that begins with a dot is the architecture's."""
