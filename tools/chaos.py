@@ -65,6 +65,7 @@ class Life:
         self._hit: set[int] = set()
         self._family: set[psutil.Process] = set()
         self._change: tuple[str, Future[Any]] | None = None
+        self._rounds_in_change = 0
         self._model = self.options.model
 
     def run(self, faults: int) -> None:
@@ -142,7 +143,9 @@ class Life:
                 self.report.changed.append([at, path, fields])
 
     def _maybe_change(self) -> None:
-        if self._change and not self._change[1].done():
+        """A lost scheduler begins a swap anew, so after a few rounds the faults wait for it."""
+        self._rounds_in_change += 1
+        if self._change and not self._change[1].done() and self._rounds_in_change < 3:
             return
         self._finish_change()
         if self.report.changes and self.pick.random() > self.options.changes:
@@ -152,6 +155,7 @@ class Life:
             kind, path, body = "swap", "/admin/model", {"model": self._model}
         else:
             kind, path, body = "resize", "/admin/workers", {"count": self.pick.randint(1, 3)}
+        self._rounds_in_change = 0
         self._change = kind, self._pool.submit(self._server.admin, "PUT", path, body)
 
     def _finish_change(self) -> None:
@@ -213,9 +217,9 @@ def main(arguments: list[str] | None = None) -> int:
     numbers = {
         "faults": (1000, "in all"),
         "life": (50, "faults for each server, the last two during its drain"),
-        "servers": (3, "at once, since a freeze is mostly waiting"),
+        "servers": (4, "at once, since a freeze is mostly waiting"),
         "freezes": (0.15, "their share of the faults"),
-        "changes": (0.1, "the chance of a swap or a resize before each round"),
+        "changes": (0.05, "the chance of a swap or a resize before each round"),
         "requests": (200, "different ones"),
         "clients": (5, "requests before each round's faults, and again after them"),
         "max-tokens": (160, "of a reply"),
