@@ -21,13 +21,15 @@ ADAPTERS, RANK, SEQUENCES, CONTEXT = 4, 16, 32, 4 * BLOCK_SIZE
 TEXT = "The lighthouse keeper wrote down the weather each morning, and then he made some tea. " * 3
 
 
-def compare(model: str, folder: Path, adapted: torch.nn.Module) -> None:
+def compare(model: str, folder: Path, base: torch.nn.Module, adapted: torch.nn.Module) -> None:
     tokens = transformers.AutoTokenizer.from_pretrained(model).encode(TEXT)
     for name, settings in (("float32 sums", EXACT), ("default settings", {})):
         engine = Engine(model, **settings)
         plain, ours = engine.logits([(tokens, 0), (tokens, engine.load(folder))])
-        errors = [logprob_error(adapted, tokens, logits) for logits in (ours, plain)]
-        print(f"{name}: logprobs within {errors[0]:.2g} of PEFT's; the base's, {errors[1]:.2g}")
+        print(f"The largest difference in a logprob, with {name}:")
+        print(f"  the adapter from PEFT's: {logprob_error(adapted, tokens, ours):.2g}")
+        print(f"  the base from transformers': {logprob_error(base, tokens, plain):.2g}")
+        print(f"  the base from PEFT's: {logprob_error(adapted, tokens, plain):.2g}")
 
 
 def time_steps(model: str, folders: list[Path], rounds: int) -> None:
@@ -67,7 +69,7 @@ def main() -> None:
         folders = [Path(scratch, f"adapter{seed}") for seed in range(ADAPTERS)]
         for seed, folder in enumerate(folders):
             adapted = save_adapter(base, folder, seed, 0.02, r=RANK, lora_alpha=2 * RANK)
-        compare(arguments.model, folders[-1], adapted)
+        compare(arguments.model, folders[-1], base, adapted)
         time_steps(arguments.model, folders, arguments.rounds)
 
 

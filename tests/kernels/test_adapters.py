@@ -39,8 +39,8 @@ def engine(llama):
     return Engine(llama[0])
 
 
-def assert_matches_peft(engine, base, folder, tolerance=0.002):
-    adapted = save_adapter(base, folder / "adapter")
+def assert_matches_peft(engine, base, folder, tolerance=0.002, **config):
+    adapted = save_adapter(base, folder / "adapter", **config)
     slot, prompt = engine.load(folder / "adapter"), PROMPTS[0]
     plain, ours = engine.logits([(prompt, 0), (prompt, slot)])
     assert logprob_error(base, prompt, plain) < tolerance
@@ -61,7 +61,9 @@ def test_adapters_with_each_option_share_steps_with_the_base(llama, backend):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_way_of_fusing_modules(family, tmp_path):
     folder = tiny.build(tmp_path, **FAMILIES[family])
-    assert_matches_peft(Engine(folder), oracle(folder), tmp_path)
+    # PEFT takes the names of a shared expert's modules for those of the routed experts too.
+    config = {"target_modules": r".*attn\.\w*_proj\w*"} if family == "qwen3_next" else {}
+    assert_matches_peft(Engine(folder), oracle(folder), tmp_path, **config)
 
 
 @pytest.mark.parametrize(("backend", "tolerance"), [("auto", 0.5), ("reference", 0.03)])
@@ -77,6 +79,7 @@ def test_a_gguf_base_whose_value_heads_are_in_another_order(tmp_path):
     assert_matches_peft(Engine(tmp_path / "model.gguf", precision="fp32"), base, tmp_path)
 
 
+@pytest.mark.filterwarnings("ignore:Found unexpected adapter keys")
 def test_tensors_that_the_config_does_not_target_are_left_out(llama, engine, tmp_path):
     folder = shutil.copytree(next(iter(llama[1])), tmp_path / "narrowed")
     changes = {"target_modules": ["k_proj", "o_proj"], "layers_to_transform": [0]}

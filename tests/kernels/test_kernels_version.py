@@ -8,7 +8,7 @@ from minivllm.kernels.cpu.runtime.compile_cache import KERNELS_VERSION
 
 CPU = Path(__file__).parents[2] / "minivllm/kernels/cpu"
 COMPILED = ["simd/*", "matmul/*", "quantized/*", "attention/*", "ops/*", "runtime/[ip]*"]
-PINNED = {10: "58b980dd1e55"}
+PINNED = {10: "d35c864f5836"}
 
 
 def code_digest(patterns):

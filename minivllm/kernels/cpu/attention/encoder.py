@@ -14,7 +14,7 @@ from minivllm.kernels.cache_spec import MAX_DISTANCE
 from minivllm.kernels.cpu.attention.paged import NO_SINK, exponentiate, in_strips
 from minivllm.kernels.cpu.attention.pages import PageLayout, padded_head, rotate
 from minivllm.kernels.cpu.attention.products import PAGES_AHEAD
-from minivllm.kernels.cpu.matmul.tile import TILE_ROWS
+from minivllm.kernels.cpu.matmul.tile import CACHE_LINE, TILE_ROWS
 from minivllm.kernels.cpu.simd.machine import (
     Pointer,
     address_of,
@@ -24,12 +24,14 @@ from minivllm.kernels.cpu.simd.machine import (
     int32s,
     int64s,
     kernel,
+    prefetch,
 )
 from minivllm.kernels.cpu.simd.records import Op, Step
 from minivllm.kernels.cpu.simd.specialize import op_at, step_at
 from minivllm.kernels.cpu.simd.vector import LANES, load, splat, store
 
 PIECE_ROWS = 256  # a piece starts with each span, and at each multiple of this among a step's rows
+ROWS_AHEAD = 8  # between the row that is stored and the one that is prefetched
 SPAN_WORDS = 3  # of `batch.SPAN`: the first row, the length and the first position
 STRIDE = (TILE_ROWS | 1) * BLOCK_SIZE  # from one strip of a tile's queries or scores to the next
 
@@ -74,8 +76,12 @@ def attend_both_ways(
     count = min(span[1] - first, PIECE_ROWS - row % PIECE_ROWS)
     head = _head(op, item % op.heads, span[0], span[1], floats(scratch))
     start = _first_seen(op, first) // BLOCK_SIZE * BLOCK_SIZE
-    for position in range(start, _end_seen(op, head, first + count - 1)):
-        _store(op, head, position)
+    end = _end_seen(op, head, first + count - 1)
+    for position in range(start - ROWS_AHEAD, end):
+        if position + ROWS_AHEAD < end:
+            _prefetch_row(op, head, position + ROWS_AHEAD)
+        if position >= start:
+            _store(op, head, position)
     tiles = -(-count // TILE_ROWS)
     for tile in range(tiles):
         _attend_tile(op, head, first + tile * count // tiles, first + (tile + 1) * count // tiles)
@@ -106,6 +112,15 @@ def _first_seen(op: Op, position: int) -> int:
 @kernel
 def _end_seen(op: Op, head: Head, position: int) -> int:
     return min(head.length, position + op.window + 1) if op.window else head.length
+
+
+@kernel
+def _prefetch_row(op: Op, head: Head, position: int) -> None:
+    """A head's share of a row is a few lines, too far from the next row's for the CPU to follow."""
+    for line in range(0, 4 * op.head_size, CACHE_LINE):
+        for part in range(3):
+            prefetch(head.x, 4 * (position * op.x_stride + part * op.out_width) + line)
+        prefetch(head.out, 4 * position * op.out_stride + line)
 
 
 @kernel
