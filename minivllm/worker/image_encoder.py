@@ -8,7 +8,6 @@ import torch
 from numpy.typing import NDArray
 
 from minivllm.errors import ModelError
-from minivllm.kernels import device_memory
 from minivllm.loader.digests import check_unchanged
 from minivllm.loader.formats.safetensors import SafetensorsSource
 from minivllm.models.vision import TOWERS
@@ -43,7 +42,6 @@ class ImageEncoder:
             cause = str(error).partition("\n")[0] or "out of memory"
         else:
             return ""
-        device_memory.release(self._place)
         log.warning("cannot encode an image", cause=cause)
         return cause
 

@@ -101,6 +101,8 @@ class Checkpoint:
             weight.data.normal_(1 if weight.ndim == 1 and name.endswith("weight") else 0, 0.25)
         for part in (self.model, tokenizer, self.processor.image_processor):
             part.save_pretrained(folder)
+        # Qwen3.5's model type decides its tokenizer's class, whatever was saved.
+        self.processor.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
 
     def inputs(self, turns, **options):
         return oracle_inputs(self.processor, turns, **options)
