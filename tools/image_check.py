@@ -1,10 +1,12 @@
 """Compare a model's replies about a picture with transformers', and time its vision tower.
 
-python -m tools.image_check [MODEL] [--precision fp32] [--time]
+python -m tools.image_check [MODEL] [--precision fp32] [--time | --beside]
 """
 
 import argparse
+import itertools
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import transformers
@@ -12,6 +14,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from minivllm import LLM
 from tests.support.engine import greedy
+from tests.support.server import Server
 from tests.support.vision import messages, oracle_inputs, oracle_logprobs, part, picture
 
 QUESTION = "What does the text say, and what shapes are there?"
@@ -57,13 +60,36 @@ def time_first_tokens(llm: LLM) -> None:
         print(f"{name}: {time.perf_counter() - began:.2f} s, {reply.prompt_tokens} tokens")
 
 
+def stream_beside(model: str, precision: str) -> None:
+    """Time a text stream through a server: alone, and while an image is its first."""
+    flags = [f"--model={model}", f"--precision={precision}", "--speculation=off"]
+    body = {"messages": messages([drawing(), QUESTION]), "max_tokens": 1}
+    with Server(*flags) as server, ThreadPoolExecutor(1) as thread:
+        server.wait_until_ready()
+        for name, work in (("alone", (time.sleep, 3)), ("beside", (server.call, "/chat", body))):
+            times: list[float] = []
+            for _ in server.stream("Once", max_tokens=8000, ignore_eos=True, seed=1):
+                if not times:
+                    job = thread.submit(*work)
+                times.append(time.perf_counter())
+                if job.done():
+                    break
+            longest = max(later - earlier for earlier, later in itertools.pairwise(times))
+            took = times[-1] - times[0]
+            print(f"{name}: {took:.1f} s, {len(times) / took:.0f} tokens/s, gap {longest:.2f} s")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-    parser.add_argument("--precision")
+    parser.add_argument("--precision", default="auto")
     parser.add_argument("--time", action="store_true", help="time first tokens, and compare none")
+    parser.add_argument("--beside", action="store_true", help="time a stream beside an image")
     options = parser.parse_args()
-    llm = LLM(options.model, precision=options.precision or "auto")
+    if options.beside:
+        stream_beside(options.model, options.precision)
+        return
+    llm = LLM(options.model, precision=options.precision)
     if options.time:
         time_first_tokens(llm)
     else:

@@ -1,9 +1,7 @@
 """Images as files: what is read, what is refused, and what is fetched."""
 
 import contextlib
-import struct
 import threading
-import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
@@ -17,7 +15,7 @@ from minivllm.tokenizer.images import fetching
 from minivllm.tokenizer.images.decoding import ImageFile
 from minivllm.tokenizer.images.layouts import FAMILIES
 from minivllm.wire.messages import VisionConfig
-from tests.support.vision import picture, saved
+from tests.support.vision import claiming, picture, saved
 
 PHOTO = picture(60, 40)
 PNG = saved(PHOTO)
@@ -54,12 +52,6 @@ def test_odd_files_look_as_in_a_viewer():
         **{kind: (saved(PHOTO, kind, **frames), PHOTO) for kind in ("GIF", "PNG", "WEBP", "MPO")},
     }
     assert [name for name, case in cases.items() if distance(*case) > 10] == []
-
-
-def claiming(width, height):
-    """A PNG whose header gives this size. Its pixels would not decode."""
-    chunk = b"IHDR" + struct.pack(">2I", width, height) + PNG[24:29]
-    return PNG[:12] + chunk + struct.pack(">I", zlib.crc32(chunk)) + PNG[33:]
 
 
 @pytest.mark.parametrize("size", [(9000, 8000), (10_000, 10_000), (10**6, 10**6), (20_000, 1)])

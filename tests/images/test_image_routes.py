@@ -12,7 +12,7 @@ import pytest
 from minivllm.cli import main
 from tests.support.commands import run
 from tests.support.server import BIN, Server, eventually
-from tests.support.vision import data_url, in_base64, messages, part, picture, saved
+from tests.support.vision import claiming, data_url, in_base64, messages, part, picture, saved
 
 PHOTO = picture(131, 70)
 QUESTION = "My dog"
@@ -128,7 +128,12 @@ def test_bad_images_are_refused_by_name(served):
         (at(elsewhere), "image_url_not_allowed", "localhost is not in this server's allowed_media"),
         (at(f"{served.url}/none"), "invalid_image_url", "127.0.0.1 answered 404"),
         (messages([picture(1, 1)] * 65), "invalid_value", "there are 65 images; the limit is 64"),
-        (messages([PHOTO] * 30), "context_length_exceeded", "maximum context length is 2048"),
+        (messages([claiming(8000, 8000)] * 5), "image_too_large", "320000000 pixels in all"),
+        (
+            messages([claiming(8000, 8000)] * 30),
+            "context_length_exceeded",
+            "maximum context length is 2048",
+        ),
         (messages(["My"], [PHOTO]), "invalid_value", "not the role assistant"),
     ]:
         status, reply = served.call("/v1/chat/completions", {"messages": turns, "stream": True})
@@ -161,7 +166,8 @@ def test_a_batch_job_takes_images(served, checkpoint, tmp_path):
     row = json.dumps({"url": "/v1/chat/completions", "body": body})
     (source := tmp_path / "in").write_text(f"{row}\n" * 40)  # more than are open at once
     model = str(checkpoint("qwen").folder)
-    assert main(["batch", str(source), str(out := tmp_path / "out"), "--model", model]) == 0
+    out = tmp_path / "out"
+    assert main(["batch", str(source), str(out), "--model", model]) == 0
     bodies = [json.loads(line)["response"]["body"] for line in out.read_text().splitlines()]
     texts = [each["choices"][0]["message"]["content"] for each in bodies]
     assert texts == [chat(served, CHAT)[0]] * 40

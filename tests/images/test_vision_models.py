@@ -8,6 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from minivllm import LLM, SamplingParams
+from minivllm.api.bodies import ChatBody
+from minivllm.control import pixels
 from minivllm.errors import RequestError
 from minivllm.kernels import device_memory
 from minivllm.scheduler import image_gate
@@ -117,6 +119,29 @@ def test_unused_images_are_dropped_and_cached_blocks_need_none(checkpoint, monke
     first = replies(llm, chat)
     assert replies(llm, chat) == first and len(encoded) == 7
     assert len(llm._ring.worker.model_runner.images) == 2
+
+
+def test_a_request_that_leaves_stops_the_encoding_of_its_tiles(checkpoint):
+    llm = LLM(checkpoint("smolvlm").folder)
+    encoded, ring = encodings(llm), llm._ring
+    ring._mail.append((m.TOKENIZER, ChatBody.check({"messages": messages([WIDE])}).message("gone")))
+    ring._settle()
+    ring._mail.append((m.TOKENIZER, m.Abort("gone", [0])))
+    replies(llm, CHATS[2:])
+    assert len(encoded) == image_gate.AT_ONCE
+    replies(llm, CHATS[:1])
+    assert len(encoded) == 7
+
+
+def test_a_server_holds_only_so_many_pixels(checkpoint, monkeypatch):
+    monkeypatch.setattr(pixels, "MAX_BYTES", 72 * 72 * 3)  # one image
+    llm = LLM(checkpoint("gemma3").folder)
+    llm._ring._stages[m.SCHEDULER]._in_process = False
+    expected = replies(llm, CHATS[:1])
+    with pytest.raises(RequestError, match="overloaded: open requests hold"):
+        replies(llm, CHATS[:1] * 2)
+    replies(llm, CHATS[2:])  # meanwhile the other of the two is aborted
+    assert replies(llm, CHATS[:1]) == expected
 
 
 def test_a_saved_image_needs_no_tower_and_is_never_recomputed_from_tokens(checkpoint, tmp_path):

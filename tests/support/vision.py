@@ -2,6 +2,8 @@
 
 import base64
 import io
+import struct
+import zlib
 
 import numpy as np
 import torch
@@ -146,6 +148,13 @@ def picture(width, height, seed=0):
 def saved(image, kind="PNG", **options):
     image.save(file := io.BytesIO(), kind, **options)
     return file.getvalue()
+
+
+def claiming(width, height):
+    """A PNG whose header gives this size. Its pixels would not decode."""
+    png = saved(picture(1, 1))
+    chunk = b"IHDR" + struct.pack(">2I", width, height) + png[24:29]
+    return png[:12] + chunk + struct.pack(">I", zlib.crc32(chunk)) + png[33:]
 
 
 def in_base64(image):
