@@ -111,7 +111,8 @@ class Supervisor:
             failed_starts = 0 if settings else failed_starts + 1
             if failed_starts >= FAILED_STARTS:
                 report = f"it {cause} as it started, {failed_starts} times in a row"
-                print(f"minivllm: the {self._name} keeps dying: {report}", file=sys.stderr)
+                if select.select([], [sys.stderr], [], 1)[1]:  # the log may have no reader
+                    print(f"minivllm: the {self._name} keeps dying: {report}", file=sys.stderr)
                 return 1
             environment |= settings or {}  # whatever has become of the config file
             restarts += 1

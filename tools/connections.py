@@ -55,6 +55,7 @@ def blocks(value: Any) -> bytes:
     return body(messages=[{"role": "assistant", "content": [call]}, USER], max_tokens=1)
 
 
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * SIZE}}
 CUT = {"truncation": "auto", "max_tokens": 1, "max_output_tokens": 1}
 BODIES: dict[str, tuple[str, Callable[[], bytes]]] = {
     "3.5M ids": ("/generate", lambda: filled('{"prompt":[', "1", "]}")),
@@ -67,6 +68,7 @@ BODIES: dict[str, tuple[str, Callable[[], bytes]]] = {
     "one text": ("/api/generate", lambda: body(model="", prompt="a\n" * (SIZE // 3))),
     "8,191 messages": (CHAT, lambda: body(messages=turns(8191), **CUT)),
     "8,191 items": ("/v1/responses", lambda: body(input=turns(8191), store=False, **CUT)),
+    "an image": (CHAT, lambda: body(messages=[USER | {"content": [IMAGE]}], max_tokens=1)),
     "unused field": ("/generate", lambda: body(prompt="a", max_tokens=1, user="a" * SIZE)),
 }
 FURTHER: dict[str, tuple[str, Callable[[], bytes]]] = {  # these give other stages much work

@@ -121,7 +121,7 @@ class SamplingFields(Checked):
             frequency_penalty=self.frequency_penalty,
             logit_bias=list(self.logit_bias.items()) if self.logit_bias else None,
             logprobs=logprobs,
-            allowed_token_ids=self.allowed_token_ids and sorted({*self.allowed_token_ids}),
+            allowed_token_ids=self.allowed_token_ids,
             repeat_last_n=self.repeat_last_n,
         )
         return Request(

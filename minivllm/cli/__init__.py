@@ -3,6 +3,7 @@
 import importlib
 import io
 import os
+import select
 import sys
 
 from minivllm import supervisor
@@ -26,7 +27,8 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         return int(importlib.import_module(f"minivllm.cli.{command}").run(options))
     except MinivllmError as error:
-        print_note(f"minivllm: {error}")
+        if command != "stage" or select.select([], [2], [], 1)[1]:  # a log may have no reader
+            print_note(f"minivllm: {error}")
         return 1
     except KeyboardInterrupt:
         return 130

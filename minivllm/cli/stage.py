@@ -11,7 +11,7 @@ from minivllm.supervisor import LEAVING, Pulse
 from minivllm.tracing.setup import start_tracing
 from minivllm.tracing.tracer import TracedStage
 from minivllm.utils import host
-from minivllm.utils.logs import log
+from minivllm.utils.logs import flush_logs, log
 from minivllm.wire import messages as m
 from minivllm.wire.epochs import InEpochs
 from minivllm.wire.folder import RunFolder
@@ -47,12 +47,14 @@ def run(options: dict[str, Any]) -> int:
             code = 1
     if pulse:
         pulse.send(LEAVING)
+    flush_logs()
     os._exit(code)  # without waiting for a background thread
 
 
 def _crash(error: BaseException) -> NoReturn:
     """Exit from any thread, for the supervisor to start the stage again."""
     log.error("unexpected error", exc_info=error)
+    flush_logs()
     os._exit(1)
 
 

@@ -11,7 +11,7 @@ from minivllm.errors import MinivllmError, ModelError
 from minivllm.executor.process import ADDRESS, as_line, from_line
 from minivllm.settings import Settings, configure_process
 from minivllm.utils import host
-from minivllm.utils.logs import log
+from minivllm.utils.logs import flush_logs, log
 from minivllm.wire import messages as m
 from minivllm.wire.folder import RunFolder
 from minivllm.wire.transport import Sockets, Transport
@@ -57,6 +57,7 @@ def _fail(child: str, error: BaseException) -> NoReturn:
         log.error("unexpected error", child=child, exc_info=error)
         reason = f"{child} failed: {type(error).__name__}: {error}"
     os.write(TO_PARENT, reason[:4000].encode(errors="replace"))
+    flush_logs()
     os._exit(1)
 
 

@@ -3,7 +3,7 @@
 import bisect
 import json
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from tokenizers import Tokenizer
@@ -18,6 +18,8 @@ from minivllm.tokenizer.model_info import model_info
 from minivllm.tokenizer.pooling import PoolingEncoder
 from minivllm.wire import messages as m
 
+FEW_IDS = 32
+LONG_ANSWER = 1 << 14  # tokens
 REPLY_ROOM = 512  # the most that dropping turns frees for a reply with no `max_tokens`
 
 
@@ -92,7 +94,10 @@ class Encoder:
         tokens = self._encoding(text, special, pictures).tokens
         names = list(map(self._tokenizer.id_to_token, tokens)) if request.with_names else None
         counts = {"count": len(tokens), "max_model_len": self._limit}
-        return m.Answer(request.id, counts | {"tokens": tokens, "token_strs": names})
+        lists: dict[str, Any] = {"tokens": tokens, "token_strs": names}
+        if len(tokens) > LONG_ANSWER:
+            lists = {name: msgspec.json.encode(value) for name, value in lists.items()}
+        return m.Answer(request.id, counts | lists)
 
     def detokenize(self, request: m.Detokenize) -> m.Answer:
         if request.tokens:
@@ -163,16 +168,17 @@ class Encoder:
         sampling = m.Sampling(**model.sampling | msgspec.to_builtins(request.sampling))
         if sampling.logit_bias:
             self._check_ids([token for token, _ in sampling.logit_bias], "logit_bias")
+        allowed = request.sampling.allowed_token_ids or []
         for param, ids in (
-            ("allowed_token_ids", sampling.allowed_token_ids),
+            ("allowed_token_ids", allowed),
             ("stop_token_ids", request.stop_token_ids),
         ):
             if ids:
                 self._check_ids(ids, param)
-        if sampling.allowed_token_ids and set(sampling.allowed_token_ids) <= set(
-            model.missing_tokens
-        ):
+        if allowed and set(allowed) <= set(model.missing_tokens):
             raise invalid("allowed_token_ids", "the tokenizer has none of them")
+        if len(allowed) > FEW_IDS:  # each choice takes them to its worker and to the detokenizer
+            sampling.allowed_token_ids = _as_bits(allowed)
         if sampling.logprobs:
             sampling.logprobs = min(sampling.logprobs, model.vocab_size)
         ends = ([] if request.ignore_eos else model.eos_tokens) + request.stop_token_ids
@@ -225,3 +231,10 @@ class Encoder:
             cause = f"{asked} is over this server's max_output_tokens of {self._max_output}"
             raise invalid("max_tokens", cause)
         return asked
+
+
+def _as_bits(ids: list[int]) -> bytes:
+    bits = bytearray(max(ids) // 8 + 1)
+    for token in ids:
+        bits[token // 8] |= 1 << token % 8
+    return bytes(bits)

@@ -193,3 +193,13 @@ def test_a_bad_schema_is_a_400_before_any_event(server, bystander):
         assert (status, error["param"]) == (400, "response_format") and cause in error["message"], (
             error
         )
+
+
+def test_large_legal_requests_are_served(server, bystander):
+    text = "é 1" * 10_000
+    status, reply = server.call("/tokenize", {"prompt": text, "return_token_strs": True})
+    assert status == 200 and reply["count"] == len(reply["token_strs"]) >= 30_000
+    assert server.call("/detokenize", {"tokens": reply["tokens"] * 10})[1]["prompt"] == text * 10
+    fields = {"temperature": 2, "seed": 1, "max_tokens": 8, "user": "a" * 7_000_000}
+    few = server.generate("a", allowed_token_ids=[263, 500, 49151], **fields)["text"]
+    assert server.generate("a", allowed_token_ids=[263, 500, 49151] * 99, **fields)["text"] == few

@@ -78,12 +78,12 @@ def test_streams_carry_more_than_a_client_takes_in_one_message():
 
     def make(request):
         ids = [f"{request.id}/{index}" for index in range(request.choices)]
-        deltas = [m.OutputDelta(each, None, "", m.FinishInfo("length", 1, 0, 0)) for each in ids]
-        for index, delta in enumerate(deltas):
-            if request.pooling:
-                delta.embedding = array.array("f", [index] * 8192).tobytes()
-            else:
-                delta.text, delta.logprobs = "é" * 300_000, logprobs
+        finish = m.FinishInfo("length", 1, 0, 0)
+        deltas = [m.OutputDelta(ids[0], None, "é" * 300_000, finish, logprobs)]
+        if request.pooling:
+            vectors = (array.array("f", [index] * 8192).tobytes() for index in range(len(ids)))
+            pairs = zip(ids, vectors, strict=True)
+            deltas = [m.OutputDelta(each, None, "", finish, embedding=v) for each, v in pairs]
         return m.Deltas(dict.fromkeys(ids, 1), deltas)
 
     async def scenario(frontend, channel):

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from minivllm.api.dialects.base import Endpoint, StreamWriter, encode_json
 from minivllm.api.endpoints import dialect_of
-from minivllm.api.parsing import SLICE
 from minivllm.errors import RequestError
 from minivllm.frontend.gateway import LARGE_REPLY, Gateway, client_left
 from minivllm.frontend.intake import detached
@@ -42,8 +42,10 @@ def error_response(error: RequestError, scope: Scope) -> Response:
     return response
 
 
-def _is_long(answer: Mapping[str, Any]) -> bool:
-    return any(isinstance(value, list) and len(value) > SLICE for value in answer.values())
+def _encode_answer(reply: Mapping[str, Any]) -> bytes:
+    """Encode a reply whose long lists are JSON already."""
+    raw = {name: msgspec.Raw(each) for name, each in reply.items() if isinstance(each, bytes)}
+    return msgspec.json.encode({**reply, **raw}) if raw else encode_json(reply)
 
 
 @dataclass
@@ -93,8 +95,10 @@ class Exchange:
                 reply.wake()
 
     async def _whole(self, reply: Reply) -> bytes:
-        result = await self.gateway.gather(reply) if reply.answer is None else reply.answer
-        if reply.taken_bytes > LARGE_REPLY or _is_long(reply.answer or {}):
+        if reply.answer is not None:
+            return _encode_answer(self.endpoint.reply(reply.answer))
+        result = await self.gateway.gather(reply)
+        if reply.taken_bytes > LARGE_REPLY:
             return await asyncio.to_thread(lambda: encode_json(self.endpoint.reply(result), True))
         return encode_json(self.endpoint.reply(result))
 

@@ -39,12 +39,11 @@ class HttpServer(uvicorn.Server):
             ssl_keyfile=settings.tls_key,
         )
         super().__init__(config)
-        self._connections = Connections(limit := limits.connection_limits(settings)[0])
+        http, grpc = limits.connection_limits(settings)
+        self._connections = Connections(http)
         self._attaching: set[asyncio.Task[None]] = set()
-        if "max_connections" in settings.model_fields_set and (
-            sum(limits.connection_limits(settings)) < settings.max_connections
-        ):
-            log.warning("the limit on open files lowers max_connections", http_connections=limit)
+        if http + grpc < settings.max_connections:
+            log.info("the limit on open files lowers max_connections", to=http + grpc)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -53,7 +52,8 @@ class HttpServer(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup([])
         self._loop = asyncio.get_running_loop()
-        [self._listener] = sockets or ()
+        assert sockets
+        [self._listener] = sockets
         self._listener.setblocking(False)
         if option := getattr(socket, "TCP_USER_TIMEOUT", None):  # for a client that never reads
             self._listener.setsockopt(socket.IPPROTO_TCP, option, int(1000 * limits.IDLE_TIMEOUT))

@@ -152,7 +152,7 @@ class Sampling(Message, tag="Sampling"):
     logit_bias: list[tuple[int, float]] = []
     guided: bool = False  # whether the request's grammar constrains the tokens
     logprobs: int | None = None  # how many of the likeliest tokens to report
-    allowed_token_ids: list[int] = []  # none stands for all
+    allowed_token_ids: list[int] | bytes = []  # none stands for all; many are a bit each
     repeat_last_n: int = -1  # how many of the last tokens the repetition penalty sees; -1 is all
 
 

@@ -235,7 +235,10 @@ class CacheMiss(Message, tag="CacheMiss"):
 
 
 class Answer(Message, tag="Answer"):
-    """The reply to an `Admin`, or the tokenizer's direct one to a `Tokenize` or `Detokenize`."""
+    """The reply to an `Admin`, or the tokenizer's direct one to a `Tokenize` or `Detokenize`.
+
+    A long list comes as the bytes of its JSON, since unpacking it would hold up the frontend.
+    """
 
     id: str
     content: dict[str, Any]

@@ -94,9 +94,12 @@ class Grammars:
     def new_matcher(self, request_id: str) -> GrammarMatcher:
         return self._by_request[request_id].result(timeout=0).copy()
 
-    def allowing(self, tokens: list[int]) -> FixedMask:
+    def allowing(self, tokens: list[int] | bytes) -> FixedMask:
         bits = np.zeros(-(-self._manifest.vocab_size // 32) * 32, bool)
-        bits[tokens] = True
+        if isinstance(tokens, bytes):
+            bits[: 8 * len(tokens)] = np.unpackbits(np.frombuffer(tokens, "u1"), bitorder="little")
+        else:
+            bits[tokens] = True
         return FixedMask(np.packbits(bits, bitorder="little").view(np.int32))
 
     def _build_uncached(self, text: str, param: str) -> GrammarMatcher:

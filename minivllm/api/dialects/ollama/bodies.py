@@ -33,7 +33,9 @@ def _think(given: Any) -> Any:
 
 
 Think = Annotated[bool | str, BeforeValidator(_think)]
-Images = Annotated[list[Text], Field(max_length=MAX_IMAGES, description="Files, in base64.")]
+Images = Annotated[
+    list[Text], Field(max_length=MAX_IMAGES, fail_fast=True, description="Files, in base64.")
+]
 Format = Annotated[
     JsonObject | None, BeforeValidator(_format, json_schema_input_type=Literal["", "json"] | Json)
 ]
