@@ -179,7 +179,7 @@ class Gateway:
 
     def handle(self, message: m.Message) -> None:
         if isinstance(message, m.Hello):
-            self.recovery.on_hello(message, self.latest.live_settings, self.clock())
+            self.recovery.on_hello(message, self.latest, self.clock())
         elif isinstance(message, m.Epoch):
             self.recovery.on_epoch(message)
         elif not self.recovery.epoch:  # else it is from before the marker, and will come again
@@ -232,10 +232,7 @@ class Gateway:
 
     def _deliver(self, deltas: m.Deltas) -> None:
         now = self.clock()
-        self.recovery.losses = 0
-        for request_id, tokenized in deltas.tokenized.items():
-            if reply := self._open(request_id):
-                reply.tokenized = tokenized
+        self.recovery.on_deltas(deltas, now)
         for sequence_id, prompt_tokens in deltas.started.items():
             request_id, index = m.split_sequence_id(sequence_id)
             if reply := self._open(request_id):

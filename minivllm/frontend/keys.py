@@ -12,7 +12,7 @@ from minivllm.errors import RequestError
 from minivllm.settings import KeySettings
 from minivllm.wire.messages import LOW, Message, Request
 
-_NO_LIMITS = KeySettings(key="-")
+_NO_LIMITS = KeySettings.model_validate({"key": "-"})
 
 
 @dataclass(eq=False)

@@ -32,7 +32,7 @@ class Reply:
     arrived: float
     caller: Caller
     started: dict[str, Progress] = field(default_factory=dict)  # by sequence id
-    tokenized: bytes = b""  # once it has started
+    tokenized: bytes = b""  # once the scheduler has taken it
     losses: int = 0  # of stages while it was in the ring, since its last progress
     prompt_tokens: int = 0  # of the prompts that have started
     cached_tokens: int = 0  # likewise

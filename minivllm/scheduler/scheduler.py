@@ -192,7 +192,7 @@ class Scheduler:
             self._admit(batch, sequence, now)
 
     def _is_blocked(self, sequence: Sequence) -> bool:
-        """Whether a sequence must wait for its grammar, its images, or a prefix that is on its way."""
+        """Whether a sequence must wait for its grammar, its images, or a prefix on its way."""
         if not self.grammars.is_ready(sequence):
             return True
         producer = self.cache.prefix_producer(sequence)

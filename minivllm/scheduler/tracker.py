@@ -23,7 +23,7 @@ class RequestTracker:
         self.disk_stats = DiskStats()
         self.prompt_tokens = self.cached_tokens = 0
         self.queue_times = Histogram(SECONDS)
-        self._unstarted: OrderedDict[str, tuple[float, TokenizedRequest]] = OrderedDict()
+        self._unstarted: OrderedDict[str, float] = OrderedDict()  # arrival times, by request id
 
     @property
     def drained(self) -> bool:
@@ -31,16 +31,15 @@ class RequestTracker:
         return not (self.open or self.outputs.released)
 
     def add(self, request: TokenizedRequest, now: float) -> dict[str, Sequence]:
-        self.open[request.id] = {
-            each.id: Sequence(each, request, next(self.serials), now)
-            for each in request.sequence_requests()
-        }
-        self._unstarted[request.id] = (now, request)
-        return self.open[request.id]
+        if self._resumable:
+            self.outputs.admitted[request.id] = codec.encode(request)
+        return self._open(request, now)
 
     def resume(self, request: TokenizedRequest, resume: Resume, now: float) -> dict[str, Sequence]:
-        sequences = self.add(request, now)
-        del self._unstarted[request.id]
+        sequences = self._open(request, now)
+        self.outputs.admitted[request.id] = b""
+        if resume.started or resume.finished:
+            del self._unstarted[request.id]
         for sequence_id in resume.finished:
             del sequences[sequence_id]
         for sequence_id, progress in resume.started.items():
@@ -51,8 +50,7 @@ class RequestTracker:
     def start(self, sequence: Sequence, num_cached: int, now: float) -> None:
         sequence.started = True
         self.queue_times.observe(now - sequence.arrived_at)
-        if (first := self._unstarted.pop(sequence.request_id, None)) and self._resumable:
-            self.outputs.tokenized[sequence.request_id] = codec.encode(first[1])
+        self._unstarted.pop(sequence.request_id, None)
         self.prompt_tokens += len(sequence.request.prompt)
         self.cached_tokens += num_cached
         self.outputs.started.append(Started(sequence.request, num_cached))
@@ -67,12 +65,26 @@ class RequestTracker:
 
     def unstarted_since(self, time: float) -> list[str]:
         """Return the ids of the requests that arrived by `time` and have started no sequence."""
-        early = itertools.takewhile(lambda entry: entry[1][0] <= time, self._unstarted.items())
+        early = itertools.takewhile(lambda entry: entry[1] <= time, self._unstarted.items())
         return [request_id for request_id, _ in early]
 
     def take_outputs(self) -> Outputs | None:
         outputs = self.outputs
-        if not (outputs.started or outputs.tokens or outputs.logprobs or outputs.released):
+        if not (
+            outputs.started
+            or outputs.tokens
+            or outputs.logprobs
+            or outputs.released
+            or outputs.admitted
+        ):
             return None
         self.outputs = Outputs()
         return outputs
+
+    def _open(self, request: TokenizedRequest, now: float) -> dict[str, Sequence]:
+        self.open[request.id] = {
+            each.id: Sequence(each, request, next(self.serials), now)
+            for each in request.sequence_requests()
+        }
+        self._unstarted[request.id] = now
+        return self.open[request.id]

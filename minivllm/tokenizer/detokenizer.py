@@ -75,7 +75,8 @@ class DetokenizerStage(Stage):
             for each in outputs.started
             if each.cached_tokens and each.request.id in started
         }
-        batch = [m.Deltas(started, deltas, cached, outputs.tokenized)] if started or deltas else []
+        news = started or deltas or outputs.admitted
+        batch = [m.Deltas(started, deltas, cached, outputs.admitted)] if news else []
         misses = filter(None, map(self._explain, new))
         return [*misses, *batch, *failures, *outputs.failed]
 

@@ -117,12 +117,14 @@ class SequenceState:
             self._take_logprobs(samples, outcome, output)
 
     def computed(self) -> m.Computed | None:
-        """Describe what its blocks hold. A snapshot's prompts have no salt here, and sample none."""
+        """Describe what its blocks hold. Not for a snapshot's prompts, which lack their salt."""
         new = self._new
         if self.failed or not new.samples:
             return None
         tokens = self.tokens[: -1 if len(self.tokens) > len(new.tokens) else self._prefilled]
-        return m.Computed(tokens, self.tables.full.tolist(), new.cache_salt, new.adapter, new.images)
+        return m.Computed(
+            tokens, self.tables.full.tolist(), new.cache_salt, new.adapter, new.images
+        )
 
     def fail(self, error: RequestError, output: m.ModelRunnerOutput) -> None:
         self.failed = True

@@ -166,7 +166,7 @@ def test_the_worker_and_what_it_has_computed_outlive_a_stage(stage, tokenizer_fi
         }
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(len(SEEDS) // 10))
 @pytest.mark.parametrize("stage", [m.TOKENIZER, m.SCHEDULER, m.DETOKENIZER])
 def test_a_request_that_keeps_killing_a_stage_fails_alone(stage, seed, tokenizer_file):
     with Ring(seed, tokenizer_file) as ring:
@@ -183,6 +183,21 @@ def test_a_request_that_keeps_killing_a_stage_fails_alone(stage, seed, tokenizer
             assert f"the {stage} was killed on this request" in str(each.error)
         assert not ring.gateway.recovery.failure
         assert_nothing_is_left(ring)
+
+
+@pytest.mark.parametrize("stage", [m.TOKENIZER, m.SCHEDULER, m.DETOKENIZER])
+def test_a_request_that_only_waits_in_the_queue_is_not_blamed(stage, tokenizer_file, monkeypatch):
+    monkeypatch.setattr(recovery, "QUEUED_AFTER", 0)
+    with Ring(0, tokenizer_file, max_batch_size=1) as ring:
+        ring.run_until(ring.gateway.ready.is_set)
+        replies = [ask(ring, [1], 46), ask(ring, [2])]
+        ring.run_until(lambda: replies[0].deltas and replies[1].tokenized)
+        for _ in range(6):
+            ring.kill(stage)
+            ring.run_until(lambda n=len(replies[0].deltas): len(replies[0].deltas) > n + 2)  # noqa: B008
+        assert not replies[1].started
+        ring.run_until(lambda: replies[1].over)
+        assert_as_if_undisturbed(replies[1])
 
 
 @pytest.mark.parametrize(("pause", "ends"), [(1, True), (recovery.STEADY_AFTER + 1, False)])

@@ -49,7 +49,7 @@ def edited(draw, sound, names=("a",)):
 
 @st.composite
 def damaged(draw, sound, within=None):
-    """Bytes that are cut, or have a few runs overwritten, added or dropped in the first `within`."""
+    """Bytes that are cut, or have a few runs changed, added or dropped in the first `within`."""
     data = bytearray(sound)
     runs = st.sampled_from([b"", b"\0" * 8, b"\xff" * 8, b"\xff\xff\xff\x7f"]) | st.binary(
         max_size=4

@@ -259,5 +259,7 @@ def _is_deadly(message):
             return DEADLY in prompts[0]
         case m.Admit(requests):
             return any(DEADLY in each.prompts[0][0] for each in requests)
+        case m.Resume(request=request):
+            return DEADLY in codec.decode(request).prompts[0][0]
         case m.Outputs(started):
             return any(DEADLY in each.request.prompt for each in started)

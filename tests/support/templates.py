@@ -72,21 +72,26 @@ def with_calls(calls, before="", after="{% if m.role == 'assistant' %}</s>{% end
 # A template for each way of writing calls. No model has these very ones.
 OURS = {
     "list": with_calls(
-        '[CALLS][{each}{"with": {{ f.arguments | tojson }}, "n": {{ loop.index }}, "use": "{{ f.name }}"}{comma}{end}]'
+        '[CALLS][{each}{"with": {{ f.arguments | tojson }}, "n": {{ loop.index }}, "use": "'
+        '{{ f.name }}"}{comma}{end}]'
     ),
     "named": with_calls(
-        "{each}<|do|>{{ c.id }}<|as|>tools.{{ f.name }}:{{ loop.index0 }}\n```\n{{ f.arguments | tojson }}\n```{end}"
+        "{each}<|do|>{{ c.id }}<|as|>tools.{{ f.name }}:{{ loop.index0 }}\n```\n"
+        "{{ f.arguments | tojson }}\n```{end}"
     ),
     "text": with_calls("{each}<do {{ f.name }}>{{ '' + f.arguments }}</do>{end}"),
     "xml": with_calls(
-        "{each}{{ '\n' }}<call={{ f.name }}>\n{pairs}<arg={{ key }}>\n{{ value }}\n</arg>\n{end}</call>{end}",
+        "{each}{{ '\n' }}<call={{ f.name }}>\n{pairs}<arg={{ key }}>\n{{ value }}\n</arg>\n"
+        "{end}</call>{end}",
         before="{% if m.thinking %}<|ponder|>{{ m.thinking }}<|answer|>{% endif %}",
     ),
     "keys": with_calls(
-        "{each}<tool_call>{{ f.name }}\n{pairs}<arg_key>{{ key }}</arg_key>\n<arg_value>{value}</arg_value>{end}</tool_call>{end}"
+        "{each}<tool_call>{{ f.name }}\n{pairs}<arg_key>{{ key }}</arg_key>\n<arg_value>"
+        "{value}</arg_value>{end}</tool_call>{end}"
     ),
     "typed": with_calls(
-        '<all>{each}<one is="{{ f.name }}">{pairs}<{{ key }} raw="{{ value is string }}">{value}</{{ key }}>{end}</one>{end}</all>'
+        '<all>{each}<one is="{{ f.name }}">{pairs}<{{ key }} raw="{{ value is string }}">'
+        "{value}</{{ key }}>{end}</one>{end}</all>"
     ),
     "python": with_calls(
         "[{each}{{ f.name }}({pairs}{{ key }}={{ '%r' % (value,) }}{comma}{end}){comma}{end}]"
@@ -94,7 +99,8 @@ OURS = {
     "quoted": with_calls(
         "{% macro put(v) %}{% if v is string %}<|q|>{{ v }}<|q|>{% elif v is mapping %}{{ '{' }}"
         "{% for k in v %}{{ k }}:{{ put(v[k]) }}{comma}{end}}{% elif v is sequence %}["
-        "{% for x in v %}{{ put(x) }}{comma}{end}]{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+        "{% for x in v %}{{ put(x) }}{comma}{end}]{% else %}{{ v | tojson }}{% endif %}"
+        "{% endmacro %}"
         "{each}<|run|>{{ f.name }}{{ put(f.arguments) }}<|ran|>{end}"
     ),
     "instructed": "{% if tools %}Reply <|tool_call|> and a list. {% endif %}" + with_calls(""),

@@ -9,9 +9,9 @@ from minivllm.errors import internal_error
 from minivllm.loader.prepare import prepare
 from minivllm.settings import EngineSettings
 from minivllm.tokenizer import tokenizer
+from minivllm.tokenizer.chat.conventions import HERMES
 from minivllm.tokenizer.deltas import DeltaWriter
 from minivllm.tokenizer.detokenizer import DetokenizerStage
-from minivllm.tokenizer.chat.conventions import HERMES
 from minivllm.tokenizer.encoder import Encoder
 from minivllm.tokenizer.incremental import IncrementalDetokenizer
 from minivllm.tokenizer.parsers.reasoning import ReasoningParser

@@ -106,7 +106,8 @@ def test_a_strict_rule_that_pairs_cannot_keep_is_named():
         ("xml", "<|ponder|>Hm <call=x>.<|answer|>Yes."),
         (
             "harmony",
-            "<|channel|>analysis<|message|>Hm <call=x>.<|end|><|start|>assistant<|channel|>final<|message|>Yes.",
+            "<|channel|>analysis<|message|>Hm <call=x>.<|end|><|start|>assistant<|channel|>final"
+            "<|message|>Yes.",
         ),
     ],
 )

@@ -3,7 +3,7 @@
 from minivllm.wire.messages.base import Message
 
 
-class Adapter(Message, frozen=True, tag="Adapter"):
+class Adapter(Message, tag="Adapter"):
     """A PEFT folder."""
 
     name: str

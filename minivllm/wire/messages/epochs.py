@@ -46,7 +46,7 @@ class Epoch(Message, tag="Epoch"):
 
 
 class Resume(Message, tag="Resume"):
-    """A request that had started, as it was tokenized, and how far its client has got."""
+    """A request that the scheduler had taken, as it was tokenized, and how far it had got."""
 
     id: str
     request: bytes  # its `TokenizedRequest`

@@ -204,7 +204,8 @@ class Outputs(Message, tag="Outputs"):
     read: dict[str, bytes | None] = {}
     failed: list[RequestFailed] = []
     released: list[str] = []  # each sequence's id comes here exactly once
-    tokenized: dict[str, bytes] = {}  # by id, each `TokenizedRequest` as it starts, for a `Resume`
+    # Requests that the scheduler has taken, each with its bytes for a `Resume` unless it was one.
+    admitted: dict[str, bytes] = {}
 
 
 class Unload(Message, tag="Unload"):
@@ -218,7 +219,7 @@ class Deltas(Message, tag="Deltas"):
     started: dict[str, int]  # sequence ids, each with the length of its prompt
     items: list[parts.OutputDelta] = field(name="pieces")
     cached: dict[str, int] = {}  # for those that have started with a cache hit, its length
-    tokenized: dict[str, bytes] = {}  # as in `Outputs`
+    admitted: dict[str, bytes] = {}  # as in `Outputs`
 
 
 class CacheMiss(Message, tag="CacheMiss"):
