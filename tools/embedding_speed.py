@@ -1,10 +1,10 @@
 """Time 1,000 embeddings: minivllm and llama-server over HTTP, sentence-transformers in process.
 
     python -m tools.embedding_speed minivllm [-- FLAGS]
-    python -m tools.embedding_speed sentence-transformers
+    python -m tools.embedding_speed sentence-transformers [--backend openvino]
     python -m tools.embedding_speed llama-server --program PROGRAM --gguf FILE [-- FLAGS]
 
-Each tries its ways on a sample, and then runs every text in the fastest. FLAGS go to the server.
+Each is timed in several ways, and a line gives a way's median. FLAGS go to the server.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import itertools
 import json
 import math
 import random
+import re
 import socket
 import statistics
 import subprocess
@@ -33,7 +34,7 @@ from tools.harness import Served, serve
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 SHORTEST, LONGEST = 6, 250  # tokens; the lengths between are spread evenly on a log scale
-SAMPLE, CHECKED = 128, 32  # texts that settings are tried on, and that are compared
+WARM_UP = 64  # texts
 
 Embed = Callable[[list[str]], NDArray[np.float32]]
 Ways = Iterator[tuple[str, Embed]]  # each with a description of its settings
@@ -72,13 +73,15 @@ def over_http(server: Served, label: str) -> Ways:
     yield f"{label}, 4 clients with 32 texts a request", lambda texts: embed(texts, 32, 4)
 
 
-def in_process() -> Ways:
+def in_process(backend: str = "torch") -> Ways:
     import torch
     from sentence_transformers import SentenceTransformer
 
     torch.set_num_threads(host.usable_cores())
-    for dtype in ("float32", "bfloat16"):
-        model = SentenceTransformer(MODEL, device="cpu", model_kwargs={"dtype": dtype})
+    for dtype, short in (("float32", "f32"), ("bfloat16", "bf16")):
+        hint = {"ov_config": {"INFERENCE_PRECISION_HINT": short}}
+        options = {"dtype": dtype} if backend == "torch" else hint
+        model = SentenceTransformer(MODEL, device="cpu", backend=backend, model_kwargs=options)
         for size in (8, 16, 32, 64):
             yield f"{dtype}, batch_size {size}", partial(model.encode, batch_size=size)
 
@@ -114,18 +117,16 @@ def seconds(embed: Embed, texts: list[str]) -> float:
     return time.perf_counter() - began
 
 
-def report(ways: Ways, texts: list[str], rounds: int, sample: int) -> NDArray[np.float32]:
-    """Print the figures, and return the fastest way's first embeddings."""
-    tried = []
-    for label, embed in ways:
-        embed(texts[:8])
-        tried.append((seconds(embed, texts[:sample]), label, embed))
-        print(f"  {sample / tried[-1][0]:5.0f} texts/s on {sample}: {label}", flush=True)
-    _, label, embed = min(tried, key=lambda each: each[0])
-    if times := [seconds(embed, texts) for _ in range(rounds)]:
-        each = ", ".join(f"{one:.2f}" for one in times)
-        print(f"{len(texts) / statistics.median(times):.0f} texts/s ({each} s): {label}")
-    return embed(texts[:CHECKED])
+def report(label: str, embed: Embed, texts: list[str], rounds: int) -> None:
+    embed(texts[:WARM_UP])
+    times = [seconds(embed, texts) for _ in range(rounds)]
+    each = ", ".join(f"{one:.2f}" for one in times)
+    print(f"{len(texts) / statistics.median(times):4.0f} texts/s ({each} s): {label}", flush=True)
+
+
+def lowest_cosine(embed: Embed, texts: list[str]) -> float:
+    found, expected = embed(texts), next(in_process())[1](texts)
+    return float(((found * expected).sum(1) / np.linalg.norm(found, axis=1)).min())
 
 
 def main() -> None:
@@ -135,13 +136,15 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("what", choices=["minivllm", "sentence-transformers", "llama-server"])
+    parser.add_argument("--backend", choices=["torch", "openvino"], default="torch")
     parser.add_argument("--program", default="llama-server")
     parser.add_argument("--gguf", help="the model as a GGUF file, for llama-server")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--sample", type=int, default=SAMPLE)
+    parser.add_argument("--texts", type=int, default=1000)
+    parser.add_argument("--only", default="", help="a pattern for the labels of the ways to time")
     parser.add_argument("--cosine", action="store_true", help="compare with float32 afterwards")
     args = parser.parse_args(ours)
-    texts = make_texts(1000)
+    texts = make_texts(args.texts)
     with contextlib.ExitStack() as stack:
         if args.what == "minivllm":
             ways = over_http(stack.enter_context(serve(f"--model={MODEL}", *flags)), "minivllm")
@@ -149,12 +152,12 @@ def main() -> None:
             server = stack.enter_context(llama_server(args.program, args.gguf, list(flags)))
             ways = over_http(server, "llama-server")
         else:
-            ways = in_process()
-        found = report(ways, texts, args.rounds, args.sample)
-    if args.cosine:
-        expected = next(in_process())[1](texts[:CHECKED])
-        cosines = (found * expected).sum(1) / np.linalg.norm(found, axis=1)
-        print(f"lowest cosine with float32: {cosines.min():.6f}")
+            ways = in_process(args.backend)
+        for label, embed in ways:
+            if re.search(args.only, label):
+                report(label, embed, texts, args.rounds)
+                if args.cosine:
+                    print(f"lowest cosine with float32: {lowest_cosine(embed, texts[:64]):.6f}")
 
 
 if __name__ == "__main__":

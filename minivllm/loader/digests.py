@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from pathlib import Path
 
 from minivllm.errors import ModelError
@@ -13,7 +14,7 @@ def file_digest(path: Path, state_dir: Path) -> str:
     info = path.stat()
     stamp = (path.resolve(), info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns)
     memo = state_dir / "digests" / hashlib.sha256(repr(stamp).encode()).hexdigest()[:32]
-    if memo.exists() and len(digest := memo.read_text(errors="replace")) == 64:
+    if memo.exists() and re.fullmatch("[0-9a-f]{64}", digest := memo.read_text(errors="replace")):
         return digest
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()

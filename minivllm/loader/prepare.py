@@ -36,6 +36,7 @@ from minivllm.wire.messages import Manifest
 from minivllm.wire.messages.pooling import PoolerConfig
 
 DESCRIPTION_VERSION = 5  # raise it when `describe` would return something else for the same files
+TOKENIZER, DESCRIPTION, CHECKSUM = "tokenizer.json", "description.json", "sha256"  # in state_dir
 EXTRAS = (
     "generation_config.json",
     "tokenizer_config.json",
@@ -255,20 +256,29 @@ def _described(
     """Importing transformers takes seconds, so what `describe` returns and writes is kept."""
     digest = hashlib.sha256(f"{DESCRIPTION_VERSION} {version('transformers')}".encode() + key)
     folder = state_dir / "prepared" / digest.hexdigest()[:16]
-    if not folder.exists():
+    if not _is_intact(folder):
         log.info("reading the model's config and tokenizer; later starts reuse the result")
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as work:
-            (outputs := Path(work) / "out").mkdir()
-            description = describe(outputs / "tokenizer.json")
-            (outputs / "description.json").write_text(json.dumps(description))
-            try:
-                outputs.rename(folder)
-            except OSError:
-                if not folder.exists():  # else another process got there first
-                    raise
-    description = read_json(folder / "description.json")
-    return description | {"tokenizer_file": str(folder / "tokenizer.json")}
+        with tempfile.TemporaryDirectory(dir=folder.parent) as name:
+            work = Path(name)
+            (work / DESCRIPTION).write_text(json.dumps(describe(work / TOKENIZER)))
+            (work / CHECKSUM).write_bytes(_checksum(work))
+            folder.mkdir(exist_ok=True)
+            for file in (TOKENIZER, DESCRIPTION, CHECKSUM):  # another process may do the same
+                (work / file).replace(folder / file)
+    return read_json(folder / DESCRIPTION) | {"tokenizer_file": str(folder / TOKENIZER)}
+
+
+def _is_intact(folder: Path) -> bool:
+    try:
+        return (folder / CHECKSUM).read_bytes() == _checksum(folder)
+    except OSError:
+        return False
+
+
+def _checksum(folder: Path) -> bytes:
+    data = b"".join((folder / file).read_bytes() for file in (TOKENIZER, DESCRIPTION))
+    return hashlib.sha256(data).hexdigest().encode()
 
 
 def _describe_gguf(files: list[Path], tokenizer_file: Path) -> dict[str, Any]:

@@ -50,12 +50,12 @@ class Head(NamedTuple):
     activation: Step
 
     def __call__(self, x: Vector, dimensions: int, activate: bool) -> Vector:
-        for step in self.steps:
+        """The result is NaN if any value on the way is not finite, which tanh would hide."""
+        for step in (*self.steps, lambda x: x[:dimensions], *[self.activation] * activate):
+            if not np.isfinite(x).all():
+                return np.full(dimensions, np.nan)
             x = step(x)
-        x = x[:dimensions]
-        if not np.isfinite(x).all():  # JSON has no such numbers
-            x = np.nan_to_num(x.astype(np.float32)).astype(np.float64)
-        return self.activation(x) if activate else x
+        return x
 
 
 class Heads(NamedTuple):

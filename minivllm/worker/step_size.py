@@ -6,9 +6,9 @@ from minivllm.kernels.interface import Backend
 from minivllm.wire.messages import BatchLimits, Manifest
 
 # An encoder has no stream to hold up, but another model's steps may wait for the cores. So its
-# step is sized by its work: about this many multiplications, which take a CPU core 0.1 s.
-ENCODER_STEP_WORK = 8e9
-ENCODER_TOKENS = range(256, 1025)
+# step is sized by its work: about this many multiplications, which take two cores 40 ms.
+ENCODER_STEP_WORK = 5.5e9
+ENCODER_TOKENS = range(128, 513)  # a CPU gains nothing from more
 ENCODER_SEQUENCES = 128
 
 

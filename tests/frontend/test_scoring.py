@@ -4,9 +4,9 @@ import cohere
 import numpy as np
 import openai
 import pytest
+import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
-from tests.support import encoders
 from tests.support.server import Server, describe_now
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -22,12 +22,10 @@ RERANK = {"query": QUERY, "documents": DOCUMENTS, "truncate": True}
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory, state_dir):
-    labeller = encoders.build(tmp_path_factory.mktemp("labeller"), labels=3)
-    for model in (RERANKER, EMBEDDER, labeller):
+def served(state_dir):
+    for model in (RERANKER, EMBEDDER):
         describe_now(model)
-    flags = f"--model={RERANKER}", f"--models=embedder={EMBEDDER},labeller={labeller}"
-    with Server(*flags) as running:
+    with Server(f"--model={RERANKER}", f"--models=embedder={EMBEDDER}") as running:
         yield running.wait_until_ready()
 
 
@@ -70,12 +68,13 @@ def test_embeddings_are_sentence_transformers(served):
     assert served.call("/api/show", {"model": "embedder"})[1]["capabilities"] == ["embedding"]
 
 
-def test_classify_names_the_likeliest_label(served):
-    status, reply = served.call("/classify", {"model": "labeller", "input": encoders.TEXTS})
-    assert status == 200 and [each["index"] for each in reply["data"]] == [0, 1, 2]
-    for each in reply["data"]:
-        assert each["num_classes"] == 3 and sum(each["probs"]) == pytest.approx(1)
-        assert each["label"] == f"class {np.argmax(each['probs'])}"
+def test_classify_gives_a_label_and_its_scores(served):
+    expected = transformers.pipeline("text-classification", RERANKER, function_to_apply="none")
+    status, reply = served.call("/classify", {"input": DOCUMENTS[:2]})
+    assert status == 200 and reply["usage"]["completion_tokens"] == 0
+    for index, each in enumerate(expected(DOCUMENTS[:2])):
+        fields = {"label": each["label"], "probs": [pytest.approx(each["score"], abs=0.02)]}
+        assert reply["data"][index] == {"index": index, "num_classes": 1} | fields
 
 
 @pytest.mark.parametrize(

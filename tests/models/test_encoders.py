@@ -73,6 +73,13 @@ def test_each_family_embeds_and_reranks_as_sentence_transformers(kind, tmp_path)
     assert scores(exact(folder), QUERY, documents, truncate_prompt_tokens=150) == close(expected)
 
 
+@pytest.mark.parametrize("kind", ["mpnet", "modernbert"])
+def test_the_reference_backend_agrees(kind, tmp_path):
+    expected = SentenceTransformer(str(encoders.build(tmp_path, kind))).encode(TEXTS)
+    found = vectors(exact(tmp_path, backend="reference"), input=TEXTS, normalize=False)
+    assert found == close(expected)
+
+
 def test_the_screening_knows_every_encoder():
     assert set(screening.ENCODERS) == registry.ENCODERS.keys()
 

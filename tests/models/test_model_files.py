@@ -108,6 +108,18 @@ def test_the_pooling_setting_replaces_a_mode_but_not_a_module(folder, tiny_llama
         LLM(folder, pooling="mean").embed("My dog")
 
 
+@pytest.mark.parametrize("damage", ["cut", "zeroed", "gone"])
+def test_damaged_files_in_the_state_folder_are_made_again(damage, tiny_llama, tmp_path):
+    expected = prepare(1, str(tiny_llama), None, tmp_path)
+    for file in [*tmp_path.glob("prepared/*/*"), *tmp_path.glob("digests/*")]:
+        whole = file.read_bytes()
+        file.write_bytes(whole[: len(whole) // 2] if damage == "cut" else bytes(len(whole)))
+        if damage == "gone":
+            file.unlink()
+        assert prepare(1, str(tiny_llama), None, tmp_path) == expected
+        assert file.read_bytes() == whole
+
+
 REFUSED = [
     ("both directions", {"model_type": "llama", "is_causal": False}),
     ("both directions", {"model_type": "gemma3", "text_config": {"is_causal": False}}),

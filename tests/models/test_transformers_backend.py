@@ -73,7 +73,7 @@ def test_what_cannot_run_is_refused_by_name_without_its_weights(kind, cause, tmp
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"kind": "bert"}, "both directions"),
+        ({"kind": "data2vec-text"}, "both directions"),
         (
             {"kind": "gpt_oss", "swiglu_limit": 5.0, "hidden_size": 48, "intermediate_size": 80},
             "takes 's_aux'",
