@@ -136,7 +136,7 @@ class Tower:
         """Flatten [rows, columns, ...] so that the patches of each token lie together."""
         side = self.config.merge_size
         squares = grid.unflatten(1, (-1, side)).unflatten(0, (-1, side))
-        return squares.transpose(1, 2).flatten(0, 3)
+        return torch.flatten(squares.transpose(1, 2), 0, 3)
 
     def _patches(self, rgb: Tensor) -> Tensor:
         size = self.config.patch_size

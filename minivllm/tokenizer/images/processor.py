@@ -41,7 +41,7 @@ class ImageProcessor:
         if config := model.vision:  # else `open` gives no picture, and nothing needs these
             self._config = config
             self._family = FAMILIES[config.family]
-            self._token: str = tokenizer.id_to_token(config.token_id)
+            self._token = tokenizer.get_added_tokens_decoder()[config.token_id].content
             self._tiles = TileMaker(config)
 
     def open(self, images: list[m.ImageInput]) -> list[Picture]:
@@ -75,6 +75,7 @@ class ImageProcessor:
             count = math.prod(side // self._config.token_size for side in picture.layout.tile)
             for _ in range(picture.layout.inputs):
                 place = next(places)
+                assert place is not None
                 tokens += ids[done:place]
                 spans.append(range(len(tokens), len(tokens) + count))
                 tokens += [self._config.token_id] * count
