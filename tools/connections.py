@@ -29,6 +29,7 @@ IDLE, STALLED, STREAMS = 10_000, 200, 4
 SIZE = 7_000_000  # bytes of a large body
 STALL_AFTER = 4_000_000  # bytes
 MEMORY_CAP = 1 << 30  # bytes of the frontend's data, as RLIMIT_DATA counts them
+HEALTH = b"GET /health HTTP/1.1\r\n\r\n"
 CHAT = "/v1/chat/completions"
 USER = {"role": "user", "content": "Hi"}
 
@@ -42,7 +43,8 @@ def body(**fields: Any) -> bytes:
 
 
 def turns(count: int) -> list[dict[str, Any]]:
-    return [{"role": ("user", "assistant")[i % 2], "content": "word " * 160} for i in range(count)]
+    roles = itertools.islice(itertools.cycle(("user", "assistant")), count - 1)
+    return [*({"role": role, "content": "word " * 160} for role in roles), USER]
 
 
 def called(arguments: str, count: int) -> bytes:
@@ -56,7 +58,8 @@ def blocks(value: Any) -> bytes:
 
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * SIZE}}
-CUT = {"truncation": "auto", "max_tokens": 1, "max_output_tokens": 1}
+# Only the last turn is left, since a prefill would lengthen the steps themselves.
+CUT = {"truncation": "auto", "max_tokens": 950, "max_output_tokens": 950, "stream": True}
 BODIES: dict[str, tuple[str, Callable[[], bytes]]] = {
     "3.5M ids": ("/generate", lambda: filled('{"prompt":[', "1", "]}")),
     "1.75M ids": ("/generate", lambda: body(prompt=[300] * 1_750_000)),
@@ -120,7 +123,8 @@ def keep_open(port: int, count: int, start: bytes, until: float) -> int:
 
 def is_open(client: socket.socket) -> bool:
     try:
-        client.recv(1, socket.MSG_DONTWAIT)
+        while (data := client.recv(4096, socket.MSG_DONTWAIT)) and b'"error"' not in data:
+            pass
     except BlockingIOError:
         return True
     except ConnectionError:
@@ -136,13 +140,14 @@ def abuse(port: int, seconds: float) -> dict[str, Any]:
     until = time.monotonic() + seconds
     statuses: Counter[str] = Counter()
     with ThreadPoolExecutor() as pool:
-        idle = pool.submit(keep_open, port, IDLE, b"", until)
+        idle = [pool.submit(keep_open, port, IDLE // 2, start, until) for start in (b"", HEALTH)]
         stalled = pool.submit(keep_open, port, STALLED, stall, until)
         for name, path, data in itertools.cycle(bodies):
             if time.monotonic() > until:
                 break
             statuses[f"{name}: {post(port, path, data)[0]}"] += 1
-    return {"idle_opened": idle.result(), "uploads_opened": stalled.result(), "bodies": statuses}
+    opened = {"silent": idle[0].result(), "kept": idle[1].result(), "uploads": stalled.result()}
+    return {"opened": opened, "bodies": statuses}
 
 
 @contextlib.contextmanager

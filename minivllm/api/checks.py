@@ -67,7 +67,7 @@ def _are_ids(values: list[Any]) -> bool:
 def token_ids(value: Any) -> list[int]:
     if not (isinstance(value, list) and all(map(_are_ids, slices(value)))):
         raise ValueError(f"token ids must be a list of integers from 0 to {INT32_MAX}")
-    return list(value)
+    return value
 
 
 # A field's bounds go before WHOLE, or they would be missing from the OpenAPI document.

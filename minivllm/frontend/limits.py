@@ -15,13 +15,20 @@ RESERVED_FILES = 128  # for the ring's sockets, imports, and connections that ar
 GRPC_SHARE = 4  # one connection in this many is for the gRPC port, if there is one
 
 
-def connection_limits(settings: Settings) -> tuple[int, int]:
-    """Return how many connections HTTP and gRPC may have, within the limit on open files."""
+def most_connections(settings: Settings) -> int:
+    """Return `max_connections`, within the limit on open files."""
     total = settings.max_connections
     if (files := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) != resource.RLIM_INFINITY:
         total = min(total, max(files - RESERVED_FILES, files // 4))
-    grpc = total // GRPC_SHARE if settings.grpc_port else 0
-    return total - grpc, grpc
+    return total
+
+
+def grpc_connections(settings: Settings) -> int:
+    return most_connections(settings) // GRPC_SHARE
+
+
+def http_connections(settings: Settings) -> int:
+    return most_connections(settings) - (grpc_connections(settings) if settings.grpc_port else 0)
 
 
 def timed_out(what: str, seconds: float) -> RequestError:

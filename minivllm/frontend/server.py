@@ -70,6 +70,7 @@ class Frontend:
         app = create_app(self._gateway, self.settings, loopback, self._admin_key)
         http = HttpServer(app, self.settings, GRACE)
         host.keep_pauses_short()
+        host.return_large_blocks()
         serving = asyncio.create_task(http.serve([listener]))
         announcing = asyncio.create_task(self._announce())
         with self.folder.offer_admin_key(None if self.settings.admin_key else self._admin_key):

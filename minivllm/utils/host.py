@@ -24,7 +24,8 @@ ROOT = Path("/")
 BACKLOG = 4096  # connections that wait to be accepted
 MAX_THREADS = 64  # of a worker, by default
 MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")  # past `high` it crawls
-SWITCH_INTERVAL = 0.0005  # seconds that a thread keeps the GIL while another wants it
+SWITCH_INTERVAL = 0.0001  # seconds that a thread keeps the GIL while another wants it
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 EXTRAS = {
     "grpc": ("grpc", "grpc_health", "grpc_reflection", "grpc_tools"),
     "otel": ("opentelemetry", "opentelemetry.sdk"),  # a parent first, or the search raises
@@ -96,6 +97,13 @@ def keep_pauses_short() -> None:
     """For an event loop: get the GIL back from threads soon, and keep the GC off the imports."""
     sys.setswitchinterval(SWITCH_INTERVAL)
     gc.freeze()
+
+
+def return_large_blocks() -> None:
+    """Have glibc map large blocks apart, so that uploads leave no holes in the heap."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 20)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 16 << 20)
 
 
 def trim_heap() -> None:

@@ -94,7 +94,12 @@ def impatient(monkeypatch):
     monkeypatch.setattr(limits, "BODY_TIMEOUT", 0.5)
 
 
-def test_whatever_stalls_is_closed_but_a_slow_reply_and_a_kept_connection_are_not(impatient):
+@pytest.mark.parametrize("park_after", [0.05, 60])
+def test_whatever_stalls_is_closed_but_a_slow_reply_and_a_kept_connection_are_not(
+    impatient, monkeypatch, park_after
+):
+    monkeypatch.setattr("minivllm.frontend.http.server.PARK_AFTER", park_after)
+
     async def scenario(frontend, connect):
         kept = await connect()
         assert await kept.ask(request()) == 200
@@ -166,8 +171,9 @@ def test_past_the_limit_a_request_gets_503_and_health_still_answers():
 
 def test_the_limit_leaves_files_for_the_ring(monkeypatch):
     monkeypatch.setattr(limits.resource, "getrlimit", lambda _: (1024, 1024))
-    assert limits.connection_limits(Settings()) == (896, 0)
-    assert limits.connection_limits(Settings(grpc_port=1)) == (672, 224)
+    assert limits.http_connections(Settings()) == 896
+    assert limits.http_connections(both := Settings(grpc_port=1)) == 672
+    assert limits.grpc_connections(both) == 224
 
 
 CHUNKED = b"POST /generate HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"

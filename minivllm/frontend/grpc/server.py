@@ -167,7 +167,7 @@ class GrpcServer:
         options = {
             "grpc.max_receive_message_length": MAX_BODY_BYTES,
             "grpc.so_reuseport": 0,
-            "grpc.max_allowed_incoming_connections": limits.connection_limits(settings)[1],
+            "grpc.max_allowed_incoming_connections": limits.grpc_connections(settings),
             "grpc.server_handshake_timeout_ms": int(1000 * limits.GRPC_HANDSHAKE_TIMEOUT),
             "grpc.max_connection_idle_ms": int(1000 * limits.HEAD_TIMEOUT),
         }

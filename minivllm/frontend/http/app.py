@@ -1,7 +1,6 @@
 """The layers that a request passes before its route: an id, pacing, room, and who may call."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable
 
 from starlette.datastructures import Headers
@@ -64,8 +63,12 @@ def _entrance(app: ASGIApp, intake: Intake) -> ASGIApp:
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
             await send(message)
 
-        with contextlib.closing(Share(intake)) as scope["share"]:
+        scope["share"] = share = Share(intake)
+        try:
             await app(scope, receive, send_with_id)
+        finally:
+            share.close()
+            del scope["send_body"]  # it refers to the scope, and a cycle would wait for the GC
 
     return enter
 

@@ -1,10 +1,11 @@
 """The open connections: how many there are, what each waits for, and which one gives way."""
 
 import asyncio
+import itertools
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from minivllm.errors import RequestError
@@ -12,7 +13,16 @@ from minivllm.frontend import limits
 
 SPARE = 16  # one connection in this many stays free of requests, to give refusals and /health
 MAX_OPEN_HEADS = 1024  # of those that came in part; this bounds their memory
-AT_A_TIME = 16  # paced calls in one turn of the event loop
+AT_A_TIME = 8  # paced calls in one turn of the event loop
+TURN = 0.002  # seconds of one kind of work, likewise
+
+
+def turn() -> Iterator[None]:
+    """Yield once, and then until the event loop should move on."""
+    until = time.monotonic() + TURN
+    yield
+    while time.monotonic() < until:
+        yield
 
 
 @dataclass(eq=False)
@@ -45,6 +55,7 @@ class Connections:
         self.idle = Wait("another request", limits.IDLE_TIMEOUT, 0.25)
         self._waits = (self.first_byte, self.handshake, self.head, self.body, self.idle)
         self._paced: OrderedDict[Callable[[], None], None] = OrderedDict()
+        self._scheduled = False
 
     def expect(self, connection: Connection, wait: Wait | None) -> None:
         """Start a connection's wait, or start it again."""
@@ -58,6 +69,7 @@ class Connections:
 
     def forget(self, connection: Connection) -> None:
         self.open.discard(connection)
+        connection.drop = lambda _: True  # or it and its protocol would wait for the GC
         self.expect(connection, None)
 
     def drop(self, connection: Connection, error: RequestError) -> None:
@@ -86,27 +98,30 @@ class Connections:
         self.expect(connection, self.first_byte)
 
     def expire(self) -> None:
-        """Close some of the connections that have waited too long, and come back for the rest."""
+        """Close a connection that has waited too long, and come back for the next."""
         for wait in self._waits:
-            for _ in range(AT_A_TIME):
-                if not wait.since or time.monotonic() - wait.oldest()[1] < wait.timeout:
-                    break
+            if wait.since and time.monotonic() - wait.oldest()[1] >= wait.timeout:
                 self.drop(wait.oldest()[0], limits.timed_out(wait.what, wait.timeout))
-            else:
                 self.pace(self.expire)
 
     def pace(self, call: Callable[[], None]) -> None:
         """Make a call soon, but so few in each turn of the loop that streams get their turns."""
-        if not self._paced:
-            asyncio.get_running_loop().call_soon(self._run_paced)
         self._paced[call] = None
+        self._schedule()
+
+    def _schedule(self) -> None:
+        if self._paced and not self._scheduled:
+            self._scheduled = True
+            asyncio.get_running_loop().call_soon(self._run_paced)
 
     def _run_paced(self) -> None:
-        calls = [self._paced.popitem(False)[0] for _ in range(min(AT_A_TIME, len(self._paced)))]
-        if self._paced:
-            asyncio.get_running_loop().call_soon(self._run_paced)
-        for call in calls:
-            call()
+        try:
+            for _ in itertools.islice(turn(), AT_A_TIME):
+                if self._paced:
+                    self._paced.popitem(last=False)[0]()
+        finally:
+            self._scheduled = False
+            self._schedule()
 
     def _next_to_go(self) -> Wait | None:
         waits = (wait for wait in self._waits if wait.since)

@@ -1,7 +1,10 @@
 """uvicorn's HTTP/1.1, with limits on a client's time and bytes, and with no upgrades."""
 
 import asyncio
+import contextlib
+import socket
 import time
+from collections.abc import Callable
 
 import httptools
 from uvicorn.config import Config
@@ -43,7 +46,12 @@ class Http1Protocol(HttpToolsProtocol):
     """
 
     def __init__(
-        self, config: Config, state: ServerState, connections: Connections, connection: Connection
+        self,
+        config: Config,
+        state: ServerState,
+        connections: Connections,
+        connection: Connection,
+        park: Callable[[Connection, socket.socket], None],
     ) -> None:
         # The parser calls this for each chunk, and a body may have millions: no Python runs then.
         self._chunks: list[bytes] = []
@@ -51,6 +59,8 @@ class Http1Protocol(HttpToolsProtocol):
         super().__init__(config, state, {})
         self._connections = connections
         self._connection = connection
+        self._park = park
+        self._parked = False  # the connection has gone on without this protocol
         self._reading: Wait | None = None  # the part of a request that has begun
         self._head_bytes = 0  # since the last of a body, so that trailers count too
         self._body_began = 0.0
@@ -63,11 +73,14 @@ class Http1Protocol(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._connections.forget(self._connection)
+        self._unset_keepalive_if_required()
+        if not self._parked:
+            self._connections.forget(self._connection)
 
     def data_received(self, data: bytes) -> None:
         if self.transport.is_closing():
             return
+        self._unset_keepalive_if_required()
         try:
             self._head_bytes += len(data)
             self._feed(data)
@@ -109,9 +122,24 @@ class Http1Protocol(HttpToolsProtocol):
             self._head_bytes = 0
 
     def on_response_complete(self) -> None:
+        if not self.pipeline:
+            self.cycle.body.clear()  # what was read of a refused body
         super().on_response_complete()
-        self._unset_keepalive_if_required()
         self._note_wait()
+
+    def timeout_keep_alive_handler(self) -> None:
+        if self.scheme == "http":  # TLS has state in the transport
+            self._connections.pace(self._park_if_idle)
+
+    def _park_if_idle(self) -> None:
+        transport = self.transport
+        unused = not (transport.is_closing() or transport.get_write_buffer_size())
+        if unused and self._connection.wait is self._connections.idle:
+            with contextlib.suppress(OSError):  # no file is left
+                own = transport.get_extra_info("socket")
+                self._park(self._connection, socket.fromfd(own.fileno(), own.family, own.type))
+                self._parked = True
+                transport.abort()
 
     def _feed(self, data: bytes) -> None:
         while data:
