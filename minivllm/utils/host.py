@@ -94,9 +94,10 @@ def collect_less_often() -> None:
 
 
 def keep_pauses_short() -> None:
-    """For an event loop: get the GIL back from threads soon, and keep the GC off the imports."""
+    """For an event loop: get the GIL back from threads soon, and give the GC little at a time."""
     sys.setswitchinterval(SWITCH_INTERVAL)
     gc.freeze()
+    gc.set_threshold(10_000, 2, 200)
 
 
 def return_large_blocks() -> None:
