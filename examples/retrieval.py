@@ -35,7 +35,7 @@ def main(picture: str, question: str, url: str = "http://127.0.0.1:3000") -> Non
     print("Note:", note)
 
     data = base64.b64encode(Path(picture).read_bytes()).decode()
-    image = {"url": f"data:{mimetypes.guess_type(picture)[0]};base64,{data}"}
+    image = {"url": f"data:{mimetypes.guess_type(picture)[0]};base64,{data}", "detail": "low"}
     content = [
         {"type": "image_url", "image_url": image},
         {"type": "text", "text": f"{note}\n{question}"},

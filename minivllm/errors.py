@@ -34,3 +34,8 @@ class RequestError(MinivllmError):
 def internal_error() -> RequestError:
     """Return what a client is told of a bug. The traceback belongs in the log alone."""
     return RequestError("internal error; see the log", "internal_error", status=500)
+
+
+def not_finite() -> RequestError:
+    cause = "its weights are damaged, or overflow; kv_dtype = fp32 or precision = fp32 may help"
+    return RequestError(f"the model gave NaN or infinity: {cause}", "not_finite", status=500)

@@ -21,7 +21,7 @@ SIDE_THREADS = 5  # for grammars and snapshots, and for one load and one store o
 def run_worker(
     worker: Worker, transport: Sockets, fail: Callable[[BaseException], None]
 ) -> NoReturn:
-    if isinstance(cause := worker.grammars.vocabulary, str):
+    if not worker.manifest.cannot_generate and isinstance(cause := worker.grammars.vocabulary, str):
         log.warning("structured output is off for this model", cause=cause)
     defer = Threads(transport, SIDE_THREADS, fail, SCHEDULER)
     transport.send(SCHEDULER, worker.ready)

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from minivllm.errors import not_finite
 from minivllm.kernels.batch import Batch
 from minivllm.kernels.interface import Outcome
 from minivllm.models.heads import Head, Heads, Vector
@@ -49,6 +50,9 @@ class Pooler:
         if last:
             vector = self._head(self._pooled(), self._new.dimensions, self._task.activate)
             output.embeddings[self._new.id] = vector.astype("<f4").tobytes()
+            if not np.isfinite(vector).all():
+                request_id = m.split_sequence_id(self._new.id)[0]
+                output.failed[self._new.id] = m.RequestFailed.from_error(request_id, not_finite())
 
     def _fold(self, mode: str, rows: NDArray[np.floating], positions: range) -> None:
         if mode == "weightedmean":

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from minivllm.errors import RequestError
+from minivllm.errors import RequestError, not_finite
 from minivllm.kernels.batch import Batch, LogitsAdjustment, LogprobsRequest, pending_sample
 from minivllm.kernels.interface import Outcome
 from minivllm.kernels.noise import stream_key
@@ -113,6 +113,7 @@ class SequenceState:
         """Store these samples of the outcome as the sequence's tokens from `position` on."""
         output.tokens[self.id] = tokens = outcome.tokens[samples.start : samples.stop]
         self.tokens[position : position + len(tokens)] = tokens
+        self._check_finite(samples, outcome, output)
         if samples.start in outcome.logprobs:
             self._take_logprobs(samples, outcome, output)
 
@@ -130,7 +131,12 @@ class SequenceState:
         self.failed = True
         output.failed[self.id] = m.RequestFailed.from_error(self._request_id, error)
 
+    def _check_finite(self, samples: range, outcome: Outcome, output: m.ModelRunnerOutput) -> None:
+        if not outcome.not_finite.isdisjoint(samples):
+            self.fail(not_finite(), output)
+
     def _take_logprobs(self, samples: range, outcome: Outcome, output: m.ModelRunnerOutput) -> None:
+        self._check_finite(samples, outcome, output)
         for index in samples:
             logprob, top_tokens, top = outcome.logprobs[index]
             logprob, *top = (v if v > LOWEST_LOGPROB else LOWEST_LOGPROB for v in (logprob, *top))

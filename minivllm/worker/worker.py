@@ -67,7 +67,7 @@ class Worker:
         folder = BlockFolder(settings.state_dir / "prefix-cache", settings.disk_cache_mb << 20)
         self._disk = DiskCache(self.name, folder, self._snapshots.header, self.loaded.main.pools_of)
         self._prefault_from = 0.0
-        self._manifest = spawn.manifest
+        self.manifest = spawn.manifest
         self._tables_hold = True  # whether only steps have changed the pool since the last step
         self.ready = self._describe(spawn.limits)
         log.info(
@@ -227,7 +227,7 @@ class Worker:
             step_patience=self.backend.step_patience,
             private_bytes=memory.rss - getattr(memory, "shared", 0),
             spare_bytes=self.backend.spare_memory(),
-            draft_cost=self._draft_cost(self._manifest) if self._proposer else None,
+            draft_cost=self._draft_cost(self.manifest) if self._proposer else None,
             numerics=self.loaded.main.numerics,
             pool_on_host=self.backend.pool_on_host,
             sliding=size.sliding,

@@ -119,5 +119,5 @@ def test_the_pooling_is_the_checkpoints(tmp_path):
     (tmp_path / "modules.json").write_text(
         '[{"type": "sentence_transformers.models.Dense", "path": "2"}]'
     )
-    with pytest.raises(RequestError, match="a Dense module is not supported"):
+    with pytest.raises(RequestError, match="a Dense module has no 2/config.json"):
         LLM(tmp_path).embed("My")

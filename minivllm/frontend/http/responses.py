@@ -22,7 +22,7 @@ KEEP_ALIVE = 10.0  # seconds of silence before a keep-alive, so that proxies lea
 UNBUFFERED = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 JSON = "application/json"
 # Without a header the SDKs send these again, to kill more workers or to wait as long once more.
-NOT_TO_RETRY = ("request_failed", "queue_timeout")
+NOT_TO_RETRY = ("request_failed", "queue_timeout", "not_finite")
 
 
 def json_response(content: Mapping[str, Any], status: int = 200) -> Response:

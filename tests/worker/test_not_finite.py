@@ -1,0 +1,33 @@
+"""A request for which the model gives NaN fails, and no other does."""
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from minivllm import LLM, RequestError, SamplingParams
+from tests.support import tiny
+
+GREEDY = SamplingParams(max_tokens=40, temperature=0, ignore_eos=True, logit_bias={350: -100})
+
+
+@pytest.fixture(scope="module")
+def llm(tmp_path_factory):
+    """Token 350 is finite, but its square is not."""
+    folder = tiny.build(tmp_path_factory.mktemp("overflowing"), "gpt2", tie_word_embeddings=False)
+    weights = load_file(folder / "model.safetensors")
+    weights["transformer.wte.weight"][350] = 3e38
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return LLM(folder, kv_cache_tokens=128, prefix_cache_mb=0)
+
+
+@pytest.mark.parametrize("asked", ["tokens", "prompt logprobs", "an embedding"])
+def test_it_is_an_error_and_leaves_nothing_behind_in_the_pool(llm, asked):
+    [expected] = llm.generate([tiny.ids(5)], GREEDY)
+    prompt = [350, *tiny.ids(60)]
+    with pytest.raises(RequestError, match="NaN or infinity") as caught:
+        if asked == "an embedding":
+            llm.embed([prompt])
+        else:
+            scoring = SamplingParams(max_tokens=0, echo=True, logprobs=1)
+            llm.generate([prompt], GREEDY if asked == "tokens" else scoring)
+    assert caught.value.status == 500
+    assert llm.generate([tiny.ids(5)], GREEDY)[0].text == expected.text
