@@ -56,6 +56,8 @@ class Outcome:
     hidden: NDArray[np.float32] | None = None  # the selected rows, if the batch pools
     padding: int = 0  # rows computed beyond the batch's
     seconds: float = 0  # on the device
+    # Meaningless samples: an allowed token's raw logit is NaN, or the best one is infinite.
+    not_finite: set[int] = field(default_factory=set)
 
 
 @dataclass(frozen=True)

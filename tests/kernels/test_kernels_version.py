@@ -8,7 +8,7 @@ from minivllm.kernels.cpu.runtime.compile_cache import KERNELS_VERSION
 
 CPU = Path(__file__).parents[2] / "minivllm/kernels/cpu"
 COMPILED = ["simd/*", "matmul/*", "quantized/*", "attention/*", "ops/*", "runtime/[ip]*"]
-PINNED = {10: "d35c864f5836"}
+PINNED = {11: "fbf00199223f"}
 
 
 def code_digest(patterns):

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from minivllm.kernels.batch import BLOCK_SIZE
 from minivllm.kernels.cache_spec import AttentionSpec
+from minivllm.kernels.cuda.elementwise import KEEP_NAN
 from minivllm.kernels.cuda.inputs import LayerCache
 from minivllm.kernels.cuda.tiling import Grid
 
@@ -132,7 +133,7 @@ def _attend(
         v = tl.load(values + at, stored[:, None] & (column < SIZE), other=0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         if CAP > 0:  # CAP * tanh(scores / CAP)
-            scores = CAP * (2 * tl.sigmoid(tl.maximum(scores * (2 / CAP), -60)) - 1)
+            scores = CAP * (2 * tl.sigmoid(tl.maximum(scores * (2 / CAP), -60, KEEP_NAN)) - 1)
         age = (start + token)[:, None] - seen[None, :]
         visible = age >= -ahead[:, None]
         if WINDOW:

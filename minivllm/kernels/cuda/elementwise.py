@@ -12,6 +12,7 @@ from minivllm.kernels.ops import Activation
 
 TILE = 1024  # values for each program
 GELU_SCALE = tl.constexpr(2 * math.sqrt(2 / math.pi))
+KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)  # by default a bound would replace it
 SQRT_HALF = tl.constexpr(math.sqrt(0.5))
 SWIGLU_ALPHA, SWIGLU_LIMIT = tl.constexpr(ops.SWIGLU_ALPHA), tl.constexpr(ops.SWIGLU_LIMIT)
 
@@ -92,9 +93,9 @@ def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         if ACTIVATION == "gelu_tanh":
             z = (x + 0.044715 * x * x * x) * GELU_SCALE
         if ACTIVATION == "swiglu_oai":
-            x = tl.minimum(x, SWIGLU_LIMIT)
+            x = tl.minimum(x, SWIGLU_LIMIT, KEEP_NAN)
             z = x * SWIGLU_ALPHA
-        x = (1.0 if ACTIVATION == "sigmoid" else x) / (1 + tl.exp(-tl.maximum(z, -60)))
+        x = (1.0 if ACTIVATION == "sigmoid" else x) / (1 + tl.exp(-tl.maximum(z, -60, KEEP_NAN)))
     return x
 
 
@@ -124,7 +125,9 @@ def _activate(
     if values is not None:
         value = tl.load(values + row * values_stride + column, real).to(tl.float32)
         if ACTIVATION == "swiglu_oai":
-            value = tl.minimum(tl.maximum(value, -SWIGLU_LIMIT), SWIGLU_LIMIT) + 1
+            value = (
+                tl.minimum(tl.maximum(value, -SWIGLU_LIMIT, KEEP_NAN), SWIGLU_LIMIT, KEEP_NAN) + 1
+            )
         x *= value
     _write(x * factor, out + row * out_stride + column, real, ACCUMULATE)
 

@@ -52,6 +52,7 @@ class Inputs:
     parts: Parts
     group_parts: Sequence[Parts]  # each cache group's own, with the common ones
     sampled: Tensor  # the previous step's tokens, until this step's replace them
+    not_finite: Tensor | None  # for the sampler to mark its samples in, as `Outcome` has them
     adapted: bool = False  # whether LoRA's kernels are launched
     embeddings: Sequence[tuple[int, NDArray[np.float32]]] = ()  # as the batch's; never in a graph
 

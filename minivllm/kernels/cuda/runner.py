@@ -35,7 +35,7 @@ class _Slot:
 
     def __init__(self, device: Device, batch: Batch) -> None:
         self.inputs = InputBuffer(device.pinned(InputBuffer.size(batch)), batch)
-        self.sampled = device.pinned(len(batch.samples))
+        self.results = device.pinned(2 * len(batch.samples)).view(2, -1)
 
 
 class CudaRunner:
@@ -60,7 +60,8 @@ class CudaRunner:
         place = device.place
         words = torch.zeros(InputBuffer.size(batch), dtype=torch.int32, device=place)
         self._inputs = InputBuffer(words, batch)
-        self._sampled = torch.zeros(samples, dtype=torch.int32, device=place)
+        self._results = torch.zeros(2, samples, dtype=torch.int32, device=place)  # for one copy
+        self._sampled, self._not_finite = self._results
         self._logits = torch.empty(samples, len(allowed), dtype=dtype, device=place)
         padding = torch.zeros(OUTPUT_ALIGNMENT, dtype=torch.int8)
         self._allowed = torch.cat([allowed.to(torch.int8), padding]).to(place)
@@ -102,14 +103,15 @@ class CudaRunner:
             if adjust:
                 resample(self._padded_inputs(rows), *adjust.apply(self._logits), self._allowed)
             gather.launch(self._logits, self._sampled)
-            slot.sampled.copy_(self._sampled, non_blocking=True)
+            slot.results.copy_(self._results, non_blocking=True)
 
         def wait() -> Outcome:
             seconds = ticket.wait()
             self._progress += 1
-            tokens = slot.sampled[:samples].tolist()
+            tokens, marks = slot.results[:, :samples].tolist()
+            not_finite = set(itertools.compress(range(samples), marks))
             states = hidden[0].float().numpy() if pools else None
-            return Outcome(tokens, gather.read(), states, rows - real, seconds)
+            return Outcome(tokens, gather.read(), states, rows - real, seconds, not_finite)
 
         ticket = self._device.submit(work)
         return Run(ticket.done, wait)
@@ -127,7 +129,8 @@ class CudaRunner:
         sequences = min(rows, len(self._batch.spans))
         grids = [tiling.grids(rows) for tiling in self._tilings]
         parts = self._inputs.parts, self._inputs.group_parts
-        return Inputs(rows, selected, samples, sequences, grids, *parts, self._sampled)
+        results = self._sampled, self._not_finite
+        return Inputs(rows, selected, samples, sequences, grids, *parts, *results)
 
     def _compute_padded(self, rows: int, adapted: bool) -> None:
         self._compute(replace(self._padded_inputs(rows), adapted=adapted))

@@ -25,7 +25,7 @@ def sample_tokens(inputs: Inputs, logits: Tensor, allowed: Tensor) -> None:
     size = logits.stride(0)
     chunk = min(MAX_CHUNK, triton.next_power_of_2(size))
     _sample[(inputs.samples,)](
-        *(logits, allowed, inputs.sampled, inputs.parts["count_samples"]),
+        *(logits, allowed, inputs.sampled, inputs.not_finite, inputs.parts["count_samples"]),
         *(inputs.parts[name] for name in PER_SAMPLE),
         SIZE=size,
         CHUNK=chunk,
@@ -36,7 +36,8 @@ def sample_tokens(inputs: Inputs, logits: Tensor, allowed: Tensor) -> None:
 def resample(inputs: Inputs, samples: Tensor, logits: Tensor, allowed: Tensor) -> None:
     """Take these samples again from adjusted logits, which have one row for each."""
     parts = inputs.parts | {name: inputs.parts[name][samples] for name in PER_SAMPLE}
-    few = replace(inputs, samples=len(samples), parts=parts, sampled=inputs.sampled[samples])
+    sampled = inputs.sampled[samples]
+    few = replace(inputs, samples=len(samples), parts=parts, sampled=sampled, not_finite=None)
     sample_tokens(few, pad(logits, (0, -logits.shape[1] % 16)), allowed)  # aligned rows load faster
     inputs.sampled[samples] = few.sampled
 
@@ -46,6 +47,7 @@ def _sample(
     all_logits: tl.tensor,
     allowed: tl.tensor,
     sampled: tl.tensor,
+    not_finite: tl.tensor,
     sample_count: tl.tensor,
     inverse_temperatures: tl.tensor,
     top_ks: tl.tensor,
@@ -59,7 +61,9 @@ def _sample(
     if sample >= tl.load(sample_count):
         return
     logits = all_logits + sample.to(tl.int64) * SIZE
-    token, top = _mask_and_find_best(logits, allowed, SIZE, CHUNK)
+    token, top, nans = _mask_and_find_best(logits, allowed, SIZE, CHUNK)
+    if not_finite is not None:
+        tl.store(not_finite + sample, nans + (tl.abs(top) == INFINITY).to(tl.int32))
     inverse = tl.load(inverse_temperatures + sample)
     if (inverse > 0) & (tl.abs(top) < INFINITY):
         floor = top + EXP_FLOOR / inverse
@@ -88,18 +92,22 @@ def _first_highest(values: tl.tensor, ids: tl.tensor) -> tl.tensor:
 @triton.jit
 def _mask_and_find_best(
     logits: tl.tensor, allowed: tl.tensor, SIZE: tl.constexpr, CHUNK: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return the best allowed token, its logit, and how many allowed logits were NaN."""
     highest = tl.full([CHUNK], -INFINITY, tl.float32)
+    nans = tl.zeros([CHUNK], tl.int32)
     best = tl.zeros([CHUNK], tl.int32)
     for begin in range(0, SIZE, CHUNK):
         ids = begin + tl.arange(0, CHUNK)
         x = _read(logits, ids, SIZE)
-        x = tl.where((tl.load(allowed + ids, ids < SIZE, other=0) != 0) & (x == x), x, -INFINITY)
+        x = tl.where(tl.load(allowed + ids, ids < SIZE, other=0) != 0, x, -INFINITY)
+        nans += (x != x).to(tl.int32)
+        x = tl.where(x == x, x, -INFINITY)
         tl.store(logits + ids, x, ids < SIZE)
         best = tl.where(x > highest, ids, best)
         highest = tl.maximum(x, highest)
     tl.debug_barrier()  # the later passes read what was stored
-    return _first_highest(highest, best), tl.max(highest, 0)
+    return _first_highest(highest, best), tl.max(highest, 0), tl.sum(nans, 0)
 
 
 @triton.jit

@@ -22,7 +22,7 @@ Forward = Callable[[ReferenceBatch], tuple[Tensor, Tensor | None]]
 
 def sample_token(logits: Tensor, sample: np.void) -> int:
     """The sampler that the others are tested against: `kernels.noise`'s rule, the obvious way."""
-    if sample["temperature"] == 0:
+    if sample["temperature"] == 0 or not logits.max().isfinite():
         return int(logits.argmax())
     logits = logits.cpu().double()
     weights = ((logits - logits.max()) / float(sample["temperature"])).exp()
@@ -63,13 +63,14 @@ class ReferenceRunner:
             return Outcome([], hidden=states)
         self._logits = logits
         masked = self._logits.masked_fill(~self.allowed, -torch.inf)
+        not_finite = set(torch.where(~masked.amax(1).isfinite())[0].tolist())
         if batch.adjustments:
             rows, adjusted = AdjustLogits(batch.adjustments, masked.shape[1]).apply(masked)
             masked[rows] = adjusted
         tokens = list(map(sample_token, masked, batch.samples))
         gather = GatherLogprobs(batch.logprob_requests)
         gather.launch(self._logits, torch.tensor(tokens, device=masked.device), wait=True)
-        return Outcome(tokens, gather.read(), states)
+        return Outcome(tokens, gather.read(), states, not_finite=not_finite)
 
 
 class ReferenceBackend:

@@ -129,21 +129,26 @@ def store_kv(op: Op, step: Step, row: int, kv_head: int, scratch: Pointer) -> No
 
 @kernel
 def _store_head(op: Op, head: Pointer, out: int, first: int, stride: int, scale: Pointer) -> None:
-    """Round a key or a value to the pool's dtype. Only int8 has room for `scale`."""
-    size = op.head_size
+    """Round a key or a value to the pool's dtype. Only int8 has room for `scale`.
+
+    Adding a value times zero keeps a NaN or an infinity from becoming a number.
+    """
+    size, zero = op.head_size, np.float32(0)
     if op.format == records.F16:
         limit = np.float32(LARGEST_HALF)
         for i in range(size):
-            float16s(out)[first + i * stride] = half_bits(max(min(head[i], limit), -limit))
+            clamped = max(min(head[i], limit), -limit)
+            float16s(out)[first + i * stride] = half_bits(clamped + head[i] * zero)
     elif op.format == records.BF16:
         for i in range(size):
             bits = word_bits(head[i])
             float16s(out)[first + i * stride] = bits + 0x7FFF + (bits >> 16 & 1) >> 16
     elif op.format == records.QUANTIZED:
-        largest = np.float32(1e-30)
+        largest, nan = np.float32(1e-30), zero
         for i in range(size):
             largest = max(largest, abs(head[i]))
-        scale[0] = largest / np.float32(127)
+            nan += head[i] * zero
+        scale[0] = largest / np.float32(127) + nan
         for i in range(size):
             int8s(out)[first + i * stride] = np.int32(np.rint(head[i] / scale[0]))
     else:

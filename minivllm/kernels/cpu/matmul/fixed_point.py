@@ -58,7 +58,8 @@ def round_row(row: Pointer, length: int, out: Pointer) -> None:
             largest = vector.maximum(value * value, largest)
         by_length = vector.lane_sum(squares) * np.float32(1 / LONGEST_INPUT**2)
         by_value = vector.lane_max(largest) * np.float32(1 / LARGEST**2)
-        out[0] = np.sqrt(max(by_length, by_value, np.float32(1e-36)))
+        nan = by_length * np.float32(0)  # integers have no NaN, so the scale must carry one
+        out[0] = np.sqrt(max(by_length, by_value, np.float32(1e-36))) + nan
         inverse = splat(1) / splat(out[0])
         for at in range(0, width, LANES):
             value = vector.first_lanes(load(x, at), width - at, 0)

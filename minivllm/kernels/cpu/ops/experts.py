@@ -36,8 +36,9 @@ def _choose(op: Op, row: int, scores: Pointer) -> None:
     logits = advance(floats(op.x), row * op.x_stride)
     chosen = advance(int32s(op.slots), row * op.top_k)
     shares = advance(floats(op.shares), row * op.top_k)
-    for at in range(0, op.experts, LANES):  # a NaN or -inf must not be taken for a chosen one
-        finite = vector.maximum(load(logits, at), splat(-3e38))
+    for at in range(0, op.experts, LANES):
+        # -inf marks the chosen ones. A NaN is chosen first, so that the row's result is NaN.
+        finite = vector.maximum(vector.minimum(load(logits, at), splat(3e38)), splat(-3e38))
         store(scores, at, vector.first_lanes(finite, op.experts - at, -np.inf))
     total = np.float32(0)
     for rank in range(op.top_k):

@@ -90,6 +90,9 @@ class OptionsBuffer:
             record["top"] = request.top
             record["token"] = request.token
 
+    def not_finite(self, batch: Batch) -> set[int]:
+        return set(self.records["not_finite"][: batch.sample_count].nonzero()[0].tolist())
+
     def read(self, batch: Batch) -> dict[int, Logprobs]:
         logprobs = {}
         for sample, request in batch.logprob_requests.items():

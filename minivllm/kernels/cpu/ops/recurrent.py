@@ -203,7 +203,7 @@ def _multiply(head: Head, height: int, panel: Pointer, depth: int, out: Pointer)
 def _decay(head: Head, slot: int, decay: np.float32) -> None:
     for at in range(0, BLOCK_SIZE + LANES, LANES):
         weights = load(head.weights, at) * splat(decay)
-        store(head.weights, at, vector.if_at_least(weights, splat(LEAST_DECAY), weights))
+        store(head.weights, at, vector.unless_below(weights, splat(LEAST_DECAY), weights))
     head.weights[slot] = 1
 
 

@@ -41,7 +41,7 @@ def sample_token(op: Op, logits: Pointer, sample: Any, scratch: int) -> int:
     scale = splat(min(1 / sample.temperature, 1e30))
     for at in range(0, size, LANES):
         shifted = load(logits, at) + load(floats(op.bias), at) - splat(highest)
-        store(weights, at, vector.exp(shifted * scale))
+        store(weights, at, vector.exp(vector.maximum(shifted * scale, splat(-np.inf))))  # no NaN
     for at in range(size):
         ids[at] = at
     if 0 < sample.top_k < size:
@@ -52,6 +52,18 @@ def sample_token(op: Op, logits: Pointer, sample: Any, scratch: int) -> int:
     if sample.min_p > 0:
         size = _compact(weights, ids, size, np.float32(sample.min_p))
     return _race(weights, ids, size, sample.key, best)
+
+
+@kernel
+def is_finite(op: Op, logits: Pointer) -> bool:
+    """Return whether the best allowed logit is finite, and no allowed one is NaN."""
+    highest, nans = splat(-np.inf), splat(0)
+    for at in range(0, op.x_width, LANES):
+        mask = load(floats(op.bias), at)
+        allowed = vector.if_at_least(mask, splat(0), load(logits, at))
+        highest = vector.maximum(allowed + mask, highest)
+        nans = nans + vector.maximum(splat(0), allowed) * splat(0)
+    return bool(np.isfinite(vector.lane_max(highest) + vector.lane_sum(nans)))
 
 
 @kernel

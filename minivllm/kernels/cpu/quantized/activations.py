@@ -77,7 +77,7 @@ def _quantize_group(op: Op, x: Pointer, width: int, word: int) -> None:
     for at in range(0, min(GROUP, width), LANES):
         value = first_lanes(load(x, at), width - at, 0)
         largest = maximum(maximum(value, splat(0) - value), largest)
-    out[X_SCALE] = scale = lane_max(largest) * np.float32(1 / 127)
+    scale = lane_max(largest) * np.float32(1 / 127)
     inverse = splat(np.float32(1) / scale)
     first = second = splat(0)  # the sums of each half's levels
     for at in range(0, GROUP, LANES):
@@ -86,7 +86,8 @@ def _quantize_group(op: Op, x: Pointer, width: int, word: int) -> None:
         levels = fma(value, inverse, splat(ROUNDER)) - splat(ROUNDER)
         first, second = (first + levels, second) if at < HALF else (first, second + levels)
     low, high = _pair_sums(first + second)
-    out[X_SUM] = scale * np.float32(low + high)
+    out[X_SCALE] = scale + (low + high) * np.float32(0)  # integers have no NaN, so this carries one
+    out[X_SUM] = scale * (low + high)
     offsets = advance(int32s(op.out), word + X_OFFSETS)
     if op.runs == 1:
         offsets[0] = _offset(op.zero, low, high)
@@ -97,16 +98,17 @@ def _quantize_group(op: Op, x: Pointer, width: int, word: int) -> None:
 
 
 @kernel
-def _pair_sums(levels: Vector) -> tuple[int, int]:
+def _pair_sums(levels: Vector) -> tuple[np.float32, np.float32]:
     """The sum of each quad's first two levels, and of its last two."""
     low = high = np.float32(0)
     for at in range(0, LANES, 4):
         low += lane(levels, at) + lane(levels, at + 1)
         high += lane(levels, at + 2) + lane(levels, at + 3)
-    return int(low), int(high)
+    return low, high
 
 
 @kernel
-def _offset(zero: int, low: int, high: int) -> int:
+def _offset(zero: int, low_sum: np.float32, high_sum: np.float32) -> int:
     """What cancels the weights' zero in a lane's sum, or in each of its two 16-bit sums."""
+    low, high = int(low_sum), int(high_sum)
     return (-zero * low & 0xFFFF) | -zero * high << 16 if SHORT_SUMS else -zero * (low + high)

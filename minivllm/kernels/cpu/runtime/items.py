@@ -15,7 +15,7 @@ from minivllm.kernels.cpu.ops.rowwise import (
     normalize,
     prepare_row,
 )
-from minivllm.kernels.cpu.ops.sampling import padded, sample_token
+from minivllm.kernels.cpu.ops.sampling import is_finite, padded, sample_token
 from minivllm.kernels.cpu.simd import records
 from minivllm.kernels.cpu.simd.machine import (
     address_of,
@@ -100,6 +100,7 @@ def do_item(op: Op, step: Step, samples: Any, options: Any, item: int, scratch: 
 @kernel
 def _sample(op: Op, row: int, sample: Any, options: records.SampleOptions, scratch: int) -> int:
     raw = logits = advance(floats(op.x), row * op.x_stride)
+    options.not_finite = not is_finite(op, raw)
     if options.adjusted:
         logits = floats(scratch)
         adjust(raw, logits, op.x_width, options)

@@ -79,7 +79,8 @@ class CpuRunner:
         self._forward_and_sample()
         tokens = self._sampled[: batch.sample_count].tolist()
         hidden = self._hidden[: batch.selected_count].copy() if batch.pools else None
-        return Outcome(tokens, self._options.read(batch), hidden)
+        not_finite = self._options.not_finite(batch)
+        return Outcome(tokens, self._options.read(batch), hidden, not_finite=not_finite)
 
     def _fill_adapters(self) -> None:
         batch, threads = self._batch, self._thread_pool.in_use

@@ -1,4 +1,4 @@
-"""Activation functions of a vector."""
+"""Activation functions of a vector. Each gives NaN for NaN, so `maximum` gets its bound first."""
 
 import numpy as np
 
@@ -43,7 +43,7 @@ def swiglu_oai(gate: Vector, value: Vector) -> Vector:
 @kernel
 def capped(x: Vector, cap: float) -> Vector:
     """cap * tanh(x / cap)."""
-    falling = exp(splat(-2) * maximum(x * splat(1 / cap), splat(-20)))
+    falling = exp(splat(-2) * maximum(splat(-20), x * splat(1 / cap)))
     return splat(cap) * (splat(1) - falling) / (splat(1) + falling)
 
 
@@ -59,7 +59,7 @@ def _gelu(x: Vector) -> Vector:
 
 @kernel
 def _times_sigmoid(x: Vector, z: Vector) -> Vector:
-    return x / (splat(1) + exp(splat(0) - maximum(z, splat(-60))))
+    return x / (splat(1) + exp(splat(0) - maximum(splat(-60), z)))
 
 
 @kernel

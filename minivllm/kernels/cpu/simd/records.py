@@ -50,4 +50,5 @@ STEP = _record(
 SAMPLE_OPTIONS = _record(
     "adjusted edits edit_tokens penalties shifts mask"  # as in `LogitsAdjustment`
     " wants_logprobs top token top_tokens logprobs"  # as in `LogprobsRequest`, then two outputs
+    " not_finite"  # an output too, as in `Outcome`
 )

@@ -126,6 +126,12 @@ def if_at_least(builder: Any, vector: Any, floor: Any, value: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">=", vector, floor), value, FLOATS(None))
 
 
+@primitive(VECTOR, VECTOR, VECTOR, VECTOR)
+def unless_below(builder: Any, vector: Any, floor: Any, value: Any) -> Any:
+    """Like `if_at_least`, but a lane where `vector` is NaN gets `value` too."""
+    return builder.select(builder.fcmp_unordered(">=", vector, floor), value, FLOATS(None))
+
+
 @primitive(VECTOR, VECTOR)
 def hadamard(builder: Any, vector: Any) -> Any:
     """Multiply the lanes by a Hadamard matrix."""
@@ -178,11 +184,11 @@ _LOG2_E = 1 / np.log(2)
 
 @kernel
 def exp(x: Vector) -> Vector:
-    """e**x for x up to 88, to about 2e-7. Zero below EXP_FLOOR, and for NaN."""
+    """e**x for x up to 88, to about 2e-7. Zero below EXP_FLOOR, and NaN for NaN."""
     rounded = fma(x, splat(_LOG2_E), splat(ROUNDER))
     n = rounded - splat(ROUNDER)
     r = fma(n, splat(-_LN2_LOW), fma(n, splat(-_LN2_HIGH), x))
     series = fma(splat(1 / 720), r, splat(1 / 120))
     series = fma(fma(series, r, splat(1 / 24)), r, splat(1 / 6))
     series = fma(fma(fma(series, r, splat(0.5)), r, splat(1)), r, splat(1))
-    return if_at_least(x, splat(EXP_FLOOR), series * _power_of_two(rounded))
+    return unless_below(x, splat(EXP_FLOOR), series * _power_of_two(rounded))
