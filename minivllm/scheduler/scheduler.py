@@ -90,6 +90,8 @@ class Scheduler:
             tracker = self.internal if sequence.internal else self.tracker
             if failure := output.failed.get(sequence.id):  # its blocks were not filled
                 tracker.outputs.failed.append(failure)
+                if failure.code == "not_finite":  # a NaN spoils the rows before it in its chunk
+                    self.cache.pool.prefix_cache.forget(sequence.block_hashes)
             else:
                 finished = sequence.append_output(output, tracker.outputs, now)
                 self.cache.cache_full_blocks(sequence)

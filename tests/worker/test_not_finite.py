@@ -16,13 +16,13 @@ def llm(tmp_path_factory):
     weights = load_file(folder / "model.safetensors")
     weights["transformer.wte.weight"][350] = 3e38
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    return LLM(folder, kv_cache_tokens=128, prefix_cache_mb=0)
+    return LLM(folder, kv_cache_tokens=96, max_batch_tokens=48)
 
 
 @pytest.mark.parametrize("asked", ["tokens", "prompt logprobs", "an embedding"])
 def test_it_is_an_error_and_leaves_nothing_behind_in_the_pool(llm, asked):
-    [expected] = llm.generate([tiny.ids(5)], GREEDY)
-    prompt = [350, *tiny.ids(60)]
+    [expected] = llm.generate([tiny.ids(20, 1) * 2], GREEDY)
+    prompt = [*tiny.ids(40), 350, *tiny.ids(30)]
     with pytest.raises(RequestError, match="NaN or infinity") as caught:
         if asked == "an embedding":
             llm.embed([prompt])
@@ -30,4 +30,5 @@ def test_it_is_an_error_and_leaves_nothing_behind_in_the_pool(llm, asked):
             scoring = SamplingParams(max_tokens=0, echo=True, logprobs=1)
             llm.generate([prompt], GREEDY if asked == "tokens" else scoring)
     assert caught.value.status == 500
-    assert llm.generate([tiny.ids(5)], GREEDY)[0].text == expected.text
+    assert llm.generate([prompt[:40]], GREEDY)[0].cached_tokens == 0
+    assert llm.generate([tiny.ids(20, 1) * 2], GREEDY)[0].text == expected.text

@@ -23,6 +23,10 @@ class PrefixCache:
             pool.drop_ref(block)
         self.trim()
 
+    def forget(self, hashes: list[bytes]) -> None:
+        for pool, block_hash in itertools.product(self.pools, hashes):
+            pool.uncache(block_hash)
+
     def trim(self) -> None:
         excess = sum(len(pool.idle) * pool.weight for pool in self.pools) - self.max_bytes
         while excess > 0:
@@ -81,6 +85,12 @@ class BlockPool:
         if (block_hash := hash_block(hash_input)) not in self.by_hash:
             self.by_hash[block_hash] = block
             self._hashes[block] = (block_hash, hash_input)
+
+    def uncache(self, block_hash: bytes) -> None:
+        if (block := self.by_hash.pop(block_hash, None)) is not None:
+            del self._hashes[block]
+            if self.idle.pop(block, None) is not None:
+                self.free.append(block)
 
     def restore(self, hash_inputs: dict[int, bytes]) -> None:
         """Cache blocks of a new pool, which its worker has filled already."""
