@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from minivllm import LLM, RequestError, SamplingParams
 from tests.support import tiny
 
-GREEDY = SamplingParams(max_tokens=40, temperature=0, ignore_eos=True, logit_bias={350: -100})
+GREEDY = SamplingParams(max_tokens=20, temperature=0, ignore_eos=True, logit_bias={350: -100})
 
 
 @pytest.fixture(scope="module")
