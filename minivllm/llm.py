@@ -9,9 +9,10 @@ from typing import Any, Literal
 
 import structlog
 
-from minivllm.api.bodies import ChatBody, CompletionBody, EmbeddingBody
+from minivllm.api.bodies import ChatBody, CompletionBody
 from minivllm.api.checks import invalid
 from minivllm.api.params import SamplingParams
+from minivllm.api.pooling import EmbeddingBody
 from minivllm.api.results import Choice, ToolCall, token_text
 from minivllm.errors import RequestError
 from minivllm.local_ring import LocalRing

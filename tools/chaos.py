@@ -28,8 +28,8 @@ import psutil
 if not __package__:
     sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from minivllm.utils.process import has_ended
 from minivllm.wire.folder import RunFolder
-from minivllm.wire.loop import has_ended
 from tools.harness import PATIENCE, serve
 from tools.mixed_requests import Json, Work, ask, make_work, send_all
 

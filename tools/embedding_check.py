@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from minivllm import LLM
-from minivllm.api.bodies import EmbeddingBody
 from minivllm.api.dialects.scoring import ClassifyBody, RerankBody
+from minivllm.api.pooling import EmbeddingBody
 
 QUERY = "How does the assert statement work?"
 TEXTS = [

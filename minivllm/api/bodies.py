@@ -2,17 +2,16 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import BeforeValidator, Field
 
 from minivllm.api import checks, structured
-from minivllm.api.checks import WHOLE, Checked, Json, JsonObject, Text, invalid
+from minivllm.api.checks import WHOLE, Checked, Json, JsonObject, invalid
 from minivllm.api.conversation import ChatMessage, Messages, make_chat
-from minivllm.api.params import Count, Penalty, Prompts, Salt, SamplingFields, Stops, TopCount
+from minivllm.api.params import Count, Penalty, Prompts, SamplingFields, Stops, TopCount
 from minivllm.api.tools import Tool, ToolChoice, Tools
 from minivllm.errors import RequestError
 from minivllm.settings.values import ANY_CASE
 from minivllm.wire import messages as m
-from minivllm.wire.messages.pooling import Task
 
 
 def _priority_name(given: Any) -> Any:
@@ -169,104 +168,3 @@ def top_count(logprobs: bool, count: int) -> int | None:
     if count and not logprobs:
         raise invalid("top_logprobs", "it needs logprobs to be true")
     return count if logprobs else None
-
-
-class PoolingBody(Checked):
-    """The fields of every request to embed, rerank or classify."""
-
-    model: str | None = None
-    priority: Priority = "normal"
-    truncate: bool = Field(False, description="Cut an input that is too long.")
-    truncate_prompt_tokens: Annotated[int, Field(ge=-1, le=checks.INT32_MAX), WHOLE] | None = Field(
-        None, description="Cut each input to so many tokens; with -1, to the model's limit."
-    )
-    truncation_side: Literal["left", "right"] = "right"
-    prompt_name: Text | None = Field(None, description="One of the model's prompts.")
-    instruction: Annotated[Text, Field(max_length=1 << 14)] | None = Field(
-        None, description="A prompt to use in place of the model's."
-    )
-    use_activation: bool | None = Field(None, description="With false, scores are logits.")
-    add_special_tokens: bool | None = None
-    cache_salt: Salt = ""
-
-    def options(self, task: Task) -> m.PoolingOptions:
-        if self.prompt_name is not None and self.instruction is not None:
-            raise invalid("prompt_name", "give it or instruction, not both")
-        if (length := self.truncate_prompt_tokens) == 0:
-            raise invalid("truncate_prompt_tokens", "it must be -1, or at least 1")
-        return m.PoolingOptions(
-            task=task,
-            truncate=self.truncate or length is not None,
-            truncate_to=None if length == -1 else length,
-            truncate_left=self.truncation_side == "left",
-            prompt_name=self.prompt_name,
-            instruction=self.instruction,
-            activate=self.use_activation,
-        )
-
-    def to_request(
-        self, request_id: str, prompts: list[m.Prompt], options: m.PoolingOptions
-    ) -> m.Request:
-        sampling = m.SamplingOptions(seed=0, repetition_penalty=1)
-        request = m.Request(request_id, prompts, sampling, max_tokens=0, pooling=options)
-        request.add_special_tokens = self.add_special_tokens
-        request.cache_salt = self.cache_salt
-        request.priority = PRIORITIES[self.priority]
-        return request
-
-
-class EmbeddingBody(PoolingBody):
-    input: Prompts
-    encoding_format: Annotated[Literal["float", "base64"], ANY_CASE] = "float"
-    dimensions: Length | None = None
-    use_activation: bool | None = Field(None, description="Overrides `normalize`.")
-    normalize: bool | None = Field(None, description="Scale to length 1. Unset: by the model.")
-
-    def message(self, request_id: str) -> m.Request:
-        options = self.options("embed")
-        options.dimensions = self.dimensions
-        if options.activate is None:
-            options.activate = self.normalize
-        return self.to_request(request_id, [*self.input], options)
-
-
-class TokenizeBody(Checked):
-    """Give `prompt` or `messages`."""
-
-    model: str | None = None
-    prompt: Text | None = None
-    messages: Messages | None = None
-    tools: Tools = []
-    tool_choice: ToolChoice = "auto"
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    chat_template_kwargs: JsonObject = {}
-    documents: Documents = []
-    reasoning_effort: OptionalEffort = None
-    add_special_tokens: bool | None = Field(None, description="Unset: as when generating.")
-    return_token_strs: bool = False
-
-    def message(self, request_id: str) -> m.Tokenize:
-        if (self.prompt is None) == (self.messages is None):
-            raise invalid("prompt", "give either it or messages")
-        prompt = ChatBody.model_construct(**dict(self)).chat() if self.messages else self.prompt
-        return tokenize(request_id, prompt or "", self.add_special_tokens, self.return_token_strs)
-
-
-def tokenize(
-    request_id: str, prompt: str | m.Chat, special: bool | None, with_names: bool = False
-) -> m.Tokenize:
-    name, text = ("messages", prompt.turns) if isinstance(prompt, m.Chat) else ("prompt", prompt)
-    if len(text) > checks.MAX_TOKENIZE:
-        raise invalid(name, f"must have at most {checks.MAX_TOKENIZE} characters")
-    return m.Tokenize(request_id, prompt, special, with_names)
-
-
-class DetokenizeBody(Checked):
-    model: str | None = None
-    tokens: Annotated[list[int], PlainValidator(checks.token_ids, json_schema_input_type=list[int])]
-
-    def message(self, request_id: str) -> m.Detokenize:
-        if len(self.tokens) > checks.MAX_TOKENIZE:
-            raise invalid("tokens", f"must have at most {checks.MAX_TOKENIZE} ids")
-        return m.Detokenize(request_id, self.tokens)

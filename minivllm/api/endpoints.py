@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from minivllm.api.dialects import anthropic, native, ollama, openai, responses, scoring
+from minivllm.api.dialects import anthropic, embeddings, native, ollama, openai, responses, scoring
 from minivllm.api.dialects.base import Endpoint, ModelEndpoint
 from minivllm.api.dialects.ollama import models
 from minivllm.api.served import Catalog
@@ -23,8 +23,8 @@ ENDPOINTS: dict[str, type[Endpoint]] = {
     "/v1/chat/completions": openai.ChatCompletions,
     "/generate": native.Generate,
     "/chat": native.Chat,
-    "/v1/embeddings": openai.Embeddings,
-    "/embeddings": openai.Embeddings,
+    "/v1/embeddings": embeddings.Embeddings,
+    "/embeddings": embeddings.Embeddings,
     "/v1/rerank": scoring.Rerank,
     "/rerank": scoring.Rerank,
     "/v2/rerank": scoring.Rerank,

@@ -12,10 +12,12 @@ from minivllm.tracing.setup import start_tracing
 from minivllm.tracing.tracer import TracedStage
 from minivllm.utils import host
 from minivllm.utils.logs import flush_logs, log
+from minivllm.utils.process import Parent, StopSignal
 from minivllm.wire import messages as m
 from minivllm.wire.epochs import InEpochs
 from minivllm.wire.folder import RunFolder
-from minivllm.wire.loop import Parent, Stage, StageLoop, StopSignal, Threads
+from minivllm.wire.loop import Stage, StageLoop
+from minivllm.wire.threads import Threads
 from minivllm.wire.transport import Transport
 
 if TYPE_CHECKING:

@@ -21,9 +21,9 @@ from minivllm.tap.summary import Summary
 from minivllm.tap.timeline import Timelines
 from minivllm.utils import host
 from minivllm.utils.http_client import Client
+from minivllm.utils.process import StopSignal
 from minivllm.utils.terminal import print_note
 from minivllm.wire.folder import RunFolder, running_ports
-from minivllm.wire.loop import StopSignal
 
 SETTINGS = ("config", "host", "port", "api_key", "tls_cert")
 NEEDS = {"replay": "read", "url": "replay", "speed": "replay"}

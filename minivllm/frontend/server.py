@@ -21,9 +21,10 @@ from minivllm.frontend.http.server import HttpServer
 from minivllm.settings import Settings
 from minivllm.utils import host
 from minivllm.utils.logs import log
+from minivllm.utils.process import Parent, StopSignal, has_ended
 from minivllm.wire import messages as m
 from minivllm.wire.folder import RunFolder
-from minivllm.wire.loop import CHECK_INTERVAL, Parent, StopSignal, has_ended
+from minivllm.wire.loop import CHECK_INTERVAL
 from minivllm.wire.transport import Transport
 
 if TYPE_CHECKING:

@@ -9,8 +9,9 @@ import zmq
 
 from minivllm.utils import host
 from minivllm.utils.logs import log
-from minivllm.wire.loop import CHECK_INTERVAL, Threads
+from minivllm.wire.loop import CHECK_INTERVAL
 from minivllm.wire.messages import SCHEDULER, Adopt
+from minivllm.wire.threads import Threads
 from minivllm.wire.transport import Sockets
 from minivllm.worker.worker import Worker
 

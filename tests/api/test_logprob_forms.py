@@ -1,4 +1,4 @@
-from minivllm.api.dialects.openai import text_logprobs
+from minivllm.api.logprobs import text_logprobs
 from minivllm.wire.messages import Logprob
 
 

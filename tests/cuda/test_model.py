@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from minivllm import LLM, SamplingParams
-from minivllm.api.bodies import EmbeddingBody
+from minivllm.api.pooling import EmbeddingBody
 from tests.support import tiny
 from tests.support.cuda import DTYPES, ON_GPU, exact_interpreter
 from tests.support.engine import (

@@ -13,8 +13,8 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from minivllm import LLM
-from minivllm.api.bodies import EmbeddingBody
 from minivllm.api.dialects.scoring import ClassifyBody, RerankBody
+from minivllm.api.pooling import EmbeddingBody
 from minivllm.errors import ModelError, RequestError
 from minivllm.loader import screening
 from minivllm.loader.prepare import prepare

@@ -5,8 +5,9 @@ import re
 import pytest
 
 from minivllm import LLM, RequestError
-from minivllm.api.bodies import CompletionBody, EmbeddingBody
+from minivllm.api.bodies import CompletionBody
 from minivllm.api.endpoints import new_request_id
+from minivllm.api.pooling import EmbeddingBody
 from tests.support import tiny
 
 

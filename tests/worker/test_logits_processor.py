@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from minivllm import LLM, RequestError, SamplingParams
-from minivllm.api.bodies import EmbeddingBody
+from minivllm.api.pooling import EmbeddingBody
 from tests.support import tiny
 from tests.support.engine import greedy, oracle, request, scheduler_of
 
@@ -119,5 +119,5 @@ def test_the_pooling_is_the_checkpoints(tmp_path):
     (tmp_path / "modules.json").write_text(
         '[{"type": "sentence_transformers.models.Dense", "path": "2"}]'
     )
-    with pytest.raises(RequestError, match="a Dense module has no 2/config.json"):
+    with pytest.raises(RequestError, match="a Dense module has no 2/config"):
         LLM(tmp_path).embed("My")

@@ -1,9 +1,11 @@
 """minivllm's own API: OpenAI's bodies and replies with more fields, and an event for each token."""
 
-from minivllm.api import bodies, shapes
+from minivllm.api import shapes
 from minivllm.api.dialects import openai
 from minivllm.api.dialects.base import Endpoint, StreamWriter, sse_data
+from minivllm.api.logprobs import chat_logprobs
 from minivllm.api.results import Choice, StreamUsage
+from minivllm.api.tokenizing import DetokenizeBody, TokenizeBody
 from minivllm.api.unsupported import ANYWHERE
 from minivllm.wire.messages import OutputDelta
 
@@ -49,14 +51,14 @@ class Chat(openai.ChatCompletions):
 
 class Tokenize(Endpoint):
     summary = "Turn text or a conversation into ids."
-    body_type = bodies.TokenizeBody
+    body_type = TokenizeBody
     reply_type = shapes.Tokenized
     unsupported = ANYWHERE
 
 
 class Detokenize(Endpoint):
     summary = "Turn ids into text."
-    body_type = bodies.DetokenizeBody
+    body_type = DetokenizeBody
     reply_type = shapes.Detokenized
     unsupported = ANYWHERE
 
@@ -84,7 +86,7 @@ class TokenWriter(StreamWriter):
         if delta.reasoning:
             event["reasoning_content"] = delta.reasoning
         if delta.logprobs:
-            event["logprobs"] = openai.chat_logprobs(delta.logprobs)
+            event["logprobs"] = chat_logprobs(delta.logprobs)
         if delta.calls:
             event["tool_calls"] = openai.tool_call_parts(delta)
         if delta.finish and (usage := self._usage.final()):

@@ -1,6 +1,5 @@
-"""OpenAI's API: completions, chat completions and embeddings."""
+"""OpenAI's API: completions, chat completions and the list of models."""
 
-import base64
 import time
 from typing import ClassVar, cast
 
@@ -9,17 +8,13 @@ from pydantic_core import to_json
 from minivllm.api import bodies, shapes
 from minivllm.api.checks import Json
 from minivllm.api.dialects.base import ModelEndpoint, StreamWriter, sse_data
-from minivllm.api.results import Choice, StreamUsage, call_id, token_text, total_usage
+from minivllm.api.logprobs import chat_logprobs, text_logprobs
+from minivllm.api.results import Choice, StreamUsage, call_id, total_usage
 from minivllm.api.served import Catalog, Served
-from minivllm.api.unsupported import ANYWHERE, IN_EMBEDDINGS, WITHOUT_A_TEMPLATE
+from minivllm.api.unsupported import ANYWHERE, WITHOUT_A_TEMPLATE
 from minivllm.wire.messages import FinishInfo, FinishReason, Logprob, OutputDelta
 
 _MARK = "\0"  # stands for the text in a chunk's template
-POOLING_UNSUPPORTED = {
-    name: neutral
-    for name, neutral in (ANYWHERE | IN_EMBEDDINGS).items()
-    if name not in bodies.EmbeddingBody.model_fields
-}
 
 
 class Generation(ModelEndpoint):
@@ -121,22 +116,6 @@ class ChatCompletions(Generation):
         return {"content": chat_logprobs(entries)} if wanted else None
 
 
-class Embeddings(ModelEndpoint):
-    summary = "Embed texts."
-    body: bodies.EmbeddingBody
-    body_type = bodies.EmbeddingBody
-    reply_type = shapes.Embeddings
-    unsupported = POOLING_UNSUPPORTED
-
-    def reply(self, result: list[Choice]) -> shapes.Embeddings:
-        packed = self.body.encoding_format == "base64"
-        data: list[shapes.Embedding] = []
-        for index, choice in enumerate(result):
-            vector = base64.b64encode(choice.embedding).decode() if packed else choice.vector()
-            data.append({"object": "embedding", "index": index, "embedding": vector})
-        return {**head(self, "list"), "data": data, "usage": pooling_usage(result)}
-
-
 class ChunkWriter(StreamWriter):
     """A chunk for each delta, one with the usage if that was asked for, and `[DONE]`."""
 
@@ -172,11 +151,6 @@ class ChunkWriter(StreamWriter):
         return {**self._head, **self._endpoint.chunk(index, delta, first)}
 
 
-def pooling_usage(result: list[Choice]) -> shapes.EmbeddingUsage:
-    count = sum(choice.finish.prompt_tokens for choice in result)
-    return {"prompt_tokens": count, "total_tokens": count}
-
-
 def model_card(served: Served) -> shapes.ModelCard:
     card = shapes.ModelCard(
         id=served.name, object="model", created=served.since, owned_by="minivllm"
@@ -203,39 +177,6 @@ def tool_call_parts(delta: OutputDelta) -> list[shapes.ToolCallPart]:
             part["function"]["name"] = call.name
         parts.append(part)
     return parts
-
-
-def text_logprobs(logprobs: list[Logprob]) -> shapes.TextLogprobs:
-    return {
-        "tokens": [token_text(each.token_bytes) for each in logprobs],
-        "token_logprobs": [each.logprob for each in logprobs],
-        "top_logprobs": list(map(_by_text, logprobs)),
-        "text_offset": [each.offset for each in logprobs],
-    }
-
-
-def chat_logprobs(logprobs: list[Logprob]) -> list[shapes.TokenLogprob]:
-    return [
-        {
-            **_candidate(each.token_bytes, each.logprob),
-            "top_logprobs": [_candidate(token_bytes, value) for _, token_bytes, value in each.top],
-        }
-        for each in logprobs
-    ]
-
-
-def _by_text(entry: Logprob) -> dict[str, float] | None:
-    """Map the top tokens and the sampled one to logprobs. Of two alike, the likelier stays."""
-    if entry.logprob is None:
-        return None
-    found: dict[str, float] = {}
-    for _, token_bytes, value in (*entry.top, (entry.token_id, entry.token_bytes, entry.logprob)):
-        found.setdefault(token_text(token_bytes), value)
-    return found
-
-
-def _candidate(token_bytes: bytes, logprob: float | None) -> shapes.Candidate:
-    return {"token": token_text(token_bytes), "logprob": logprob, "bytes": list(token_bytes)}
 
 
 def head(endpoint: ModelEndpoint, kind: str) -> shapes.Head:

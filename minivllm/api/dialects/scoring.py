@@ -6,11 +6,13 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from typing_extensions import TypedDict
 
 from minivllm.api import checks, shapes
-from minivllm.api.bodies import Length, PoolingBody
+from minivllm.api.bodies import Length
 from minivllm.api.checks import Json, Text, invalid
 from minivllm.api.dialects.base import ModelEndpoint
-from minivllm.api.dialects.openai import POOLING_UNSUPPORTED, head, pooling_usage
+from minivllm.api.dialects.embeddings import POOLING_UNSUPPORTED, pooling_usage
+from minivllm.api.dialects.openai import head
 from minivllm.api.params import Count, Prompts
+from minivllm.api.pooling import PoolingBody
 from minivllm.api.results import Choice, total_usage
 from minivllm.wire import messages as m
 

@@ -5,8 +5,8 @@ from typing import Any
 from msgspec import Struct
 
 from minivllm.wire.messages.base import Message
+from minivllm.wire.messages.control import ModelLoaded, Switch
 from minivllm.wire.messages.parts import Progress
-from minivllm.wire.messages.ring import ModelLoaded, Switch
 from minivllm.wire.messages.workers import BatchLimits, Prepare, Spawn
 
 

@@ -1,13 +1,11 @@
-"""The ring's messages: frontend -> tokenizer -> scheduler -> detokenizer -> frontend."""
+"""A request's messages: frontend -> tokenizer -> scheduler -> detokenizer -> frontend."""
 
 from typing import Any
 
 from msgspec import field
 
 from minivllm.errors import RequestError
-from minivllm.utils.histogram import Counted
 from minivllm.wire.messages import parts
-from minivllm.wire.messages.adapters import Adapter
 from minivllm.wire.messages.base import Message
 from minivllm.wire.messages.images import ImageInput
 from minivllm.wire.messages.pooling import PoolingOptions
@@ -19,46 +17,6 @@ Outgoing = tuple[str, Message]  # (receiver, message)
 
 
 # Round the ring
-
-
-class ModelLoaded(Message, tag="ModelLoaded"):
-    """A new model, sent round the ring by the scheduler. Its return means that all have it."""
-
-    manifest: parts.Manifest
-    max_model_len: int
-    error: str | None = None  # why a stage could not load the model
-    info: parts.ModelInfo = field(default_factory=parts.ModelInfo)  # the tokenizer fills it in
-    alias: str = ""  # the model's name in the setting `models`; the main model has none
-
-
-class Switch(Message, tag="Switch"):
-    """Sent round the ring after `ModelLoaded`, or alone if only the model's adapters change.
-
-    The frontend binds later requests to it, and passes it on when no open one needs what it ends.
-    """
-
-    model: str
-    max_model_len: int
-    info: parts.ModelInfo = field(default_factory=parts.ModelInfo)
-    alias: str = ""
-    adapters: list[Adapter] = []
-    instance: int = 1
-    weight_bytes: int = 0
-
-    def bind(self, request: "TokenizerInput") -> None:
-        request.instance = self.instance
-        if isinstance(request, Request) and request.adapter:
-            digests = {each.name: each.digest for each in self.adapters}
-            request.adapter_digest = digests.get(request.adapter, request.adapter)
-
-    def covers(self, request: "TokenizerInput") -> bool:
-        """Whether a request that is bound to an earlier one needs nothing that this one lacks."""
-        digest = request.adapter_digest if isinstance(request, Request) else ""
-        digests = (each.digest for each in self.adapters)
-        return request.instance == self.instance and (not digest or digest in digests)
-
-    def ends(self, loaded: ModelLoaded) -> bool:
-        return loaded.alias == self.alias and loaded.manifest.instance < self.instance
 
 
 class RequestFailed(Message, tag="Refused"):
@@ -83,18 +41,6 @@ class Abort(Message, tag="Abort"):
 
     id: str
     choices: list[int]
-
-
-class Stats(Message, tag="Stats"):
-    """The scheduler's latest figures, for the frontend."""
-
-    serving: bool
-    figures: dict[str, Any]
-    histograms: dict[str, Counted] = {}
-    restarts: list[tuple[int, int]] = []  # by worker, over all models
-    queue_limited: bool = False  # whether the operator has set `queue_timeout_s`
-    others: "dict[str, Stats]" = {}  # of the models besides the main one, by alias
-    live_settings: dict[str, Any] = {}  # those that were changed, for a restarted scheduler
 
 
 # To the tokenizer
@@ -155,12 +101,6 @@ class Detokenize(Message, tag="Detokenize"):
 TokenizerInput = Request | Tokenize | Detokenize
 
 
-class Staged(Message, tag="Staged"):
-    """A model that a thread of the tokenizer or of the detokenizer has finished loading."""
-
-    loaded: ModelLoaded
-
-
 class Encoded(Message, tag="Encoded"):
     """The result of a request that was tokenized on one of the tokenizer's threads."""
 
@@ -174,15 +114,6 @@ class Encoded(Message, tag="Encoded"):
 class Admit(Message, tag="Admit"):
     requests: list[parts.TokenizedRequest] = field(name="tasks")
     more_follow: bool  # other prompts are being tokenized
-
-
-class Admin(Message, tag="Admin"):
-    """A live change, straight from the frontend. The answer comes round the ring when it ends."""
-
-    id: str
-    action: str
-    fields: dict[str, Any]
-    model: str = ""
 
 
 # To the detokenizer
@@ -206,10 +137,6 @@ class Outputs(Message, tag="Outputs"):
     released: list[str] = []  # each sequence's id comes here exactly once
     # Requests that the scheduler has taken, each with its bytes for a `Resume` unless it was one.
     admitted: dict[str, bytes] = {}
-
-
-class Unload(Message, tag="Unload"):
-    instance: int
 
 
 # To the frontend
@@ -243,16 +170,3 @@ class Answer(Message, tag="Answer"):
 
     id: str
     content: dict[str, Any]
-
-
-class Fatal(Message, tag="Fatal"):
-    """A stage cannot go on, so the server stops."""
-
-    reason: str
-
-
-# From the frontend to every stage
-
-
-class Shutdown(Message, tag="Shutdown"):
-    exit_code: int

@@ -1,4 +1,4 @@
-"""The messages between the scheduler and the executor, and the scheduler and each worker."""
+"""The messages between the scheduler and the executor, and to a worker besides steps."""
 
 from typing import Literal
 
@@ -7,11 +7,11 @@ from msgspec import Struct, field
 from minivllm.wire.messages.adapters import Adapter, LoadAdapter, UnloadAdapter
 from minivllm.wire.messages.base import Message
 from minivllm.wire.messages.images import Image, ImageEncoded
-from minivllm.wire.messages.parts import Grammar, Logprobs, Manifest, Sampling
-from minivllm.wire.messages.pooling import PoolingTask
+from minivllm.wire.messages.manifest import Manifest
+from minivllm.wire.messages.parts import Grammar
 from minivllm.wire.messages.ring import RequestFailed
+from minivllm.wire.messages.steps import ModelRunnerOutput
 
-TableEntry = tuple[int, int, int]  # a cache group, an index in its block table, and a block
 BlockName = tuple[int, bytes]  # a cache group, and a block hash
 DiskBlock = tuple[BlockName, bytes, int]  # with its key and its id
 
@@ -103,26 +103,6 @@ class WorkerReady(Message, tag="WorkerReady"):
     sliding: list[SlidingGroup] = []  # cache groups 1 and up
     prefix_bytes: int | None = None  # with those: for all groups, in place of `prefix_blocks`
     computed: list[Computed] = []  # after `Adopt`
-
-
-class ModelRunnerOutput(Message, tag="StepResult"):
-    worker: str
-    step: int
-    tokens: dict[str, list[int]] = {}  # by sequence id, as are the next three
-    logprobs: dict[str, list[Logprobs]] = field(default_factory=dict, name="scores")
-    embeddings: dict[str, bytes] = {}
-    failed: dict[str, RequestFailed] = {}
-    padding: int = 0  # rows computed beyond those scheduled
-    seconds: float = 0
-    sampled_at: float = 0  # Unix time
-    short_of_memory: bool = False  # an allocation failed, though perhaps not for good
-    drafted: dict[str, int] = field(default_factory=dict, name="guessed")  # how many draft tokens
-    draft_seconds: float = field(default=0, name="guessing_seconds")
-
-    def draft_counts(self, sequence_id: str) -> tuple[int, int]:
-        """Count a sequence's draft tokens: accepted, and verified (up to the first rejected)."""
-        accepted = len(self.tokens[sequence_id]) - 1
-        return accepted, min(accepted + 1, self.drafted[sequence_id])
 
 
 class Compiled(Message, tag="Compiled"):
@@ -299,43 +279,3 @@ class WorkerCall(Message, tag="Chore"):
 
 class HangUp(Message, tag="HangUp"):
     """Closes the socket to a receiver that is gone for good. This message never travels."""
-
-
-class NewSequence(Message, tag="NewSequence"):
-    id: str
-    tokens: list[int]
-    prompt_length: int
-    sampling: Sampling
-    samples: bool = field(name="draws")  # false if it asks for no tokens
-    output_start: int = field(name="wanted_from")  # the first position whose output is needed
-    dimensions: int  # this and the rest are as in its `SequenceRequest`
-    pooling: PoolingTask | None = None
-    images: list[Image] = []
-    adapter: str = ""
-    cache_salt: str = ""
-
-
-class Prefill(Message, tag="Prefill"):
-    id: str
-    start: int
-    length: int
-
-
-class SchedulerOutput(Message, tag="Step"):
-    """The changes since the last step, applied in this order, and then the work.
-
-    A decode names no token: the worker feeds in its own last sample, so a step can be scheduled
-    before the previous one has returned. A prefill that reaches the last known token samples too.
-    """
-
-    number: int
-    forget: list[str]
-    new: list[NewSequence]
-    blocks: dict[str, list[int]]  # to append to each block table of cache group 0
-    decodes: list[str]
-    prefills: list[Prefill]
-    max_drafts: dict[str, int] = field(default_factory=dict, name="guesses")  # for some decodes
-    # For a selective proposer: the step's cost by its number of draft tokens, and the setting.
-    draft_costs: list[float] = []
-    min_acceptance: float = 0
-    entries: dict[str, list[TableEntry]] = {}  # for the other groups' tables, after `blocks`

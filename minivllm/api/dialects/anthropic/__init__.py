@@ -1,12 +1,12 @@
 """Anthropic's Messages API."""
 
-from minivllm.api.bodies import tokenize
 from minivllm.api.checks import Json
 from minivllm.api.dialects.anthropic import bodies, shapes
 from minivllm.api.dialects.anthropic.output import MessageWriter, error_json
 from minivllm.api.dialects.base import Endpoint, ModelEndpoint, StreamWriter
 from minivllm.api.results import Choice
 from minivllm.api.served import Catalog, Served, timestamp
+from minivllm.api.tokenizing import tokenize
 from minivllm.api.unsupported import ANYWHERE
 from minivllm.wire.messages import Tokenize
 

@@ -11,7 +11,7 @@ from minivllm.api.checks import Json
 from minivllm.api.dialects.base import ModelEndpoint, StreamWriter
 from minivllm.api.dialects.ollama import bodies, shapes
 from minivllm.api.dialects.ollama.shapes import error_json
-from minivllm.api.dialects.openai import chat_logprobs
+from minivllm.api.logprobs import chat_logprobs
 from minivllm.api.results import Choice, total_usage
 from minivllm.api.served import Catalog, Served, timestamp
 from minivllm.api.unsupported import ANYWHERE

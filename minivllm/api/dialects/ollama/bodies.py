@@ -6,11 +6,12 @@ import pydantic
 from pydantic import BeforeValidator, Field, WrapValidator
 
 from minivllm.api import checks, structured
-from minivllm.api.bodies import ConversationBody, EmbeddingBody, GenerationBody, top_count
+from minivllm.api.bodies import ConversationBody, GenerationBody, top_count
 from minivllm.api.checks import WHOLE, Checked, Json, JsonObject, Text, invalid
 from minivllm.api.conversation import MESSAGE_LIST, ChatMessage, ends_with_a_prefill
 from minivllm.api.images import MAX_IMAGES, from_base64
 from minivllm.api.params import Prompts, TopCount
+from minivllm.api.pooling import EmbeddingBody
 from minivllm.api.tools import Tool, Tools
 from minivllm.api.unsupported import SAMPLERS, refuse_unsupported
 from minivllm.wire import messages as m

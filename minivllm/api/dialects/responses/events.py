@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from minivllm.api.blocks import Block, Step
 from minivllm.api.checks import Json
 from minivllm.api.dialects.base import StreamWriter, sse_event
-from minivllm.api.dialects.openai import chat_logprobs
 from minivllm.api.dialects.responses import shapes
 from minivllm.api.dialects.responses.state import ResponseState, content_part, summary_part
+from minivllm.api.logprobs import chat_logprobs
 from minivllm.errors import RequestError
 from minivllm.wire.messages import OutputDelta
 

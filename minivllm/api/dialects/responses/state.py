@@ -7,11 +7,11 @@ from pydantic_core import to_json
 
 from minivllm.api.blocks import Block, Blocks, seal
 from minivllm.api.checks import Json
-from minivllm.api.dialects.openai import chat_logprobs
 from minivllm.api.dialects.responses import shapes
 from minivllm.api.dialects.responses.body import ResponsesBody
 from minivllm.api.dialects.responses.store import History, Record
 from minivllm.api.dialects.responses.tools import CustomTool
+from minivllm.api.logprobs import chat_logprobs
 from minivllm.errors import RequestError
 
 ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
