@@ -1,10 +1,10 @@
 """Time 1,000 embeddings: minivllm and llama-server over HTTP, sentence-transformers in process.
 
-    python -m tools.embedding_speed minivllm [-- FLAGS]
-    python -m tools.embedding_speed sentence-transformers [--backend openvino]
-    python -m tools.embedding_speed llama-server --program PROGRAM --gguf FILE [-- FLAGS]
+    python -m tools.embedding_speed minivllm torch openvino
+    python -m tools.embedding_speed minivllm llama-server --gguf FILE [-- LLAMA-SERVER'S FLAGS]
 
-Each is timed in several ways, and a line gives a way's median. FLAGS go to the server.
+`torch` and `openvino` are sentence-transformers' backends. Each is timed in several ways. The ways
+take turns, so that a busy machine slows all alike, and a line gives a way's median.
 """
 
 import argparse
@@ -83,7 +83,7 @@ def in_process(backend: str = "torch") -> Ways:
         options = {"dtype": dtype} if backend == "torch" else hint
         model = SentenceTransformer(MODEL, device="cpu", backend=backend, model_kwargs=options)
         for size in (8, 16, 32, 64):
-            yield f"{dtype}, batch_size {size}", partial(model.encode, batch_size=size)
+            yield f"{backend}, {dtype}, batch_size {size}", partial(model.encode, batch_size=size)
 
 
 @contextlib.contextmanager
@@ -117,11 +117,14 @@ def seconds(embed: Embed, texts: list[str]) -> float:
     return time.perf_counter() - began
 
 
-def report(label: str, embed: Embed, texts: list[str], rounds: int) -> None:
-    embed(texts[:WARM_UP])
-    times = [seconds(embed, texts) for _ in range(rounds)]
-    each = ", ".join(f"{one:.2f}" for one in times)
-    print(f"{len(texts) / statistics.median(times):4.0f} texts/s ({each} s): {label}", flush=True)
+def report(ways: dict[str, Embed], texts: list[str], rounds: int) -> None:
+    for embed in ways.values():
+        embed(texts[:WARM_UP])
+    turns = [{label: seconds(embed, texts) for label, embed in ways.items()} for _ in range(rounds)]
+    for label in ways:
+        times = [turn[label] for turn in turns]
+        each = ", ".join(f"{one:.2f}" for one in times)
+        print(f"{len(texts) / statistics.median(times):4.0f} texts/s ({each} s): {label}")
 
 
 def lowest_cosine(embed: Embed, texts: list[str]) -> float:
@@ -135,8 +138,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("what", choices=["minivllm", "sentence-transformers", "llama-server"])
-    parser.add_argument("--backend", choices=["torch", "openvino"], default="torch")
+    parser.add_argument(
+        "what", nargs="+", choices=["minivllm", "torch", "openvino", "llama-server"]
+    )
     parser.add_argument("--program", default="llama-server")
     parser.add_argument("--gguf", help="the model as a GGUF file, for llama-server")
     parser.add_argument("--rounds", type=int, default=3)
@@ -145,19 +149,20 @@ def main() -> None:
     parser.add_argument("--cosine", action="store_true", help="compare with float32 afterwards")
     args = parser.parse_args(ours)
     texts = make_texts(args.texts)
+    ways: dict[str, Embed] = {}
     with contextlib.ExitStack() as stack:
-        if args.what == "minivllm":
-            ways = over_http(stack.enter_context(serve(f"--model={MODEL}", *flags)), "minivllm")
-        elif args.what == "llama-server":
-            server = stack.enter_context(llama_server(args.program, args.gguf, list(flags)))
-            ways = over_http(server, "llama-server")
-        else:
-            ways = in_process(args.backend)
-        for label, embed in ways:
-            if re.search(args.only, label):
-                report(label, embed, texts, args.rounds)
-                if args.cosine:
-                    print(f"lowest cosine with float32: {lowest_cosine(embed, texts[:64]):.6f}")
+        for what in args.what:
+            if what == "minivllm":
+                found = over_http(stack.enter_context(serve(f"--model={MODEL}")), what)
+            elif what == "llama-server":
+                server = llama_server(args.program, args.gguf, list(flags))
+                found = over_http(stack.enter_context(server), what)
+            else:
+                found = in_process(what)
+            ways |= {label: embed for label, embed in found if re.search(args.only, label)}
+        report(ways, texts, args.rounds)
+        for label, embed in ways.items() if args.cosine else ():
+            print(f"lowest cosine with float32 {lowest_cosine(embed, texts[:64]):.6f}: {label}")
 
 
 if __name__ == "__main__":
