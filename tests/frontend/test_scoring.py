@@ -7,6 +7,7 @@ import pytest
 import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
+from tests.support import sdk
 from tests.support.server import Server, describe_now
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -75,6 +76,13 @@ def test_classify_gives_a_label_and_its_scores(served):
     for index, each in enumerate(expected(DOCUMENTS[:2])):
         fields = {"label": each["label"], "probs": [pytest.approx(each["score"], abs=0.02)]}
         assert reply["data"][index] == {"index": index, "num_classes": 1} | fields
+
+
+@pytest.mark.parametrize("path", ["/v1/rerank", "/rerank", "/v2/rerank", "/classify"])
+def test_replies_are_as_the_openapi_document_says(path, served):
+    status, reply = served.call(path, {"input": "a"} if path == "/classify" else RERANK)
+    assert status == 200
+    sdk.assert_described(served.call("/openapi.json")[1], path, reply)
 
 
 @pytest.mark.parametrize(
