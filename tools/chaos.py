@@ -203,7 +203,7 @@ def run(options: argparse.Namespace) -> Report:
     def live(number: int) -> None:
         faults = min(options.life, options.faults - number)
         Life(options, work, expected, report, random.Random(options.seed + number)).run(faults)
-        print(f"{report.faults.total()} faults", file=sys.stderr)
+        print(report, file=sys.stderr)
 
     with ThreadPoolExecutor(options.servers) as pool:
         list(pool.map(live, range(0, options.faults, options.life)))

@@ -38,6 +38,8 @@ class RecentPrompts:
         request, cached = started.request, started.cached_tokens
         if len(request.prompt) < MIN_TOKENS or request.dimensions or request.prompt_logprobs:
             return None  # the last two need every position computed
+        if request.images:
+            return None  # its tokens do not tell them apart
         request_id, choice = m.split_sequence_id(request.id)
         if choice:
             return None

@@ -118,6 +118,8 @@ def test_every_reply_is_as_the_openapi_document_says(server):
     for path, item in document["paths"].items():
         if path in admin or path == "/metrics" or "{id}" in path:  # not JSON; needs a response
             continue
+        if path.endswith(("/rerank", "/classify")):  # test_scoring.py has a model for these
+            continue
         body = common | (
             {"messages": [{"role": "user", "content": "a"}]}
             if "chat" in path
