@@ -45,7 +45,10 @@ class Tapped:
 
 
 def _without_images(fields: dict[str, Any]) -> dict[str, Any]:
-    for name in IMAGE_FIELDS:
+    """A tokenized request, as the frontend keeps it, has its images too."""
+    if isinstance(admitted := fields.get("admitted"), dict):
+        fields["admitted"] = {name: f"({len(data)} bytes)" for name, data in admitted.items()}
+    for name in (*IMAGE_FIELDS, "request"):
         if isinstance(data := fields.get(name), bytes) and data:
             fields[name] = f"({len(data)} bytes)"
     return fields

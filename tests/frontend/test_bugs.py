@@ -75,7 +75,9 @@ def test_while_parsing(frontend, plant, kind):
 
 
 def test_while_sending_to_the_ring(frontend, plant):
-    plant(frontend.gateway, "send", lambda _, sent: getattr(sent, "prompts", None) == ["bad"])
+    plant(
+        frontend.gateway.models, "_send", lambda _, sent: getattr(sent, "prompts", None) == ["bad"]
+    )
     status, body = beside_a_good_one(frontend, "/generate")
     assert (status, json.loads(body)) == (500, {"error": ERROR})
 

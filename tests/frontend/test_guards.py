@@ -2,6 +2,7 @@ import pytest
 
 from minivllm import RequestError
 from minivllm.frontend.http.browsers import BrowserGuard
+from minivllm.frontend.keys import Keys
 from minivllm.settings import Settings
 
 
@@ -17,7 +18,7 @@ from minivllm.settings import Settings
     ],
 )
 def test_when_the_host_name_is_checked(settings, loopback, passes):
-    guard = BrowserGuard(Settings(**settings), loopback)
+    guard = BrowserGuard(chosen := Settings(**settings), Keys(chosen.api_key, {}), loopback)
     try:
         guard.check({"method": "POST"}, {"host": "llm.example:8000"})
     except RequestError as error:

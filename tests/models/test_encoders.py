@@ -283,7 +283,7 @@ def test_qwen3s_reranker_as_a_gguf_file(tmp_path):
         tensors={"cls.output.weight": (answers, Kind.F32), "output.weight": None},
     )
     llm = LLM(file)
-    ids = llm._ring._stages["tokenizer"]._encoders[""]._ids(f'"{QUERY}"\ndog?', False)
+    ids = llm._ring._stages["tokenizer"]._encoders.get(1)._ids(f'"{QUERY}"\ndog?', False)
     logits = model(torch.tensor([ids])).logits[0, -1, [7, 8]].detach()
     assert scores(llm, documents=["dog"]) == close(logits.softmax(0)[:1])
 

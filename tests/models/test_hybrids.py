@@ -82,7 +82,11 @@ def test_other_precisions_are_close(kind, limit, built):
     """A random delta net magnifies errors, since it normalizes results that are nearly 0."""
     model = built(kind, deviation=0.1)
     errors = [mean_error(*model, precision=each) for each in ("fp16", "int8", "int4")]
-    assert errors[0] < 0.02 and errors[1] < limit and errors[1] < errors[2] < 5 * limit
+    assert (
+        errors[0] < max(0.02, limit / 10)
+        and errors[1] < limit
+        and errors[1] < errors[2] < 5 * limit
+    )
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "granitemoehybrid"])

@@ -62,9 +62,9 @@ def test_streams_and_live_changes_outlive_a_stage(own, expected, names, number):
     assert f"lost a stage stage={names[0]}" in own.log()
 
 
-def test_a_run_folder_that_is_deleted_is_made_again(own, expected):
+def test_a_run_folder_that_is_deleted_is_made_again(own, expected, tmp_path):
     before, names = stages_of(own), set(own.folder.iterdir())
-    shutil.rmtree(own.folder)
+    shutil.rmtree(own.folder.rename(tmp_path / "gone"))  # at one stroke, as files soon come back
     eventually(lambda: set(own.folder.glob("*")) == names)
     assert own.change("PUT", "workers", count=1) == {"count": 1}
     assert through(own, psutil.Process(before["scheduler"]["pid"]).kill) == expected

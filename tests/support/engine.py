@@ -1,6 +1,7 @@
 """Look inside an in-process engine, and ask transformers the same questions."""
 
 import functools
+import itertools
 import time
 
 import torch
@@ -13,6 +14,8 @@ from minivllm.wire.messages import Admin, Exited, HangUp, ModelRunnerOutput, Sta
 from tests.support.tiny import SMOL, ids
 
 EXACT = {"arithmetic": "float32", "kv_dtype": "fp32"}  # for 16-bit weights on the CPU
+
+_CHANGES = itertools.count()
 
 
 def greedy(count, **more):
@@ -34,14 +37,15 @@ def change(llm, action, **fields):
     """An admin change, which only a server offers to users. Returns its answer or refusal."""
     ring, answers = llm._ring, []
     deliver = ring._deliver
+    name_of_change = f"admin-{next(_CHANGES)}"
 
     def spy(receiver, message):
-        if receiver == "frontend" and getattr(message, "id", None) == "admin":
+        if receiver == "frontend" and getattr(message, "id", None) == name_of_change:
             answers.append(message)
         deliver(receiver, message)
 
     ring._deliver = spy
-    ring._mail.append(("scheduler", Admin("admin", action, fields)))
+    ring._mail.append(("scheduler", Admin(name_of_change, action, fields)))
     while not answers:
         ring._turn()
     del ring._deliver

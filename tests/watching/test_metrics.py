@@ -89,7 +89,7 @@ def test_gpus_and_the_two_workers_of_an_id_during_a_swap(watched):
         worker | {"gpu_memory": memory, "status": s} for s in ("ready", "loading")
     ]
     gateway.handle(Stats(True, figures, {}, [[0, 3]]))
-    found = samples(generate_latest(Metrics(gateway)).decode())
+    found = samples(generate_latest(Metrics(gateway, gateway.keys.unnamed)).decode())
     names = (
         "gpu_memory_used_bytes 1 0",
         "worker_up 0",
@@ -102,7 +102,7 @@ def test_gpus_and_the_two_workers_of_an_id_during_a_swap(watched):
 def test_there_are_metrics_while_the_model_loads():
     gateway = ready_gateway()
     gateway.ready.clear()
-    assert samples(generate_latest(Metrics(gateway)).decode())["healthy"] == 0
+    assert samples(generate_latest(Metrics(gateway, gateway.keys.unnamed)).decode())["healthy"] == 0
 
 
 def test_promtool_minds_only_the_colon(watched, program):

@@ -93,8 +93,7 @@ def test_the_charts_move_with_the_load_and_stop_ends_it(page, watched):
 
 
 def test_refusals_are_shown(page, watched):
-    page.get_by_label("max tokens").fill("9999")
-    say(page, "Hi")
+    say(page, "x " * 5000)
     expect(page.locator(".reply .error")).to_contain_text("maximum context length")
     page.evaluate("sessionStorage.clear()")
     log_in(page, "wrong")

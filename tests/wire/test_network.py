@@ -11,7 +11,7 @@ from minivllm.wire import codec, network
 from minivllm.wire import messages as m
 from minivllm.wire.folder import RunFolder
 from minivllm.wire.network import Identity, tcp_url
-from minivllm.wire.transport import Transport, waiting_frames
+from minivllm.wire.transport import Transport
 from minivllm.worker.snapshots.store import FolderStore, RemoteStore, open_on
 from tests.support.server import eventually, free_port
 
@@ -53,7 +53,7 @@ class Link:
         return eventually(lambda: list(self.scheduler.receive_waiting()))
 
     def at_worker(self):
-        return eventually(lambda: list(map(codec.decode, waiting_frames(self.worker.inbox))))
+        return eventually(lambda: list(self.worker.receive_waiting()))
 
 
 @pytest.fixture

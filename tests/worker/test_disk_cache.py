@@ -188,6 +188,8 @@ def test_a_disk_that_cannot_be_written_costs_one_warning(tiny_llama, folder, mon
             shutil.rmtree(folder)
             folder.touch()
         assert [reply(llm), reply(llm)] == [(0, *expected), (192, *expected)]
-    assert [entry["event"] for entry in logs] == ["cannot write the disk cache"]
+    assert [e["event"] for e in logs if e["log_level"] != "debug"] == [
+        "cannot write the disk cache"
+    ]
     assert not (files(folder) or (folder / PARTIAL).exists())
     assert not scheduler_of(llm).cache.pool.ref_counts

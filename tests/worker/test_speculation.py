@@ -80,7 +80,7 @@ def test_each_kind_of_request_alone(model, speculation, quantized):
 
 def test_together_with_chunks_preemption_and_prefix_hits(model, speculation):
     right = replies(LLM(model, speculation="off"))
-    llm = LLM(model, **speculation, max_batch_tokens=7, max_batch_size=4, kv_cache_tokens=288)
+    llm = LLM(model, **speculation, max_batch_tokens=7, max_batch_size=4, kv_cache_tokens=224)
     assert replies(llm) == right and replies(llm) == right
     assert scheduler_of(llm).preemptions and figures(llm)["accepted_tokens"] > 10
 
