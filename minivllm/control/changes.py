@@ -1,5 +1,6 @@
 """Live changes, one at a time. Each is a generator that yields while it has to wait."""
 
+import contextlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -147,7 +148,23 @@ class ChangeQueue:
         except RequestError as error:
             message = f"{old.manifest.name} is still served, since the swap failed: {error}"
             raise RequestError(message, error.code, "model", error.status) from None
+        with contextlib.suppress(RequestError):  # the swap stands, and a lost worker is replaced
+            yield from self._grow_pools(self._serving)
         return {"model": model, "previous": old.manifest.name}
+
+    def _grow_pools(self, deployment: Deployment) -> Waiting[None]:
+        """On a GPU, a new model's pool had only the memory that the old model left."""
+        fleet = deployment.fleet
+        if not fleet.resize_pools(self._cluster.now):
+            return
+        yield from _wait_until_ready(fleet.slots)
+        length = min(slot.replica.ready.max_model_len for slot in fleet.slots if slot.replica)
+        if length > deployment.switch.max_model_len:
+            fleet.max_model_len = length
+            longer = m.ModelLoaded(deployment.manifest, length, alias=self._cluster.alias)
+            if not (yield from self._send_round_ring(longer)).error:
+                deployment.switch = replace(deployment.switch, max_model_len=length)
+                yield from self._switch(deployment)
 
     def _switch_to(self, model: str, revision: str | None) -> Waiting[None]:
         """Bring a model up in every stage, beside the one that is served, and then switch to it."""

@@ -98,6 +98,17 @@ class Fleet:
         self.context.send(spawn.child, m.Adopt(spawn.limits, list(self.adapters)))
         return True
 
+    def resize_pools(self, now: float) -> bool:
+        """Have the workers on GPUs size their pools again. Their sequences are computed anew."""
+        resized = False
+        for slot in self.slots:
+            if (replica := slot.replica) and not replica.ready.pool_on_host:
+                self._retire(slot, "the KV pool was resized", crashed=False)
+                slot.status, slot.deadline = "loading", now + self.context.settings.load_timeout_s
+                replica.send(m.Adopt(self.context.batch_limits, list(self.adapters), resize=True))
+                resized = True
+        return resized
+
     def children(self) -> list[str]:
         return [slot.spawn.child for slot in (*self.slots, *self.stopping) if slot.spawn]
 
@@ -229,8 +240,12 @@ class Fleet:
     def _kill(self, slot: WorkerSlot, reason: str, crashed: bool) -> None:
         assert slot.spawn
         self.context.send(m.EXECUTOR, m.Kill(slot.spawn.child))
-        if replica := self.replicas.pop(slot.spawn.child, None):
+        self._retire(slot, reason, crashed)
+        self.context.send(slot.spawn.child, m.HangUp())
+
+    def _retire(self, slot: WorkerSlot, reason: str, crashed: bool) -> None:
+        if replica := slot.replica:
             slot.replica = None
+            del self.replicas[replica.ready.worker]
             replica.fail_calls(reason)
             self.on_loss(replica, crashed)
-        self.context.send(slot.spawn.child, m.HangUp())

@@ -34,6 +34,15 @@ MIN_LOGIT_ROWS = 64  # a step has room for the logits of at least this many rows
 
 
 @dataclass(frozen=True)
+class PendingToken:
+    """How a sequence's last token is penalized, where the host does not know yet which it is."""
+
+    sample: int  # its index in the previous run
+    penalty: float
+    shifts: NDArray[np.float32]  # if it is each of the adjustment's tokens; last, if it is another
+
+
+@dataclass(frozen=True)
 class LogitsAdjustment:
     """Changes to one sample's logits: each of `tokens` is penalized by a factor, then shifted."""
 
@@ -41,6 +50,7 @@ class LogitsAdjustment:
     penalties: NDArray[np.float32]
     shifts: NDArray[np.float32]
     mask: NDArray[np.int32] | None  # a bit for each token, set if it may be sampled
+    pending: PendingToken | None = None  # only where runs overlap, as on a GPU
 
     def allows(self, token: int) -> bool:
         return self.mask is None or bool(self.mask[token // 32] >> token % 32 & 1)
@@ -65,7 +75,7 @@ class LogprobsRequest:
 
 def pending_sample(index: int) -> int:
     """Return a placeholder for the token of sample `index` of the previous, unfinished run."""
-    return -1 - index
+    return -1 - index  # its own inverse
 
 
 class Batch:

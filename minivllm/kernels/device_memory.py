@@ -6,6 +6,8 @@ import torch
 
 from minivllm.utils import host
 
+TORCH_OPS_RESERVE = 1 << 30  # on a GPU, kept from the KV pool for ops that make float32 copies
+
 
 def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else host.available_memory()
@@ -18,6 +20,11 @@ def release(device: torch.device) -> None:
         with torch.cuda.device(device):
             torch.cuda.synchronize()  # the first part of a step that failed may still be running
             torch.cuda.empty_cache()
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """cuBLAS, Triton and graphs each say so in a RuntimeError of their own."""
+    return "out of memory" in str(error) or "ALLOC_FAILED" in str(error)
 
 
 def gpu_memory(device: torch.device) -> dict[str, int] | None:

@@ -3,7 +3,8 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol, TypeVar, cast
+from pathlib import Path
+from typing import NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 import torch
@@ -99,6 +100,19 @@ class KVPool(Protocol):
         """Touch a little of the memory past the blocks ever used. False if there is no need."""
 
 
+class CheckedModel(NamedTuple):
+    """A loaded model, as a self-check needs it. `rows` and `sequences` are a step's limits."""
+
+    key: str  # differs between models whose kernels could
+    bind: Callable[[Batch, Sequence[KVPool], Tensor], Runner]
+    groups: list[CacheGroup]
+    allowed: Tensor
+    rows: int
+    sequences: int
+    length: int
+    state_dir: Path
+
+
 B = TypeVar("B")  # a step's batch, with the KV pools
 P = TypeVar("P", bound=KVPool)
 
@@ -130,6 +144,9 @@ class GenericBackend(Protocol[B, H, L, N, V, P]):
 
     def packing(self, quantized: bool) -> str | None:
         """A name for `pack_linear`'s layout, if such weights are worth keeping in a file."""
+
+    def self_check(self, model: CheckedModel) -> dict[str, str] | None:
+        """Replace what fails on this device, and return the causes. None if there is no check."""
 
     def use_threads(self, count: int) -> None:
         """Compute with this many threads from the next run on."""

@@ -25,6 +25,14 @@ class TorchKVPool:
     def block(self, block: int) -> Tensor:
         return self._whole[block] if self.group.states else self._whole[:, :, block]
 
+    def read(self, place: int, blocks: Tensor, slots: Tensor) -> list[Tensor]:
+        """Return some tokens' keys and values in one layer: float32, [token, KV head, size]."""
+        return [part[blocks, slots] for part in self.layers[place]]
+
+    def write(self, place: int, blocks: Tensor, slots: Tensor, *new: Tensor) -> None:
+        for part, x in zip(self.layers[place], new, strict=True):
+            part[blocks, slots] = x
+
     def give_back(self, blocks: list[int]) -> None:
         """No part of a tensor can be given back."""
 

@@ -93,7 +93,7 @@ class EngineSettings(BaseModel):
     kv_dtype: Annotated[Literal["auto", "fp32", "fp16", "bf16", "int8"], ANY_CASE] = Field(
         "auto",
         description="How keys and values are stored. `auto` is 16 bits, unless the precision is "
-        "`fp32`. On a GPU it can only be the activations' dtype.",
+        "`fp32`. On a GPU `auto` is the activations' dtype.",
     )
     speculation: Annotated[Literal["auto", "off", "ngram", "draft", "self"], ANY_CASE] = Field(
         "auto",
@@ -125,6 +125,11 @@ class EngineSettings(BaseModel):
     deterministic: bool = Field(
         False,
         description="Make a GPU's results independent of the batch, as the CPU's always are.",
+    )
+    self_check: bool = Field(
+        True,
+        description="Compare a GPU's kernels with plain torch at a model's first start there, and "
+        "replace those that fail.",
     )
     max_batch_size: int | None = Field(
         None,

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,12 +11,13 @@ import torch
 from minivllm.errors import SettingsError
 from minivllm.kernels.batch import Batch, LogitsAdjustment, LogprobsRequest
 from minivllm.kernels.cache_spec import AttentionSpec, CacheGroup, cache_groups
-from minivllm.kernels.interface import Backend, KVPool, Runner
+from minivllm.kernels.device_memory import is_out_of_memory
+from minivllm.kernels.interface import Backend, CheckedModel, KVPool, Runner
 from minivllm.loader.load import load_model, load_model_heads
 from minivllm.settings import EngineSettings
 from minivllm.wire.messages import BatchLimits, Capacity, Manifest, Spawn
 from minivllm.worker.cache_layout import SCRATCH_BLOCKS, CacheLayout
-from minivllm.worker.pool_size import size_pool
+from minivllm.worker.pool_size import PoolSize, size_pool
 from minivllm.worker.step_size import step_sizes
 
 HOST_PREFIX_CACHE_MB = 2048  # the default; the memory of a CPU machine is not ours alone
@@ -46,17 +48,28 @@ class LoadedModel:
         self.linears = self._model.linears
         self.precision = self._model.precision
         self.vocabulary = manifest.vocab_size
-        kv_dtype = backend.kv_dtype(settings.kv_dtype, self.precision)
+        self.kv_dtype = kv_dtype = backend.kv_dtype(settings.kv_dtype, self.precision)
         specs = self._model.cache_specs
         pools = cache_groups(
             [replace(s, dtype=kv_dtype) if isinstance(s, AttentionSpec) else s for s in specs]
         )
         self.layout = lay_out(pools, list(map(backend.block_bytes, pools)))
-        self.numerics = backend.numerics(self.precision, kv_dtype)
+        self._shapes = f"{manifest.decoder} {manifest.weight_digests} {self.precision} {pools}"
         self._context_length = manifest.context_length
         self._is_encoder = manifest.pooler.bidirectional
         self._allowed = torch.arange(manifest.vocab_size) < vocab_limit
         self._allowed[manifest.missing_tokens] = False
+
+    @property
+    def numerics(self) -> str:
+        return self._backend.numerics(self.precision, self.kv_dtype)
+
+    def self_check(self, sizes: tuple[int, int, int], state_dir: Path) -> dict[str, str] | None:
+        """`sizes` are a step's rows and sequences, and a sequence's length."""
+        rows, sequences, length = sizes
+        sizes = rows, sequences, min(length, self._context_length)
+        model = self._shapes, self._model.bind, self.layout.pools, self._allowed
+        return self._backend.self_check(CheckedModel(*model, *sizes, state_dir))
 
     def init_kv_cache(self, blocks: list[int], rows: int, sequences: int, length: int) -> None:
         """`blocks` has the size of each of the scheduler's cache groups."""
@@ -112,8 +125,9 @@ class LoadedModels:
     def __init__(
         self, spawn: Spawn, settings: EngineSettings, backend: Backend, speculation: str
     ) -> None:
-        self._backend = backend
-        manifest = spawn.manifest
+        self._backend, self._settings = backend, settings
+        self._manifest = manifest = spawn.manifest
+        self._neighbours = -(-spawn.workers // backend.device_count)
         length = spawn.max_model_len or requested_length(settings, manifest)
         self.speculation = "off" if manifest.pooler.bidirectional else speculation
         self._steps = step_sizes(manifest, backend, length)
@@ -121,32 +135,22 @@ class LoadedModels:
             self.main = LoadedModel(manifest, manifest.vocab_size, settings, backend)
             self.draft = self._load_draft(manifest, settings)
         self.models = [each for each in (self.main, self.draft) if each]
-
-        sequences, tokens = self._steps.within(spawn.limits)
-        rows = tokens + self._steps.overshoot
-        sliding = self.main.layout.sliding
-        trial = [1] * (1 + len(sliding))
-        with _must_fit(*STEP_MEMORY):
-            free = backend.free_memory(
-                lambda: [each.allocate(trial, rows, sequences, length) for each in self.models]
-            )
         self.block_bytes = sum(each.layout.block_bytes for each in self.models)
-        self.size = size_pool(
-            settings,
-            sequences,
-            length,
-            self.block_bytes,
-            free,
-            HOST_PREFIX_CACHE_MB if backend.pool_on_host else None,
-            neighbours=-(-spawn.workers // backend.device_count),
-            promised=spawn.max_model_len is not None,
-            sliding=sliding,
-            rows=rows,
-        )
-        blocks = [self.size.blocks, *(group.blocks for group in self.size.sliding)]
-        with _must_fit("the KV pool", "lower kv_cache_fraction or kv_cache_tokens"):
-            for each in self.models:
-                each.init_kv_cache(blocks, rows, sequences, self.size.max_model_len)
+
+        self.failed_checks: dict[str, str] | None = None  # None if nothing was checked
+        sizes = (*self._step_limits(spawn.limits), length)
+        with _must_fit(*STEP_MEMORY):
+            for each in self.models if settings.self_check else ():
+                self.failed_checks = each.self_check(sizes, settings.state_dir)
+        self._make_pools(spawn.limits, length, promised=spawn.max_model_len or 0)
+
+    def resize_pools(self, limits: BatchLimits) -> None:
+        """Make empty pools in the memory that there is now. The context can only grow."""
+        for each in self.models:
+            each.runner = each.pools = None  # type: ignore[assignment]
+        promised, fixed = self.size.max_model_len, self._settings.max_model_len
+        length = promised if fixed else requested_length(self._settings, self._manifest)
+        self._make_pools(limits, length, promised)
 
     def limit_steps(self, limits: BatchLimits) -> Capacity:
         """Grow the batches if these limits need it. No run may be under way."""
@@ -155,6 +159,35 @@ class LoadedModels:
             for each in self.models:
                 each.make_room(tokens + self._steps.overshoot, sequences)
         return Capacity(sequences, tokens, len(self.main.batch.samples))
+
+    def _step_limits(self, limits: BatchLimits) -> tuple[int, int]:
+        """Return a step's most rows and sequences."""
+        sequences, tokens = self._steps.within(limits)
+        return tokens + self._steps.overshoot, sequences
+
+    def _make_pools(self, limits: BatchLimits, length: int, promised: int) -> None:
+        """`length` is lowered if the memory is short, but not below what is `promised`."""
+        backend, sliding = self._backend, self.main.layout.sliding
+        rows, sequences = self._step_limits(limits)
+        trial = [1] * (1 + len(sliding))
+        with _must_fit(*STEP_MEMORY):
+            free = backend.free_memory(
+                lambda: [each.allocate(trial, rows, sequences, length) for each in self.models]
+            )
+
+        def size(length: int) -> PoolSize:
+            prefix_mb = HOST_PREFIX_CACHE_MB if backend.pool_on_host else None
+            memory = self.block_bytes, free, prefix_mb, self._neighbours
+            fixed = length == promised
+            return size_pool(self._settings, sequences, length, *memory, fixed, sliding, rows)
+
+        self.size: PoolSize = size(length)
+        if self.size.max_model_len < promised:
+            self.size = size(promised)
+        blocks = [self.size.blocks, *(group.blocks for group in self.size.sliding)]
+        with _must_fit("the KV pool", "lower kv_cache_fraction or kv_cache_tokens"):
+            for each in self.models:
+                each.init_kv_cache(blocks, rows, sequences, self.size.max_model_len)
 
     def _load_draft(self, manifest: Manifest, settings: EngineSettings) -> LoadedModel | None:
         if self.speculation == "self":
@@ -192,13 +225,13 @@ def warm_up_encoder(batch: Batch, runner: Runner) -> None:
 
 @contextlib.contextmanager
 def _must_fit(what: str, fix: str) -> Iterator[None]:
-    """Explain running out of memory, which cuBLAS, Triton and graphs raise as RuntimeError."""
+    """Explain running out of memory."""
     try:
         yield
     except MemoryError:
         raise SettingsError(f"the machine has no room for {what}; {fix}") from None
     except RuntimeError as error:
-        if "out of memory" not in str(error) and "ALLOC_FAILED" not in str(error):
+        if not is_out_of_memory(error):
             raise
         message = f"the GPU has no room for {what}; {fix}, or stop what else uses it"
         raise SettingsError(message) from None

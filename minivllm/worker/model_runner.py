@@ -69,7 +69,7 @@ class ModelRunner:
         self.collect(leave=0 if self._drafted or step.max_drafts else MAX_RUNS - 1)
         output = m.ModelRunnerOutput(self.name, step.number)
         self._update_states(step, output)
-        self._update_processors(step, output)
+        self._advance_grammars(step, output)
         decodes = [each for each in step.decodes if not self._sequences[each].failed]
         prefills = self._not_failed(step.prefills)
         proposals = self._propose(step, output)
@@ -160,11 +160,11 @@ class ModelRunner:
             cause = "a restarted worker could not load the adapter; load it again"
             sequence.fail(RequestError(cause, "invalid_adapter", "model", 500), output)
 
-    def _update_processors(self, step: m.SchedulerOutput, output: m.ModelRunnerOutput) -> None:
-        """Penalties and grammars need the last sample on the host, so a GPU does wait for these."""
+    def _advance_grammars(self, step: m.SchedulerOutput, output: m.ModelRunnerOutput) -> None:
+        """A grammar needs the last sample on the host, so a GPU does wait for these."""
         for sequence_id in [*step.decodes, *[chunk.id for chunk in step.prefills]]:
             sequence = self._sequences[sequence_id]
-            if sequence.needs_tokens and sequence.processor and not sequence.failed:
+            if sequence.guided and sequence.processor and not sequence.failed:
                 self.collect()
                 self.progress += 1
                 try:

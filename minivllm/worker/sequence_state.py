@@ -35,6 +35,7 @@ class SequenceState:
         self.tables = BlockTables(groups)
         self.failed = False
         self.needs_tokens = needs_tokens(new.sampling)
+        self.guided = bool(new.sampling.guided)
         self.processor = None
         self.images: SequenceImages | None = None
         self.adapter_slot = 0
@@ -46,7 +47,7 @@ class SequenceState:
         allowed = new.sampling.allowed_token_ids
         if self.needs_tokens or new.sampling.logit_bias or allowed:
             matcher: Matcher = grammars.allowing(allowed) if allowed else None
-            if new.sampling.guided:
+            if self.guided:
                 matcher = grammars.new_matcher(self._request_id)
             self.processor = LogitsProcessor(new.sampling, new.tokens[: new.prompt_length], matcher)
 
@@ -86,6 +87,8 @@ class SequenceState:
         return self._new.samples and chunk.start + chunk.length == len(self.tokens)
 
     def adjustment(self) -> LogitsAdjustment | None:
+        if self.processor and self.needs_tokens:
+            self.processor.update(self.tokens)
         return self.processor.adjustment() if self.processor else None
 
     def add_sample(

@@ -123,13 +123,16 @@ class Worker:
                 raise TypeError(f"a worker cannot handle {type(message).__name__}")
 
     def reset(self, adopt: m.Adopt) -> m.WorkerReady:
-        """Forget all that a lost scheduler had set up. No deferred function may be running."""
+        """Forget all that a scheduler had set up. No deferred function may be running."""
         computed = self.model_runner.forget_all()
         self.grammars.discard_all()
         self._images.drop(list(self._images.embeddings))
         for digest in self._adapters.digests - {*adopt.adapters}:
             self._adapters.unload(digest)
-        reusable = self._tables_hold and not self.ready.sliding
+        if adopt.resize:
+            self.loaded.resize_pools(adopt.limits)
+            self.model_runner.proposer = self._proposer = self._choose_proposer()
+        reusable = self._tables_hold and not (self.ready.sliding or adopt.resize)
         return replace(self._describe(adopt.limits), computed=computed if reusable else [])
 
     def heartbeat(self) -> m.Heartbeat:

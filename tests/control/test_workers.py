@@ -276,6 +276,22 @@ def test_a_swap_lets_old_requests_finish_and_starts_the_statistics_afresh():
     assert_whole(world, "old", "new")
 
 
+def test_after_a_swap_on_a_gpu_the_pool_and_the_context_grow_and_streams_go_on(monkeypatch):
+    monkeypatch.setattr(Process, "pool_on_host", False)
+    monkeypatch.setattr(Process, "context", 40)
+    world = World(workers=2)
+    before = [each.blocks for each in world.living]
+    world.submit(tokenized_request("old", [1] * 9, 10))
+    asked = world.admin("model", model="second")
+    world.run_until(lambda: world.model.name == "second")
+    world.submit(tokenized_request("new", [1] * 9, 30))
+    world.finish()
+    assert world.answers[asked].content["model"] == "second"
+    assert [each.blocks for each in world.living] == [2 * blocks for blocks in before]
+    assert world.models[-1].max_model_len == 48
+    assert_whole(world, "old", "new")
+
+
 @pytest.mark.parametrize(
     ("model", "cause"),
     [

@@ -1,5 +1,7 @@
 """Rope, the KV cache and attention against the reference backend, over several steps."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -27,7 +29,7 @@ def input_width(spec):
     return (spec.heads + 2 * spec.kv_heads * (not spec.shared)) * spec.head_size
 
 
-def assert_layers_agree(dtype, specs, steps, deterministic=False, sinks=None, unused=()):
+def assert_layers_agree(dtype, specs, steps, deterministic=False, sinks=None, unused=(), error=None):
     """The layers take their inputs from views of one row."""
     widths = list(map(input_width, specs))
 
@@ -42,7 +44,7 @@ def assert_layers_agree(dtype, specs, steps, deterministic=False, sinks=None, un
 
         return run_steps(backend, random(dtype, 97, sum(widths)), attend, steps, [*unused, *specs])
 
-    assert_agrees(compute, dtype, deterministic)
+    assert_agrees(compute, dtype, deterministic, error)
 
 
 SHAPES = [
@@ -81,6 +83,24 @@ def test_cache_groups_of_different_shapes_and_a_layer_that_shares_one(dtype):
 
 @closest_dtypes
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_a_sink_counts_once_however_attention_is_split(dtype, deterministic):
+def test_a_sink_counts_once_however_attention_is_split(dtype, deterministic, monkeypatch):
+    monkeypatch.setattr("minivllm.kernels.cuda.tiling.KEYS_PER_QUERY", 1)
     spec = attention_spec(dtype, 0, 4, 2, 16, window=40)
     assert_layers_agree(dtype, [spec], FEW_STEPS, deterministic, torch.tensor([-3.0, 0, 2, 5]))
+
+
+@closest_dtypes
+def test_a_late_chunk_of_a_prompt_is_split_beside_a_decode(dtype, monkeypatch):
+    monkeypatch.setattr("minivllm.kernels.cuda.tiling.KEYS_PER_QUERY", 1)
+    spec = attention_spec(dtype, 0, 2, 1, 16, 16)
+    assert_layers_agree(dtype, [spec], [(70, 66), (1, 70)])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "stored", "error"),
+    [(dtype, "int8", 0.025) for dtype in DTYPES] + [(torch.float32, "fp16", 0.002)],
+    ids=str,
+)
+def test_narrower_keys_and_values(dtype, stored, error):
+    spec = replace(attention_spec(dtype, 0, 4, 2, 40, 40), dtype=stored)
+    assert_layers_agree(dtype, [spec], FEW_STEPS, error=error)

@@ -117,6 +117,18 @@ def test_a_step_is_queued_before_the_last_ones_tokens_reach_the_host(llama, expe
     assert ON_GPU or device.deepest == 2
 
 
+def test_penalties_and_biases_wait_for_no_step(llama):
+    each = [
+        greedy(7, repetition_penalty=1.8, frequency_penalty=0.4, logit_bias={7: 3, 9: 3}),
+        greedy(7, repetition_penalty=3, repeat_last_n=2, presence_penalty=-1),
+    ]
+    with strict_device() as device:
+        llm = on_cuda(llama)
+    right = LLM(llama, backend="reference").generate(PROMPTS[:2], each)
+    assert tokens(llm.generate(PROMPTS[:2], each)) == tokens(right)
+    assert ON_GPU or device.deepest == 2
+
+
 @pytest.mark.parametrize("dtype", DTYPES if ON_GPU else DTYPES[:1], ids=str)
 def test_deterministic_results_do_not_depend_on_batch_chunks_cache_or_preemption(
     dtype, tmp_path, monkeypatch

@@ -1,10 +1,12 @@
 """Failed allocations, injected into the `cuda` backend."""
 
+import numpy as np
 import pytest
 import torch
 
 from minivllm import LLM, RequestError, SettingsError
 from minivllm.kernels import device_memory
+from minivllm.wire import messages as m
 from tests.support import tiny
 from tests.support.cuda import CudaBackend, CudaOps
 from tests.support.engine import greedy
@@ -65,3 +67,20 @@ def test_the_pool_gets_its_share_of_what_a_trial_leaves(tiny_llama, monkeypatch)
     llm = load(tiny_llama, kv_cache_fraction=0.5)
     with pytest.raises(RequestError, match="maximum context length is 160 tokens"):
         llm.generate(tiny.ids(160))
+
+
+def test_a_pool_grows_into_the_memory_that_a_swap_has_freed(tiny_llama, monkeypatch):
+    block_bytes = 4 * 2 * 2 * 32 * 2 * 10
+    monkeypatch.setattr(device_memory, "free_bytes", lambda _: 2 * block_bytes)
+    llm = load(tiny_llama, kv_cache_fraction=1)
+    [before] = llm.generate(tiny.ids(3), greedy(2))
+    worker, limits = llm._ring.worker, m.BatchLimits(2, 40)
+    assert (worker.ready.blocks, worker.ready.max_model_len) == (2, 64)
+    monkeypatch.setattr(device_memory, "free_bytes", lambda _: 5 * block_bytes)
+    ready = worker.reset(m.Adopt(limits, [], resize=True))
+    assert (ready.blocks, ready.max_model_len, ready.computed) == (5, 160, [])
+    batch = worker.loaded.main.batch
+    batch.clear()
+    batch.add_prefill(tiny.ids(3), 0, np.array([4], np.int32))
+    batch.add_sample(0, 0, 1, 0)
+    assert worker.loaded.main.runner.start().wait().tokens == before.token_ids[:1]

@@ -35,11 +35,11 @@ def random(dtype, *shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed + sum(shape))).to(dtype)
 
 
-def assert_agrees(compute, dtype, deterministic=False):
+def assert_agrees(compute, dtype, deterministic=False, error=None):
     """Row by row, so that one wrong row of many shows."""
     ours, right = compute(cuda_backend(deterministic)), compute(REFERENCE)
     assert ours.shape == right.shape
-    assert ((ours - right).norm(dim=1) / right.norm(dim=1)).max() < TOLERANCE[dtype]
+    assert ((ours - right).norm(dim=1) / right.norm(dim=1)).max() < (error or TOLERANCE[dtype])
 
 
 def run_rows(backend, table, operation):

@@ -20,6 +20,7 @@ class Process:
     """A pretend worker process. Its `sent` messages arrive in order, even after it has died."""
 
     pool_on_host = tables_hold = True
+    context = CONTEXT
 
     def __init__(self, spawn, blocks, sliding, files, pick):
         self.spawn = spawn
@@ -54,8 +55,12 @@ class Process:
         model.tokens, model.tables, self.grammars = {}, {}, set()
         self.adapters &= set(adopt.adapters)
         self.spawn = replace(self.spawn, limits=adopt.limits)
+        if adopt.resize:
+            self.blocks, self.context = 2 * self.blocks, CONTEXT
+            for group in range(1 + len(self.sliding)):
+                model.slots(group).clear()
         self.load()
-        self.sent[-1].computed = [] if self.sliding else computed
+        self.sent[-1].computed = [] if self.sliding or adopt.resize else computed
 
     def load(self):
         self.loaded = True
@@ -66,7 +71,7 @@ class Process:
             block_size=BLOCK,
             block_bytes=100,
             prefix_blocks=self.blocks,
-            max_model_len=CONTEXT,
+            max_model_len=self.context,
             capacity=self.capacity(self.spawn.limits),
             steps_in_flight=2,
             private_bytes=1 << 20,

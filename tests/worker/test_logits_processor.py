@@ -5,9 +5,15 @@ import json
 import pytest
 import torch
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 
 from minivllm import LLM, RequestError, SamplingParams
 from minivllm.api.pooling import EmbeddingBody
+from minivllm.kernels.batch import pending_sample
+from minivllm.kernels.logit_ops import AdjustLogits
+from minivllm.wire.messages import Sampling
+from minivllm.worker.sampling.logits_processor import LogitsProcessor
 from tests.support import tiny
 from tests.support.engine import greedy, oracle, request, scheduler_of
 
@@ -121,3 +127,23 @@ def test_the_pooling_is_the_checkpoints(tmp_path):
     )
     with pytest.raises(RequestError, match="a Dense module has no 2/config"):
         LLM(tmp_path).embed("My")
+
+
+@given(
+    st.lists(st.integers(0, 7), min_size=1, max_size=5),
+    st.lists(st.integers(0, 7), min_size=1, max_size=6),
+    st.sampled_from([-1, 0, 1, 3]),
+    st.sampled_from([1, 1.3]),
+)
+def test_a_token_on_the_device_is_penalized_to_the_bit_as_on_the_host(prompt, reply, last, factor):
+    params = Sampling(0, 0, 1, 0, repetition_penalty=factor, repeat_last_n=last)
+    params.presence_penalty, params.frequency_penalty, params.logit_bias = 0.3, 0.7, [(2, 1.1)]
+
+    def adjusted(tokens, previous):
+        other, processor = (LogitsProcessor(params, prompt, None) for _ in range(2))
+        processor.update(prompt + tokens)
+        both = AdjustLogits({0: other.adjustment(), 2: processor.adjustment()}, 8)
+        return both.apply(torch.linspace(-3, 3, 24).view(8, 3).T, previous)[1]
+
+    pending = adjusted([*reply[:-1], pending_sample(1)], torch.tensor([5, reply[-1]]))
+    assert torch.equal(pending, adjusted(reply, None))

@@ -29,7 +29,7 @@ from minivllm.worker.loading import warm_up
 from tests.support.codes import KINDS, random_codes
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-ROWS = 80  # enough for prefill tiles, and for decode tiles that are not split
+ROWS = 80  # enough for prefill tiles
 
 
 class Compiler(Interpreter):
@@ -59,6 +59,7 @@ def _attention(heads: int, kv_heads: int, size: int, turned: int, **more: Any) -
 ATTENTION = {
     "gpt2": _attention(12, 12, 64, 0),
     "llama-3-8b": _attention(32, 8, 128, 128),
+    "qwen3-30b-a3b": _attention(32, 4, 128, 128),
     "gpt-oss-20b": _attention(64, 8, 64, 64, window=128),
     "qwen3.5-35b-a3b": _attention(16, 2, 256, 64, rope_axes=(0, 1, 2, 0) * 8),
     "gemma-2-9b": _attention(16, 8, 256, 256, window=4096, softcap=50.0),
@@ -71,10 +72,13 @@ ENCODERS = {
 }
 MIXTURES = {
     "qwen3-30b-a3b": Mixture(2048, 768, ExpertsSpec(128, 8, "silu"), "Q4_K"),
+    "qwen3-30b-a3b at 16 bits": Mixture(2048, 768, ExpertsSpec(128, 8, "silu"), None),
     "gpt-oss-20b": Mixture(2880, 2880, ExpertsSpec(32, 4, "swiglu_oai"), "MXFP4", bias=True),
     "qwen3.5-35b-a3b": Mixture(2048, 512, ExpertsSpec(256, 8, "silu"), None),
     "granite-4.0-h-tiny": Mixture(1536, 512, ExpertsSpec(64, 6, "silu"), None),
 }
+# Llama-3-8B's matrices, as outputs and inputs, each with a kind of codes that files give it.
+LLAMA_3_8B = [(6144, 4096, "GPTQ"), (4096, 4096, "FP8"), (28_672, 4096, "Q4_K"), (4096, 14_336, "Q6_K")]
 RECURRENT = {
     "qwen3.5-35b-a3b": RecurrentSpec(0, "delta", 32, 16, 128, 128),
     "granite-4.0-h-tiny": RecurrentSpec(0, "ssm", 48, 1, 128, 64),
@@ -83,6 +87,17 @@ RECURRENT = {
 
 def load(ops: CudaOps, weight: Any, bias: Tensor | None = None, gated: bool = False) -> Linear:
     return ops.load_linear(ops.pack_linear(weight, bias, gated))
+
+
+def _repeated(linear: Linear, outputs: int, experts: int = 1) -> Linear:
+    """One row stands for all of them."""
+    held: Any = linear.weight
+    if isinstance(held, Tensor):
+        held = held[:1].expand(experts * outputs, -1)
+    else:
+        codes = held.planes.codes[:1].expand(experts * outputs, -1)
+        held = replace(held, planes=held.planes._replace(codes=codes))
+    return replace(linear, weight=held, outputs=outputs)
 
 
 def _step(dtype: torch.dtype, spec: Any, layer: Any, vocabulary: int = 128_256) -> None:
@@ -101,15 +116,16 @@ def _step(dtype: torch.dtype, spec: Any, layer: Any, vocabulary: int = 128_256) 
     warm_up(batch, backend.bind(forward, batch, pools, torch.ones(vocabulary, dtype=torch.bool)))
 
 
-def launch_attention(dtype: torch.dtype, model: str) -> None:
-    spec = replace(ATTENTION[model], dtype=next(k for k, v in FLOATS.items() if v == dtype))
+def launch_attention(dtype: torch.dtype, model: str, kv_dtype: str | None = None) -> None:
+    own = next(name for name, each in FLOATS.items() if each == dtype)
+    spec = replace(ATTENTION[model], dtype=kv_dtype or own)
     sinks = torch.ones(spec.heads) if model == "gpt-oss-20b" else None
 
     def layer(ops: CudaOps, batch: CudaBatch) -> None:
         width = (spec.heads + 2 * spec.kv_heads) * spec.head_size
         ops.attention(batch, torch.empty(batch.inputs.rows, width, dtype=dtype), spec, sinks)
 
-    _step(dtype, [spec], layer, 50_257 if model == "gpt2" else 128_256)
+    _step(dtype, [spec], layer, {"gpt2": 50_257, "qwen3-30b-a3b": 151_936}.get(model, 128_256))
 
 
 def launch_encoder(dtype: torch.dtype, model: str) -> None:
@@ -144,27 +160,20 @@ def launch_recurrent(dtype: torch.dtype, model: str) -> None:
     _step(dtype, [conv, spec], layer)
 
 
-def launch_mixture(dtype: torch.dtype, model: str) -> None:
-    """A decode, and a step that gives each expert 64 rows."""
+def launch_mixture(dtype: torch.dtype, model: str, shares: tuple[int, ...] = (64,)) -> None:
+    """A decode, and steps that give each expert as many rows as `shares` says."""
     ops, mixture = CudaOps(Compiler(), deterministic=False), MIXTURES[model]
     spec = mixture.spec
 
     def weight(outputs: int, inputs: int, gated: bool) -> Linear:
-        """One row stands for all of them."""
         row = random_codes(mixture.kind, 1, inputs, dtype) if mixture.kind else None
         bias = torch.ones(1) if mixture.bias else None
         one = load(ops, torch.empty(1, inputs, dtype=dtype) if row is None else row, bias, gated)
-        held: Any = one.weight
-        if row is None:
-            held = held[:1].expand(spec.count * outputs, -1)
-        else:
-            codes = held.planes.codes[:1].expand(spec.count * outputs, -1)
-            held = replace(held, planes=held.planes._replace(codes=codes))
-        return replace(one, weight=held, outputs=outputs)
+        return _repeated(one, outputs, spec.count)
 
     up = weight(2 * mixture.inner, mixture.hidden, True)
     down = weight(mixture.hidden, mixture.inner, False)
-    for rows in (1, 64 * spec.count // spec.top_k):
+    for rows in (1, *(share * spec.count // spec.top_k for share in shares)):
         x, logits = (torch.empty(rows, n, dtype=dtype) for n in (mixture.hidden, spec.count))
         ops.experts(x, logits, (up, down), spec, residual=x)
 
@@ -207,3 +216,20 @@ def launch_quantized(dtype: torch.dtype) -> None:
         ops.linear(weight.new_empty(rows, 4096), matrix, residual=weight.new_empty(rows, 128))
     for table in others:
         ops.embed(_one_token(), table, int8)
+
+
+def launch_hot_path(dtype: torch.dtype) -> None:
+    """What the steps of Llama-3-8B and Qwen3-30B-A3B launch, at 16 bits and quantized."""
+    launch_dense(dtype, like_gpt2=False)
+    launch_lora(dtype)
+    for model, kv_dtype in (("llama-3-8b", None), ("llama-3-8b", "int8"), ("qwen3-30b-a3b", None)):
+        launch_attention(dtype, model, kv_dtype)
+    for model in ("qwen3-30b-a3b", "qwen3-30b-a3b at 16 bits"):
+        launch_mixture(dtype, model, shares=(64, 256))
+    ops = CudaOps(Compiler(), deterministic=False)
+    matrices = [(n, random_codes(kind, 1, inputs, dtype)) for n, inputs, kind in LLAMA_3_8B]
+    matrices.append((28_672, quantize(torch.ones(1, 4096, dtype=dtype), 4)))
+    for (outputs, row), rows in itertools.product(matrices, (1, 64, 256)):
+        x = torch.empty(rows, row.inputs, dtype=dtype)
+        residual = x.new_empty(rows, outputs) if outputs == 4096 else None
+        ops.linear(x, _repeated(load(ops, row), outputs), residual=residual)

@@ -16,7 +16,7 @@ from minivllm.kernels.cpu.runtime.runner import CpuRunner, Outputs, TorchRunner
 from minivllm.kernels.cpu.runtime.thread_pool import ThreadPool
 from minivllm.kernels.cpu.simd import records
 from minivllm.kernels.cpu.simd.vector import LANES, VNNI
-from minivllm.kernels.interface import FLOATS, SILENT_STEP_PATIENCE, TorchLayers
+from minivllm.kernels.interface import FLOATS, SILENT_STEP_PATIENCE, CheckedModel, TorchLayers
 from minivllm.utils import host
 
 NUMERICS_VERSION = 1  # raise it with any change to the bits or the layout of keys and values
@@ -51,6 +51,9 @@ class CpuBackend:
 
     def packing(self, quantized: bool) -> str:
         return " ".join(["cpu", str(LANES), *map(self.ops.arithmetic, FLOATS.values())])
+
+    def self_check(self, model: CheckedModel) -> None:
+        return None
 
     def use_threads(self, count: int) -> None:
         self._thread_pool.in_use = min(count, self._thread_pool.size)

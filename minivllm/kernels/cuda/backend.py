@@ -7,17 +7,25 @@ from torch import Tensor
 
 from minivllm.errors import SettingsError
 from minivllm.kernels import device_memory
-from minivllm.kernels.batch import BLOCK_SIZE, Batch
+from minivllm.kernels.batch import Batch
 from minivllm.kernels.cache_spec import AttentionSpec, CacheGroup
 from minivllm.kernels.cuda.gpu import Device
 from minivllm.kernels.cuda.inputs import CudaBatch, Inputs
+from minivllm.kernels.cuda.kv_pool import DTYPES, CudaKVPool, page_size
 from minivllm.kernels.cuda.ops import CudaOps
 from minivllm.kernels.cuda.runner import CudaRunner
 from minivllm.kernels.cuda.tiling import Tiling
-from minivllm.kernels.interface import FLOATS, SILENT_STEP_PATIENCE, TorchLayers, TorchStep
+from minivllm.kernels.interface import (
+    FLOATS,
+    SILENT_STEP_PATIENCE,
+    CheckedModel,
+    TorchLayers,
+    TorchStep,
+)
 from minivllm.kernels.torch_pool import TorchKVPool
 
 LARGE_GPU = 30 << 30  # bytes
+GRAPHS = "graphs"  # in `failed`, beside the names of kernels
 
 Forward = Callable[[CudaBatch], tuple[Tensor, Tensor | None]]
 
@@ -33,6 +41,18 @@ class CudaBackend:
         large = device.total_bytes >= LARGE_GPU
         self.max_batch_size, self.max_batch_tokens = (256, 4096) if large else (64, 1024)
         self.cheap_rows = self.max_batch_size // 2
+        self.failed: dict[str, str] = {}  # what the self-check has replaced, and why
+        self.checking = False
+
+    @property
+    def uses_graphs(self) -> bool:
+        return GRAPHS not in self.failed and not self._waits_for_device
+
+    @property
+    def _waits_for_device(self) -> bool:
+        """Whether a pass has a fallback, which needs its step to be unpadded and on the host."""
+        unused = {GRAPHS} if self.ops.has_adapters else {GRAPHS, "add_adapters"}
+        return self.checking or bool(self.failed.keys() - unused)
 
     def describe(self) -> str:
         products = "deterministic" if self.ops.deterministic else "cuBLAS"
@@ -40,16 +60,28 @@ class CudaBackend:
 
     def kv_dtype(self, wanted: str, precision: str) -> str:
         own = next(name for name, dtype in FLOATS.items() if dtype == self.ops.dtype)
-        if wanted not in ("auto", own):
-            raise SettingsError(f"on a GPU, kv_dtype must be the activations' dtype, {own}")
-        return own
+        offered = [*(FLOATS if own == "fp32" else [own]), "int8"]
+        if wanted not in ("auto", *offered):
+            raise SettingsError(f"on a GPU, with {own} activations, kv_dtype is {own} or int8")
+        return wanted.replace("auto", own)
 
     def numerics(self, precision: str, kv_dtype: str) -> str:
         exact = f"deterministic on {self.ops.device.name.rpartition('(')[2].rstrip(')')}"
-        return f"cuda 1, {exact if self.ops.deterministic else 'cuBLAS'}"
+        parts = ["cuda 1", exact if self.ops.deterministic else "cuBLAS"]
+        parts += [f"{kv_dtype} KV"] * (DTYPES[kv_dtype] != self.ops.dtype)
+        parts += ["states by torch"] * ("linear_attention" in self.failed)  # laid out otherwise
+        return ", ".join(parts)
 
     def packing(self, quantized: bool) -> str | None:
         return "cuda" if quantized else None
+
+    def self_check(self, model: CheckedModel) -> dict[str, str] | None:
+        if not self.ops.device.identity:
+            return None
+        from minivllm.kernels.cuda.self_check import check  # which is built on this class
+
+        check(self, model)
+        return self.failed
 
     def use_threads(self, count: int) -> None:
         """One thread launches everything."""
@@ -60,21 +92,20 @@ class CudaBackend:
         free = device_memory.free_bytes(self.place)
         del held
         device_memory.release(self.place)
-        return free
+        return max(0, free - device_memory.TORCH_OPS_RESERVE * self._waits_for_device)
 
     def spare_memory(self) -> None:
         return None
 
     def block_bytes(self, group: CacheGroup) -> int:
         states = torch.float32.itemsize * sum(spec.floats for spec in group.states)
-        return self.ops.dtype.itemsize * group.values_per_token * BLOCK_SIZE + states
+        pages = (2 * s.kv_heads * page_size(s) * DTYPES[s.dtype].itemsize for s in group.attention)
+        return sum(pages) + states
 
     def kv_pool(self, group: CacheGroup, blocks: int, max_length: int) -> TorchKVPool:
-        if not (specs := group.attention):
-            return TorchKVPool.of_states(group, blocks, self.place)
-        size = (len(specs), 2, blocks, specs[0].kv_heads, BLOCK_SIZE, specs[0].head_size)
-        whole = torch.empty(size, dtype=self.ops.dtype, device=self.place)
-        return TorchKVPool(group, whole, max_length)
+        if group.attention:
+            return CudaKVPool.of_attention(group, blocks, max_length, self.place)
+        return TorchKVPool.of_states(group, blocks, self.place)
 
     def bind(
         self,
@@ -89,12 +120,14 @@ class CudaBackend:
             return forward(CudaBatch(inputs, pools))
 
         ops = self.ops
-        limits = len(batch.spans), ops.device.sm_count, ops.deterministic
+        limits = ops.dtype.itemsize, len(batch.spans), ops.device.sm_count, ops.deterministic
         tilings = [Tiling(p.group.attention[0], *limits) for p in pools if p.group.attention]
-        graphs = graphs and bool(pools)  # an encoder's steps all pool, and so none would replay one
-        return CudaRunner(
-            ops.device, run, batch, tilings, allowed, ops.dtype, graphs, ops.has_adapters
-        )
+        runner = CudaRunner(ops.device, run, ops.kernels.sample, batch, tilings, allowed, ops.dtype)
+        if graphs and pools and self.uses_graphs:  # an encoder's steps all pool, and replay none
+            runner.capture(ops.has_adapters)
+        if not self._waits_for_device:
+            runner.claim_memory(ops.has_adapters)
+        return runner
 
     def torch_dtype(self, wanted: torch.dtype | None, stored: torch.dtype) -> torch.dtype:
         return self.ops.adopt(wanted or stored)

@@ -5,9 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from minivllm.kernels.cache_spec import ConvSpec
-from minivllm.kernels.cuda.attention import PAGE
 from minivllm.kernels.cuda.elementwise import activated
 from minivllm.kernels.cuda.inputs import CudaBatch
+from minivllm.kernels.cuda.rope import PAGE
 from minivllm.kernels.ops import Activation
 
 ROWS, CHANNELS = tl.constexpr(8), tl.constexpr(128)  # for each program

@@ -11,12 +11,22 @@ from torch import Tensor
 
 from minivllm.kernels.cache_spec import MAX_DISTANCE, EncoderAttentionSpec
 from minivllm.kernels.cuda.attention import CHUNK_BYTES, LOG2_E
-from minivllm.kernels.cuda.inputs import Inputs
+from minivllm.kernels.cuda.inputs import CudaBatch
+from minivllm.kernels.cuda.rope import rotate
 
 FARTHEST = tl.constexpr(MAX_DISTANCE)
 
 
-def attend(inputs: Inputs, qkv: Tensor, spec: EncoderAttentionSpec, bias: Tensor | None) -> Tensor:
+def attend(
+    batch: CudaBatch,
+    qkv: Tensor,
+    spec: EncoderAttentionSpec,
+    rope: Tensor | None,
+    bias: Tensor | None,
+) -> Tensor:
+    inputs = batch.inputs
+    if rope is not None:
+        rotate(inputs.parts, qkv, spec, rope)
     out = qkv.new_empty(len(qkv), spec.heads * spec.head_size)
     width = max(16, triton.next_power_of_2(spec.head_size))
     # Products in float32 use no tensor cores, and so twice the registers for each byte.

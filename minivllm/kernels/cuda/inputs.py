@@ -15,7 +15,7 @@ from torch import Tensor
 from minivllm.kernels import adapter_tiles
 from minivllm.kernels.batch import BLOCK_SIZE, ROPE_AXES, Batch
 from minivllm.kernels.cache_spec import CacheSpec, locate
-from minivllm.kernels.cuda.tiling import Grid, Tiling
+from minivllm.kernels.cuda.tiling import Grid, Tiles, Tiling
 from minivllm.kernels.ops import MAX_ADAPTERS
 from minivllm.kernels.torch_pool import TorchKVPool
 
@@ -24,7 +24,7 @@ PER_ROW = ("tokens", "positions", "owners", "token_types", "lookahead")
 PER_SAMPLE = ("inverse_temperature", "top_k", "top_p", "log_min_p", "key")
 FLOAT_PARTS = ("inverse_temperature", "top_p", "log_min_p")
 TYPES = dict.fromkeys(FLOAT_PARTS, torch.float32) | {"key": torch.int64}  # the rest are int32
-TILE_COUNTS = ("count_decode_rows", "count_decode_tiles", "count_prefill_tiles")
+TILE_KINDS = ("decode", "prefill")
 ADAPTER_TILE = 16  # rows; a tensor core takes no fewer
 ADAPTED = ("all", "selected")  # the rows that a linear layer may be given
 
@@ -44,6 +44,7 @@ class AdaptedRows(NamedTuple):
 class Inputs:
     """A step on the device. Sizes are padded; the true ones are parts, such as `count_rows`."""
 
+    batch: Batch  # on the host, for the fallbacks alone: a graph would keep what it read there
     rows: int
     selected: int
     samples: int
@@ -116,7 +117,7 @@ class InputBuffer:
         for group, (parts, table) in enumerate(zip(self.group_parts, tables, strict=True)):
             if group < len(tilings):
                 offsets = group * table.size + table.shape[1] * np.arange(len(spans))
-                values = _tile_values(*tilings[group].cut(spans, bucket, offsets))
+                values = _tile_values(tilings[group].cut(spans, bucket, offsets))
             else:
                 values = {
                     "span_offsets": np.arange(len(owners)) - spans["row"][owners],  # in its span
@@ -162,9 +163,11 @@ def _common_values(batch: Batch) -> Values:
     }
 
 
-def _tile_values(decode: NDArray[np.int64], prefill: NDArray[np.int64]) -> Values:
-    counts = zip(TILE_COUNTS, (decode[:, 1].sum(), len(decode), len(prefill)), strict=True)
-    return {"decode_tiles": decode, "prefill_tiles": prefill, **dict(counts)}
+def _tile_values(tiles: Sequence[Tiles]) -> Values:
+    values: Values = {}
+    for kind, (places, splits) in zip(TILE_KINDS, tiles, strict=True):
+        values |= {f"{kind}_tiles": places, f"{kind}_counts": (len(places), splits)}
+    return values
 
 
 def _adapter_values(batch: Batch) -> Values:
@@ -193,9 +196,9 @@ def _sizes(batch: Batch) -> list[dict[str, int]]:
     """
     rows, samples = len(batch.tokens), len(batch.samples)
     group = {
-        **dict.fromkeys(TILE_COUNTS, 1),
+        **{f"{kind}_counts": 2 for kind in TILE_KINDS},  # of tiles, and of each one's splits
         **dict.fromkeys(("blocks", "previous_blocks", "span_offsets"), rows),
-        **dict.fromkeys(("decode_tiles", "prefill_tiles"), 3 * rows),
+        **{f"{kind}_tiles": 3 * rows for kind in TILE_KINDS},
     }
     tiles = adapter_tiles.WORDS * min(rows, MAX_ADAPTERS + rows // ADAPTER_TILE)
     lora = {"tile_count": 1, "tiles": tiles, "rows": rows}

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from minivllm.kernels.batch import BLOCK_SIZE
 from minivllm.kernels.cache_spec import RecurrentSpec
-from minivllm.kernels.cuda.attention import PAGE
 from minivllm.kernels.cuda.elementwise import activated
 from minivllm.kernels.cuda.inputs import CudaBatch
+from minivllm.kernels.cuda.rope import PAGE
 
 STATE_TILE = 4096  # floats for each program
 LENGTH_EPSILON = tl.constexpr(1e-6)

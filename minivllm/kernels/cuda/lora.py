@@ -27,29 +27,31 @@ class AdapterTable:
 
     def __init__(self, first: Sequence[LowRank], place: torch.device) -> None:
         shape = (1 + MAX_ADAPTERS, len(first), WORDS.value)
-        self._entries = torch.zeros(shape, dtype=torch.int64, device=place)
-        self._widest = max(len(update.up) for update in first)
-        self._matrices: dict[int, list[Tensor]] = {}  # by slot; the entries hold only addresses
+        self.entries = torch.zeros(shape, dtype=torch.int64, device=place)
+        self.widest = max(len(update.up) for update in first)
+        self.updates: dict[int, list[LowRank]] = {}  # by slot; the entries hold only addresses
 
     def set(self, slot: int, updates: Sequence[LowRank], dtype: torch.dtype) -> None:
-        matrices, entries = [], []
+        placed, entries = [], []
         column = 0
         for update in updates:
-            down, up = (each.to(self._entries.device, dtype).contiguous() for each in update)
-            matrices += [down, up]
+            down, up = (each.to(self.entries.device, dtype).contiguous() for each in update)
+            placed.append(LowRank(down, up))
             entries.append([down.data_ptr(), up.data_ptr(), len(down), column, len(up)])
             column += len(up)
-        self._entries[slot] = torch.tensor(entries)
-        self._matrices[slot] = matrices
+        self.entries[slot] = torch.tensor(entries)
+        self.updates[slot] = placed
 
-    def add_to(self, y: Tensor, x: Tensor, rows: AdaptedRows) -> None:
-        """Add to each row of `y` what its adapter makes of that row of `x`."""
-        modules = self._entries.shape[1]
-        inner = x.new_empty(len(x), modules, MAX_RANK)
-        tiles = min(len(x), MAX_ADAPTERS + len(x) // ADAPTER_TILE)  # the spare ones return at once
-        shared = (inner, self._entries, *rows, modules)
-        _shrink[tiles, modules](x, x.stride(0), x.shape[1], *shared)
-        _expand[tiles, modules, triton.cdiv(self._widest, COLUMNS.value)](y, y.stride(0), *shared)
+
+def add_adapters(y: Tensor, x: Tensor, table: AdapterTable, adapted: AdaptedRows) -> Tensor:
+    """Add to each row of `y` what its adapter makes of that row of `x`."""
+    modules = table.entries.shape[1]
+    inner = x.new_empty(len(x), modules, MAX_RANK)
+    tiles = min(len(x), MAX_ADAPTERS + len(x) // ADAPTER_TILE)  # the spare ones return at once
+    shared = (inner, table.entries, *adapted, modules)
+    _shrink[tiles, modules](x, x.stride(0), x.shape[1], *shared)
+    _expand[tiles, modules, triton.cdiv(table.widest, COLUMNS.value)](y, y.stride(0), *shared)
+    return y
 
 
 @triton.jit

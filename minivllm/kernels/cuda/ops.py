@@ -1,7 +1,7 @@
-"""The ops on a GPU, each a few launches. Activations, keys and values have the weights' width."""
+"""The ops on a GPU, each a few launches. Activations have the weights' width."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -9,22 +9,13 @@ from torch.nn.functional import pad
 
 from minivllm.errors import SettingsError
 from minivllm.kernels.cache_spec import AttentionSpec, ConvSpec, EncoderAttentionSpec, RecurrentSpec
-from minivllm.kernels.cuda import (
-    attention,
-    convolution,
-    elementwise,
-    encoder_attention,
-    linear_attention,
-    product,
-    quantized_product,
-    rowwise,
-)
 from minivllm.kernels.cuda.gpu import Device
 from minivllm.kernels.cuda.inputs import AdaptedRows, CudaBatch
+from minivllm.kernels.cuda.kernels import Kernels
+from minivllm.kernels.cuda.linear import Linear
 from minivllm.kernels.cuda.lora import AdapterTable
 from minivllm.kernels.cuda.quantized_weight import QuantizedWeight, tensor_fields, tensor_from
-from minivllm.kernels.cuda.rope import rotate, rotate_and_store
-from minivllm.kernels.cuda.routing import RowGroups, route
+from minivllm.kernels.cuda.routing import RowGroups
 from minivllm.kernels.cuda.rowwise import Norm
 from minivllm.kernels.cuda.runner import OUTPUT_ALIGNMENT
 from minivllm.kernels.ops import Activation, ExpertsSpec, LowRank
@@ -33,20 +24,12 @@ from minivllm.kernels.weight_file import Fields
 
 
 @dataclass
-class Linear:
-    weight: Tensor | QuantizedWeight  # if dense, padded with zeros to OUTPUT_ALIGNMENT, like `bias`
-    bias: Tensor | None
-    outputs: int  # of each expert
-    gated: bool
-    adapters: AdapterTable | None = None
-
-
-@dataclass
 class CudaOps:
     device: Device
     deterministic: bool
     has_adapters: bool = False  # whether any weight has ever had one
     adapted: AdaptedRows | None = None  # of the rows that the pass now has
+    kernels: Kernels = field(default_factory=Kernels)
 
     def adopt(self, dtype: torch.dtype) -> torch.dtype:
         """Return the dtype of all activations: the first that was offered."""
@@ -104,8 +87,7 @@ class CudaOps:
         scale: float = 1,
         types: Linear | None = None,
     ) -> Tensor:
-        by_position, by_type = (table.weight if table else None for table in (positions, types))
-        return rowwise.embed(batch.inputs, tokens.weight, by_position, by_type, scale, self.dtype)
+        return self.kernels.embed(batch.inputs, tokens, positions, types, scale, self.dtype)
 
     def merge_embeddings(self, batch: CudaBatch, x: Tensor) -> Tensor:
         for row, vectors in batch.inputs.embeddings:
@@ -114,10 +96,10 @@ class CudaOps:
 
     def norm(self, x: Tensor, weight: Norm, residual: Tensor | None = None) -> Tensor:
         out = x.new_empty(x.shape) if residual is None else residual
-        return rowwise.normalize(x, weight, out, x.shape[1], accumulate=residual is not None)
+        return self.kernels.normalize(x, weight, out, x.shape[1], residual is not None)
 
     def norm_heads(self, x: Tensor, weight: Norm, head_size: int) -> Tensor:
-        return rowwise.normalize(x, weight, x, head_size)
+        return self.kernels.normalize(x, weight, x, head_size)
 
     def linear(
         self,
@@ -135,7 +117,7 @@ class CudaOps:
         return x[:, start : start + width]
 
     def scale(self, x: Tensor, factor: float, residual: Tensor | None = None) -> Tensor:
-        return elementwise.activate(x, None, residual=residual, factor=factor)
+        return self.kernels.activate(x, None, None, residual, factor)
 
     def gate(
         self,
@@ -144,17 +126,15 @@ class CudaOps:
         activation: Activation | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        return elementwise.activate(gate, activation, x, residual)
+        return self.kernels.activate(gate, activation, x, residual)
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
-        return elementwise.soft_cap(x, cap)
+        return self.kernels.soft_cap(x, cap)
 
     def attention(
         self, batch: CudaBatch, qkv: Tensor, spec: AttentionSpec, sinks: Tensor | None = None
     ) -> Tensor:
-        cache = batch.cache(spec)
-        rotate_and_store(cache, qkv, spec)
-        return attention.attend(cache, qkv, spec, sinks)
+        return self.kernels.attention(batch, qkv, spec, sinks)
 
     def encoder_attention(
         self,
@@ -164,9 +144,7 @@ class CudaOps:
         rope: Tensor | None = None,
         distance_bias: Tensor | None = None,
     ) -> Tensor:
-        if rope is not None:
-            rotate(batch.inputs.parts, qkv, spec, rope)
-        return encoder_attention.attend(batch.inputs, qkv, spec, distance_bias)
+        return self.kernels.encoder_attention(batch, qkv, spec, rope, distance_bias)
 
     def experts(
         self,
@@ -178,9 +156,9 @@ class CudaOps:
         residual: Tensor | None = None,
     ) -> Tensor:
         up, down = weights
-        groups, shares = route(logits, spec, scales)
+        groups, shares = self.kernels.route(logits, spec, scales)
         inner = self._project(x, up, groups, spec.activation)
-        return elementwise.weighted_sum(self._project(inner, down, groups), shares, residual)
+        return self.kernels.weighted_sum(self._project(inner, down, groups), shares, residual)
 
     def causal_conv(
         self,
@@ -190,12 +168,12 @@ class CudaOps:
         spec: ConvSpec,
         activation: Activation | None = None,
     ) -> Tensor:
-        return convolution.convolve(batch, x, weight, spec, activation)
+        return self.kernels.causal_conv(batch, x, weight, spec, activation)
 
     def linear_attention(
         self, batch: CudaBatch, qkv: Tensor, gates: Tensor, weight: Tensor, spec: RecurrentSpec
     ) -> Tensor:
-        return linear_attention.attend(batch, qkv, gates, weight, spec)
+        return self.kernels.linear_attention(batch, qkv, gates, weight, spec)
 
     def select_hidden(self, batch: CudaBatch, x: Tensor) -> Tensor:
         self.adapted = batch.inputs.adapted_rows("selected")
@@ -213,26 +191,12 @@ class CudaOps:
         residual: Tensor | None = None,
     ) -> Tensor:
         plain = not (activation or linear.gated)  # so the product adds the residual itself
-        y = self._multiply(x, linear, groups, residual if plain else None)[:, : linear.outputs]
+        how = (residual if plain else None, self.deterministic, self.device.architecture)
+        y = self.kernels.multiply(x, linear, groups, *how)[:, : linear.outputs]
         if linear.adapters and self.adapted:
-            linear.adapters.add_to(y, x, self.adapted)
+            self.kernels.add_adapters(y, x, linear.adapters, self.adapted)
         if plain:
             return y
         half = linear.outputs // 2
         y, values = (y[:, :half], y[:, half:]) if linear.gated else (y, None)
-        return elementwise.activate(y, activation, values, residual)
-
-    def _multiply(
-        self, x: Tensor, linear: Linear, groups: RowGroups, residual: Tensor | None
-    ) -> Tensor:
-        weight, bias = linear.weight, linear.bias
-        if isinstance(weight, QuantizedWeight):
-            return quantized_product.multiply(
-                x, weight, bias, residual, groups, self.deterministic, self.device.architecture
-            )
-        if residual is not None:
-            weight = weight[: linear.outputs]
-            bias = None if bias is None else bias[: linear.outputs]
-        if self.deterministic or groups.members is not None:
-            return product.in_fixed_order(x, weight, bias, residual, groups, self.deterministic)
-        return product.by_cublas(x, weight, bias, residual)
+        return self.kernels.activate(y, activation, values, residual)

@@ -53,6 +53,22 @@ class QuantizedWeight:
     def __len__(self) -> int:
         return len(self.planes.codes)
 
+    def rows(self, rows: Tensor | slice) -> Quantized:
+        """Unpack some rows, for torch to dequantize."""
+        codes, high_bits, scales, *factors = (p if p is None else p[rows] for p in self.planes)
+        assert codes is not None and scales is not None
+        layout = self.layout
+        if layout.bits < 8:
+            codes = _unpack_bits(codes, 4)
+        if high_bits is not None:
+            codes |= _unpack_bits(high_bits, layout.bits - 4) << 4
+        codes = codes.view(torch.float8_e4m3fn) if layout.fp8 else codes
+        table = np.frombuffer(layout.table.to_bytes(16 * bool(layout.table), "little"), np.int8)
+        head = (layout.bits, self.inputs, torch.float32, codes, scales, layout.zero)
+        sub_scales, mins, sub_mins = factors
+        tail = (sub_scales, mins, sub_mins, self.order, self.gains)
+        return Quantized(*head, tuple(table.tolist()), *tail)
+
     @staticmethod
     def pack(weight: Quantized, extra_rows: int) -> Fields:
         """Return the fields that `from_fields` takes, with `extra_rows` rows of zeros added."""
@@ -103,6 +119,11 @@ def _pack_bits(values: Tensor, width: int) -> Tensor:
         values = values[:, ::2] | values[:, 1::2] << width
         width *= 2
     return values
+
+
+def _unpack_bits(values: Tensor, width: int) -> Tensor:
+    shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=values.device)
+    return (values[:, :, None] >> shifts & 2**width - 1).flatten(1)
 
 
 def _layout(weight: Quantized) -> Layout:

@@ -11,13 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minivllm.kernels.batch import ROPE_AXES
+from minivllm.kernels.batch import BLOCK_SIZE, ROPE_AXES
 from minivllm.kernels.cache_spec import AttentionSpec, EncoderAttentionSpec
-from minivllm.kernels.cuda.attention import PAGE
 from minivllm.kernels.cuda.inputs import LayerCache, Parts
+from minivllm.kernels.cuda.kv_pool import MAX_CODE, pointers
 
 HEADS_PER_PROGRAM = 16
-AXES = tl.constexpr(ROPE_AXES)
+AXES, PAGE, LARGEST = map(tl.constexpr, (ROPE_AXES, BLOCK_SIZE, MAX_CODE))
 
 
 def rotate_and_store(cache: LayerCache, qkv: Tensor, spec: AttentionSpec) -> None:
@@ -25,12 +25,13 @@ def rotate_and_store(cache: LayerCache, qkv: Tensor, spec: AttentionSpec) -> Non
     rope = cache.pool.ropes[spec.rope] if spec.rope else None
     axes = _on_device(spec.rope_axes, qkv.device) if spec.rope_axes else None
     sizes = spec.heads, 0 if spec.shared else spec.kv_heads, spec.head_size
-    _launch(cache.parts, qkv, (keys, values, cache.parts["blocks"]), rope, axes, *sizes)
+    pool = (*pointers(keys), *pointers(values), keys.shape[2], cache.parts["blocks"])
+    _launch(cache.parts, qkv, pool, rope, axes, *sizes)
 
 
 def rotate(parts: Parts, qkv: Tensor, spec: EncoderAttentionSpec, rope: Tensor) -> None:
     """Rotate an encoder's queries and keys in place: to the kernel, they are all queries."""
-    unused = (qkv, qkv, parts["positions"])
+    unused = (qkv, None, qkv, None, 0, parts["positions"])
     table = rope.view(-1, spec.head_size)
     _launch(parts, qkv, unused, table, None, 2 * spec.heads, 0, spec.head_size)
 
@@ -44,7 +45,7 @@ def _on_device(axes: tuple[int, ...], place: torch.device) -> Tensor:
 def _launch(
     parts: Parts,
     qkv: Tensor,
-    cache: tuple[Tensor, Tensor, Tensor],
+    cache: tuple[object, ...],
     rope: Tensor | None,
     axes: Tensor | None,
     heads: int,
@@ -68,7 +69,10 @@ def _rotate_and_store(
     qkv: tl.tensor,
     qkv_stride: tl.constexpr,
     keys: tl.tensor,
+    key_scales: tl.tensor,
     values: tl.tensor,
+    value_scales: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
     blocks: tl.tensor,
     rope: tl.tensor,
     axes: tl.tensor,
@@ -118,7 +122,14 @@ def _rotate_and_store(
         tl.store(source + second, b, is_query & in_second)
 
     kv_head = head - tl.where(is_value, HEADS + KV_HEADS, HEADS)
-    at = ((block * KV_HEADS + kv_head) * PAGE + position % PAGE) * SIZE
+    page = (block * KV_HEADS + kv_head) * PAGE_SIZE
+    if key_scales is not None:
+        scale = tl.max(tl.maximum(tl.abs(a), tl.abs(b)), 1)[:, None] / LARGEST
+        tl.store(key_scales + (page + PAGE * SIZE) // 4 + position % PAGE, scale, is_key)
+        tl.store(value_scales + (page + PAGE * SIZE) // 4 + position % PAGE, scale, is_value)
+        a = tl.floor(a / tl.maximum(scale, 1e-30) + 0.5)
+        b = tl.floor(b / tl.maximum(scale, 1e-30) + 0.5)
+    at = page + position % PAGE * SIZE
     tl.store(keys + at + first, a, is_key & in_first)
     tl.store(keys + at + second, b, is_key & in_second)
     tl.store(values + at + first, a, is_value & in_first)

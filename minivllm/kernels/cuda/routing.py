@@ -4,6 +4,7 @@ A *pair* is a row with one of its experts, numbered row * top_k + rank. A groupe
 output row for each pair. Its tiles each hold pairs of one expert, and read only that one's weights.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -38,6 +39,15 @@ class RowGroups:
     def tiles(self, size: int) -> int:
         """Enough tiles of `size` rows for any routing. The spare ones return at once."""
         return min(self.pairs, (self.pairs + self.experts * (size - 1)) // size)
+
+    def by_expert(self, place: torch.device) -> Iterator[tuple[int, Tensor]]:
+        """Yield each expert that has pairs, with those. This waits for the device."""
+        if self.counts is None or self.members is None:
+            yield 0, torch.arange(self.rows, device=place)
+            return
+        for expert, count in enumerate(self.counts.tolist()):
+            if count:
+                yield expert, self.members[expert, :count].long()
 
     def arguments(self, x: Tensor) -> tuple[object, ...]:
         """For `find_tile`. `x` has a row for each of our rows, or for each pair."""

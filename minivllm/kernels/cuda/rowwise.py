@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from minivllm.kernels.cuda.inputs import Inputs
+from minivllm.kernels.cuda.linear import Linear
 from minivllm.kernels.cuda.quantized_weight import QuantizedWeight, dequantize
 
 Norm = tuple[Tensor, Tensor | None, float, bool]  # weight, bias, epsilon, and whether centred
@@ -15,19 +16,20 @@ COLUMNS = tl.constexpr(1024)  # for each program, where a row needs no sum
 
 def embed(
     inputs: Inputs,
-    by_token: Tensor | QuantizedWeight,
-    by_position: Tensor | QuantizedWeight | None,
-    by_type: Tensor | QuantizedWeight | None,
+    by_token: Linear,
+    by_position: Linear | None,
+    by_type: Linear | None,
     scale: float,
     dtype: torch.dtype,
 ) -> Tensor:
     """Padding rows are NaN. They stay so through every layer, and no expert is read for them."""
-    width = by_token.inputs if isinstance(by_token, QuantizedWeight) else by_token.shape[1]
+    tokens = by_token.weight
+    width = tokens.inputs if isinstance(tokens, QuantizedWeight) else tokens.shape[1]
     out = inputs.sampled.new_empty(inputs.rows, width, dtype=dtype)
-    _add_rows(out, by_token, inputs, "tokens", scale, accumulate=False)
+    _add_rows(out, tokens, inputs, "tokens", scale, accumulate=False)
     for table, ids in ((by_position, "positions"), (by_type, "token_types")):
         if table is not None:
-            _add_rows(out, table, inputs, ids, 1, accumulate=True)
+            _add_rows(out, table.weight, inputs, ids, 1, accumulate=True)
     return out
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from minivllm.kernels.batch import Batch
 from minivllm.kernels.cuda.gpu import Device, Work
 from minivllm.kernels.cuda.inputs import InputBuffer, Inputs
-from minivllm.kernels.cuda.sampling import resample, sample_tokens
+from minivllm.kernels.cuda.sampling import Sampler, resample
 from minivllm.kernels.cuda.tiling import Tiling
 from minivllm.kernels.interface import MAX_RUNS, Outcome, Run
 from minivllm.kernels.logit_ops import AdjustLogits, GatherLogprobs
@@ -43,16 +43,15 @@ class CudaRunner:
         self,
         device: Device,
         forward: Callable[[Inputs], tuple[Tensor, Tensor | None]],
+        sample: Sampler,
         batch: Batch,
         tilings: Sequence[Tiling],
         allowed: Tensor,
         dtype: torch.dtype,
-        graphs: bool = True,
-        adapters: bool = False,
     ) -> None:
-        """With `adapters` each bucket has a second graph, so that other steps launch no LoRA."""
         self._device = device
         self._forward = forward
+        self._sample = sample
         self._batch = batch
         self._tilings = tilings
         self._progress = 0
@@ -66,14 +65,21 @@ class CudaRunner:
         padding = torch.zeros(OUTPUT_ALIGNMENT, dtype=torch.int8)
         self._allowed = torch.cat([allowed.to(torch.int8), padding]).to(place)
         self._slots = itertools.cycle([_Slot(device, batch) for _ in range(MAX_RUNS)])
+        self._buckets: list[int] = []
+        self._graphs: dict[tuple[int, bool], Work] = {}  # by rows, and whether any has an adapter
+        self.replays = True  # the self-check turns it off, to launch the same steps directly
 
-        self._buckets = bucket_sizes(len(batch.tokens), len(batch.spans)) if graphs else []
+    def capture(self, adapters: bool) -> None:
+        """With `adapters` each bucket has a second graph, so that other steps launch no LoRA."""
+        self._buckets = bucket_sizes(len(self._batch.tokens), len(self._batch.spans))
         keys = [(n, adapted) for n in reversed(self._buckets) for adapted in {adapters, False}]
         works: list[Work] = [functools.partial(self._compute_padded, *key) for key in keys]
-        self._graphs = dict(zip(keys, device.capture(works), strict=True))
-        if len(batch.tokens) not in self._buckets:
-            # The largest step, all padding. torch keeps its memory, so no later step has to ask.
-            device.submit(lambda: self._compute_padded(len(batch.tokens), adapters)).wait()
+        self._graphs = dict(zip(keys, self._device.capture(works), strict=True))
+
+    def claim_memory(self, adapters: bool) -> None:
+        """Run the largest step, all padding. torch keeps its memory for all later steps."""
+        if (rows := len(self._batch.tokens)) not in self._buckets:
+            self._device.submit(lambda: self._compute_padded(rows, adapters)).wait()
 
     def start(self) -> Run:
         """Logits adjustment, logprobs and pooling, if a step has any, run outside the graph."""
@@ -92,8 +98,9 @@ class CudaRunner:
 
         def work() -> None:
             self._inputs.words[:used].copy_(slot.inputs.words[:used], non_blocking=True)
+            previous = self._sampled.clone() if adjust and adjust.has_pending else None
             # A graph selects no more rows than it can sample from, and is given no embeddings.
-            if pools or embeddings or (rows, adapted) not in self._graphs:
+            if pools or embeddings or not self.replays or (rows, adapted) not in self._graphs:
                 inputs = self._padded_inputs(rows, (selected, max(1, samples)) if pools else None)
                 states = self._compute(replace(inputs, adapted=adapted, embeddings=embeddings))
                 if pools:
@@ -101,7 +108,8 @@ class CudaRunner:
             else:
                 self._graphs[rows, adapted]()
             if adjust:
-                resample(self._padded_inputs(rows), *adjust.apply(self._logits), self._allowed)
+                adjusted = adjust.apply(self._logits, previous)
+                resample(self._sample, self._padded_inputs(rows), *adjusted, self._allowed)
             gather.launch(self._logits, self._sampled)
             slot.results.copy_(self._results, non_blocking=True)
 
@@ -130,7 +138,7 @@ class CudaRunner:
         grids = [tiling.grids(rows) for tiling in self._tilings]
         parts = self._inputs.parts, self._inputs.group_parts
         results = self._sampled, self._not_finite
-        return Inputs(rows, selected, samples, sequences, grids, *parts, *results)
+        return Inputs(self._batch, rows, selected, samples, sequences, grids, *parts, *results)
 
     def _compute_padded(self, rows: int, adapted: bool) -> None:
         self._compute(replace(self._padded_inputs(rows), adapted=adapted))
@@ -140,5 +148,5 @@ class CudaRunner:
         hidden, logits = self._forward(inputs)
         if logits is not None:
             self._logits[: inputs.samples].copy_(logits)  # or every graph would keep its own
-            sample_tokens(inputs, logits, self._allowed)
+            self._sample(inputs, logits, self._allowed)
         return hidden

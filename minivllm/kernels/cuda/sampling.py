@@ -4,6 +4,7 @@ Top-k, top-p and min-p each become a floor under the logits. Nothing is sorted: 
 the first two.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import triton
@@ -19,8 +20,10 @@ INFINITY = tl.constexpr(float("inf"))
 EXP_FLOOR = tl.constexpr(-60.0)  # tokens this much less likely than the best are left out
 MAX_CHUNK = 8192  # logits read at once
 
+Sampler = Callable[[Inputs, Tensor, Tensor], Tensor]
 
-def sample_tokens(inputs: Inputs, logits: Tensor, allowed: Tensor) -> None:
+
+def sample_tokens(inputs: Inputs, logits: Tensor, allowed: Tensor) -> Tensor:
     """Overwrites `logits`. Rows are read to their stride, so `allowed` must forbid the padding."""
     size = logits.stride(0)
     chunk = min(MAX_CHUNK, triton.next_power_of_2(size))
@@ -31,14 +34,17 @@ def sample_tokens(inputs: Inputs, logits: Tensor, allowed: Tensor) -> None:
         CHUNK=chunk,
         num_warps=max(1, chunk // 512),
     )
+    return inputs.sampled
 
 
-def resample(inputs: Inputs, samples: Tensor, logits: Tensor, allowed: Tensor) -> None:
+def resample(
+    sample: Sampler, inputs: Inputs, samples: Tensor, logits: Tensor, allowed: Tensor
+) -> None:
     """Take these samples again from adjusted logits, which have one row for each."""
     parts = inputs.parts | {name: inputs.parts[name][samples] for name in PER_SAMPLE}
     sampled = inputs.sampled[samples]
     few = replace(inputs, samples=len(samples), parts=parts, sampled=sampled, not_finite=None)
-    sample_tokens(few, pad(logits, (0, -logits.shape[1] % 16)), allowed)  # aligned rows load faster
+    sample(few, pad(logits, (0, -logits.shape[1] % 16)), allowed)  # aligned rows load faster
     inputs.sampled[samples] = few.sampled
 
 

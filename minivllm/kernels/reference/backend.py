@@ -11,7 +11,7 @@ from minivllm.errors import SettingsError
 from minivllm.kernels import device_memory, interface
 from minivllm.kernels.batch import BLOCK_SIZE, Batch
 from minivllm.kernels.cache_spec import AttentionSpec, CacheGroup
-from minivllm.kernels.interface import Outcome, Run, TorchLayers, TorchStep
+from minivllm.kernels.interface import CheckedModel, Outcome, Run, TorchLayers, TorchStep
 from minivllm.kernels.logit_ops import AdjustLogits, GatherLogprobs
 from minivllm.kernels.noise import uniforms
 from minivllm.kernels.reference.ops import ReferenceBatch, ReferenceOps
@@ -98,11 +98,16 @@ class ReferenceBackend:
     def packing(self, quantized: bool) -> None:
         return None
 
+    def self_check(self, model: CheckedModel) -> None:
+        return None
+
     def use_threads(self, count: int) -> None:
         torch.set_num_threads(count)
 
     def free_memory(self, trial: Callable[[], object]) -> int:
-        return device_memory.free_bytes(self.place)
+        device_memory.release(self.place)
+        reserve = 0 if self.pool_on_host else device_memory.TORCH_OPS_RESERVE
+        return max(0, device_memory.free_bytes(self.place) - reserve)
 
     def spare_memory(self) -> int | None:
         return device_memory.free_bytes(self.place) if self.pool_on_host else None

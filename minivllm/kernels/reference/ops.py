@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -27,6 +27,7 @@ from minivllm.kernels.reference.recurrent import convolve, recur
 from minivllm.kernels.torch_pool import TorchKVPool
 from minivllm.kernels.weight_file import Fields
 
+PIECE = 1 << 24  # float32 weights, or attention's scores, that are held at once
 ACTIVATIONS: dict[Activation | None, Any] = {
     None: lambda x: x,
     "sigmoid": torch.sigmoid,
@@ -53,8 +54,16 @@ class ReferenceBatch(NamedTuple):
             yield slice(row, row + length), start, table
 
 
+class Codes(Protocol):
+    """A quantized matrix, in any layout."""
+
+    def __len__(self) -> int: ...
+
+    def rows(self, rows: Tensor | slice) -> Quantized: ...
+
+
 class Linear(NamedTuple):
-    weight: Tensor | Quantized
+    weight: Tensor | Codes
     bias: Tensor | None
     gated: bool
     experts: int
@@ -63,16 +72,17 @@ class Linear(NamedTuple):
     def apply(
         self, x: Tensor, activation: Activation | None, expert: int = 0, delta: Tensor | None = None
     ) -> Tensor:
+        y = _plus(self.product(x, expert), delta)
+        y, values = y.chunk(2, dim=1) if self.gated else (y, None)
+        return activate(y, activation, values)
+
+    def product(self, x: Tensor, expert: int) -> Tensor:
         size = len(self.weight) // self.experts
-        rows = slice(expert * size, (expert + 1) * size)
-        y = functional.linear(x, self.floats(rows), None if self.bias is None else self.bias[rows])
-        y = _plus(y, delta)
-        if activation == "swiglu_oai":
-            gate, up = y.clamp(max=SWIGLU_LIMIT).chunk(2, dim=1)
-            return gate * torch.sigmoid(SWIGLU_ALPHA * gate) * (up.clamp(min=-SWIGLU_LIMIT) + 1)
-        y, factor = y.chunk(2, dim=1) if self.gated else (y, 1)
-        result: Tensor = ACTIVATIONS[activation](y) * factor
-        return result
+        parts = []
+        for rows in _pieces(expert * size, (expert + 1) * size, x.shape[1]):
+            bias = None if self.bias is None else self.bias[rows].float()
+            parts.append(functional.linear(x, self.floats(rows), bias))
+        return torch.cat(parts, dim=1)
 
     def delta(self, x: Tensor, slots: NDArray[np.int32]) -> Tensor:
         """What each row's adapter adds."""
@@ -84,7 +94,7 @@ class Linear(NamedTuple):
 
     def floats(self, rows: Tensor | slice) -> Tensor:
         weight = self.weight
-        return weight.rows(rows).floats() if isinstance(weight, Quantized) else weight[rows].float()
+        return weight[rows].float() if isinstance(weight, Tensor) else weight.rows(rows).floats()
 
 
 class Norm(NamedTuple):
@@ -181,7 +191,7 @@ class ReferenceOps:
         activation: Activation | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        return _plus(x * ACTIVATIONS[activation](gate), residual)
+        return _plus(activate(gate, activation, x), residual)
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return cap * torch.tanh(x / cap)
@@ -191,7 +201,6 @@ class ReferenceOps:
     ) -> Tensor:
         self.progress += 1
         pool, place = batch.cache(spec)
-        keys, values = (part.flatten(0, 1) for part in pool.layers[place])
         heads = qkv.unflatten(1, (-1, spec.head_size))
         q, k, v = heads.tensor_split([spec.heads, spec.heads + spec.kv_heads], dim=1)
         if spec.rope:
@@ -201,11 +210,12 @@ class ReferenceOps:
         for rows, start, table in batch.spans(spec):
             first = max(0, start + 1 - spec.window) if spec.window else 0
             blocks, offsets = np.divmod(np.arange(first, start + len(q[rows])), BLOCK_SIZE)
-            slots = self.indices(table[blocks] * BLOCK_SIZE + offsets)
+            ids, slots = self.indices(table[blocks]), self.indices(offsets)
             if not spec.shared:
-                keys[slots[start - first :]], values[slots[start - first :]] = k[rows], v[rows]
+                pool.write(place, ids[start - first :], slots[start - first :], k[rows], v[rows])
+            keys, values = pool.read(place, ids, slots)
             lookahead = self.indices(batch.inputs.lookahead[rows])
-            mixed.append(attend(q[rows], keys[slots], values[slots], lookahead, spec, sinks))
+            mixed.append(attend(q[rows], keys, values, lookahead, spec, sinks))
         return torch.cat(mixed)
 
     def encoder_attention(
@@ -235,10 +245,7 @@ class ReferenceOps:
         residual: Tensor | None = None,
     ) -> Tensor:
         up, down = weights
-        chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : spec.top_k]
-        shares = logits.softmax(1).gather(1, chosen)
-        shares = shares / shares.sum(1, keepdim=True) if spec.normalize else shares
-        shares = shares if scales is None else shares * scales[chosen]
+        chosen, shares = route(logits, spec, scales)
         y = torch.zeros_like(x)
         for expert in set(chosen.flatten().tolist()):
             self.progress += 1
@@ -260,8 +267,7 @@ class ReferenceOps:
             convolve(x[rows], start, table.tolist(), pool.states[place], weight, spec)
             for rows, start, table in batch.spans(spec)
         ]
-        result: Tensor = ACTIVATIONS[activation](torch.cat(parts))
-        return result
+        return activate(torch.cat(parts), activation)
 
     def linear_attention(
         self, batch: ReferenceBatch, qkv: Tensor, gates: Tensor, weight: Tensor, spec: RecurrentSpec
@@ -301,6 +307,29 @@ def _plus(y: Tensor, residual: Tensor | None) -> Tensor:
     return y if residual is None else residual + y
 
 
+def _pieces(start: int, stop: int, width: int) -> Iterator[slice]:
+    """Cut rows of this width so that a piece is small, whatever the model and the context."""
+    step = max(1, PIECE // width)
+    return (slice(at, min(stop, at + step)) for at in range(start, stop, step))
+
+
+def activate(x: Tensor, activation: Activation | None, values: Tensor | None = None) -> Tensor:
+    if activation == "swiglu_oai" and values is not None:
+        gate = x.clamp(max=SWIGLU_LIMIT)
+        up = values.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1
+        return gate * torch.sigmoid(SWIGLU_ALPHA * gate) * up
+    result: Tensor = ACTIVATIONS[activation](x)
+    return result if values is None else result * values
+
+
+def route(logits: Tensor, spec: ExpertsSpec, scales: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return each row's experts, and their shares of it."""
+    chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : spec.top_k]
+    shares = logits.softmax(1).gather(1, chosen)
+    shares = shares / shares.sum(1, keepdim=True) if spec.normalize else shares
+    return chosen, shares if scales is None else shares * scales[chosen]
+
+
 def rotate(heads: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles.chunk(2, dim=-1)
     a, b, rest = heads.tensor_split([cos.shape[-1], angles.shape[-1]], dim=-1)
@@ -312,27 +341,33 @@ def attend(
 ) -> Tensor:
     """Attend over one sequence. q, k and v are [token, head, head_size]; q has the last tokens."""
     grouped = q.unflatten(1, (k.shape[1], -1))
-    scores = torch.einsum("qhgd,khd->hgqk", grouped, k) * spec.scale
-    if spec.softcap:
-        scores = spec.softcap * torch.tanh(scores / spec.softcap)
     positions = torch.arange(len(k), device=k.device)
-    age = positions[len(k) - len(q) :, None] - positions
-    masked = (age < -lookahead[:, None]) | (age >= (spec.window or len(k)))
-    scores = scores.masked_fill(masked, -torch.inf)
-    if sinks is not None:
-        scores = torch.cat([scores, sinks.view(k.shape[1], -1, 1, 1).expand(-1, -1, len(q), 1)], 3)
-    weights = scores.softmax(-1)[..., : len(k)]
-    return torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1)
+    mixed = []
+    for rows in _pieces(0, len(q), spec.heads * len(k)):
+        scores = torch.einsum("qhgd,khd->hgqk", grouped[rows], k) * spec.scale
+        if spec.softcap:
+            scores = spec.softcap * torch.tanh(scores / spec.softcap)
+        age = positions[len(k) - len(q) :][rows, None] - positions
+        masked = (age < -lookahead[rows, None]) | (age >= (spec.window or len(k)))
+        scores = scores.masked_fill(masked, -torch.inf)
+        if sinks is not None:
+            column = sinks.view(k.shape[1], -1, 1, 1).expand(-1, -1, len(age), 1)
+            scores = torch.cat([scores, column], 3)
+        mixed.append(torch.einsum("hgqk,khd->qhgd", scores.softmax(-1)[..., : len(k)], v))
+    return torch.cat(mixed).flatten(1)
 
 
 def attend_both_ways(
     q: Tensor, k: Tensor, v: Tensor, spec: EncoderAttentionSpec, distance_bias: Tensor | None
 ) -> Tensor:
-    scores = torch.einsum("qhd,khd->hqk", q, k) * spec.scale
     positions = torch.arange(len(k), device=k.device)
-    distance = positions - positions[:, None]
-    if distance_bias is not None:
-        columns = distance.clamp(-MAX_DISTANCE, MAX_DISTANCE) + MAX_DISTANCE
-        scores = scores + distance_bias.view(spec.heads, -1)[:, columns]
-    scores = scores.masked_fill(distance.abs() > (spec.reach or len(k)), -torch.inf)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1)
+    mixed = []
+    for rows in _pieces(0, len(q), spec.heads * len(k)):
+        scores = torch.einsum("qhd,khd->hqk", q[rows], k) * spec.scale
+        distance = positions - positions[rows, None]
+        if distance_bias is not None:
+            columns = distance.clamp(-MAX_DISTANCE, MAX_DISTANCE) + MAX_DISTANCE
+            scores = scores + distance_bias.view(spec.heads, -1)[:, columns]
+        scores = scores.masked_fill(distance.abs() > (spec.reach or len(k)), -torch.inf)
+        mixed.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v))
+    return torch.cat(mixed).flatten(1)

@@ -55,7 +55,8 @@ class Resume(Message, tag="Resume"):
 
 
 class Adopt(Message, tag="Adopt"):
-    """A new scheduler's first message to a worker, which answers with `WorkerReady` again."""
+    """Has a worker begin afresh, as for a new scheduler. It answers with `WorkerReady` again."""
 
     limits: BatchLimits
     adapters: list[str]  # the digests of those to keep
+    resize: bool = False  # after a swap: make the pools again, in the memory that has come free

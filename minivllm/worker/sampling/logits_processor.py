@@ -4,8 +4,9 @@ import copy
 from collections import deque
 
 import numpy as np
+from numpy.typing import NDArray
 
-from minivllm.kernels.batch import LogitsAdjustment
+from minivllm.kernels.batch import LogitsAdjustment, PendingToken, pending_sample
 from minivllm.wire.messages import Sampling
 from minivllm.worker.sampling.grammars import FixedMask, GrammarMatcher
 
@@ -13,7 +14,7 @@ Matcher = GrammarMatcher | FixedMask | None
 
 
 def needs_tokens(params: Sampling) -> bool:
-    """Whether a penalty or a grammar must see each sampled token before the next is sampled."""
+    """Whether a penalty or a grammar makes each sample depend on the tokens before it."""
     penalized = params.presence_penalty or params.frequency_penalty
     return bool(params.guided or penalized or params.repetition_penalty != 1)
 
@@ -34,10 +35,12 @@ class LogitsProcessor:
         self._biases = np.array(list(biases.values()), np.float32)
         self._counts = np.zeros(len(biases), np.float32)  # in the reply
         self._num_in_prompt = len(in_prompt)  # those tokens come first
+        self._pending: int | None = None  # the sample that its last token is, while on the device
 
     def update(self, tokens: list[int]) -> None:
         """Catch up with all of a sequence's tokens. Raises `RequestError` if its grammar fails."""
-        self.append(tokens[self._num_seen :])
+        self._pending = pending_sample(tokens[-1]) if tokens[-1] < 0 else None
+        self.append(tokens[self._num_seen : len(tokens) - (tokens[-1] < 0)])
 
     def append(self, new: list[int]) -> None:
         self._num_seen += len(new)
@@ -61,12 +64,25 @@ class LogitsProcessor:
         return other
 
     def adjustment(self) -> LogitsAdjustment:
-        params = self._params
+        params, pending = self._params, None
         seen = self._counts > 0
-        shifts = self._biases - params.frequency_penalty * self._counts
-        shifts = shifts - params.presence_penalty * seen
         seen[: self._num_in_prompt] = True
+        recent = self._recent
+        if self._pending is not None:
+            counts, biases = (
+                np.append(each, np.float32(0)) for each in (self._counts, self._biases)
+            )
+            penalty = params.repetition_penalty if params.repeat_last_n else 1
+            pending = PendingToken(self._pending, penalty, self._shifts(biases, counts + 1))
+            recent = deque(recent, max(0, params.repeat_last_n - 1))  # it takes a place there
         if params.repeat_last_n >= 0:
-            seen = np.isin(self._tokens, self._recent)
+            seen = np.isin(self._tokens, recent)
         penalties = np.where(seen, params.repetition_penalty, 1).astype(np.float32)
-        return LogitsAdjustment(self._tokens, penalties, shifts.astype(np.float32), self._mask)
+        shifts = self._shifts(self._biases, self._counts)
+        return LogitsAdjustment(self._tokens, penalties, shifts, self._mask, pending)
+
+    def _shifts(
+        self, biases: NDArray[np.float32], counts: NDArray[np.float32]
+    ) -> NDArray[np.float32]:
+        shifts = biases - self._params.frequency_penalty * counts
+        return (shifts - self._params.presence_penalty * (counts > 0)).astype(np.float32)
