@@ -2,9 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 # In the default mode, Python run beside the checkout would take that folder for the package.
 EDITABLE := -c constraints.txt --config-settings editable_mode=compat -e
+GPU := $(wildcard /dev/nvidia[0-9]* /usr/lib/wsl/lib/libcuda.so*)
 FAST := $(addprefix tests/,api control frontend scheduler tap tokenizer wire test_*.py worker/test_pool_size.py)
 
-.PHONY: run test test-fast fuzz lint check-install
+.PHONY: run test test-fast fuzz lint check-install check-kernels
 
 # The model is downloaded on the first start.
 run: .venv/installed
@@ -32,16 +33,29 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The CUDA kernels, compiled for every generation of GPU.
+check-kernels: .venv/installed-dev
+	$(BIN)/python tools/gpu_check.py --no-gpu --every-target
+
 check-install:
 	$(PYTHON) tools/check_install.py wheel
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+# pip would take torch's CUDA build, of several GB. uv knows where the CPU build is; if that is out
+# of reach, the next rule lets pip choose.
+.venv/torch: constraints.txt | $(BIN)/pip
+ifeq ($(GPU),)
+	-$(BIN)/pip install -q uv && UV_HTTP_RETRIES=1 $(BIN)/uv pip install --python $(BIN)/python \
+		--no-deps --torch-backend cpu -c constraints.txt torch
+endif
+	touch $@
+
+.venv/installed: pyproject.toml .venv/torch
 	$(BIN)/pip install $(EDITABLE) .
 	touch $@
 
-.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/installed-dev: pyproject.toml .venv/torch
 	$(BIN)/pip install $(EDITABLE) '.[dev]'
 	touch $@ .venv/installed

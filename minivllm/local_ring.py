@@ -15,6 +15,7 @@ from minivllm.loader.prepare import prepare
 from minivllm.settings import EngineSettings, Settings
 from minivllm.tokenizer.detokenizer import DetokenizerStage
 from minivllm.tokenizer.tokenizer import TokenizerStage
+from minivllm.utils import state
 from minivllm.wire import messages as m
 from minivllm.wire.loop import Defer, Stage
 from minivllm.worker.snapshots.store import FolderStore
@@ -33,6 +34,7 @@ class LocalRing:
 
     def __init__(self, settings: EngineSettings) -> None:
         self._settings = settings
+        state.use(settings.state_dir, self)
         self._mail: deque[m.Outgoing] = deque()
         self._for_worker: deque[m.Message] = deque()
         self._inboxes: dict[str, deque[tuple[str, int, m.OutputDelta | RequestError]]] = {}

@@ -5,7 +5,7 @@ import pytest
 from minivllm import SettingsError
 from minivllm.api.admin import accept_change
 from minivllm.api.served import Catalog
-from minivllm.cli.parser import build_parser
+from minivllm.cli.parser import parse
 from minivllm.frontend.keys import Keys
 from minivllm.settings import (
     LIVE_SETTINGS,
@@ -114,8 +114,8 @@ def test_a_bad_variable_or_path_is_named(load):
 
 
 def from_flags(*flags):
-    options = vars(build_parser().parse_args(["serve", *flags]))
-    return load_settings(Settings, options | {"command": None}, {})
+    options = parse(["serve", *flags])
+    return load_settings(Settings, options | {"command": None, "notes": None}, {})
 
 
 def test_every_api_key_works_however_it_is_given(load):

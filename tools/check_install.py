@@ -1,10 +1,11 @@
 """Install minivllm into a clean environment, and use it from another folder.
 
-    python tools/check_install.py [wheel | git]
+    python tools/check_install.py [wheel | git] [CHAT_MODEL.gguf]
 
 It needs only the standard library. `git` installs the last commit, by a file:// URL.
 """
 
+import contextlib
 import json
 import os
 import shutil
@@ -14,6 +15,7 @@ import sys
 import tempfile
 import time
 import urllib.request
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -63,26 +65,46 @@ def check_extras(program: Path, folder: Path) -> None:
         expect(explained, ended.stderr.strip())
 
 
-def check_server(program: Path, folder: Path) -> None:
-    def get(path: str, body: bytes | None = None) -> bytes:
-        with urllib.request.urlopen(f"http://127.0.0.1:{port}{path}", body, 60) as reply:
+@contextlib.contextmanager
+def serving(program: Path, folder: Path, *flags: str | Path) -> Iterator[Callable[..., bytes]]:
+    def ask(path: str, body: object = None) -> bytes:
+        data = json.dumps(body).encode() if body else None
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}{path}", data, 60) as reply:
             return bytes(reply.read())
 
     port = free_port()
-    log = folder / "log"
-    with log.open("w") as file:
-        server = subprocess.Popen([program, "serve", f"--port={port}"], cwd=folder, stdout=file)
+    command = [program, "serve", *flags, f"--port={port}"]
+    with (log := folder / "log").open("w") as file:
+        server = subprocess.Popen(command, cwd=folder, stdout=file)
     try:
         while "is ready at" not in log.read_text() and server.poll() is None:
             time.sleep(0.2)
         expect(server.poll() is None, f"serve starts{log.read_text() * bool(server.poll())}")
-        body = {"prompt": PROMPT, "max_tokens": 8, "temperature": 0}
-        text = json.loads(get("/generate", json.dumps(body).encode()))["text"]
-        expect(text.startswith(EXPECTED), f"the server says {text!r}")
-        expect(b"<title>minivllm" in get("/"), "it has its page")
+        yield ask
     finally:
         server.terminate()
     expect(server.wait() == 0, "it stops cleanly")
+
+
+def check_server(program: Path, folder: Path) -> None:
+    with serving(program, folder) as ask:
+        body = {"prompt": PROMPT, "max_tokens": 8, "temperature": 0}
+        text = json.loads(ask("/generate", body))["text"]
+        expect(text.startswith(EXPECTED), f"the server says {text!r}")
+        expect(b"<title>minivllm" in ask("/"), "it has its page")
+
+
+def check_gguf(program: Path, folder: Path, file: Path) -> None:
+    question = "What is the capital of France?"
+    with serving(
+        program, folder, file, "--max-model-len", "2048", "--served-model-name", "x"
+    ) as ask:
+        body = {"model": "x", "messages": [{"role": "user", "content": question}], "temperature": 0}
+        text = json.loads(ask("/v1/chat/completions", body))["choices"][0]["message"]["content"]
+        expect(EXPECTED in text, f"with the GGUF file the server says {text!r}")
+    command = [program, "chat", file, "--temperature=0"]
+    said = subprocess.check_output(command, input=question, cwd=folder, text=True)
+    expect(said == f"{text}\n", f"chat says {said!r}")
 
 
 def free_port() -> int:
@@ -90,7 +112,7 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def main(source: str, folder: Path) -> None:
+def main(source: str, folder: Path, gguf: Path | None) -> None:
     for name in [name for name in os.environ if name.startswith(("MINIVLLM_", "PYTHONPATH"))]:
         del os.environ[name]
     os.environ["MINIVLLM_STATE_DIR"] = str(folder / "state")
@@ -105,10 +127,13 @@ def main(source: str, folder: Path) -> None:
     text = output(program, "generate", *flags, cwd=folder)
     expect(text.startswith(EXPECTED), f"generate says {text!r}")
     check_server(program, folder)
+    if gguf:
+        check_gguf(program, folder, gguf)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] not in ([], ["wheel"], ["git"]):
+    source, *files = sys.argv[1:] or ["wheel"]
+    if source not in ("wheel", "git") or files[1:]:
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as scratch:
-        main("".join(sys.argv[1:]) or "wheel", Path(scratch))
+        main(source, Path(scratch), Path(files[0]).absolute() if files else None)

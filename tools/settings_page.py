@@ -23,7 +23,7 @@ def row(name: str) -> str:
     field = Settings.model_fields[name]
     default = ""
     if field.default not in (None, ()) and not field.default_factory:
-        default = f"`{str(field.default).replace('False', 'false')}`"
+        default = f"`{str(field.default).lower() if field.annotation is bool else field.default}`"
     values = ", ".join(f"`{each}`" for each in choices_of(name)) or bounds(name)
     live = " **Live.**" if name in LIVE_SETTINGS else ""
     return f"| `{name}` | {default} | {values} | {field.description}{live} |"

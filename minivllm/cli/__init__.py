@@ -15,19 +15,19 @@ def main(arguments: list[str] | None = None) -> int:
     name = arguments[1] if arguments[:1] == ["stage"] and arguments[1:] else ""
     if supervisor.is_needed(name):  # before the imports below, which it would only hold in memory
         return supervisor.Supervisor(name, arguments).run()
-    from minivllm.cli.parser import build_parser
+    from minivllm.cli.parser import parse
     from minivllm.utils.terminal import print_note
 
-    options = vars(build_parser().parse_args(arguments))
-    command = options.pop("command")
-    if command == "stage" and supervisor.is_needed(options["name"]):  # its flags came first
-        return supervisor.Supervisor(options["name"], arguments).run()
     if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack a character of the text
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        options = parse(arguments)
+        command = options.pop("command")
+        if command == "stage" and supervisor.is_needed(options["name"]):  # its flags came first
+            return supervisor.Supervisor(options["name"], arguments).run()
         return int(importlib.import_module(f"minivllm.cli.{command}").run(options))
     except MinivllmError as error:
-        if command != "stage" or select.select([], [2], [], 1)[1]:  # a log may have no reader
+        if arguments[0] != "stage" or select.select([], [2], [], 1)[1]:  # a log may have no reader
             print_note(f"minivllm: {error}")
         return 1
     except KeyboardInterrupt:

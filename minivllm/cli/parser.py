@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from minivllm import __version__
-from minivllm.errors import RequestError
+from minivllm.cli.translation import translate
+from minivllm.errors import RequestError, SettingsError
 from minivllm.settings import LIVE_SETTINGS, EngineSettings, NamedSettings, Settings, choices_of
 from minivllm.wire.messages import STAGES
 
@@ -18,6 +19,7 @@ LIST_FLAGS = (  # their values have commas between them
     *("cors_origins", "allowed_hosts", "allowed_media_domains"),
     *("model_aliases", "models", "adapters"),
 )
+CLIENT_SETTINGS = ("host", "port", "api_key", "tls_cert")  # by which a command finds the server
 ONCE_FLAGS = ("config", "keys", "admin_key")  # a second one would be taken to add to the first
 SAMPLING_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "max_tokens": ("The most tokens that a reply may have.", {"type": int}),
@@ -35,6 +37,20 @@ SAMPLING_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
+def parse(arguments: list[str]) -> dict[str, Any]:
+    """Return the options by name, with the subcommand's under "command"."""
+    notes: list[str] = []
+    if arguments[:1] in (["serve"], ["doctor"]):
+        ours, notes = translate(arguments[1:])
+        arguments = [arguments[0], *ours]
+    options = vars(build_parser().parse_args(arguments))
+    if (model := options.pop("named_model", None)) is not None:
+        if options["model"] not in (None, model):
+            raise SettingsError("the model is named twice: by itself, and with --model")
+        options["model"] = model
+    return options | {"notes": notes} if options["command"] == "serve" else options
+
+
 def build_parser() -> ArgumentParser:
     parser = ArgumentParser(prog="minivllm", description="A small, fast LLM inference server.")
     parser.add_argument("--version", action="version", version=f"minivllm {__version__}")
@@ -43,18 +59,20 @@ def build_parser() -> ArgumentParser:
     def command(name: str, summary: str) -> ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
-    _add_settings(command("serve", "Start the server's five processes."), Settings)
+    serve = command("serve", "Start the server's five processes.")
+    serve.epilog = "vLLM's and llama-server's common flags work too: see docs/switching.md."
+    _add_settings(_add_model(serve), Settings)
 
     generate = command("generate", "Stream one completion to stdout, with no server.")
     generate.add_argument("--prompt", required=True, help="The text to continue; - reads stdin.")
     _add_sampling(generate)
-    _add_settings(generate, EngineSettings)
+    _add_settings(_add_model(generate), EngineSettings)
 
-    chat = command("chat", "Talk to a running server.")
+    chat = command("chat", "Talk to MODEL, with no server; or without one, to a running server.")
     chat.add_argument("--url", help="The server. Unset: the one at the settings' host and port.")
     chat.add_argument("--system", help="A system message.")
     _add_sampling(chat)
-    _add_settings(chat, Settings, "host", "port", "api_key", "tls_cert")
+    _add_settings(_add_model(chat), Settings, *EngineSettings.model_fields, *CLIENT_SETTINGS)
 
     batch = command(
         "batch", "Answer a JSONL file of requests, with no server. Repeat it to resume."
@@ -64,17 +82,34 @@ def build_parser() -> ArgumentParser:
     _add_sampling(batch)
     _add_settings(batch, NamedSettings)
 
+    pull = _add_model(command("pull", "Download a model."))
+    _add_settings(pull, EngineSettings, "model", "revision", "precision", "device", "state_dir")
+    listing = command("list", "List the downloaded models and our caches, with their sizes.")
+    _add_settings(listing, EngineSettings, "state_dir")
+    prune = command("prune", "Delete packed weights and caches. Models and snapshots stay.")
+    prune.add_argument("--dry-run", action="store_true", help="Only say what would go.")
+    _add_settings(prune, EngineSettings, "state_dir")
+
+    doctor = command("doctor", "Describe this machine, and find out whether the server can start.")
+    doctor.add_argument("--json", action="store_true", help="For a bug report. It has no key.")
+    _add_settings(_add_model(doctor), Settings)
+
     _add_admin(command("admin", "Change a running server. It answers when the change is done."))
 
     tap = command("tap", "Watch the messages between a running server's processes.")
     _add_tap(tap)
-    _add_settings(tap, Settings, "host", "port", "api_key", "tls_cert")
+    _add_settings(tap, Settings, *CLIENT_SETTINGS)
 
     _add_bench(command("bench", "Measure servers that have OpenAI's API, side by side."))
 
     stage = command("stage", "Run one of the five processes, as the Procfile does.")
     stage.add_argument("name", choices=STAGES)
     _add_settings(stage, Settings)
+    return parser
+
+
+def _add_model(parser: ArgumentParser) -> ArgumentParser:
+    parser.add_argument("named_model", nargs="?", metavar="MODEL", help="The same as --model.")
     return parser
 
 

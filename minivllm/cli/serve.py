@@ -14,8 +14,10 @@ from typing import Any
 from honcho.colour import get_colours
 from honcho.printer import Message, Printer
 
+from minivllm.cli.translation import unread_variables
 from minivllm.settings import Settings, as_environment, configure_process
 from minivllm.utils import host
+from minivllm.utils.logs import log
 from minivllm.utils.output import LineWriter
 from minivllm.utils.tls import check_certificate
 from minivllm.wire.messages import FRONTEND, STAGES
@@ -24,8 +26,19 @@ KILL_AFTER = 5  # seconds from the first stage's exit until the others are kille
 
 
 def run(options: dict[str, Any]) -> int:
+    notes = options.pop("notes")
     settings = configure_process(Settings, options, warn=False)
-    host.listen(settings.host, settings.port).close()  # one message now, not five processes' later
+    for note in (*notes, *unread_variables(os.environ)):
+        log.info(note)
+    check_startable(settings)
+    commands = {name: [*host.python_command("minivllm"), "stage", name] for name in STAGES}
+    supervisor = Supervisor(prefix=settings.log_format == "text")  # a prefix would spoil JSON
+    return asyncio.run(supervisor.run(commands, os.environ | as_environment(settings)))
+
+
+def check_startable(settings: Settings) -> None:
+    """Raise one error now, where five processes would each report theirs later."""
+    host.listen(settings.host, settings.port).close()
     if settings.tls_cert:
         check_certificate(settings.tls_cert, settings.tls_key)
     for path in filter(None, (settings.of_model(a).chat_template for a in ("", *settings.models))):
@@ -37,9 +50,6 @@ def run(options: dict[str, Any]) -> int:
     if settings.grpc_port:
         host.require_extra("grpc", "grpc_port")
         host.listen(settings.host, settings.grpc_port, "grpc_port").close()
-    commands = {name: [*host.python_command("minivllm"), "stage", name] for name in STAGES}
-    supervisor = Supervisor(prefix=settings.log_format == "text")  # a prefix would spoil JSON
-    return asyncio.run(supervisor.run(commands, os.environ | as_environment(settings)))
 
 
 class Supervisor:

@@ -10,7 +10,7 @@ from minivllm.settings import Settings, as_environment, configure_process
 from minivllm.supervisor import LEAVING, Pulse
 from minivllm.tracing.setup import start_tracing
 from minivllm.tracing.tracer import TracedStage
-from minivllm.utils import host
+from minivllm.utils import host, state
 from minivllm.utils.logs import flush_logs, log
 from minivllm.utils.process import Parent, StopSignal
 from minivllm.wire import messages as m
@@ -76,6 +76,7 @@ class StageProcess:
         # Before the inbox, so that the others never see a frontend whose port is taken.
         listener = host.listen(self.settings.host, self.settings.port)
         transport = self._open_transport(0)
+        state.use(self.settings.state_dir, self)
         import uvloop
 
         from minivllm.frontend.server import Frontend

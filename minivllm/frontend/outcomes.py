@@ -20,6 +20,17 @@ BUSY = ("overloaded", "queue_timeout", "no_worker")
 FAULTS = ("request_failed", "out_of_memory", "internal_error")
 
 SAMPLING = ("temperature", "top_k", "top_p", "presence_penalty", "frequency_penalty")  # in spans
+# The parts of a request's line in the text log, by the field that each needs.
+WHO = {"request_id": "{request_id}", "model": "to {model}", "key": "by {key}"}
+HOW = {
+    "reason": "{reason}",
+    "error": "{error}",
+    "prompt_tokens": "{prompt_tokens} in ({cached_tokens} cached), {completion_tokens} out",
+    "first_token_ms": "first token {first_token_ms} ms",
+    "tokens_per_s": "{tokens_per_s} tokens/s",
+    "total_ms": "total {total_ms} ms",
+    "trace_id": "trace_id={trace_id}",
+}
 
 
 class Outcomes:
@@ -36,7 +47,8 @@ class Outcomes:
         """Count a request that never reached the ring. Overload is not logged, to keep it cheap."""
         self.errors[error.code] += 1
         if error.code != "overloaded":
-            log.info("request", request_id=request_id, reason=error.code, error=str(error))
+            fields = {"request_id": request_id, "reason": error.code, "error": str(error)}
+            log.info("request", **fields, sentence=_sentence(fields))
 
     def begin(self, reply: Reply, route: str, headers: Mapping[str, str]) -> None:
         if self._spans and isinstance(reply.request, Request):
@@ -74,7 +86,7 @@ class Outcomes:
             fault = fields["reason"] if ours or fields.get("reason") == "queue_timeout" else None
             attributes = _asked(reply.request, model) | _attributes(reply, model, fields)
             self._spans.end_request(reply.span, attributes, fault)
-        log.info("request", **fields)
+        log.info("request", **fields, sentence=_sentence(fields))
 
 
 def _describe(reply: Reply, now: float) -> dict[str, Any]:
@@ -89,7 +101,19 @@ def _describe(reply: Reply, now: float) -> dict[str, Any]:
         fields |= used["prompt_tokens_details"]
     if reply.first_token_at is not None:
         fields["first_token_ms"] = round(1000 * (reply.first_token_at - reply.arrived))
+        later = fields.get("completion_tokens", 0) - len(reply.token_at)  # after each one's first
+        if later > 0 and (seconds := max(reply.token_at.values()) - reply.first_token_at):
+            fields["tokens_per_s"] = round(later / seconds, 1)
     return fields | {"total_ms": round(1000 * (now - reply.arrived))}
+
+
+def _sentence(fields: dict[str, Any]) -> str:
+    def present(parts: dict[str, str]) -> list[str]:
+        return [
+            text.format(**fields) for name, text in parts.items() if fields.get(name) is not None
+        ]
+
+    return f"{' '.join(['request', *present(WHO)])}: {', '.join(present(HOW))}"
 
 
 def _asked(request: Request, model: str) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from minivllm.kernels.rounding import BITS
 from minivllm.kernels.weight_file import open_weights
 from minivllm.layers.weights import LinearModules, Weights, WeightSource
 from minivllm.loader.digests import check_unchanged, fingerprint
+from minivllm.loader.formats.gguf.checkpoint import Checkpoint
 from minivllm.loader.formats.gguf.header import is_gguf
 from minivllm.loader.formats.gguf.source import GGUFSource
 from minivllm.loader.formats.safetensors import SafetensorsSource
@@ -37,6 +38,7 @@ class Model(NamedTuple):
 
 def load_model(manifest: Manifest, settings: EngineSettings, backend: Backend) -> Model:
     check_unchanged(manifest, settings.state_dir)
+    settings = _with_dtype(manifest, settings)
     if "config" in manifest.decoder:
         return _load_transformers(manifest, settings, backend)
     source = _open(manifest, settings)
@@ -70,6 +72,20 @@ def load_model_heads(manifest: Manifest, settings: EngineSettings) -> Heads:
         return SafetensorsSource([own[file]], "auto") if file else _open(manifest, as_stored)
 
     return load_heads(manifest, source)
+
+
+def is_quantized(manifest: Manifest) -> bool:
+    files = manifest.weight_files
+    return bool(manifest.quantization or (is_gguf(Path(files[0])) and Checkpoint(files).quantized))
+
+
+def _with_dtype(manifest: Manifest, settings: EngineSettings) -> EngineSettings:
+    if settings.dtype == "auto" or settings.precision != "auto":  # as for a 4-bit draft
+        return settings
+    if is_quantized(manifest):
+        log.info("dtype is not needed: these weights are quantized, and keep their codes")
+        return settings
+    return settings.model_copy(update={"precision": settings.dtype})
 
 
 def _open(manifest: Manifest, settings: EngineSettings) -> GGUFSource | SafetensorsSource:

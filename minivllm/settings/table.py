@@ -85,6 +85,11 @@ class EngineSettings(BaseModel):
     precision: Annotated[Precision, ANY_CASE] = Field(
         "auto", description="The width of the weights. `auto` keeps the checkpoint's."
     )
+    dtype: Annotated[Literal["auto", "fp32", "bf16", "fp16"], ANY_CASE] = Field(
+        "auto",
+        description="As in vLLM: the `precision` for a checkpoint of floats. A quantized one keeps "
+        "its codes, with a log line.",
+    )
     arithmetic: Annotated[Literal["auto", "float32", "int16"], ANY_CASE] = Field(
         "auto",
         description="How the CPU multiplies by weights. `auto` is `int16` for 16-bit weights where "
@@ -183,8 +188,7 @@ class EngineSettings(BaseModel):
     state_dir: UserPath = Field(
         default_factory=_default_state_dir,
         description="Compiled kernels, packed weights, prepared tokenizers, URL downloads and "
-        "snapshots. All but `snapshots/` is made again if deleted. Unset: `minivllm` in the "
-        "user's cache folder.",
+        "snapshots: see `minivllm list` and `prune`. Unset: `minivllm` in the user's cache folder.",
     )
     log_level: Annotated[Literal["debug", "info", "warning", "error"], ANY_CASE] = Field(
         "info",
@@ -202,6 +206,8 @@ class EngineSettings(BaseModel):
             return f"draft_model needs speculation = draft or auto, and that is {self.speculation}"
         if self.speculation == "self" and self.precision == "int4":
             return "speculation = self drafts at 4 bits, so it gains nothing with precision = int4"
+        if "auto" not in (self.dtype, self.precision):
+            return "dtype and precision both give the weights' width; set only one"
         if self.precision in ("int8", "int4") and self.arithmetic != "auto":
             return f"precision = {self.precision} has its own arithmetic; leave that at auto"
         return None

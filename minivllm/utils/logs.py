@@ -31,9 +31,10 @@ def configure_logs(level: str, style: str) -> None:
         # The default formatter prints local variables, which can hold prompts and HF_TOKEN.
         exception_formatter=structlog.dev.plain_traceback,
     )
-    renderers: list[Processor] = [_escape, console]
+    renderers: list[Processor] = [_as_sentence, _escape, console]
     if style == "json":
-        renderers = [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
+        as_json = structlog.processors.JSONRenderer()
+        renderers = [_without_sentence, structlog.processors.format_exc_info, as_json]
     stamp = structlog.processors.TimeStamper("iso" if style == "json" else "%H:%M:%S", utc=False)
     structlog.configure(
         processors=[structlog.processors.add_log_level, stamp, *renderers],
@@ -60,6 +61,18 @@ def _stderr() -> "_Stderr":
 
 def _report_loss(lines: int) -> None:
     log.warning("the log was not being read, so lines were dropped", lines=lines)
+
+
+def _as_sentence(_: Any, __: str, event: EventDict) -> EventDict:
+    """An event may bring a `sentence`, which a person reads faster than its fields."""
+    if "sentence" not in event:
+        return event
+    return {"timestamp": event["timestamp"], "level": event["level"], "event": event["sentence"]}
+
+
+def _without_sentence(_: Any, __: str, event: EventDict) -> EventDict:
+    event.pop("sentence", None)
+    return event
 
 
 def _escape(_: Any, __: str, event: EventDict) -> EventDict:

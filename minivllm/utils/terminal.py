@@ -13,6 +13,7 @@ from minivllm.utils.logs import printable
 
 COLOURS = {"frontend": 36, "tokenizer": 32, "scheduler": 33, "worker": 35, "detokenizer": 34}
 BOLD, FAINT, RED = 1, 2, 31
+UNITS = ((1 << 30, "GB"), (1 << 20, "MB"), (1 << 10, "KB"))
 
 
 def print_text(text: str) -> None:
@@ -21,6 +22,11 @@ def print_text(text: str) -> None:
 
 def print_note(line: str) -> None:
     print(printable(line), file=sys.stderr, flush=True)
+
+
+def size_text(size: int) -> str:
+    unit, name = next(each for each in UNITS if size >= each[0] or each is UNITS[-1])
+    return f"{size / unit:.1f} {name}"
 
 
 class Paint:
@@ -41,7 +47,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], names
     """Print a table whose first `names` columns are words, and the rest numbers."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for at, heading in enumerate(headings):
-        table.add_column(heading, justify="left" if at < names else "right")
+        table.add_column(Text(printable(heading)), justify="left" if at < names else "right")
     for row in rows:
         table.add_row(*(Text(printable(str(cell))) for cell in row))
     Console(width=1000).print(table)  # a narrow terminal should wrap figures, not lose them

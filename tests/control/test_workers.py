@@ -288,7 +288,7 @@ def test_after_a_swap_on_a_gpu_the_pool_and_the_context_grow_and_streams_go_on(m
     world.finish()
     assert world.answers[asked].content["model"] == "second"
     assert [each.blocks for each in world.living] == [2 * blocks for blocks in before]
-    assert world.models[-1].max_model_len == 48
+    assert world.switches[""].max_model_len == 48
     assert_whole(world, "old", "new")
 
 

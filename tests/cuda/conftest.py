@@ -22,6 +22,14 @@ def poisoned_memory(monkeypatch):
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_self_check(state_dir):
+    """It would put torch in the place of a wrong kernel, and so hide that from these tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MINIVLLM_SELF_CHECK", "false")
+        yield
+
+
 @pytest.fixture(autouse=True)
 def quicker_interpreter(monkeypatch):
     """Leave out two fifths of the interpreter's time, in which it does nothing to the results."""

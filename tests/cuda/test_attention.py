@@ -29,7 +29,9 @@ def input_width(spec):
     return (spec.heads + 2 * spec.kv_heads * (not spec.shared)) * spec.head_size
 
 
-def assert_layers_agree(dtype, specs, steps, deterministic=False, sinks=None, unused=(), error=None):
+def assert_layers_agree(
+    dtype, specs, steps, deterministic=False, sinks=None, unused=(), error=None
+):
     """The layers take their inputs from views of one row."""
     widths = list(map(input_width, specs))
 

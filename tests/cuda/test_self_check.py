@@ -1,4 +1,4 @@
-"""The self-check passes sound kernels, catches each planted fault, and still gives right answers."""
+"""The self-check passes sound kernels, catches each planted fault, and keeps answers right."""
 
 import json
 from unittest import mock
@@ -26,7 +26,7 @@ PARAMS = [greedy(3, frequency_penalty=0.5), SamplingParams(max_tokens=3, seed=1,
 
 @pytest.fixture(autouse=True)
 def checked_device(monkeypatch):
-    """The interpreter is not checked unless it has an identity, and it is too slow for long steps."""
+    """The interpreter is not checked unless it has an identity, and is too slow for long steps."""
     monkeypatch.setattr(Interpreter, "identity", "a card 570.1")
     if not ON_GPU:
         monkeypatch.setattr(steps, "EARLY", [[(0, 0, 5), (1, 0, 2)], [(0, 5, 1), (1, 2, 1)]])
@@ -38,6 +38,7 @@ def checked_device(monkeypatch):
 def start(tmp_path):
     def start(model, **settings):
         sizes = {"max_batch_size": 2, "max_batch_tokens": 8, "state_dir": tmp_path / "state"}
+        sizes["self_check"] = True
         return LLM(model, device="cuda", **sizes | settings)
 
     return start
@@ -108,7 +109,7 @@ FAULTS = {
 
 
 def test_every_kernel_has_a_fault_planted():
-    assert {*sum(FAULTS.values(), ["encoder_attention"])} == set(KERNELS)  # noqa: RUF017
+    assert {*sum(FAULTS.values(), ["encoder_attention"])} == set(KERNELS)
 
 
 @pytest.mark.parametrize("kind", FAULTS)
@@ -150,7 +151,7 @@ def test_a_kernel_that_does_not_compile_is_replaced_at_every_start(start, llama,
         llm = start(llama, precision="int4")
         assert failed(llm)["multiply"] == "RuntimeError: ptxas" and "sample" in failed(llm)
         assert_right(llm, llama, precision="int4")
-    with pytest.raises(SettingsError, match="multiply failed .* unset deterministic"):
+    with pytest.raises(SettingsError, match=r"multiply failed .* unset deterministic"):
         start(llama, deterministic=True)
 
 
@@ -171,7 +172,10 @@ def test_a_kernel_that_breaks_the_device_is_left_out_at_the_next_start(start, ll
         patch.setattr(DEVICE, "synchronize", mock.Mock(side_effect=error))
 
     monkeypatch.setattr(Kernels, "attention", staticmethod(crash))
-    with monkeypatch.context() as patch, pytest.raises(SettingsError, match="illegal.*start again"):
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(SettingsError, match=r"illegal.*start again"),
+    ):
         start(llama)
     llm = start(llama)
     assert list(failed(llm)) == ["attention"]

@@ -81,6 +81,6 @@ def test_a_request_is_logged_by_its_id_and_its_text_cannot_forge_a_line(server):
     request_id = server.generate("a", max_tokens=1)["id"]
     server.call("/generate", {"prompt": "a", "model": "\x1b[2J\nforged"})
     server.settled()
-    assert f"request_id={request_id} reason=length" in server.log()
+    assert f"request {request_id} to smol: length, 1 in (0 cached), 1 out" in server.log()
     assert "forged" in server.log() and "\x1b" not in server.log()
     assert not any(line.split("|")[-1].startswith(" forged") for line in server.log().split("\n"))

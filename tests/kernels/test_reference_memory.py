@@ -1,4 +1,4 @@
-"""Plain torch is the way out on a GPU, so an 8B model's ops must fit in what is reserved for them."""
+"""Plain torch is the way out on a GPU, so an 8B model's ops must fit in their reserve."""
 
 import weakref
 

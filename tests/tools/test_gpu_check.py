@@ -24,7 +24,7 @@ def test_a_failure_or_a_hang_costs_only_its_own_part(tmp_path):
 
 
 def test_targets_are_judged_where_there_are_figures(tmp_path, monkeypatch):
-    ours = {"solo_tokens_per_s": 149, "crowd_tokens_per_s": 30, "busy_by_nvidia_smi": 0.95}
+    ours = {"solo_tokens_per_s": 169, "crowd_tokens_per_s": 30, "busy_by_nvidia_smi": 0.95}
     figures = {"speed llama-3-8b": ours, "peer llama-3-8b": {"crowd_tokens_per_s": 10}}
 
     def execute(part, _):
@@ -35,7 +35,7 @@ def test_targets_are_judged_where_there_are_figures(tmp_path, monkeypatch):
     report = Report(tmp_path / "report.json", 600, {})
     gpu_check.with_gpu(report, "folder", gpu_check.REAL_SHAPES)
     judged = json.loads((tmp_path / "report.json").read_text())["h100_targets"].values()
-    assert [(t["measured"], t["met"]) for t in judged] == [(149, False), (3, True), (0.95, True)]
+    assert [(t["measured"], t["met"]) for t in judged] == [(169, False), (3, True), (0.95, True)]
 
 
 def test_nvidia_smi_is_read_if_it_is_there(tmp_path, monkeypatch):

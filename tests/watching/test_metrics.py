@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 from urllib.parse import urlencode
@@ -62,7 +63,7 @@ def test_the_counts_are_those_of_the_replies(watched):
     assert 0 < rose["time_to_first_token_seconds_sum"] < rose["e2e_request_latency_seconds_sum"]
     assert 12 >= rose["batch_size_count"] > 0 and rose["iteration_tokens_sum"] >= 82 + 15
     [line] = [line for line in watched.log().splitlines() if replies[0]["id"] in line]
-    assert "first_token_ms=" in line and "total_ms=" in line
+    assert re.search(r"first token \d+ ms, [\d.]+ tokens/s, total \d+ ms", line)
 
 
 def test_each_error_is_counted_once_by_its_code(watched):

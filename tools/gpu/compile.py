@@ -31,7 +31,7 @@ KERNELS |= {"_attend_both_ways", "_shrink", "_expand"}
 
 
 def launch_all(architecture: int, dtype: torch.dtype) -> None:
-    """Models are shared out, so that each is compiled for old and new targets and in both 16-bit types."""
+    """Models are shared out, so that each meets old and new targets, and both 16-bit types."""
     increment[(1,)](torch.zeros(1))
     launches.launch_quantized(dtype)
     turn = (architecture < 90) == (dtype == torch.float16)

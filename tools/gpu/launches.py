@@ -78,7 +78,12 @@ MIXTURES = {
     "granite-4.0-h-tiny": Mixture(1536, 512, ExpertsSpec(64, 6, "silu"), None),
 }
 # Llama-3-8B's matrices, as outputs and inputs, each with a kind of codes that files give it.
-LLAMA_3_8B = [(6144, 4096, "GPTQ"), (4096, 4096, "FP8"), (28_672, 4096, "Q4_K"), (4096, 14_336, "Q6_K")]
+LLAMA_3_8B = [
+    (6144, 4096, "GPTQ"),
+    (4096, 4096, "FP8"),
+    (28_672, 4096, "Q4_K"),
+    (4096, 14_336, "Q6_K"),
+]
 RECURRENT = {
     "qwen3.5-35b-a3b": RecurrentSpec(0, "delta", 32, 16, 128, 128),
     "granite-4.0-h-tiny": RecurrentSpec(0, "ssm", 48, 1, 128, 64),

@@ -51,6 +51,8 @@ def main(shape: Shape, folder: str) -> None:
     prompts, rows = [prompt for prompt, _ in shape.work()[:3]], 2 * shape.lengths[1]
     llm = LLM(folder, device="cuda", kv_cache_tokens=8192, max_batch_size=4, max_batch_tokens=rows)
     results = generate_with_logits(llm, prompts, greedy(count))
+    if failed := llm._ring.worker.loaded.failed_checks:
+        sys.exit(f"the self-check replaced {failed}")
     del llm
     gc.collect()
     texts = [p + c.token_ids[:-1] for p, (c, _) in zip(prompts, results, strict=True)]

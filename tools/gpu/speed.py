@@ -1,4 +1,4 @@
-"""Benchmark a checkpoint through HTTP and the five processes: `... speed SHAPE FOLDER`."""
+"""Benchmark a checkpoint through HTTP and the five processes: `... speed SHAPE FOLDER [int4]`."""
 
 import contextlib
 import json
@@ -70,9 +70,10 @@ def crowd(server: Served, shape: Shape, idle_mib: int | None) -> dict[str, Any]:
     return figures
 
 
-def main(shape: Shape, folder: str) -> None:
+def main(shape: Shape, folder: str, precision: str = "") -> None:
     idle, began = ask_nvidia_smi(), time.perf_counter()
-    with serve("--device=cuda", "--model", folder, *shape.flags) as server:
+    flags = [*shape.flags, *[f"--precision={precision}"] * bool(precision)]
+    with serve("--device=cuda", "--model", folder, *flags) as server:
         figures = {"start_s": time.perf_counter() - began}
         stream_all(server.port, shape.work(seed=1)[:2])
         figures["solo_tokens_per_s"] = solo(server, shape, temperature=0)
@@ -81,4 +82,4 @@ def main(shape: Shape, folder: str) -> None:
 
 
 if __name__ == "__main__":
-    main(SHAPES[sys.argv[1]], sys.argv[2])
+    main(SHAPES[sys.argv[1]], *sys.argv[2:])

@@ -17,6 +17,8 @@ _HUB_URL = re.compile(
     re.IGNORECASE,
 )
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_OLLAMA_NAME = re.compile(r"[\w.-]+:[\w.-]+")
+OLLAMA_HINT = ". For one of Ollama's, name the file after FROM in `ollama show --modelfile`"
 
 
 class Source(Protocol):
@@ -86,7 +88,10 @@ def open_source(model: str, revision: str | None, state_dir: Path) -> Source:
     folder = Path(model).expanduser()
     if not is_url and not folder.is_dir():
         if folder.exists() or not _HUB_NAME.fullmatch(name := model.rstrip("/")):
-            raise ModelError(f"the model {model} is not a folder, a hub name or an HTTP(S) URL")
+            hint = OLLAMA_HINT if _OLLAMA_NAME.fullmatch(model) else ""
+            raise ModelError(
+                f"the model {model} is not a folder, a hub name or an HTTP(S) URL{hint}"
+            )
         return HubSource(name, revision, state_dir)
     if revision:
         raise ModelError("revision applies only to a model on the hub, not to a folder or a URL")

@@ -1,6 +1,7 @@
 """What all downloads share: retries, and progress that shows in a log as well as a terminal."""
 
 import contextlib
+import sys
 import time
 from collections.abc import Callable, Mapping
 from email.utils import parsedate_to_datetime
@@ -11,7 +12,7 @@ from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-d
 from tqdm import tqdm
 
 from minivllm.errors import ModelError
-from minivllm.utils.logs import log
+from minivllm.utils.logs import log, printable
 
 PAUSES = (0.5, 2.0, 5.0)  # seconds before each retry
 LONGEST_PAUSE = 310  # seconds that a server may ask for; the hub's limits last five minutes
@@ -77,21 +78,28 @@ def first_bytes(client: Any, url: str, headers: dict[str, str], count: int) -> b
 
 
 class Progress(tqdm):  # type: ignore[misc]
-    """A progress bar that logs a line every 2 s, as a redrawn bar does not pass through honcho."""
+    """A bar on a terminal. Elsewhere a log line every 2 s, as no bar passes through honcho."""
 
     disable: bool
 
     def __init__(self, *args: Any, **options: Any) -> None:
         options.pop("name", None)
-        super().__init__(*args, **options | {"mininterval": 2, "miniters": 1, "disable": False})
+        self._drawn = sys.stderr.isatty()
+        options["desc"] = printable(options.get("desc") or "")
+        options |= {"unit": "B", "unit_scale": True, "miniters": 1, "disable": False}
+        super().__init__(*args, **options | {"mininterval": 0.1 if self._drawn else 2})
 
-    def display(self, *_: Any, **__: Any) -> bool:
+    def display(self, *args: Any, **options: Any) -> bool:
+        if self._drawn:
+            return bool(super().display(*args, **options))
         if self.n:
             sizes = [self.format_sizeof(size, "B") for size in (self.n, self.total) if size]
             log.info("downloading", file=self.desc.rpartition("/")[2], progress=" of ".join(sizes))
         return False
 
     def close(self) -> None:
-        if not self.disable:
+        if self._drawn:
+            super().close()
+        elif not self.disable:
             self.display()
         self.disable = True

@@ -20,6 +20,7 @@ from minivllm.loader.sources.transfer import (
     with_retries,
 )
 from minivllm.utils.logs import log
+from minivllm.utils.state import ORIGIN
 from minivllm.utils.tls import client_context
 
 TIMEOUT = 30  # seconds of silence
@@ -70,7 +71,8 @@ class UrlSource:
         return f"{self.origin}/{quote(name)}"
 
     def keep(self) -> None:
-        pass
+        with contextlib.suppress(OSError):  # only `minivllm list` reads it
+            (self._folder / ORIGIN).write_text(self.origin)
 
     def _look_for(self, name: str, path: Path) -> None:
         url = self.address(name)

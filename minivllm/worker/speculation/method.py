@@ -1,11 +1,8 @@
 """Which way of speculating the settings mean for a model on a backend."""
 
-from pathlib import Path
-
 from minivllm.errors import SettingsError
 from minivllm.kernels.interface import Backend
-from minivllm.loader.formats.gguf.checkpoint import Checkpoint
-from minivllm.loader.formats.gguf.header import is_gguf
+from minivllm.loader.load import is_quantized
 from minivllm.settings import EngineSettings
 from minivllm.utils.logs import log
 from minivllm.wire.messages import Manifest
@@ -30,10 +27,7 @@ def choose_speculation(manifest: Manifest, settings: EngineSettings, backend: Ba
 def _why_no_copy(manifest: Manifest) -> str | None:
     if "config" in manifest.decoder:
         return "runs on transformers' layers, which cannot have one"
-    files = manifest.weight_files
-    if manifest.quantization or (is_gguf(Path(files[0])) and Checkpoint(files).quantized):
-        return "is quantized already"
-    return None
+    return "is quantized already" if is_quantized(manifest) else None
 
 
 def _why_off(manifest: Manifest, settings: EngineSettings, backend: Backend) -> str | None:
