@@ -68,6 +68,8 @@ class Deployment:
     def fail_stuck_requests(self, now: float) -> None:
         """Fail the requests that have queued too long, and all of them if no worker can start."""
         timeout = self._context.settings.queue_timeout_s
+        if not self.fleet.replicas:  # a restart may take longer, and has its own limit below
+            self.progressed_at = now
         if self._context.queue_limited or self.progressed_at <= now - timeout:
             for request_id in self.tracker.unstarted_since(now - timeout):
                 message = f"the request did not start within the queue_timeout_s of {timeout:g}"

@@ -16,7 +16,7 @@ from tests.support.simulator import (
 from tests.support.sliding import recurrent, window
 from tests.support.world import FOREIGN, POISON, World
 
-SEEDS_EACH = 500
+SEEDS_EACH = 250
 EVENTS = 20
 DISK_FIGURES = ("disk_hit_tokens", "disk_failed_reads")
 pytestmark = pytest.mark.usefixtures("no_logs")

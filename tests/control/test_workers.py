@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from unittest import mock
 
 import pytest
 
@@ -119,6 +120,16 @@ def test_by_default_the_queues_time_counts_from_the_last_progress():
     world.cluster.detect_freezes = False
     world.run_until(lambda: world.errors)
     assert world.errors["queued"].code == "queue_timeout" and 28 < world.now - since < 31
+
+
+def test_a_slow_restart_times_no_request_out():
+    world = World()
+    with mock.patch.object(Process, "load"):
+        world.kill(world.living[0], "the test")
+        world.submit(tokenized_request("queued", [2]))
+        world.wait(60)
+    world.finish()
+    assert_whole(world, "queued")
 
 
 def test_steps_that_return_are_progress():

@@ -128,8 +128,8 @@ def test_an_encoders_fault(start, tmp_path, monkeypatch):
     spoil(monkeypatch, "encoder_attention")
     llm = start(model, precision="fp32", max_model_len=16)
     assert list(failed(llm)) == ["encoder_attention"]
-    [right] = LLM(model, backend="reference", precision="fp32").embed([PROMPTS[0]])
-    assert llm.embed([PROMPTS[0]])[0] == pytest.approx(right, abs=1e-4)
+    [right] = LLM(model, backend="reference", precision="fp32").embed([[5, 9, 7]])
+    assert llm.embed([[5, 9, 7]])[0] == pytest.approx(right, abs=1e-4)
 
 
 def test_a_cache_that_is_not_written_is_caught(start, llama, monkeypatch):

@@ -24,7 +24,7 @@ from minivllm.kernels.cuda.tiling import Tiling
 def test_tiles_cover_each_row_once_and_fit_the_grid(lengths, group, padding, start, deterministic):
     firsts = [0, *itertools.accumulate(lengths)]
     spans = np.array([(row, n, start) for row, n in zip(firsts, lengths, strict=False)], SPAN)
-    tiling = Tiling(AttentionSpec(0, 2 * group, 2, 64, 1), 2, len(lengths), 132, deterministic)
+    tiling = Tiling(AttentionSpec(0, 2 * group, 2, 64, 1), 2, len(lengths), 132, 86, deterministic)
     rows, owners = firsts[-1] + padding, []
     for grid, (tiles, splits) in zip(
         tiling.grids(rows), tiling.cut(spans, rows, np.arange(len(spans))), strict=True
@@ -39,7 +39,7 @@ def test_tiles_cover_each_row_once_and_fit_the_grid(lengths, group, padding, sta
 
 
 def test_a_large_step_with_few_long_sequences_is_split():
-    tiling = Tiling(AttentionSpec(0, 32, 8, 128, 1), 2, 256, 132, False)
+    tiling = Tiling(AttentionSpec(0, 32, 8, 128, 1), 2, 256, 132, 90, False)
     spans = np.array([(0, 1, 30_000), (1, 127, 20_000)], SPAN)
     assert [each.splits for each in tiling.cut(spans, 128, np.arange(2))] == [32, 8]
 

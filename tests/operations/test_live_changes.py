@@ -92,7 +92,7 @@ def test_a_stream_that_cannot_start_gets_a_real_408(own):
 
 
 def test_three_thousand_connections_each_get_a_clean_answer(own):
-    with configured(own, queue_high=200, queue_low=100):
+    with configured(own, queue_high=100, queue_low=50, max_batch_size=2):  # slower than they come
         outcomes = crowd(own.port, 3000)
     assert outcomes.keys() <= {"200", "408", "503"} and outcomes["200"] and outcomes["503"]
     assert not own.settled()["overloaded"]

@@ -62,10 +62,15 @@ def test_a_tap_finds_its_server_and_prints_text_as_text(tiny_llama, tap, own_tmp
     monkeypatch.setenv("TMPDIR", str(own_tmp))
     lines = tap(sys.executable, ROOT / "tools/zmq_tap.py")
     with Server("--model", tiny_llama) as server:
-        server.wait_until_ready().generate("My\x1b[2J\ndog", max_tokens=1)
-        eventually(lambda: any("Deltas" in line for line in lines()))
+        server.wait_until_ready()
+
+        def seen():  # the tap may find the server only after the first request
+            server.generate("My\x1b[2J\ndog", max_tokens=1)
+            return all(any(word in line for line in lines()) for word in ("prompts=[", " Step "))
+
+        eventually(seen)
     shown = [" ".join(line.split()[1:]) for line in lines()]
-    assert any(line.startswith("scheduler -> executor Spawn") for line in shown)
+    assert any(line.startswith("scheduler -> worker-0.1 Step") for line in shown)
     assert any(r"prompts=['My\x1b[2J\ndog']" in line for line in shown)
 
 

@@ -51,7 +51,7 @@ def _launch(
     partials = (max(1, grid.split_programs), spec.kv_heads, grid.queries)
     sums, scales = (qkv.new_empty(*partials, n, dtype=torch.float32) for n in (spec.head_size, 2))
     tiles = [cache.parts[name] for name in (f"{kind}_counts", f"{kind}_tiles")]
-    chunk = min(64, max(16, CHUNK_BYTES // (width * qkv.itemsize)))
+    chunk = min(grid.keys, max(16, CHUNK_BYTES // (width * qkv.itemsize)))
     # Products in float32 use no tensor cores, and so twice the registers for each byte.
     heavy = grid.queries * width * qkv.itemsize**2 > 2 * CHUNK_BYTES
     _attend[grid.programs, spec.kv_heads](

@@ -120,7 +120,8 @@ class CudaBackend:
             return forward(CudaBatch(inputs, pools))
 
         ops = self.ops
-        limits = ops.dtype.itemsize, len(batch.spans), ops.device.sm_count, ops.deterministic
+        gpu = ops.device.sm_count, ops.device.architecture
+        limits = ops.dtype.itemsize, len(batch.spans), *gpu, ops.deterministic
         tilings = [Tiling(p.group.attention[0], *limits) for p in pools if p.group.attention]
         runner = CudaRunner(ops.device, run, ops.kernels.sample, batch, tilings, allowed, ops.dtype)
         if graphs and pools and self.uses_graphs:  # an encoder's steps all pool, and replay none

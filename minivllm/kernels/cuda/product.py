@@ -42,6 +42,7 @@ def in_fixed_order(
         DEPTH=DEPTH_BYTES // x.itemsize,
         ACCUMULATE=add_to is not None,
         num_stages=5,
+        maxnreg=255,  # left to itself, ptxas spills a few for sm_120, to fit more programs
     )
     return out
 

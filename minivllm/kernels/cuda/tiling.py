@@ -29,6 +29,7 @@ class Grid:
     """Enough programs, for each KV head, for any batch of some rows. Spare ones return at once."""
 
     queries: int
+    keys: int  # the most that a program reads at once
     programs: int
     split_tiles: int  # the most tiles that a step can have and still split them
     split_programs: int  # the most programs that those take
@@ -47,6 +48,7 @@ class Tiling:
     itemsize: int  # of the queries
     max_sequences: int
     sm_count: int
+    architecture: int
     deterministic: bool
 
     def grids(self, rows: int) -> tuple[Grid, Grid]:
@@ -71,12 +73,14 @@ class Tiling:
         return decode, Tiles(places[::-1], splits)  # longest first
 
     def _grid(self, size: int, tiles: int) -> Grid:
-        queries = self._queries(size)
+        # Only sm_90 and sm_100 multiply from shared memory. Elsewhere a large tile would spill.
+        narrow = size > DECODE_TILE and self.architecture // 10 not in (9, 10)
+        shape = self._queries(size), 32 if narrow else 64
         if self.deterministic:
-            return Grid(queries, tiles * FIXED_SPLITS, tiles, tiles * FIXED_SPLITS)
+            return Grid(*shape, tiles * FIXED_SPLITS, tiles, tiles * FIXED_SPLITS)
         split_tiles = min(tiles, self._full // 2)
         split_programs = min(self._full, split_tiles * MAX_SPLITS)
-        return Grid(queries, max(tiles, split_programs), split_tiles, split_programs)
+        return Grid(*shape, max(tiles, split_programs), split_tiles, split_programs)
 
     def _cut(self, spans: NDArray[np.void], tables: NDArray[np.int64], size: int) -> Tiles:
         places = _places(spans, tables, self._tokens(size))
