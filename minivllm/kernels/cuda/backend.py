@@ -11,9 +11,11 @@ from minivllm.kernels.batch import Batch
 from minivllm.kernels.cache_spec import AttentionSpec, CacheGroup
 from minivllm.kernels.cuda.gpu import Device
 from minivllm.kernels.cuda.inputs import CudaBatch, Inputs
+from minivllm.kernels.cuda.kernels import GRAPHS
 from minivllm.kernels.cuda.kv_pool import DTYPES, CudaKVPool, page_size
 from minivllm.kernels.cuda.ops import CudaOps
 from minivllm.kernels.cuda.runner import CudaRunner
+from minivllm.kernels.cuda.self_check import check
 from minivllm.kernels.cuda.tiling import Tiling
 from minivllm.kernels.interface import (
     FLOATS,
@@ -25,7 +27,6 @@ from minivllm.kernels.interface import (
 from minivllm.kernels.torch_pool import TorchKVPool
 
 LARGE_GPU = 30 << 30  # bytes
-GRAPHS = "graphs"  # in `failed`, beside the names of kernels
 
 Forward = Callable[[CudaBatch], tuple[Tensor, Tensor | None]]
 
@@ -78,8 +79,6 @@ class CudaBackend:
     def self_check(self, model: CheckedModel) -> dict[str, str] | None:
         if not self.ops.device.identity:
             return None
-        from minivllm.kernels.cuda.self_check import check  # which is built on this class
-
         check(self, model)
         return self.failed
 

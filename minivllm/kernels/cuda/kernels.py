@@ -33,3 +33,4 @@ class Kernels:
 
 
 KERNELS = [name for name in vars(Kernels) if not name.startswith("_")]
+GRAPHS = "graphs"  # the one other thing that can fail the self-check

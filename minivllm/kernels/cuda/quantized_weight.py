@@ -123,7 +123,7 @@ def _pack_bits(values: Tensor, width: int) -> Tensor:
 
 def _unpack_bits(values: Tensor, width: int) -> Tensor:
     shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=values.device)
-    return (values[:, :, None] >> shifts & 2**width - 1).flatten(1)
+    return (values[:, :, None] >> shifts & (1 << width) - 1).flatten(1)
 
 
 def _layout(weight: Quantized) -> Layout:

@@ -85,4 +85,4 @@ class LogitsProcessor:
         self, biases: NDArray[np.float32], counts: NDArray[np.float32]
     ) -> NDArray[np.float32]:
         shifts = biases - self._params.frequency_penalty * counts
-        return (shifts - self._params.presence_penalty * (counts > 0)).astype(np.float32)
+        return np.asarray(shifts - self._params.presence_penalty * (counts > 0), np.float32)

@@ -4,11 +4,11 @@ What fails gives way to the next safer thing: a graph to direct launches, a kern
 """
 
 import functools
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from minivllm.errors import SettingsError
 from minivllm.kernels.cuda import fallbacks
-from minivllm.kernels.cuda.backend import GRAPHS, CudaBackend
+from minivllm.kernels.cuda.kernels import GRAPHS
 from minivllm.kernels.cuda.runner import CudaRunner
 from minivllm.kernels.cuda.self_check.comparison import Comparison, DeviceLost, difference
 from minivllm.kernels.cuda.self_check.steps import Steps
@@ -16,8 +16,11 @@ from minivllm.kernels.cuda.self_check.verdicts import Verdicts
 from minivllm.kernels.interface import CheckedModel
 from minivllm.utils.logs import log
 
+if TYPE_CHECKING:
+    from minivllm.kernels.cuda.backend import CudaBackend
 
-def check(backend: CudaBackend, model: CheckedModel) -> None:
+
+def check(backend: "CudaBackend", model: CheckedModel) -> None:
     verdicts = Verdicts.of(backend, model)
     backend.failed |= verdicts.failed
     if not verdicts.complete:
@@ -36,7 +39,7 @@ def check(backend: CudaBackend, model: CheckedModel) -> None:
     _replace_failed(backend)
 
 
-def _check_kernels(backend: CudaBackend, model: CheckedModel) -> None:
+def _check_kernels(backend: "CudaBackend", model: CheckedModel) -> None:
     steps = Steps(backend, model)
     comparison = Comparison(backend, steps.new_pools())
     with comparison.watching():
@@ -47,7 +50,7 @@ def _check_kernels(backend: CudaBackend, model: CheckedModel) -> None:
         comparison.check_adapters()
 
 
-def _check_graph(backend: CudaBackend, model: CheckedModel) -> None:
+def _check_graph(backend: "CudaBackend", model: CheckedModel) -> None:
     """Replay some steps, then launch the same padded steps directly."""
     if not (backend.uses_graphs and model.groups):
         return
@@ -61,7 +64,7 @@ def _check_graph(backend: CudaBackend, model: CheckedModel) -> None:
             backend.failed[GRAPHS] = problem
 
 
-def _replace_failed(backend: CudaBackend) -> None:
+def _replace_failed(backend: "CudaBackend") -> None:
     for name, cause in backend.failed.items():
         if name == GRAPHS:
             log.warning("CUDA graphs failed the self-check, so none is used", cause=cause)

@@ -9,7 +9,7 @@ import copy
 import functools
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -18,7 +18,6 @@ from torch import Tensor
 from minivllm.kernels.adapter_tiles import cut_by_adapter
 from minivllm.kernels.cache_spec import AttentionSpec, EncoderAttentionSpec
 from minivllm.kernels.cuda import fallbacks
-from minivllm.kernels.cuda.backend import CudaBackend
 from minivllm.kernels.cuda.inputs import ADAPTER_TILE, AdaptedRows, CudaBatch, Inputs
 from minivllm.kernels.cuda.kernels import KERNELS, Kernels
 from minivllm.kernels.cuda.linear import Linear
@@ -27,6 +26,9 @@ from minivllm.kernels.cuda.routing import RowGroups
 from minivllm.kernels.device_memory import is_out_of_memory
 from minivllm.kernels.ops import LowRank
 from minivllm.kernels.torch_pool import TorchKVPool
+
+if TYPE_CHECKING:
+    from minivllm.kernels.cuda.backend import CudaBackend
 
 WITH_CACHE = ("attention", "causal_conv", "linear_attention")
 # Errors are measured against a row's largest value. Rounding explains up to the most of these.
@@ -40,7 +42,7 @@ class DeviceLost(Exception):
 
 
 class Comparison:
-    def __init__(self, backend: CudaBackend, pools: Sequence[TorchKVPool]) -> None:
+    def __init__(self, backend: "CudaBackend", pools: Sequence[TorchKVPool]) -> None:
         """The fallbacks keep their keys, values and states in these `pools`."""
         self._backend, self._pools = backend, pools
         self._device = backend.ops.device

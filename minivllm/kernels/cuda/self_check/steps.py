@@ -2,15 +2,18 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from minivllm.kernels.batch import BLOCK_SIZE, Batch
-from minivllm.kernels.cuda.backend import CudaBackend
 from minivllm.kernels.interface import CheckedModel, Runner
 from minivllm.kernels.torch_pool import TorchKVPool
+
+if TYPE_CHECKING:
+    from minivllm.kernels.cuda.backend import CudaBackend
 
 Span = tuple[int, int, int]  # a sequence, its first position, and its count of tokens
 
@@ -32,7 +35,7 @@ SAMPLING = [(1, 0, 1, 0), (0.7, 20, 1, 0), (1.3, 0, 0.6, 0), (0, 0, 1, 0), (2, 5
 
 
 class Steps:
-    def __init__(self, backend: CudaBackend, model: CheckedModel, small: bool = False) -> None:
+    def __init__(self, backend: "CudaBackend", model: CheckedModel, small: bool = False) -> None:
         self._backend, self._model = backend, model
         rows = GRAPH_ROWS if small else max(model.rows, LEAST_ROWS)
         sequences = 2 if small else max(2, model.sequences)

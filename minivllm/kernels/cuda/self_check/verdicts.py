@@ -4,14 +4,17 @@ import contextlib
 import hashlib
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 import torch
 import triton
 
 from minivllm import __version__
-from minivllm.kernels.cuda.backend import CudaBackend
 from minivllm.kernels.interface import CheckedModel
+
+if TYPE_CHECKING:
+    from minivllm.kernels.cuda.backend import CudaBackend
 
 VERSION = 1  # of the file; raise it too when a kernel or the check changes between releases
 
@@ -31,7 +34,7 @@ class Verdicts:
         self.complete, self.failed = record.complete, record.failed
 
     @staticmethod
-    def of(backend: CudaBackend, model: CheckedModel) -> "Verdicts":
+    def of(backend: "CudaBackend", model: CheckedModel) -> "Verdicts":
         ops = backend.ops
         software = VERSION, __version__, torch.__version__, triton.__version__
         sizes = model.rows, model.sequences, model.length
