@@ -47,10 +47,12 @@ def test_a_stored_file_is_read_whole_and_reaches_child_processes(path):
     assert load_settings(Settings, {}, as_environment(settings)) == settings
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_ordinary_variations_of_a_file(load, encoding):
-    settings = load('Max-Batch-Size = "4"\r\ndevice = "CPU"\r\n'.encode(encoding))
-    assert (settings.max_batch_size, settings.device) == (4, "cpu")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("end", ["\r\n", "\r"])
+def test_ordinary_variations_of_a_file(load, encoding, end):
+    lines = ['Max-Batch-Size = "4"', 'device = "CPU"', 'model = "/home/josé/£5"', ""]
+    settings = load(end.join(lines).encode(encoding))
+    assert (settings.max_batch_size, settings.device, settings.model) == (4, "cpu", "/home/josé/£5")
 
 
 @pytest.mark.parametrize(
@@ -62,6 +64,10 @@ def test_ordinary_variations_of_a_file(load, encoding):
         (b'precision = "int3"', "'fp16', 'int8' or 'int4'"),
         (b"max_batch_siz = 1", "did you mean max_batch_size"),
         (b"\nport = ", "not valid TOML"),
+        (b"```toml\nport = 1\n```", "line 1.*code fence"),
+        ("\nport =\xa01\n".encode(), "line 2.*no-break space"),
+        ("model = “a/b”\n".encode(), "curly quotes"),
+        (b"model = '\x81'\n\n\n", "not UTF-8, UTF-16 or Windows-1252"),
         (b'ray_address = "local"', "needs launcher = ray"),
         (b'launcher = "ray"\nray_address = "ray://head:10001"', "local, auto or host:port"),
         (b"version = 2", "has version 2"),

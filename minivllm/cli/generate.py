@@ -1,6 +1,5 @@
 """`minivllm generate`"""
 
-import json
 import sys
 from typing import Any
 
@@ -9,6 +8,7 @@ from minivllm.cli.parser import take_sampling
 from minivllm.errors import RequestError
 from minivllm.settings import EngineSettings, configure_process
 from minivllm.utils.terminal import print_text
+from minivllm.utils.text import decode
 
 
 def run(options: dict[str, Any]) -> int:
@@ -26,8 +26,7 @@ def run(options: dict[str, Any]) -> int:
 
 
 def _read_stdin() -> str:
-    data = sys.stdin.buffer.read()
     try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise RequestError(f"the prompt on stdin is not UTF-8 (byte {error.start})") from None
+        return decode(sys.stdin.buffer.read())
+    except UnicodeError as error:
+        raise RequestError(f"cannot read the prompt on stdin: {error}") from None

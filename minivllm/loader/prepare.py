@@ -32,6 +32,7 @@ from minivllm.loader.survey import other_gguf_files, survey_gguf, survey_safeten
 from minivllm.loader.tied_head import has_own_head
 from minivllm.loader.vision import VISION_FILES, with_tower
 from minivllm.utils.logs import log
+from minivllm.utils.text import decode
 from minivllm.wire.messages import Manifest
 from minivllm.wire.messages.pooling import PoolerConfig
 
@@ -302,7 +303,7 @@ def _tidy_copies(files: Files, folder: Path) -> Path:
         if name.endswith(".jinja"):
             data = path.read_bytes()
             with contextlib.suppress(UnicodeError):  # transformers reports a damaged template
-                data = data.decode(json.detect_encoding(data)).encode()
+                data = decode(data).encode()
             (folder / name).write_bytes(data)
         elif name.endswith(".json") and not is_pooling_file(name):
             (folder / name).write_text(json.dumps(read_json(path)))

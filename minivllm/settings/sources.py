@@ -6,6 +6,7 @@ pydantic-settings cannot say where a bad value was set, nor read a file with a b
 import difflib
 import json
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -17,6 +18,7 @@ from minivllm.errors import SettingsError
 from minivllm.settings.table import EngineSettings, Settings
 from minivllm.settings.values import usual_name
 from minivllm.utils.logs import configure_logs, log, route_library_logs
+from minivllm.utils.text import decode, slip_in
 
 PREFIX = "MINIVLLM_"
 CONFIG_VERSION = 1
@@ -82,15 +84,22 @@ def _as_text(value: Any) -> str:
     return ",".join(value) if isinstance(value, tuple) else str(value)
 
 
-def _from_file(path: Path) -> Sourced:
+def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        data = path.read_bytes()
-        table = tomllib.loads(data.decode(json.detect_encoding(data)))
-    except OSError as error:
-        raise SettingsError(f"cannot read the config file {path}: {error.strerror}") from error
+        lines = re.split(r"\r\n?|\n", decode(path.read_bytes()))
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", error)
+        raise SettingsError(f"cannot read the config file {path}: {cause}") from error
+    try:
+        return tomllib.loads("\n".join(lines))
     except ValueError as error:
-        raise SettingsError(f"{path} is not valid TOML: {error}") from error
-    table = {usual_name(name): value for name, value in table.items()}
+        at = re.search(r"\(at line (\d+), column \d+\)$", str(error))
+        slip = slip_in(lines[int(at[1]) - 1]) if at else ""
+        raise SettingsError(f"{path} is not valid TOML: {error}{slip}") from error
+
+
+def _from_file(path: Path) -> Sourced:
+    table = {usual_name(name): value for name, value in _read_toml(path).items()}
     if str(version := table.pop("version", CONFIG_VERSION)) != str(CONFIG_VERSION):
         raise SettingsError(
             f"{path} has version {version!r}; this minivllm reads version {CONFIG_VERSION}"

@@ -16,6 +16,7 @@ from minivllm.tokenizer.grammars.reply import ReplyGrammar
 from minivllm.tokenizer.images.layouts import FAMILIES
 from minivllm.tokenizer.parsers.literals import argument_types
 from minivllm.utils.logs import log
+from minivllm.utils.text import decode
 from minivllm.wire import messages as m
 
 PLAIN_TEMPLATE = (
@@ -85,9 +86,9 @@ class ChatModel:
 
 def read_template(path: Path) -> str:
     try:
-        source = path.read_text(json.detect_encoding(path.read_bytes()))
+        source = decode(path.read_bytes()).replace("\r\n", "\n")
     except (OSError, UnicodeError) as error:
-        cause = getattr(error, "strerror", None) or "it is not UTF-8"
+        cause = getattr(error, "strerror", None) or str(error)
         raise SettingsError(f"cannot read the chat_template {path}: {cause}") from None
     if cause := ChatTemplate(source, {}).syntax_error():
         raise SettingsError(f"the chat_template {path} is not valid Jinja: {cause}")
