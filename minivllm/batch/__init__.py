@@ -1,1 +1,1 @@
-"""Offline batches: a JSONL file of requests in, and a JSONL file of results out."""
+"""Offline batches: a JSONL file of requests or a spreadsheet in, and their results out."""

@@ -1,12 +1,16 @@
-"""The output file, which is also the record of what is done. A line is whole or is not counted."""
+"""The record of what is done: a JSONL job's output, or a file beside a spreadsheet's.
+
+A line is whole or is not counted.
+"""
 
 import fcntl
 import json
 import os
 import shutil
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from minivllm.api.checks import Json
 from minivllm.errors import MinivllmError
@@ -16,14 +20,22 @@ START = b'{"version": '  # of every record
 SYNC_INTERVAL = 1.0  # seconds
 
 
-class Journal:
-    """The locked output file. Opening only reads it; `resume` makes it ready for writing."""
+class Result(NamedTuple):
+    line: int
+    digest: str
+    cut: bool
+    settings: Json | None  # None in a record of release 1
 
-    def __init__(self, path: Path) -> None:
-        self.done: dict[int, str] = {}  # the digest of each input line that has a result
+
+class Journal:
+    """The locked file. Opening only reads it; `resume` makes it ready for writing."""
+
+    def __init__(self, path: Path, rerun_cut: bool = False) -> None:
+        self.results: list[Result] = []  # those that it had at first, and keeps
+        self._rerun_cut = rerun_cut
         self._path = path
         self._file = _open_locked(path)
-        self._failures: set[int] = set()  # the numbers of the output lines that hold an error
+        self._dropped: set[int] = set()  # the numbers of the lines whose rows run again
         self._whole_bytes = 0
         self._synced_at = time.monotonic()
         self._file.seek(0)
@@ -31,15 +43,15 @@ class Journal:
             self._read(number, line)
 
     def resume(self) -> None:
-        """Drop a torn last line, and the errors, whose rows are tried again."""
+        """Drop a torn last line, and the records of rows that are to run again."""
         self._file.truncate(self._whole_bytes)
-        if not self._failures:
+        if not self._dropped:
             return
         target = self._path.resolve()
         fresh = _open_locked(spare := target.with_name(f".{target.name}.partial"))
         fresh.truncate(0)
         self._file.seek(0)
-        fresh.writelines(line for n, line in enumerate(self._file, 1) if n not in self._failures)
+        fresh.writelines(line for n, line in enumerate(self._file, 1) if n not in self._dropped)
         fresh.flush()
         os.fsync(fresh)
         shutil.copymode(target, spare)
@@ -53,6 +65,10 @@ class Journal:
         if time.monotonic() - self._synced_at > SYNC_INTERVAL:
             os.fsync(self._file)
             self._synced_at = time.monotonic()
+
+    def records(self) -> Iterator[Json]:
+        self._file.seek(0)
+        return (json.loads(line) for line in self._file if line.strip() and line.endswith(b"\n"))
 
     def close(self) -> None:
         os.fsync(self._file)
@@ -71,10 +87,12 @@ class Journal:
                     f"{self._path} has version {record['version']!r}; "
                     f"this minivllm reads version {VERSION}"
                 )
-            if record["error"]:
-                self._failures.add(number)
+            cut = bool(record.get("cut"))
+            if record["error"] or (cut and self._rerun_cut):
+                self._dropped.add(number)
             else:
-                self.done[int(record["line"])] = record["digest"]
+                settings = dict(record["settings"]) if "settings" in record else None
+                self.results.append(Result(int(record["line"]), record["digest"], cut, settings))
         except (ValueError, KeyError, TypeError, RecursionError):
             raise MinivllmError(
                 f"line {number} of {self._path} is not a result of minivllm batch; "

@@ -56,13 +56,9 @@ def build_parser() -> ArgumentParser:
     _add_sampling(chat)
     _add_settings(chat, Settings, "host", "port", "api_key", "tls_cert")
 
-    batch = command(
-        "batch", "Answer a JSONL file of requests, with no server. Repeat it to resume."
+    _add_batch(
+        command("batch", "Answer a JSONL, CSV or TSV file, with no server. Repeat to resume.")
     )
-    batch.add_argument("input", help="A prompt, messages or an OpenAI batch line on each line.")
-    batch.add_argument("output", help="The results, in the order in which they end.")
-    _add_sampling(batch)
-    _add_settings(batch, NamedSettings)
 
     _add_admin(command("admin", "Change a running server. It answers when the change is done."))
 
@@ -76,6 +72,20 @@ def build_parser() -> ArgumentParser:
     stage.add_argument("name", choices=STAGES)
     _add_settings(stage, Settings)
     return parser
+
+
+def _add_batch(batch: ArgumentParser) -> None:
+    add = batch.add_argument
+    add("input", help="JSONL with a request on each line, or with --prompt a CSV or TSV file.")
+    add("output", help="JSONL results as they end, or the spreadsheet with more columns.")
+    add("--rerun-cut", action="store_true", help="Run rows again whose reply was cut short.")
+
+    add = batch.add_argument_group("spreadsheets").add_argument
+    add("--prompt", metavar="TEXT", help="Each row's prompt, where {name} is its cell in a column.")
+    add("--system", metavar="TEXT", help="A system message, which may name columns too.")
+    add("--encoding", help="The input's, such as cp1251. Unset: Unicode or Windows-1252.")
+    _add_sampling(batch)
+    _add_settings(batch, NamedSettings)
 
 
 def _add_admin(admin: ArgumentParser) -> None:

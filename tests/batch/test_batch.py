@@ -10,7 +10,10 @@ from openai.types.chat import ChatCompletion
 from minivllm import LLM, SamplingParams
 from minivllm.batch import runner
 from minivllm.batch.journal import Journal
+from minivllm.batch.jsonl import read_rows
+from minivllm.batch.rows import Row, route
 from minivllm.cli import main
+from minivllm.errors import MinivllmError, RequestError
 from tests.support.server import BIN, ROOT, eventually
 
 MESSAGES = [{"role": "user", "content": "My dog"}]
@@ -75,7 +78,7 @@ def test_each_kind_of_row_and_its_seed(batch, tiny_llama, tmp_path, encoding):
 def test_a_bad_row_is_reported_by_line_and_can_be_mended(batch, tmp_path):
     bad = {
         b'{"prompt": ': "not valid JSON",
-        b'"caf\xe9"': "not UTF-8",
+        b'"caf\x81!"': "not UTF-8",
         b"[1]": "object or string",
         b'{"text": "a"}': "needs one of prompt",
         b'{"prompt": [99999]}': "outside the vocabulary",
@@ -143,6 +146,7 @@ def test_an_output_that_belongs_to_another_batch_is_left_alone(batch, tmp_path):
     for content, arguments, cause in [
         (ours, (b'"dog"\n',), "have changed"),
         (ours, (b'"My"\n', "--seed=1"), "have changed"),
+        (ours, (b'"My"\n', "--max-tokens=5"), "have changed"),
         (b"precious notes", (), "not a result of minivllm batch"),
         (ours.replace(b'"version": 1', b'"version": 2'), (), "has version 2"),
     ]:
@@ -160,3 +164,110 @@ def test_an_output_of_version_1_is_resumed(batch, tmp_path):
     shutil.copy(sample / "out.jsonl", tmp_path / "out")
     code, shown = batch((sample / "in.jsonl").read_bytes(), model="gpt2")
     assert code == 0 and "2 of 2 rows are done (2 from an earlier run)" in shown
+
+
+def test_a_cut_reply_with_a_schema_is_counted_apart_and_can_run_again(batch, tmp_path):
+    rows = [
+        "My",
+        {"prompt": "My", "json_schema": {"const": {"animal": "dog"}}},
+        {"prompt": "My", "guided_regex": "[0-9]{9}", "max_tokens": 2},
+    ]
+    for _ in range(2):
+        code, shown = batch(jsonl(rows).encode())
+        assert code == 1 and "1 of 3 rows are done" in shown and "0 failed; 2 cut short" in shown
+    before = records(tmp_path / "out")
+    assert [record["cut"] for record in before] == [False, True, True]
+    rows[2]["max_tokens"] = 20
+    assert batch(jsonl(rows).encode(), "--max-tokens=60", "--rerun-cut")[0] == 0
+    after = records(tmp_path / "out")
+    assert after[0] == before[0] and [record["cut"] for record in after] == [False] * 3
+    assert json.loads(after[1]["response"]["body"]["text"]) == {"animal": "dog"}
+    code, shown = batch(None, "--max-tokens=60")
+    assert code == 0 and "3 of 3 rows are done (3 from an earlier run)" in shown
+
+
+def test_a_resume_with_other_settings_names_them(batch):
+    batch(b'"My"\n', "--kv-dtype=fp32")
+    assert "warning" not in batch(None, "--kv-dtype=fp32", "--max-batch-size=2")[1]
+    code, shown = batch(None, "--precision=int8")
+    assert code == 0 and "kv_dtype was fp32 and is unset; precision was unset and is int8" in shown
+
+
+def test_input_with_a_limit_gets_a_response(batch, tmp_path):
+    assert batch(jsonl([{"input": "My", "max_tokens": "6", "ignore_eos": "TRUE"}]).encode())[0] == 0
+    body = records(tmp_path / "out")[0]["response"]["body"]
+    assert (body["object"], body["usage"]["output_tokens"]) == ("response", 6)
+
+
+@pytest.mark.parametrize(
+    ("fields", "path"),
+    [
+        ({"input": "a", "dimensions": 2, "text": "a data set's column"}, "/embeddings"),
+        ({"input": "a", "max_tokens": ""}, "/embeddings"),
+        ({"input": "a", "temperature": 0}, "/v1/responses"),
+        ({"input": "a", "instructions": "b"}, "/v1/responses"),
+        ({"input": MESSAGES}, "/v1/responses"),
+    ],
+)
+def test_a_rows_own_fields_choose_its_route(fields, path):
+    assert route(fields, {"max_tokens": 4})[0] == path
+
+
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [
+        ({"input": "a", "max_tokens": 2, "dimensions": 2}, "dimensions"),
+        ({"prompt": "a", "encoding_format": "float"}, "encoding_format"),
+        ({"messages": MESSAGES, "system": "b"}, "system"),
+    ],
+)
+def test_a_field_of_another_route_is_not_passed_over(fields, name):
+    with pytest.raises(RequestError, match=f"^{name}: "):
+        route(fields, {})
+
+
+def test_values_and_names_as_a_spreadsheet_exports_them():
+    texts = {"prompt": "12", "stop": "7", "cache_salt": "true", "min_p": "0,5"}
+    given = {"Max Tokens": " 6", "top_p": ".5", "seed": str(2**60 + 1), "stream": "FALSE", "n": ""}
+    right = {"max_tokens": 6, "top_p": 0.5, "seed": 2**60 + 1, "stream": False, "n": 2}
+    for content in (texts | given, {"url": "/generate", "body": texts | given}):
+        body = route(content, {"n": 2})[1]
+        assert {name: body[name] for name in texts | right} == texts | right
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps(ROWS, indent=2),
+        json.dumps(ROWS),
+        "[" + ",\n".join(map(json.dumps, ROWS)) + "]",
+        "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    ],
+    ids=["indented array", "array on a line", "an item a line", "indented rows"],
+)
+def test_rows_that_are_not_one_to_a_line(tmp_path, text):
+    (path := tmp_path / "in.json").write_text(text, "utf-16")
+    rows = list(read_rows(path))
+    assert [json.loads(row.text) for row in rows] == ROWS
+    assert len({row.line for row in rows}) == len(ROWS)
+
+
+def test_a_broken_array_is_one_message(batch, tmp_path):
+    code, shown = batch(b'[\n  {"prompt": "a"}\n  {"prompt": "b"}\n]')
+    assert (code, shown.count("\n")) == (1, 1) and "array" in shown and "line 3" in shown
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_row_in_windows_1252_leaves_the_others_in_utf_8(tmp_path):
+    line = '{"prompt": "Café £5"}\n'
+    (path := tmp_path / "in").write_bytes(line.encode() + line.encode("cp1252"))
+    assert [row.content() for row in read_rows(path)] == [{"prompt": "Café £5"}] * 2
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("```json", "code fence"), ("// notes", "a comment"), ('{"prompt": "a"},', "a comma")],
+)
+def test_a_slip_in_a_row_is_named(text, cause):
+    with pytest.raises(MinivllmError, match=f"the line has .*{cause}"):
+        Row(1, text).content()
