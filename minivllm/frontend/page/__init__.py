@@ -16,9 +16,16 @@ FILES = {
     for file in Path(__file__).parent.iterdir()
     if file.suffix in TYPES
 }
-HEADERS = {
-    "content-security-policy": "default-src 'self'; base-uri 'none'; form-action 'none'; "
+POLICY = (
+    "default-src 'self'",
+    "img-src 'self' data:",  # attached pictures
+    "base-uri 'none'",
+    "form-action 'none'",
     "frame-ancestors 'none'",
+    "require-trusted-types-for 'script'",  # the browser refuses to parse a string as HTML
+)
+HEADERS = {
+    "content-security-policy": "; ".join(POLICY),
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }

@@ -1,55 +1,125 @@
-// The composer, which sends each message to every pane at once.
+// The chats side by side. Each message goes to all of them at once.
 
-import { byId } from "./dom.js";
+import { startComposer } from "./composer.js";
+import { byId, focusComposer } from "./dom.js";
+import { notify, withdrawUndo } from "./notice.js";
 import { Pane } from "./pane.js";
+import { load, NEW_CHAT, NEW_SETTINGS, onSavedElsewhere, save } from "./saved.js";
+import { checkSettings, restoreSettings, savedSettings, startSettings } from "./settings.js";
 
 const MAX_PANES = 4; // a browser opens six connections to a server, and the charts need one
-const panes = new Set();
-let busy = false;
+const SAVE_DELAY_MS = 300;
+let panes = [];
+let models = [];
+let saveTimer = null;
+let lastWarning = "";
 
-function refresh() {
-  byId("add").disabled = panes.size >= MAX_PANES;
-  byId("send").hidden = busy;
-  byId("stop").hidden = !busy;
-  for (const pane of panes) pane.removeButton.hidden = panes.size === 1;
+const busy = () => panes.some((pane) => pane.busy);
+const stopAll = () => panes.forEach((pane) => pane.stop());
+const emptied = (chat) => ({ ...chat, turns: [] });
+const newPane = (chat) => new Pane(chat, changed);
+
+export function offerModels(served) {
+  models = served;
+  for (const pane of panes) pane.offer(models);
+}
+
+function updateButtons() {
+  byId("add").disabled = panes.length >= MAX_PANES;
+  byId("clear").disabled = panes.every((pane) => !pane.chat.turns.length);
+  byId("send").disabled = busy();
+  byId("stop").disabled = !busy();
+  for (const pane of panes) pane.closeButton.disabled = panes.length === 1;
+}
+
+function changed() {
+  updateButtons();
+  saveTimer ??= setTimeout(saveNow, SAVE_DELAY_MS);
+}
+
+function saveNow() {
+  clearTimeout(saveTimer);
+  saveTimer = null;
+  const warning = save(savedSettings(), panes.map((pane) => pane.chat));
+  if (warning && warning !== lastWarning) notify(warning);
+  lastWarning = warning;
+}
+
+// Panes that stay are not moved, since that would reset their scrolling.
+function show(next) {
+  for (const gone of panes.filter((pane) => !next.includes(pane))) {
+    gone.stop();
+    gone.node.remove();
+  }
+  panes = next;
+  offerModels(models);
+  const fresh = panes.filter((pane) => !pane.node.isConnected);
+  for (const pane of fresh) {
+    pane.closeButton.onclick = () => replace(panes.filter((each) => each !== pane), "The chat was closed.");
+    byId("panes").insertBefore(pane.node, byId("panes").children[panes.indexOf(pane)] ?? null);
+  }
+  for (const pane of fresh) pane.scrollToEnd();
+  updateButtons();
+}
+
+function replace(next, whatHappened) {
+  const before = panes;
+  show(next);
+  changed();
+  focusComposer();
+  notify(whatHappened, () => {
+    show(before);
+    changed();
+  });
 }
 
 function addPane() {
-  const pane = new Pane();
-  pane.removeButton.onclick = () => {
-    pane.stop();
-    pane.node.remove();
-    panes.delete(pane);
-    refresh();
-  };
-  panes.add(pane);
-  byId("panes").append(pane.node);
-  refresh();
+  const pane = newPane({ ...emptied(panes.at(-1).chat), seed: "" });
+  withdrawUndo();
+  show([...panes, pane]);
+  changed();
+  pane.node.scrollIntoView({ block: "nearest", inline: "nearest" });
+  focusComposer();
 }
 
-async function send(event) {
-  event.preventDefault();
-  const text = byId("message").value.trim(), system = byId("system").value.trim();
-  if (busy || !text) return;
-  const opening = system ? [{ role: "system", content: system }] : [];
-  const shared = { max_tokens: byId("max-tokens").valueAsNumber || null };
-  byId("message").value = "";
-  busy = true;
-  refresh();
-  await Promise.all([...panes].map((pane) => pane.send(text, opening, shared)));
-  busy = false;
-  refresh();
+function send(draft) {
+  if (busy() || !panes.every((pane) => pane.check()) || !checkSettings()) return false;
+  withdrawUndo();
+  for (const pane of panes) pane.send(draft);
+  return true;
+}
+
+function restore() {
+  const { settings = NEW_SETTINGS, chats = [], problem = "" } = load();
+  restoreSettings(settings);
+  show((chats.length ? chats.slice(0, MAX_PANES) : [emptied(NEW_CHAT)]).map(newPane));
+  notify(problem);
+}
+
+function keepSaved() {
+  const flush = () => (saveTimer !== null || busy()) && saveNow();
+  addEventListener("beforeunload", flush); // Firefox ends open streams before "pagehide"
+  addEventListener("pagehide", flush);
+  document.addEventListener("visibilitychange", flush);
+  // An idle tab follows the others, so that its next save does not undo their work.
+  onSavedElsewhere(() => saveTimer === null && !busy() && restore());
 }
 
 export function startPlayground() {
-  byId("composer").onsubmit = send;
+  restore();
+  keepSaved();
+  startSettings(changed);
+  startComposer(send);
   byId("add").onclick = addPane;
-  byId("stop").onclick = () => panes.forEach((pane) => pane.stop());
-  byId("clear").onclick = () => panes.forEach((pane) => pane.clear());
-  byId("message").onkeydown = (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    byId("composer").requestSubmit();
+  byId("clear").onclick = () => replace(panes.map((pane) => newPane(emptied(pane.chat))), "The chats were cleared.");
+  byId("stop").onclick = () => {
+    stopAll();
+    focusComposer();
   };
-  addPane();
+  document.onkeydown = (event) => {
+    if (event.key !== "Escape" || event.isComposing || byId("settings").open) return;
+    if (busy()) stopAll();
+    else notify("");
+  };
+  focusComposer();
 }
