@@ -6,6 +6,7 @@ import { byId, focusComposer, setText } from "./dom.js";
 const POLL_MS = 500;
 const MODELS_MS = 3000; // adapters come and go while the server runs
 let modelsDue = 0;
+let pollNow = () => {};
 let locked = false; // polling rests meanwhile, or the server would log a refusal twice a second
 
 function showStatus(text) {
@@ -27,6 +28,7 @@ function useKey(key) {
   showLock(false);
   showStatus("connecting");
   modelsDue = 0;
+  pollNow();
 }
 
 async function pollOnce(dashboard, offerModels) {
@@ -63,6 +65,6 @@ export async function stayConnected(dashboard, offerModels) {
   addEventListener("focus", () => (locked = false)); // the server may have been restarted with no key
   for (;;) {
     if (!document.hidden && !locked) await pollOnce(dashboard, offerModels);
-    await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+    await new Promise((resolve) => setTimeout((pollNow = resolve), POLL_MS));
   }
 }

@@ -16,15 +16,22 @@ function startTheme() {
   };
 }
 
-// The second click of a double click would hit whichever button the first had moved under it.
-function ignoreSecondClick(event) {
-  if (event.detail < 2 || !event.target.closest("button")) return;
-  event.preventDefault();
-  event.stopPropagation();
+// The second click of a double click would hit whatever the first had moved under it.
+// "Add chat" stays where it is, and people press it quickly on purpose.
+function ignoreSecondClicks() {
+  let beganOnButton = false;
+  const filter = (event) => {
+    if (event.detail < 2) {
+      beganOnButton = event.target.closest("button:not(#add)") !== null;
+    } else if (beganOnButton) {
+      event.preventDefault();
+      event.stopPropagation();
+    }
+  };
+  for (const type of ["mousedown", "click"]) addEventListener(type, filter, { capture: true });
 }
 
-addEventListener("click", ignoreSecondClick, { capture: true });
-addEventListener("mousedown", ignoreSecondClick, { capture: true });
+ignoreSecondClicks();
 startTheme();
 startPlayground();
 stayConnected(new Dashboard(), offerModels);

@@ -98,7 +98,7 @@ function restore() {
 
 function keepSaved() {
   const flush = () => (saveTimer !== null || busy()) && saveNow();
-  addEventListener("beforeunload", flush); // Firefox ends open streams before "pagehide"
+  addEventListener("beforeunload", stopAll); // or the browser would end the streams as failures
   addEventListener("pagehide", flush);
   document.addEventListener("visibilitychange", flush);
   // An idle tab follows the others, so that its next save does not undo their work.
