@@ -20,9 +20,9 @@ def collector():
 
 @pytest.fixture(scope="session")
 def watched(tmp_path_factory, collector, state_dir):
-    """A tiny model behind a key, with tracing on. `markup` makes it answer in HTML."""
+    """A tiny model behind a key, with tracing on."""
     folder, port = tmp_path_factory.mktemp("watched"), free_port()
-    [markup] = scripted.build(folder, scripted.THINKER, MARKUP)
+    scripted.build(folder, scripted.THINKER, MARKUP)
     env = {
         "MINIVLLM_API_KEY": KEY,
         "OTEL_EXPORTER_OTLP_ENDPOINT": collector.http_url,
@@ -32,7 +32,7 @@ def watched(tmp_path_factory, collector, state_dir):
     }
     flags = ["--served-model-name", 'a "b"\\c', "--speculation=ngram", f"--grpc-port={port}"]
     with Server("--model", folder, *flags, env=env) as server:
-        server.key, server.markup, server.grpc_port = KEY, markup, port
+        server.key, server.grpc_port = KEY, port
         server.headers = {"Authorization": f"Bearer {KEY}"}
         yield server.wait_until_ready()
 

@@ -69,6 +69,12 @@ def attach(user, *files):
     chooser.value.set_files(files)
 
 
+def reload_with(user, stored):
+    """No save may be pending, or the page would write over this as it leaves."""
+    user.page.evaluate(f"text => {{ {STORED} = text; }}", stored)
+    user.page.reload()
+
+
 def test_chats_side_by_side_keep_their_history_and_their_text_stays_text(user, served):
     user.extra = {"logit_bias": served.markup}
     said = "".join(MARKUP[3:])
@@ -274,21 +280,19 @@ def test_a_second_tab_follows_the_first(user, served):
 
 
 def test_a_damaged_or_newer_store_leaves_the_page_working(user):
-    def reload_with(text):
-        user.page.goto(f"{user.server.url}/health")  # so that the page has done its last save
-        user.page.evaluate(f"text => {STORED} = text", text)
-        user.page.goto(user.server.url)
-
     for damaged in ('{"version":1,"cha', "[]", '{"version":1,"settings":{},"chats":[7]}'):
-        reload_with(damaged)
+        reload_with(user, damaged)
         expect(user.notice).to_contain_text("damaged")
     chat = {"seed": 7, "turns": [{"text": "Old", "reply": {}, "pictures": [0]}]}
     remote = [f"{user.server.url}/page/icon.svg"]
-    reload_with(json.dumps({"version": 1, "settings": {}, "chats": [chat], "pictures": remote}))
+    reload_with(
+        user, json.dumps({"version": 1, "settings": {}, "chats": [chat], "pictures": remote})
+    )
     user.ask("Hi")
     assert user.history() == ["Old", "Hi"] and not user.turns.locator("img").count()
 
-    reload_with(newer := '{"version":2}')
+    user.page.reload()
+    reload_with(user, newer := '{"version":2}')
     expect(user.notice).to_contain_text("newer page")
     user.ask("Hi")
     user.page.reload()
@@ -374,14 +378,11 @@ def test_a_model_that_cannot_see_says_so_and_the_chat_goes_on(user):
 
 
 def test_the_oldest_pictures_make_way_at_the_limit_of_a_request(user):
-    user.field("Model").select_option("eyes")
     user.extra = {"max_tokens": 1}
     turns = [{"text": "Old", "reply": "Yes", "state": "done", "pictures": [0] * 64}]
     saved = {"version": 1, "settings": {}, "chats": [{"model": "eyes", "turns": turns}]}
     saved["pictures"] = [vision.data_url(vision.picture(40, 4))]
-    user.page.goto(f"{user.server.url}/health")
-    user.page.evaluate(f"text => {STORED} = text", json.dumps(saved))
-    user.page.goto(user.server.url)
+    reload_with(user, json.dumps(saved))
     attach(user, png())
     user.ask("")
     expect(user.turns.last).to_contain_text("1 picture left out")
@@ -430,6 +431,19 @@ def test_replies_are_markdown(user):
     user.answer_with(f"{'>' * 9000} deep\n\n{'- ' * 9000}x\n\n{'[*a _b `` ' * 3000}end")
     user.ask("Hi")
     expect(content).to_contain_text("end")
+
+
+def test_a_log_follows_its_end_until_the_reader_scrolls_away(user):
+    log, end = user.page.get_by_role("log"), user.button("Regenerate")
+    user.answer_with("A line\n\n" * 60)
+    user.ask("Hi")
+    user.page.set_viewport_size({"width": 1000, "height": 400})
+    expect(end).to_be_in_viewport()
+    log.hover()
+    user.page.mouse.wheel(0, -9000)
+    expect(log).to_have_js_property("scrollTop", 0)
+    user.page.set_viewport_size({"width": 1000, "height": 500})
+    expect(end).not_to_be_in_viewport()
 
 
 def test_the_policy_forbids_markup_from_strings(user):

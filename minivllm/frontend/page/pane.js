@@ -4,16 +4,27 @@ import { focusComposer, fromTemplate, setChildren } from "./dom.js";
 import { checkNumbers, readNumber } from "./numbers.js";
 import { streamReply } from "./reply.js";
 import { NEW_TURN } from "./saved.js";
+import { Scroller } from "./scroller.js";
 import { checkSettings, requestSettings } from "./settings.js";
 import { TurnView } from "./turn.js";
 
-const NEAR_END = 40; // pixels
+// Names of one owner differ only at their ends, which a narrow list would cut off.
+function shortName(id, models) {
+  const tail = (name) => name.split("/").at(-1);
+  return models.some((other) => other.id !== id && tail(other.id) === tail(id)) ? id : tail(id) || id;
+}
+
+function modelOption({ id, parent }, models) {
+  const base = parent ? ` (adapter of ${shortName(parent, models)})` : "";
+  return new Option(shortName(id, models) + base, id);
+}
 
 export class Pane {
   node = fromTemplate("pane");
   closeButton = this.node.querySelector(".close");
   #stopButton = this.node.querySelector(".stop");
   #log = this.node.querySelector(".turns");
+  #scroller = new Scroller(this.#log);
   #select = this.node.querySelector("select");
   #temperature = this.node.querySelector("[name=temperature]");
   #seed = this.node.querySelector("[name=seed]");
@@ -43,8 +54,7 @@ export class Pane {
 
   offer(models) {
     this.#models = models;
-    const label = ({ id, parent }) => (parent ? `${id} (adapter of ${parent})` : id);
-    const options = models.map((model) => new Option(label(model), model.id));
+    const options = models.map((model) => modelOption(model, models));
     if (this.#model && !models.some((model) => model.id === this.#model)) {
       options.push(new Option(models.length ? `${this.#model} (not served)` : this.#model, this.#model));
     }
@@ -67,10 +77,6 @@ export class Pane {
 
   stop() {
     this.#stopper?.abort();
-  }
-
-  scrollToEnd() {
-    this.#log.scrollTop = this.#log.scrollHeight;
   }
 
   #listen() {
@@ -102,7 +108,7 @@ export class Pane {
     return {
       ...requestSettings(),
       model: this.#model || null,
-      label: this.#models.length > 1 ? this.#select.value : "",
+      label: this.#models.length > 1 ? shortName(this.#select.value, this.#models) : "",
       temperature: readNumber(this.#temperature),
       seed: readNumber(this.#seed),
     };
@@ -112,13 +118,14 @@ export class Pane {
     let frame = null; // a layout for each token would freeze the page on a fast server
     const draw = () => {
       frame = null;
-      this.#follow(() => this.#lastView.draw());
+      this.#lastView.draw();
+      this.#scroller.follow();
     };
     const stopper = new AbortController();
     const options = { ...this.#options(), withPictures };
     const done = streamReply(this.#turns, options, stopper.signal, () => (frame ??= requestAnimationFrame(draw)));
     this.#setStopper(stopper);
-    this.scrollToEnd();
+    this.#scroller.toEnd();
     await done;
     draw();
     this.#setStopper(null);
@@ -129,12 +136,5 @@ export class Pane {
     this.#stopButton.disabled = !this.busy;
     this.#log.setAttribute("aria-busy", this.busy);
     this.#onChange();
-  }
-
-  // Keep the end in view, unless the reader has scrolled away from it.
-  #follow(change) {
-    const atEnd = this.#log.scrollHeight - this.#log.scrollTop - this.#log.clientHeight < NEAR_END;
-    change();
-    if (atEnd) this.scrollToEnd();
   }
 }

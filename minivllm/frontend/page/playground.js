@@ -53,12 +53,10 @@ function show(next) {
   }
   panes = next;
   offerModels(models);
-  const fresh = panes.filter((pane) => !pane.node.isConnected);
-  for (const pane of fresh) {
+  for (const pane of panes.filter((each) => !each.node.isConnected)) {
     pane.closeButton.onclick = () => replace(panes.filter((each) => each !== pane), "The chat was closed.");
     byId("panes").insertBefore(pane.node, byId("panes").children[panes.indexOf(pane)] ?? null);
   }
-  for (const pane of fresh) pane.scrollToEnd();
   updateButtons();
 }
 
