@@ -26,21 +26,18 @@ def pid_of(server: Served, name: str) -> int:
 
 
 def longest_pause(server: Served, name: str, number: signal.Signals) -> float:
-    """A frozen executor stops no stream until it is replaced, so the streams begin late for it."""
     pid = pid_of(server, name)
     before = server.stats()["totals"]["generated_tokens"]
-    if early := name == "executor" and number == signal.SIGSTOP:
-        os.kill(pid, number)
-        time.sleep(6)
+    # These two stop no stream until they are replaced, so the streams must last until then.
+    unnoticed = name in ("tokenizer", "executor") and number == signal.SIGSTOP
 
     def strike() -> None:
         while server.stats()["totals"]["generated_tokens"] < before + 20 * STREAMS:
             time.sleep(0.05)
         os.kill(pid, number)
 
-    if not early:
-        threading.Thread(target=strike).start()
-    work = [([1000 + n] * PROMPT, REPLY * (1 + 2 * early)) for n in range(STREAMS)]
+    threading.Thread(target=strike).start()
+    work = [([1000 + n] * PROMPT, REPLY * (8 if unnoticed else 1)) for n in range(STREAMS)]
     streams = stream_all(server.port, work)
     assert pid_of(server, name) != pid
     return max(b - a for each in streams for a, b in itertools.pairwise(each.arrivals))

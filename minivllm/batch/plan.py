@@ -15,7 +15,7 @@ from minivllm.settings import NamedSettings
 
 # These can change a result. A job may still go on with others, say on another machine.
 NOTED_SETTINGS = {
-    *("precision", "arithmetic", "kv_dtype", "device", "backend", "deterministic"),
+    *("precision", "dtype", "arithmetic", "kv_dtype", "device", "backend", "deterministic"),
     *("chat_template", "pooling", "max_model_len", "max_output_tokens"),
 }
 

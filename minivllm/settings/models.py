@@ -9,7 +9,8 @@ from minivllm.settings.values import from_json, usual_name
 MAX_MODELS = 256
 # The top level's values of these describe its own model, so no other inherits them.
 NOT_INHERITED = (
-    *("model", "revision", "chat_template", "pooling", "precision", "arithmetic", "kv_dtype"),
+    *("model", "revision", "chat_template", "pooling"),
+    *("precision", "dtype", "arithmetic", "kv_dtype"),
     *("speculation", "draft_model", "max_model_len", "kv_cache_tokens", "workers", "adapters"),
 )
 INHERITED = (

@@ -79,7 +79,7 @@ def test_experts_of_every_kind_of_codes(kind):
 
 
 def test_only_the_chosen_experts_get_tiles_and_padding_chooses_none(monkeypatch):
-    from minivllm.kernels.cuda import ops, routing
+    from minivllm.kernels.cuda import kernels, routing
 
     routed = []
 
@@ -87,7 +87,7 @@ def test_only_the_chosen_experts_get_tiles_and_padding_chooses_none(monkeypatch)
         routed.append(routing.route(*args))
         return routed[-1]
 
-    monkeypatch.setattr(ops, "route", spy)
+    monkeypatch.setattr(kernels.Kernels, "route", staticmethod(spy))
     logits = torch.eye(8)[[5, 2, 5]]  # three rows, in a bucket of four
     mixture(
         cuda_backend(),
