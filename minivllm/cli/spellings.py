@@ -97,7 +97,11 @@ VLLM = (
     same("--data-parallel-size -dp", "workers"),
     words("--distributed-executor-backend", "launcher", {"mp": "local", "ray": "ray"}),
     Spelling(
-        "--no-enable-prefix-caching", "", "prefix_cache_mb", lambda _: {"prefix_cache_mb": "0"}, 0
+        "--no-enable-prefix-caching",
+        "it becomes 0",
+        "prefix_cache_mb",
+        lambda _: {"prefix_cache_mb": "0"},
+        0,
     ),
     needless("--enable-auto-tool-choice --enable-reasoning", LEARNT),
     needless("--tool-call-parser --reasoning-parser", LEARNT, 1),

@@ -86,12 +86,11 @@ class Comparison:
         place, dtype = self._backend.place, self._backend.ops.dtype
         width = self._width
 
+        def matrix(outputs: int, inputs: int) -> Tensor:
+            return self._fill(torch.empty(outputs, inputs, dtype=dtype, device=place), inputs**-0.5)
+
         def update(rank: int, outputs: int) -> LowRank:
-            down, up = (
-                torch.empty(rank, width, device=place),
-                torch.empty(outputs, rank, device=place),
-            )
-            return LowRank(self._fill(down, width**-0.5), self._fill(up, rank**-0.5))
+            return LowRank(matrix(rank, width), matrix(outputs, rank))
 
         outputs = (width, width // 4)
         table = AdapterTable([update(1, size) for size in outputs], place)
@@ -101,9 +100,7 @@ class Comparison:
         rows, tiles = cut_by_adapter(slots, ADAPTER_TILE)
         parts = ([len(tiles)], tiles.ravel(), rows)
         adapted = AdaptedRows._make(torch.tensor(p, dtype=torch.int32, device=place) for p in parts)
-        y, x = (
-            torch.empty(len(slots), n, dtype=dtype, device=place) for n in (sum(outputs), width)
-        )
+        y, x = matrix(len(slots), sum(outputs)), matrix(len(slots), width)
         self._device.submit(lambda: self._call("add_adapters", y, x, table, adapted)).wait()
 
     def _call(self, name: str, *arguments: Any) -> Any:
@@ -134,6 +131,8 @@ class Comparison:
         """Layers of one shape are compared once in a step, unless each has a cache to keep up."""
         if name in WITH_CACHE:
             return self._has_history
+        if name == "route":  # given noise, it leaves no row of the next products unwritten
+            return True
         if name == "sample" and not self._has_history:  # its fallback is slow for a full batch
             return False
         signature = (name, *map(_shape, arguments))
