@@ -86,7 +86,8 @@ class Progress(tqdm):  # type: ignore[misc]
         options.pop("name", None)
         self._drawn = sys.stderr.isatty()
         options["desc"] = printable(options.get("desc") or "")
-        options |= {"unit": "B", "unit_scale": True, "miniters": 1, "disable": False}
+        options |= {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
+        options |= {"miniters": 1, "disable": False}
         super().__init__(*args, **options | {"mininterval": 0.1 if self._drawn else 2})
 
     def display(self, *args: Any, **options: Any) -> bool:

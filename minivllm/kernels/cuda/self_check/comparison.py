@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 WITH_CACHE = ("attention", "causal_conv", "linear_attention")
 # Errors are measured against a row's largest value. Rounding explains up to the most of these.
-ROUNDINGS, LEAST_TOLERANCE = 8, 1e-3
+ROUNDINGS, LEAST_TOLERANCE = 4, 1e-3
 INT8_TOLERANCE = 0.02  # a key or a value may be rounded the other way
 NARROW = 16  # columns; such a row can be near 0 by chance, so its errors are measured against 1
 
