@@ -11,10 +11,11 @@ FAST := $(addprefix tests/,api control frontend scheduler tap tokenizer wire tes
 run: .venv/installed
 	VIRTUAL_ENV=.venv $(BIN)/honcho start
 
-# The tests start hundreds of processes, which need not each compile the package.
+# The tests start hundreds of processes, which need not each compile the package. They often wait for
+# those, so a third runner keeps two cores busy.
 test: .venv/installed-dev
 	$(BIN)/python -m compileall -q minivllm
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/cuda
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 3 --dist loadfile --ignore tests/cuda
 	$(BIN)/python tools/gpu_check.py --no-gpu
 
 # For the edit loop: the pure cores and small units. tests/README.md gives the rule.
