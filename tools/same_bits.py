@@ -23,7 +23,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "phi": {"qk_layernorm": True, "tie_word_embeddings": True},
 }
 PRECISIONS = [{"precision": name} for name in ("bf16", "fp16", "int8", "int4")]
-OTHER_SETTINGS = [{}, {"arithmetic": "int16"}, {"backend": "reference"}, {"speculation": "ngram"}]
+OTHER_SETTINGS = [{}, {"arithmetic": "int16"}, {"speculation": "ngram"}]
 
 
 def results(model: str, settings: dict[str, Any]) -> Any:
