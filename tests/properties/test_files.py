@@ -149,3 +149,14 @@ def test_the_values_of_gguf_metadata(gguf, data):
     odd = odd._replace(digest=repr(odd.metadata))
     with mock.patch.object(checkpoint, "read_header", return_value=odd):
         assert_described_or_refused(path)
+
+
+def test_a_vocabulary_that_can_encode_nothing_is_refused(gguf):
+    path, header = gguf
+    metadata = header.metadata | {"tokenizer.ggml.tokens": ["", ""]}
+    odd = header._replace(metadata=metadata, digest="no tokens")
+    with (
+        mock.patch.object(checkpoint, "read_header", return_value=odd),
+        pytest.raises(ModelError, match=r"the tokenizer of .* is not usable"),
+    ):
+        prepare(1, str(path), None, path.parent / "state")

@@ -63,6 +63,7 @@ class Vocabulary:
         try:
             tokenizer = self._builders()[self._model]()
             tokenizer.add_tokens(self._added_tokens())
+            tokenizer.encode("a")  # some faults, such as a missing unknown token, show only in use
         except ModelError:
             raise
         except Exception as error:  # the library raises no narrower type
