@@ -137,7 +137,8 @@ class Worker:
 
     def heartbeat(self) -> m.Heartbeat:
         """Report progress and memory. Any thread may call it."""
-        progress = sum(each.runner.progress() for each in self.loaded.models)
+        runners = (each.runner for each in self.loaded.models)  # none, while pools are resized
+        progress = sum(runner.progress() for runner in filter(None, runners))
         progress += self.model_runner.progress + self._images.progress
         memory = device_memory.gpu_memory(self.backend.place), self.backend.spare_memory()
         return m.Heartbeat(self.name, progress, *memory)

@@ -77,7 +77,10 @@ def test_a_pool_grows_into_the_memory_that_a_swap_has_freed(tiny_llama, monkeypa
     worker, limits = llm._ring.worker, m.BatchLimits(2, 40)
     assert (worker.ready.blocks, worker.ready.max_model_len) == (2, 64)
     monkeypatch.setattr(device_memory, "free_bytes", lambda _: 5 * block_bytes)
+    beats = []  # their thread goes on while the worker has no pool
+    fail_when(monkeypatch, "kv_pool", lambda *_: beats.append(worker.heartbeat()))
     ready = worker.reset(m.Adopt(limits, [], resize=True))
+    assert {beat.worker for beat in beats} == {worker.name}
     assert (ready.blocks, ready.max_model_len, ready.computed) == (5, 160, [])
     batch = worker.loaded.main.batch
     batch.clear()
