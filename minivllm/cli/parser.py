@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from minivllm import __version__
-from minivllm.cli.translation import translate
+from minivllm.cli.translation import flag_of, translate
 from minivllm.errors import RequestError, SettingsError
 from minivllm.settings import LIVE_SETTINGS, EngineSettings, NamedSettings, Settings, choices_of
 from minivllm.wire.messages import STAGES
@@ -180,8 +180,7 @@ def _add_settings(parser: ArgumentParser, kind: type[EngineSettings], *only: str
             plain = field.default not in (None, ()) and field.default_factory is None
             text = f"{field.description} Default: {field.default}." if plain else field.description
             values = "|".join(choices_of(name)) or "VALUE"
-            spelled = f"--{name.replace('_', '-')}"
-            flag = group.add_argument(spelled, action=_Setting, metavar=values, help=text)
+            flag = group.add_argument(flag_of(name), action=_Setting, metavar=values, help=text)
             if field.annotation is bool:
                 flag.nargs = "?"
                 flag.const = "true"
@@ -190,7 +189,7 @@ def _add_settings(parser: ArgumentParser, kind: type[EngineSettings], *only: str
 def _add_sampling(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("sampling")
     for name, (text, options) in SAMPLING_FLAGS.items():
-        group.add_argument(f"--{name.replace('_', '-')}", help=text, **options)
+        group.add_argument(flag_of(name), help=text, **options)
 
 
 def take_sampling(options: dict[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,7 @@ def poisoned_memory(monkeypatch):
         yield
 
 
-@pytest.fixture(autouse=True, scope="session")
+@pytest.fixture(autouse=True, scope="module")
 def no_self_check(state_dir):
     """It would put torch in the place of a wrong kernel, and so hide that from these tests."""
     with pytest.MonkeyPatch.context() as patch:
