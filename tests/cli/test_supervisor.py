@@ -39,7 +39,9 @@ def test_a_signal_reaches_all_and_a_second_hurries_the_frontend(supervise, statu
     draining = f"trap 'kill $PPID' TERM; trap 'exit {status}' INT; kill $PPID; {IDLE}"
     waiting = "trap 'touch stopping' TERM; touch ready; until [ -e over ]; do sleep 0.05; done"
     first = "until [ -e ready ]; do sleep 0.05; done; trap 'touch over' EXIT"
-    code, out = supervise(frontend=f"{first}; {draining}", tokenizer=waiting)
+    # A loop's status is its last `sleep`'s, which the SIGTERM may have ended.
+    code, out = supervise(frontend=f"{first}; {draining}", tokenizer=f"{waiting}; exit 0")
+    assert f"frontend stopped (rc={status})" in out and "tokenizer stopped (rc=0)" in out
     assert code == expected and out.count("SIGTERM received") == 2 and os.path.exists("stopping")
 
 
