@@ -32,13 +32,15 @@ class DiskTier:
         for sequence, _ in batch.scheduled:
             computed = sequence.num_computed
             due = computed % REPLY_INTERVAL < len(output.tokens.get(sequence.id, ()))
-            if due or sequence.finished or computed <= sequence.prefill_end:
+            if (failure := output.failed.get(sequence.id)) and failure.code == "not_finite":
+                self._writer.forget(sequence)
+            elif due or sequence.finished or computed <= sequence.prefill_end:
                 self._writer.offer(sequence)
 
     def on_message(self, message: m.FromDisk) -> None:
         match message:
             case m.DiskFound():
-                self._gate.on_found(message)
+                self._gate.on_found(message.ticket, self._writer.sound(message.names))
             case m.DiskLoaded():
                 self._gate.on_loaded(message)
             case m.DiskStored():

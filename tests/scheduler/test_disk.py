@@ -2,6 +2,7 @@
 
 import pytest
 
+from minivllm.errors import not_finite
 from minivllm.scheduler.disk import writer
 from minivllm.wire import messages as m
 from tests.support.simulator import (
@@ -104,3 +105,24 @@ def test_batches_are_bounded_and_leave_a_prefix_to_outlive_its_end(monkeypatch):
     sim.disk.files.clear()
     sim.pool.evict()
     assert cached(sim, sequence_request("b", PROMPT)) == [36]
+
+
+@pytest.mark.parametrize("sliding", GROUPS)
+def test_blocks_that_a_nan_may_have_spoiled_are_not_read_while_they_wait_for_removal(sliding):
+    files = files_after(sequence_request("a", PROMPT, 1), sliding=sliding)
+    sim = Simulator(files=files, sliding=sliding).add(sequence_request("b", PROMPT))
+    while not sim.sent:
+        sim.finish_disk_work()
+        sim.schedule()
+    sim.worker.run = lambda step, run=sim.worker.run: with_nan(run(step), "b")
+    while sim.sent:
+        sim.finish_step()
+    sim.add(sequence_request("c", PROMPT)).schedule()
+    sim.disk.pending[:] = [each for each in sim.disk.pending if not isinstance(each, m.DiskStore)]
+    sim.run()
+    assert (sim.cached["b"], sim.cached["c"]) == (40, 0)
+
+
+def with_nan(output, sequence_id):
+    output.failed[sequence_id] = m.RequestFailed.from_error(sequence_id, not_finite())
+    return output

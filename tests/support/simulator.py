@@ -179,6 +179,8 @@ class PretendDisk:
                 failed = [name for name, _, block in blocks if not self._load(name, block)]
                 size = BLOCK_BYTES * (len(blocks) - len(failed))
                 return m.DiskLoaded(self.worker.name, failed, size, self.load_seconds)
+        for name in message.spoiled:
+            self.files.pop((self.worker.salt, name), None)
         for name, _, block in message.blocks:
             slots = self.worker.slots(name[0])
             self.files[self.worker.salt, name] = [slots[block, at] for at in range(BLOCK)]

@@ -63,8 +63,8 @@ class DiskGate:
         if lookup and lookup.loaded:
             self._chains.cache.trim()
 
-    def on_found(self, found: m.DiskFound) -> None:
-        self._unanswered.pop(found.ticket).on_disk = set(found.names)
+    def on_found(self, ticket: int, names: list[m.BlockName]) -> None:
+        self._unanswered.pop(ticket).on_disk = set(names)
 
     def on_loaded(self, loaded: m.DiskLoaded) -> None:
         """Pins that outlasted the load could keep a preempted sequence from ever fitting again.

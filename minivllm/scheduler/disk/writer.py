@@ -4,6 +4,8 @@ Others share the folder and evict from it, so the scheduler keeps no record of w
 round begins with a store of no blocks, whose answer says what is missing.
 """
 
+import itertools
+
 from minivllm.scheduler.disk.chains import Chains, Pins
 from minivllm.scheduler.disk.stats import DiskStats
 from minivllm.scheduler.sequence import Sequence
@@ -23,11 +25,13 @@ class DiskWriter:
         self._chain: list[m.BlockName] = []  # of this round's sequences, from their roots on
         self._missing: list[m.BlockName] = []
         self._pins: Pins | None = None  # of the store in flight
+        self._to_remove: list[m.BlockName] = []  # with the next store: this one may write them
+        self._removing: list[m.BlockName] = []  # by the store in flight
         self._store([])  # so that the worker measures the folder, and fits it to the limit
 
     @property
     def busy(self) -> bool:
-        return self._pins is not None or bool(self._offers or self._missing)
+        return self._pins is not None or bool(self._offers or self._missing or self._to_remove)
 
     def offer(self, sequence: Sequence) -> None:
         if sequence.num_cached_blocks:
@@ -35,13 +39,23 @@ class DiskWriter:
         if len(self._offers) > MAX_OFFERS:
             del self._offers[next(iter(self._offers))]
 
+    def forget(self, sequence: Sequence) -> None:
+        """Remove the files of a sequence whose blocks a NaN may have spoiled."""
+        groups = range(len(self._chains.cache.pools))
+        self._to_remove += itertools.product(groups, sequence.block_hashes)
+
+    def sound(self, names: list[m.BlockName]) -> list[m.BlockName]:
+        """Return those of these files that are not about to be removed."""
+        spoiled = {*self._to_remove, *self._removing}
+        return [name for name in names if name not in spoiled]
+
     def flush(self, spare: int) -> None:
         """Send the next store. Each pool keeps `spare` blocks for the running sequences."""
         if self._pins is not None:
             return
         if batch := self._next_batch(spare):
             self._store(batch)
-        elif self._offers:
+        elif self._offers or self._to_remove:
             self._chain = self._take_offers()
             self._store([])
 
@@ -52,7 +66,7 @@ class DiskWriter:
             self._chains.unpin(self._pins)
             self._chains.unpin(whole)
             self._chains.cache.trim()
-        self._pins = None
+        self._pins, self._removing = None, []
         self._missing = stored.missing
         self._stats.written_bytes += stored.size
         self._stats.used_bytes = stored.used_bytes
@@ -91,4 +105,5 @@ class DiskWriter:
             hash_input = self._chains.cache.pools[name[0]].hash_input(block)
             assert hash_input
             blocks.append((name, m.make_block_key(hash_input, name[0]), block))
-        self._send(m.DiskStore(self._chain, blocks))
+        self._removing, self._to_remove = self._to_remove, []
+        self._send(m.DiskStore(self._chain, blocks, self._removing))

@@ -244,6 +244,7 @@ class DiskStore(Message, tag="DiskStore"):
 
     chain: list[BlockName]
     blocks: list[DiskBlock]
+    spoiled: list[BlockName] = []  # files to remove before all that
 
 
 ToDisk = DiskFind | DiskLoad | DiskStore

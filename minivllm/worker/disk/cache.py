@@ -74,6 +74,8 @@ class DiskCache:
         return answer
 
     def _store(self, message: m.DiskStore, answer: m.DiskStored) -> None:
+        for name in message.spoiled:
+            self._folder.remove(self._file_name(name))
         now = time.time_ns()
         files = {name: self._file_name(name) for name in message.chain}
         times = {name: now - AGE_STEP * depth for depth, name in enumerate(files)}
