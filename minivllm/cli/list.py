@@ -1,7 +1,6 @@
 """`minivllm list`: the downloaded models, and the disk that they and our caches take."""
 
 import contextlib
-import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 import huggingface_hub
 
+from minivllm.loader.formats.gguf.naming import PART
 from minivllm.settings import EngineSettings, load_settings
 from minivllm.utils import state
 from minivllm.utils.terminal import print_note, print_table, size_text
@@ -56,5 +56,5 @@ def _from_urls(state_dir: Path) -> Iterator[tuple[str, int]]:
 
 def _gguf_name(file: str) -> str:
     """Each GGUF file is a model, named by its first part. Any other file is of the model ""."""
-    first = re.sub(r"-\d{5}(?=-of-\d{5}\.)", "-00001", file)
+    first = PART.sub(r"-00001-of-\2", file)
     return first if file.lower().endswith(".gguf") else ""

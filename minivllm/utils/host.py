@@ -75,8 +75,11 @@ def total_memory(root: Path = ROOT) -> int:
 def has_gpu(root: Path = ROOT) -> bool:
     """Whether NVIDIA's driver is there and not hidden, which is known without importing torch."""
     drivers = ("dev/nvidia[0-9]*", "usr/lib/wsl/lib/libcuda.so*")
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return not hidden and any(any(root.glob(pattern)) for pattern in drivers)
+    return not gpus_are_hidden() and any(any(root.glob(pattern)) for pattern in drivers)
+
+
+def gpus_are_hidden() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
 
 
 def gpu_memory() -> int | None:

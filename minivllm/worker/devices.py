@@ -65,10 +65,9 @@ def choose_gpu(
     if settings.device == "cpu":
         return None
     if problem := _torch_problem():
-        hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-        if settings.device == "cuda" or (_has_driver(root) and not hidden):
+        if settings.device == "cuda" or host.has_gpu(root):
             raise SettingsError(f"cannot use a GPU: {problem}; or {TO_CPU}")
-        if _has_nvidia_card(root) and not hidden:
+        if _has_nvidia_card(root) and not host.gpus_are_hidden():
             log.warning(
                 "using the CPU: there is an NVIDIA GPU, but no driver for it. Install the driver; "
                 "in a container, pass the GPU in (--gpus all)"
@@ -81,10 +80,6 @@ def choose_gpu(
             f"or set backend = reference to use it slowly; or {TO_CPU}"
         )
     return gpu
-
-
-def _has_driver(root: Path) -> bool:
-    return any(root.glob("dev/nvidia[0-9]*")) or any(root.glob("usr/lib/wsl/lib/libcuda.so*"))
 
 
 def _has_nvidia_card(root: Path) -> bool:
