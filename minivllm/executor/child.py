@@ -78,7 +78,7 @@ def _prepare(launch: m.Prepare, settings: Settings) -> None:
         settings.pooling,
     )
     copy = weight_bytes(manifest, "int4") if settings.speculation == "self" else 0
-    size = weight_bytes(manifest, settings.precision) + copy
+    size = weight_bytes(manifest, settings.precision, settings.dtype) + copy
     transport.send(m.SCHEDULER, m.Prepared(manifest, size))
     transport.close(linger=10)
 

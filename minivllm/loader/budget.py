@@ -8,6 +8,7 @@ from minivllm.errors import ModelError
 from minivllm.loader.sizes import Footprint
 from minivllm.settings import EngineSettings
 from minivllm.utils import host
+from minivllm.utils.terminal import size_text
 
 COMFORTABLE = 0.85  # of the memory; advice leaves the rest to the KV pool and the processes
 Q4_K_M_BYTES = 4.9 / 8  # for each weight, in a typical file
@@ -35,18 +36,21 @@ class Budget:
             return
         extra = self._extra(models)
         place = "the GPU" if self.on_gpu else "this machine"
+        width = "precision" if self.settings.dtype == "auto" else "dtype"
         raise ModelError(
             f"{name} is too large: its weights{f' with {extra}' if extra else ''} take about "
-            f"{_amount(size)} at precision = {self.settings.precision}, and {place} has "
-            f"{_amount(self.memory)} of memory. {self._advice(models, other_files)}"
+            f"{size_text(size)} at {width} = {getattr(self.settings, width)}, and {place} has "
+            f"{size_text(self.memory)} of memory. {self._advice(models, other_files)}"
         )
 
     def _size(self, models: Sequence[Footprint]) -> int:
-        precision = self.settings.precision
-        if self.settings.arithmetic == "int16" and precision in ("auto", "fp32"):
-            precision = "fp16"
         copy = models[0].size("int4") if self.settings.speculation == "self" else 0
-        return copy + sum(model.size(precision, self.on_gpu) for model in models)
+        return copy + sum(model.size(self._precision(model), self.on_gpu) for model in models)
+
+    def _precision(self, model: Footprint) -> str:
+        precision = model.precision_with(self.settings.precision, self.settings.dtype)
+        narrowed = self.settings.arithmetic == "int16" and precision in ("auto", "fp32")
+        return "fp16" if narrowed else precision
 
     def _extra(self, models: Sequence[Footprint]) -> str:
         if self.settings.speculation == "self":
@@ -58,10 +62,10 @@ class Budget:
         if not best and other_files:
             best = self._choose(self._files(models, other_files))
         if best:
-            return f"It would fit with {best.change}, at about {_amount(best.size)}"
+            return f"It would fit with {best.change}, at about {size_text(best.size)}"
         narrowest = int(Q4_K_M_BYTES * sum(matrix.weights for matrix in models[0].matrices))
         if models[0].exact and models[0].native and narrowest <= self.memory:
-            return f"No precision would fit, but a Q4_K_M file of it would: {_amount(narrowest)}"
+            return f"No precision would fit, but a Q4_K_M file of it would: {size_text(narrowest)}"
         return (
             f"No precision{' or GGUF file' if other_files else ''} would fit; use a smaller model"
         )
@@ -80,10 +84,11 @@ class Budget:
         allowed = set.intersection(*(model.precisions for model in models))
         if self.settings.speculation == "self":
             allowed.discard("int4")
+        change = "" if self.settings.dtype == "auto" else " and dtype = auto"
         for precision in ("auto", "bf16", "int8", "int4"):
             if precision in allowed and (precision == "auto" or _countable(models)):
-                size = self._with(precision=precision, arithmetic="auto")._size(models)
-                yield Option(f"precision = {precision}", size)
+                changed = self._with(precision=precision, dtype="auto", arithmetic="auto")
+                yield Option(f"precision = {precision}{change}", changed._size(models))
 
     def _alone(self, models: Sequence[Footprint]) -> Iterator[Option]:
         if extra := self._extra(models):
@@ -111,9 +116,3 @@ def local_budget(settings: EngineSettings) -> Budget | None:
 def _countable(models: Sequence[Footprint]) -> bool:
     """Of a file that is known only by its length, the weights may be more than was counted."""
     return all(model.exact or not model.quantized for model in models)
-
-
-def _amount(size: int) -> str:
-    if size >= 1 << 30:
-        return f"{size / (1 << 30):.1f} GB"
-    return f"{size / (1 << 20):.1f} MB"

@@ -33,21 +33,27 @@ class Footprint:
         rounded = () if self.quantized or not self.native else ("int8", "int4")
         return {"auto", "bf16", *rounded}
 
+    def precision_with(self, precision: str, dtype: str) -> str:
+        """Return the precision that these two settings ask of it: `dtype` leaves codes alone."""
+        return dtype if precision == "auto" and not self.quantized else precision
+
     def size(self, precision: str, on_gpu: bool = False) -> int:
         if precision == "auto" and not self.native and not on_gpu:
             precision = "fp32"
         return _total(self.matrices, precision)
 
 
-def weight_bytes(manifest: Manifest, precision: str) -> int:
+def weight_bytes(manifest: Manifest, precision: str, dtype: str = "auto") -> int:
     """About how much memory a model takes once loaded, with its draft model."""
-    draft = weight_bytes(manifest.draft, precision) if manifest.draft else 0
-    return draft + footprint_of(manifest).size(precision)
+    draft = weight_bytes(manifest.draft, precision, dtype) if manifest.draft else 0
+    footprint = footprint_of(manifest)
+    return draft + footprint.size(footprint.precision_with(precision, dtype))
 
 
-def decode_bytes(manifest: Manifest, precision: str) -> int:
+def decode_bytes(manifest: Manifest, precision: str, dtype: str = "auto") -> int:
     """About how much of a model one token reads: of a mixture, only the experts that it goes to."""
     footprint = footprint_of(manifest)
+    precision = footprint.precision_with(precision, dtype)
     experts = Footprint([each for each in footprint.matrices if each.expert], footprint.native)
     unread = experts.size(precision) * (1 - _share_of_experts(manifest.decoder))
     return footprint.size(precision) - int(unread)

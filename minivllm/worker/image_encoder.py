@@ -73,7 +73,8 @@ class ImageEncoder:
 
     def _wants_bf16(self, source: SafetensorsSource) -> bool:
         """Only a bf16 checkpoint, whose weights so stay as they are, and only where it is fast."""
-        if self._settings.precision == "fp32" or self._settings.arithmetic == "float32":
+        settings = self._settings
+        if "fp32" in (settings.precision, settings.dtype) or settings.arithmetic == "float32":
             return False
         if self._place.type == "cuda":
             native = torch.cuda.get_device_capability(self._place) >= (8, 0)

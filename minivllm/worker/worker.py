@@ -12,7 +12,7 @@ from minivllm.kernels import device_memory
 from minivllm.kernels.batch import BLOCK_SIZE
 from minivllm.kernels.interface import MAX_RUNS
 from minivllm.loader.digests import fingerprint
-from minivllm.loader.sizes import weight_bytes
+from minivllm.loader.sizes import decode_bytes
 from minivllm.settings import EngineSettings
 from minivllm.utils import host
 from minivllm.utils.logs import log
@@ -157,13 +157,12 @@ class Worker:
         return NgramProposer() if self.loaded.speculation == "ngram" else None
 
     def _draft_cost(self, model: m.Manifest) -> m.DraftCost:
-        """A decode reads every weight once, so a draft costs by its size."""
+        """A decode is limited by reading weights, so a draft costs by how many it reads."""
         if not self.loaded.draft:
             return m.DraftCost(self.backend.cheap_rows, 0, selective=True)
-        precision = self._settings.precision
-        draft = weight_bytes(model.draft, precision) if model.draft else weight_bytes(model, "int4")
-        target = weight_bytes(replace(model, draft=None), precision)
-        return m.DraftCost(self.backend.cheap_rows, draft / target)
+        width = self._settings.precision, self._settings.dtype
+        draft = decode_bytes(model.draft, *width) if model.draft else decode_bytes(model, "int4")
+        return m.DraftCost(self.backend.cheap_rows, draft / decode_bytes(model, *width))
 
     def _give_back(self, blocks: list[int], group: int) -> None:
         for each in self.loaded.models:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,9 @@ from minivllm.control import pixels
 from minivllm.errors import RequestError
 from minivllm.kernels import device_memory
 from minivllm.scheduler import image_gate
+from minivllm.settings import EngineSettings
 from minivllm.wire import messages as m
+from minivllm.worker.image_encoder import ImageEncoder
 from tests.support.engine import change, greedy, lose_worker
 from tests.support.vision import PLACEHOLDERS, TOKENS, messages, oracle_logprobs, part, picture
 
@@ -245,3 +248,12 @@ def test_the_processor_s_own_files_are_read(checkpoint, tmp_path):
     settings.unlink()
     template.unlink()
     assert_as_transformers(model, LLM(folder), CHATS[0])
+
+
+@pytest.mark.parametrize(
+    "asked", [{}, {"precision": "fp32"}, {"dtype": "fp32"}, {"arithmetic": "float32"}]
+)
+def test_a_bf16_tower_is_widened_if_a_setting_asks_for_float32(asked, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    encoder = ImageEncoder(None, EngineSettings(**asked), torch.device("cpu"))
+    assert encoder._wants_bf16(SimpleNamespace(precision_of=lambda _: "bf16")) == (not asked)

@@ -181,6 +181,15 @@ def test_safetensors_with_the_widest_precision_that_fits(publish, place, verdict
     assert verdict(place("big"), 5, precision="int4") is None
 
 
+def test_dtype_is_counted_for_floats_and_not_for_codes(publish, ladder, verdict):
+    publish("big", *stacks(2))
+    assert verdict("a/big", 20, dtype="fp32").endswith(
+        "32.0 GB at dtype = fp32, and this machine has 20.0 GB of memory. "
+        "It would fit with precision = auto and dtype = auto, at about 16.0 GB"
+    )
+    assert verdict("a/ladder:Q4_K", 5, dtype="fp32") is None
+
+
 def test_only_the_text_model_counts(publish, place, verdict):
     text = {"model.language_model.layers.0.mlp.experts.down_proj": EXPERTS}
     publish("eyes", text | {"model.visual.fc.weight": EXPERTS, "mtp.fc.weight": EXPERTS})
@@ -290,3 +299,12 @@ def test_the_sizes_of_a_mixture(as_gguf, tmp_path, state_dir):
     idle = experts * (1 - model.config.num_experts_per_tok / model.config.num_local_experts)
     assert weight_bytes(manifest, "auto") == pytest.approx(2 * total, rel=0.01)
     assert decode_bytes(manifest, "fp32") == pytest.approx(4 * (total - idle), rel=0.01)
+    assert weight_bytes(manifest, "auto", "fp32") == pytest.approx(4 * total, rel=0.01)
+
+
+def test_a_draft_costs_its_share_of_what_a_token_reads(tmp_path):
+    mixture = tiny.build(tmp_path / "mixture", "granitemoe", torch.bfloat16)
+    dense = tiny.build(tmp_path / "dense")
+    worker = LLM(mixture, draft_model=str(dense), dtype="bf16")._ring.worker
+    read = [decode_bytes(each, "bf16") for each in (worker.manifest.draft, worker.manifest)]
+    assert worker._draft_cost(worker.manifest).cost == pytest.approx(read[0] / read[1])
