@@ -1,11 +1,12 @@
+import logging
 import os
 
 import hypothesis
 import openai
 import pytest
-import structlog
 import torch
 
+from minivllm.utils import logs
 from tests.support import tiny
 from tests.support.server import ALL_THREADS, Server, free_port
 
@@ -34,12 +35,17 @@ def state_dir(tmp_path_factory):
         yield folder
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Which tests ran earlier in a process varies, so none may pass on its logging or its seed."""
+    logs.configure_logs("info", "text")
+    logging.root.handlers[:] = [h for h in logging.root.handlers if not isinstance(h, logs._Bridge)]
+    torch.manual_seed(0)
+
+
 @pytest.fixture
 def no_logs():
-    before = structlog.get_config()
-    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("critical"))
-    yield
-    structlog.configure(**before)
+    logs.configure_logs("critical", "text")
 
 
 @pytest.fixture(scope="session")

@@ -1,14 +1,15 @@
 import pytest
 import structlog
 
+from minivllm.utils.logs import configure_logs
 from minivllm.wire import messages as m
 from tests.support.simulator import tokenized_request
 from tests.support.world import World
 
 
 @pytest.fixture(autouse=True)
-def every_log(no_logs):
-    structlog.reset_defaults()
+def every_log():
+    configure_logs("debug", "text")
 
 
 def steps_at(world, now):
