@@ -5,7 +5,7 @@ EDITABLE := -c constraints.txt --config-settings editable_mode=compat -e
 GPU := $(wildcard /dev/nvidia[0-9]* /usr/lib/wsl/lib/libcuda.so*)
 FAST := $(addprefix tests/,api control frontend scheduler tap tokenizer wire test_*.py worker/test_pool_size.py)
 
-.PHONY: run test test-fast fuzz lint check-install check-kernels
+.PHONY: run test test-cuda test-fast fuzz lint check-install check-kernels
 
 # The model is downloaded on the first start.
 run: .venv/installed
@@ -16,6 +16,9 @@ run: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/python -m compileall -q minivllm
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 3 --dist loadfile --ignore tests/cuda
+
+# The CUDA checks that need no GPU: Triton's interpreter and its compiler.
+test-cuda: .venv/installed-dev
 	$(BIN)/python tools/gpu_check.py --no-gpu
 
 # For the edit loop: the pure cores and small units. tests/README.md gives the rule.
