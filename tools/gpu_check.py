@@ -25,7 +25,7 @@ SECONDS = 570  # for all parts together, on a GPU
 CHECKS_SECONDS = 250  # of those, the most that one check may take, so that the timings get theirs
 TARGETS = ("80", "86", "89", "90", "100", "120")
 DTYPES = ("float32", "float16", "bfloat16")
-# For `make test-cuda`: each dtype once, on a target with little shared memory and on one with WGMMA.
+# For `make test-cuda`: each dtype once, on a target with little shared memory and one with WGMMA.
 QUICK_TARGETS = [("86", "hot"), ("86", "float32"), ("90", "float16")]
 LONG_FILES = ("test_model.py", "test_kernels.py", "test_attention.py")  # run in parts, by dtype
 REAL_SHAPES = [name for name in SHAPES if name != "tiny"]
