@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from minivllm.kernels.cache_spec import AttentionSpec
 from minivllm.kernels.device_memory import TORCH_OPS_RESERVE
 from minivllm.kernels.quantized import Quantized
-from minivllm.kernels.reference import ops
+from minivllm.kernels.reference import formulas
+from minivllm.kernels.reference.weights import Linear
 
 ROWS = 512  # the reference backend's step
 
@@ -45,27 +46,27 @@ def test_products(outputs, rows, quantized):
         weight = Quantized(4, 4096, torch.bfloat16, weight, empty(outputs, 128), zero=8)
     x = empty(rows, 4096)
     with PeakMemory() as memory:
-        ops.Linear(weight, None, rows == ROWS, 1, {}).apply(x, "silu")
-    assert 4 * ops.PIECE <= memory.peak < TORCH_OPS_RESERVE / 2
+        Linear(weight, None, rows == ROWS, 1, {}).apply(x, "silu")
+    assert 4 * formulas.PIECE <= memory.peak < TORCH_OPS_RESERVE / 2
 
 
 def test_attention_over_a_long_context():
     q, k = empty(ROWS, 32, 128), empty(32_768, 8, 128)
     lookahead = empty(ROWS, dtype=torch.long)
     with PeakMemory() as memory:
-        ops.attend(q, k, k, lookahead, AttentionSpec(0, 32, 8, 128, 1), None)
-    assert 4 * ops.PIECE <= memory.peak < TORCH_OPS_RESERVE / 2
+        formulas.attend(q, k, k, lookahead, AttentionSpec(0, 32, 8, 128, 1), None)
+    assert 4 * formulas.PIECE <= memory.peak < TORCH_OPS_RESERVE / 2
 
 
 def test_pieces_give_the_whole(monkeypatch):
     torch.manual_seed(0)
-    x, linear = torch.randn(3, 8), ops.Linear(torch.randn(20, 8), torch.randn(20), True, 2, {})
+    x, linear = torch.randn(3, 8), Linear(torch.randn(20, 8), torch.randn(20), True, 2, {})
     q, k, spec = torch.randn(5, 4, 6), torch.randn(9, 2, 6), AttentionSpec(0, 4, 2, 6, 1, window=4)
 
     def compute():
         ahead = torch.tensor([0, 1, 0, 0, 0])
-        return linear.apply(x, "silu", 1), ops.attend(q, k, k, ahead, spec, torch.ones(4))
+        return linear.apply(x, "silu", 1), formulas.attend(q, k, k, ahead, spec, torch.ones(4))
 
     whole = compute()
-    monkeypatch.setattr(ops, "PIECE", 72)
+    monkeypatch.setattr(formulas, "PIECE", 72)
     torch.testing.assert_close(compute(), whole)

@@ -16,7 +16,7 @@ from minivllm.kernels.cuda.lora import AdapterTable
 from minivllm.kernels.cuda.routing import RowGroups
 from minivllm.kernels.cuda.rowwise import Norm
 from minivllm.kernels.ops import Activation, ExpertsSpec
-from minivllm.kernels.reference import ops as reference
+from minivllm.kernels.reference import formulas, weights
 from minivllm.kernels.reference.backend import sample_token
 from minivllm.kernels.reference.ops import ReferenceBatch, ReferenceOps
 
@@ -40,7 +40,7 @@ def embed(
 
 def normalize(x: Tensor, norm: Norm, out: Tensor, size: int, accumulate: bool = False) -> Tensor:
     width = len(norm[0])
-    y = reference.Norm(*norm).apply(x[:, :width].float(), size)
+    y = weights.Norm(*norm).apply(x[:, :width].float(), size)
     out[:, :width] = y + out[:, :width] if accumulate else y
     return out
 
@@ -71,7 +71,7 @@ def activate(
     residual: Tensor | None = None,
     factor: float = 1,
 ) -> Tensor:
-    y = reference.activate(x.float(), activation, None if values is None else values.float())
+    y = formulas.activate(x.float(), activation, None if values is None else values.float())
     return _plus(y * factor, residual, x.dtype)
 
 
@@ -80,7 +80,7 @@ def soft_cap(x: Tensor, cap: float) -> Tensor:
 
 
 def route(logits: Tensor, spec: ExpertsSpec, scales: Tensor | None) -> tuple[RowGroups, Tensor]:
-    chosen, shares = reference.route(logits.float(), spec, scales)
+    chosen, shares = formulas.route(logits.float(), spec, scales)
     ours = chosen.flatten() == torch.arange(spec.count, device=chosen.device)[:, None]
     members = (~ours).int().argsort(dim=1, stable=True)[:, : len(logits)].int().contiguous()
     return RowGroups(len(logits), spec.count, spec.top_k, ours.sum(1).int(), members), shares
@@ -135,8 +135,8 @@ def sample(inputs: Inputs, logits: Tensor, allowed: Tensor) -> Tensor:
     return inputs.sampled
 
 
-def _plain(linear: Linear, experts: int = 1) -> reference.Linear:
-    return reference.Linear(linear.weight, linear.bias, False, experts, {})
+def _plain(linear: Linear, experts: int = 1) -> weights.Linear:
+    return weights.Linear(linear.weight, linear.bias, False, experts, {})
 
 
 def _plus(y: Tensor, residual: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -1,19 +1,16 @@
 """The ops in plain torch, with float32 arithmetic. They are not batch-invariant."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
 from minivllm.kernels.batch import BLOCK_SIZE, Batch
 from minivllm.kernels.cache_spec import (
-    MAX_DISTANCE,
     AttentionSpec,
     CacheSpec,
     ConvSpec,
@@ -21,20 +18,20 @@ from minivllm.kernels.cache_spec import (
     RecurrentSpec,
     locate,
 )
-from minivllm.kernels.ops import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, ExpertsSpec, LowRank
+from minivllm.kernels.ops import Activation, ExpertsSpec, LowRank
 from minivllm.kernels.quantized import Quantized
+from minivllm.kernels.reference.formulas import (
+    activate,
+    attend,
+    attend_both_ways,
+    plus,
+    rotate,
+    route,
+)
 from minivllm.kernels.reference.recurrent import convolve, recur
+from minivllm.kernels.reference.weights import Linear, Norm
 from minivllm.kernels.torch_pool import TorchKVPool
 from minivllm.kernels.weight_file import Fields
-
-PIECE = 1 << 24  # float32 weights, or attention's scores, that are held at once
-ACTIVATIONS: dict[Activation | None, Any] = {
-    None: lambda x: x,
-    "sigmoid": torch.sigmoid,
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
-}
 
 
 class ReferenceBatch(NamedTuple):
@@ -52,62 +49,6 @@ class ReferenceBatch(NamedTuple):
         spans = self.inputs.spans[: self.inputs.span_count].tolist()
         for (row, length, start), table in zip(spans, tables, strict=False):
             yield slice(row, row + length), start, table
-
-
-class Codes(Protocol):
-    """A quantized matrix, in any layout."""
-
-    def __len__(self) -> int: ...
-
-    def rows(self, rows: Tensor | slice) -> Quantized: ...
-
-
-class Linear(NamedTuple):
-    weight: Tensor | Codes
-    bias: Tensor | None
-    gated: bool
-    experts: int
-    adapters: dict[int, list[LowRank]]  # by slot
-
-    def apply(
-        self, x: Tensor, activation: Activation | None, expert: int = 0, delta: Tensor | None = None
-    ) -> Tensor:
-        y = _plus(self.product(x, expert), delta)
-        y, values = y.chunk(2, dim=1) if self.gated else (y, None)
-        return activate(y, activation, values)
-
-    def product(self, x: Tensor, expert: int) -> Tensor:
-        size = len(self.weight) // self.experts
-        parts = []
-        for rows in _pieces(expert * size, (expert + 1) * size, x.shape[1]):
-            bias = None if self.bias is None else self.bias[rows].float()
-            parts.append(functional.linear(x, self.floats(rows), bias))
-        return torch.cat(parts, dim=1)
-
-    def delta(self, x: Tensor, slots: NDArray[np.int32]) -> Tensor:
-        """What each row's adapter adds."""
-        delta = x.new_zeros(len(x), len(self.weight))
-        for slot in self.adapters.keys() & slots.tolist():
-            rows = torch.from_numpy(slots == slot).to(x.device)
-            delta[rows] = torch.cat([x[rows] @ a.T @ b.T for a, b in self.adapters[slot]], dim=1)
-        return delta
-
-    def floats(self, rows: Tensor | slice) -> Tensor:
-        weight = self.weight
-        return weight[rows].float() if isinstance(weight, Tensor) else weight.rows(rows).floats()
-
-
-class Norm(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None
-    eps: float
-    centred: bool
-
-    def apply(self, x: Tensor, size: int) -> Tensor:
-        """Normalize each run of `size` columns by itself."""
-        standard = functional.layer_norm if self.centred else functional.rms_norm
-        y = standard(x.unflatten(1, (-1, size)), [size], eps=self.eps).flatten(1) * self.weight
-        return y if self.bias is None else y + self.bias
 
 
 @dataclass
@@ -158,7 +99,7 @@ class ReferenceOps:
         return x
 
     def norm(self, x: Tensor, weight: Norm, residual: Tensor | None = None) -> Tensor:
-        return _plus(weight.apply(x, x.shape[1]), residual)
+        return plus(weight.apply(x, x.shape[1]), residual)
 
     def norm_heads(self, x: Tensor, weight: Norm, head_size: int) -> Tensor:
         heads, rest = x.tensor_split([len(weight.weight)], dim=1)
@@ -173,7 +114,7 @@ class ReferenceOps:
     ) -> Tensor:
         self.progress += 1
         delta = weight.delta(x, self.adapters) if weight.adapters else None
-        return _plus(weight.apply(x, activation, delta=delta), residual)
+        return plus(weight.apply(x, activation, delta=delta), residual)
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), dim=1)
@@ -182,7 +123,7 @@ class ReferenceOps:
         return x[:, start : start + width]
 
     def scale(self, x: Tensor, factor: float, residual: Tensor | None = None) -> Tensor:
-        return _plus(x * factor, residual)
+        return plus(x * factor, residual)
 
     def gate(
         self,
@@ -191,7 +132,7 @@ class ReferenceOps:
         activation: Activation | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        return _plus(activate(gate, activation, x), residual)
+        return plus(activate(gate, activation, x), residual)
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return cap * torch.tanh(x / cap)
@@ -252,7 +193,7 @@ class ReferenceOps:
             rows, rank = torch.where(chosen == expert)
             inner = up.apply(x[rows], spec.activation, expert)
             y[rows] += shares[rows, rank, None] * down.apply(inner, None, expert)
-        return _plus(y, residual)
+        return plus(y, residual)
 
     def causal_conv(
         self,
@@ -301,73 +242,3 @@ class ReferenceOps:
 
     def _float(self, tensor: Tensor | None) -> Tensor | None:
         return None if tensor is None else tensor.to(self.place, torch.float32)
-
-
-def _plus(y: Tensor, residual: Tensor | None) -> Tensor:
-    return y if residual is None else residual + y
-
-
-def _pieces(start: int, stop: int, width: int) -> Iterator[slice]:
-    """Cut rows of this width so that a piece is small, whatever the model and the context."""
-    step = max(1, PIECE // width)
-    return (slice(at, min(stop, at + step)) for at in range(start, stop, step))
-
-
-def activate(x: Tensor, activation: Activation | None, values: Tensor | None = None) -> Tensor:
-    if activation == "swiglu_oai" and values is not None:
-        gate = x.clamp(max=SWIGLU_LIMIT)
-        up = values.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1
-        return gate * torch.sigmoid(SWIGLU_ALPHA * gate) * up
-    result: Tensor = ACTIVATIONS[activation](x)
-    return result if values is None else result * values
-
-
-def route(logits: Tensor, spec: ExpertsSpec, scales: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Return each row's experts, and their shares of it."""
-    chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : spec.top_k]
-    shares = logits.softmax(1).gather(1, chosen)
-    shares = shares / shares.sum(1, keepdim=True) if spec.normalize else shares
-    return chosen, shares if scales is None else shares * scales[chosen]
-
-
-def rotate(heads: Tensor, angles: Tensor) -> Tensor:
-    cos, sin = angles.chunk(2, dim=-1)
-    a, b, rest = heads.tensor_split([cos.shape[-1], angles.shape[-1]], dim=-1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
-
-
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, lookahead: Tensor, spec: AttentionSpec, sinks: Tensor | None
-) -> Tensor:
-    """Attend over one sequence. q, k and v are [token, head, head_size]; q has the last tokens."""
-    grouped = q.unflatten(1, (k.shape[1], -1))
-    positions = torch.arange(len(k), device=k.device)
-    mixed = []
-    for rows in _pieces(0, len(q), spec.heads * len(k)):
-        scores = torch.einsum("qhgd,khd->hgqk", grouped[rows], k) * spec.scale
-        if spec.softcap:
-            scores = spec.softcap * torch.tanh(scores / spec.softcap)
-        age = positions[len(k) - len(q) :][rows, None] - positions
-        masked = (age < -lookahead[rows, None]) | (age >= (spec.window or len(k)))
-        scores = scores.masked_fill(masked, -torch.inf)
-        if sinks is not None:
-            column = sinks.view(k.shape[1], -1, 1, 1).expand(-1, -1, len(age), 1)
-            scores = torch.cat([scores, column], 3)
-        mixed.append(torch.einsum("hgqk,khd->qhgd", scores.softmax(-1)[..., : len(k)], v))
-    return torch.cat(mixed).flatten(1)
-
-
-def attend_both_ways(
-    q: Tensor, k: Tensor, v: Tensor, spec: EncoderAttentionSpec, distance_bias: Tensor | None
-) -> Tensor:
-    positions = torch.arange(len(k), device=k.device)
-    mixed = []
-    for rows in _pieces(0, len(q), spec.heads * len(k)):
-        scores = torch.einsum("qhd,khd->hqk", q[rows], k) * spec.scale
-        distance = positions - positions[rows, None]
-        if distance_bias is not None:
-            columns = distance.clamp(-MAX_DISTANCE, MAX_DISTANCE) + MAX_DISTANCE
-            scores = scores + distance_bias.view(spec.heads, -1)[:, columns]
-        scores = scores.masked_fill(distance.abs() > (spec.reach or len(k)), -torch.inf)
-        mixed.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v))
-    return torch.cat(mixed).flatten(1)
